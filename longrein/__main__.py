@@ -1,0 +1,5 @@
+"""`python -m longrein`."""
+
+from longrein.cli.main import main
+
+main()

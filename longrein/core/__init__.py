@@ -1,0 +1,1 @@
+"""The shared records, errors and plugin lookup, and how processes and servers are owned."""

@@ -1,0 +1,59 @@
+"""The base of every config class, and how a mistake in one is reported."""
+
+import difflib
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, ValidationInfo, model_validator
+
+
+class Config(BaseModel):
+    """A table of settings. An unknown key is an error."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, table: Any) -> Any:
+        known = list(cls.model_fields)
+        for key in table if isinstance(table, dict) else ():
+            if key not in known:
+                raise ValueError(f"unknown key {key!r}. {suggest(key, known)}")
+        return table
+
+
+class FromCommandLine(str):
+    """A value given as `key=value`. As a path, it is relative to where the command was typed."""
+
+
+def _resolve(value: Any, info: ValidationInfo) -> Any:
+    if not isinstance(value, str | Path):
+        return value
+    folder = Path() if isinstance(value, FromCommandLine) else (info.context or {}).get("folder", Path())
+    return (folder / Path(value).expanduser()).resolve()
+
+
+ConfigPath = Annotated[Path, BeforeValidator(_resolve)]
+"""A path that is relative to the config file."""
+
+
+def suggest(word: str, known: list[str]) -> str:
+    if close := difflib.get_close_matches(word, known, n=1):
+        return f"Did you mean {close[0]!r}?"
+    return f"Choose from: {', '.join(sorted(known))}."
+
+
+def describe(error: ValidationError) -> str:
+    """Each problem as `key.path: what is wrong`."""
+    problems = []
+    for problem in error.errors():
+        message = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "missing":
+            message = "this key is required"
+        elif problem["type"] != "value_error":
+            message = f"{message}, not {problem['input']!r:.80}"
+        place = ".".join(map(str, problem["loc"]))
+        problems.append(f"{place}: {message}" if place else message)
+    return "\n  ".join(problems)

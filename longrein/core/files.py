@@ -1,0 +1,51 @@
+"""Reading files that people wrote, and writing files that are whole or absent."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from longrein.core.errors import LongreinError
+
+
+def read_text(path: Path, what: str) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise LongreinError(f"Cannot read the {what} {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise LongreinError(f"{path}, line {line}: this is not UTF-8. Save the {what} as UTF-8.") from error
+
+
+@contextmanager
+def atomically(path: Path) -> Iterator[Path]:
+    """Gives a path to build a file or folder at, which takes `path`'s place if the block succeeds."""
+    draft = path.with_name(f".{path.name}.partial")
+    remove(draft)
+    try:
+        yield draft
+        if draft.is_dir():
+            remove(path)
+        else:
+            with draft.open("rb") as file:
+                os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        remove(draft)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def check_format(found: object, known: object, path: Path | str) -> None:
+    if found != known:
+        raise LongreinError(
+            f"{path} has format {found}, and this Longrein reads format {known}. "
+            "Open it with the release that wrote it, or a later one."
+        )

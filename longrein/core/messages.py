@@ -1,0 +1,74 @@
+"""The one message type that every wire protocol is translated into."""
+
+from typing import Any, Literal
+
+import msgspec
+
+
+class Text(msgspec.Struct, frozen=True, tag="text"):
+    text: str
+
+
+class Reasoning(msgspec.Struct, frozen=True, tag="reasoning"):
+    text: str
+
+
+class ToolCall(msgspec.Struct, frozen=True, tag="tool_call"):
+    id: str
+    name: str
+    arguments: str
+    """JSON text, as it was spelled."""
+
+
+Part = Text | Reasoning | ToolCall
+Role = Literal["system", "developer", "user", "assistant", "tool"]
+
+
+class Message(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
+    role: Role
+    parts: tuple[Part, ...] = ()
+    call_id: str | None = None
+    """The call that a tool message answers."""
+    name: str | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, Text))
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, Reasoning))
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return [part for part in self.parts if isinstance(part, ToolCall)]
+
+    def as_chat(self) -> dict[str, Any]:
+        """The message as chat completions and chat datasets spell it."""
+        chat: dict[str, Any] = {"role": self.role, "content": self.text}
+        if self.reasoning:
+            chat["reasoning_content"] = self.reasoning
+        if self.calls:
+            chat["tool_calls"] = [
+                {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+                for c in self.calls
+            ]
+        if self.call_id is not None:
+            chat["tool_call_id"] = self.call_id
+        if self.name is not None:
+            chat["name"] = self.name
+        return chat
+
+
+class Framing(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a template renders besides the messages. Kept as JSON text, because key order reaches the prompt."""
+
+    tools: str = "null"
+    template_kwargs: str = "{}"
+
+
+class Conversation(msgspec.Struct, frozen=True):
+    """What one request asks the model to continue."""
+
+    messages: tuple[Message, ...]
+    framing: Framing = Framing()

@@ -1,0 +1,76 @@
+"""Finding a Hugging Face model's files, and what they say without loading it."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from longrein.core.errors import LongreinError
+from longrein.core.files import read_text
+
+_SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    folder: Path
+
+    @classmethod
+    def find(cls, name: str, *, weights: bool) -> "ModelFiles":
+        """A folder, or a hub name. Weights are fetched only if asked for."""
+        folder = Path(name).expanduser()
+        if not folder.is_dir():
+            folder = _download(name, weights)
+        if not (folder / "config.json").is_file():
+            raise LongreinError(f"{name} has no config.json. Give a Hugging Face model's folder or hub name.")
+        if weights and not any(folder.glob("*.safetensors")):
+            raise LongreinError(f"{name} has no *.safetensors weights. Save them with `save_pretrained`.")
+        return cls(folder.resolve())
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """The file's object, or an empty one if the model has no such file."""
+        path = self.folder / name
+        try:
+            return dict(json.loads(read_text(path, "model file"))) if path.exists() else {}
+        except (ValueError, TypeError) as error:
+            raise LongreinError(f"{path} is not a JSON object: {error}. Download the model again.") from error
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        config = self.read_json("config.json")
+        return {**config, **(config.get("text_config") or {})}
+
+    @property
+    def eos_ids(self) -> set[int]:
+        ids: set[int] = set()
+        for source in (self.text_config, self.read_json("generation_config.json")):
+            value = source.get("eos_token_id")
+            ids.update([] if value is None else value if isinstance(value, list) else [value])
+        return ids
+
+    def copy_without_weights(self, target: Path) -> None:
+        target.mkdir(parents=True, exist_ok=True)
+        for pattern in _SMALL_FILES:
+            for path in self.folder.glob(pattern):
+                if not path.name.endswith(".index.json"):
+                    shutil.copyfile(path, target / path.name)
+
+
+def _download(name: str, weights: bool) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    if name.startswith((".", "/", "~")):
+        raise LongreinError(f"The model folder {name} does not exist.")
+    if not weights:
+        disable_progress_bars("huggingface_hub.snapshot_download")
+    patterns = [*_SMALL_FILES, "model*.safetensors"] if weights else list(_SMALL_FILES)
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise LongreinError(
+            f"The model {name!r} is neither a folder here nor to be had from the Hugging Face hub ({reason}). "
+            "Check its spelling; a gated model needs `hf auth login`."
+        ) from error

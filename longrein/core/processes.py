@@ -1,0 +1,75 @@
+"""Child processes that never outlive their owner."""
+
+import asyncio
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+from longrein.core.errors import LongreinError
+
+_PR_SET_PDEATHSIG = 1
+
+
+@asynccontextmanager
+async def child_process(
+    name: str,
+    command: Sequence[str],
+    log: Path,
+    env: Mapping[str, str],
+    pass_fds: Sequence[int] = (),
+) -> AsyncIterator[None]:
+    """Runs a command for the length of the block. If it exits by itself, the block fails with its log's end."""
+    log.parent.mkdir(parents=True, exist_ok=True)
+    prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+    with log.open("ab") as output:
+        start = output.tell()
+        process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            env={**os.environ, **env},
+            pass_fds=pass_fds,
+            # Its own session keeps Ctrl-C from reaching it first; the signal covers a `kill -9` of us.
+            start_new_session=True,
+            preexec_fn=prctl and (lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)),
+        )
+
+    async def watch() -> None:
+        while (code := process.poll()) is None:
+            await asyncio.sleep(0.2)
+        how = f"exited with code {code}" if code >= 0 else f"was killed by {signal.Signals(-code).name}"
+        hint = " (out of memory?)" if code == -signal.SIGKILL else ""
+        raise LongreinError(f"The {name} {how}{hint}. The end of {log}:\n{_last_lines(log, start)}")
+
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            watcher = tasks.create_task(watch())
+            yield
+            watcher.cancel()
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def cpu_threads(sharers: int) -> dict[str, str]:
+    """Splits the cores between processes that compute at the same time: idle OpenMP threads spin."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, cores // sharers)))}
+
+
+def _last_lines(log: Path, start: int) -> str:
+    with log.open("rb") as file:
+        file.seek(max(start, log.stat().st_size - 4000))
+        lines = file.read().decode(errors="replace").strip().splitlines()
+    if any(line.startswith((" ", "Traceback")) for line in lines):
+        # Keep what was raised, and leave the frames in the log.
+        last_frame = max(i for i, line in enumerate(lines) if line.startswith((" ", "Traceback")))
+        lines = lines[last_frame + 1 :] or lines
+    return "\n".join(f"  {line}" for line in lines[-5:])

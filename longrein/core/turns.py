@@ -1,0 +1,131 @@
+"""A turn: one model call, with the exact tokens that went in and came out."""
+
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from longrein.core.messages import Framing, Message
+
+Ids = NDArray[np.int32]
+FinishReason = Literal["end", "stop_string", "length"]
+DEFAULT_POLICY = "policy"
+
+
+def as_ids(values: Any) -> Ids:
+    return np.asarray(values, dtype="<i4")
+
+
+def hash_arrays(*arrays: NDArray[Any]) -> str:
+    digest = xxhash.xxh3_128()
+    for array in arrays:
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()
+
+
+def common_prefix(a: Ids, b: Ids) -> int:
+    """How many leading ids the two share."""
+    length = min(len(a), len(b))
+    if a[:length].tobytes() == b[:length].tobytes():
+        return length
+    return int((a[:length] != b[:length]).argmax())
+
+
+class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How a reply is drawn."""
+
+    max_tokens: int | None = None
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int | None = None
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[str, float] | None = None
+    json_schema: str | None = None
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature == 0 or self.top_k == 1
+
+    @property
+    def steered(self) -> bool:
+        """Whether the engine's logprobs come from something other than the model's own distribution."""
+        return bool(self.presence_penalty or self.frequency_penalty or self.logit_bias or self.json_schema)
+
+    @property
+    def scoring_temperature(self) -> float:
+        """The temperature of the recorded logprobs. Engines report raw ones for greedy decoding."""
+        return 1.0 if self.greedy else self.temperature
+
+
+class Request(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What the harness sent, as a change to an earlier turn's request."""
+
+    messages: tuple[Message, ...]
+    """The messages after the `kept` ones."""
+    base: int | None = None
+    kept: int = 0
+    """How many of the base turn's request messages come first."""
+    framing: Framing | None = None
+    """None when it is the base turn's."""
+
+
+class Turn(msgspec.Struct, frozen=True, kw_only=True, eq=False):
+    """A node of an episode's token tree. Its prompt is `shared` tokens of its parent, then `prompt_tail`."""
+
+    episode: str
+    number: int
+    policy: str
+    parent: int | None
+    shared: int
+    prompt_tail: Ids
+    prompt_hash: str
+    """Of the ids that went to the engine."""
+    sampled: Ids
+    logprobs: NDArray[np.float64]
+    versions: Ids
+    sampled_hash: str
+    """Of the ids, logprobs and versions that came back."""
+    request: Request
+    reply: Message
+    sampling: Sampling
+    finish_reason: FinishReason
+    started: float
+    ended: float
+    delivered: bool = True
+
+    @property
+    def prompt_length(self) -> int:
+        return self.shared + len(self.prompt_tail)
+
+    @property
+    def length(self) -> int:
+        return self.prompt_length + len(self.sampled)
+
+    @property
+    def body(self) -> Ids:
+        """The sampled ids without the token that ended the turn."""
+        return self.sampled[:-1] if self.finish_reason == "end" else self.sampled
+
+    @property
+    def trainable(self) -> bool:
+        return self.delivered and not self.sampling.greedy and not self.sampling.steered
+
+    def summary(self) -> dict[str, Any]:
+        """As the episode routes and exports give it."""
+        return {
+            "number": self.number,
+            "policy": self.policy,
+            "parent": self.parent,
+            "shared_tokens": self.shared,
+            "prompt_tokens": self.prompt_length,
+            "completion_tokens": len(self.sampled),
+            "temperature": self.sampling.temperature,
+            "finish_reason": self.finish_reason,
+            "delivered": self.delivered,
+            "reply": self.reply.as_chat(),
+        }

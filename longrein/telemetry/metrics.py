@@ -1,0 +1,31 @@
+"""A run's `metrics.jsonl`: one flat object for each step."""
+
+import json
+from pathlib import Path
+
+from longrein.core.files import atomically
+
+Metrics = dict[str, float]
+
+
+class MetricsFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def append(self, line: Metrics) -> None:
+        with self.path.open("a") as file:
+            file.write(json.dumps(line) + "\n")
+
+    def read(self) -> list[Metrics]:
+        text = self.path.read_text() if self.path.exists() else ""
+        return [json.loads(line) for line in text.split("\n")[:-1]]  # A crash can leave half a last line.
+
+    def roll_back(self, step: int) -> None:
+        """Moves the lines after `step` to a file of their own, since a resumed run takes those steps again."""
+        lines = self.read()
+        undone = MetricsFile(self.path.with_suffix(".rolled-back.jsonl"))
+        for line in lines:
+            if line["step"] > step:
+                undone.append(line)
+        with atomically(self.path) as draft:
+            draft.write_text("".join(json.dumps(line) + "\n" for line in lines if line["step"] <= step))
