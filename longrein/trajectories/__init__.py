@@ -1,0 +1,1 @@
+"""The token tree and its store."""

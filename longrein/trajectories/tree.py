@@ -1,0 +1,117 @@
+"""An episode's turns as a tree of token runs."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from longrein.core.episodes import Episode
+from longrein.core.messages import Conversation, Framing, Message
+from longrein.core.turns import Ids, Turn, common_prefix
+
+
+@dataclass(frozen=True)
+class Sequence:
+    """One branch, root to leaf. Where no turn of this sequence sampled, the logprob is 0 and the version -1."""
+
+    token_ids: list[int]
+    loss_mask: list[int]
+    logprobs: list[float]
+    versions: list[int]
+
+
+class TokenTree:
+    def __init__(self, turns: Iterable[Turn] = ()) -> None:
+        self.turns: list[Turn] = []
+        self._runs: list[Ids] = []
+        for turn in turns:
+            self.add(turn)
+
+    def add(self, turn: Turn) -> None:
+        assert turn.number == len(self.turns)
+        self.turns.append(turn)
+        self._runs.append(np.concatenate([turn.prompt_tail, turn.sampled]))
+
+    def locate(self, prompt: Ids) -> tuple[int | None, int]:
+        """The turn that shares the longest token prefix with a prompt, and that prefix's length."""
+        shared, number = max(((n, i) for i, n in enumerate(self.shared_with(prompt))), default=(0, 0))
+        return (number, shared) if shared else (None, 0)
+
+    def shared_with(self, ids: Ids) -> list[int]:
+        """For each turn, how many leading ids its prompt and reply have in common with these."""
+        shared: list[int] = []
+        for turn, run in zip(self.turns, self._runs, strict=True):
+            inherited = 0 if turn.parent is None else shared[turn.parent]
+            if inherited < turn.shared:
+                shared.append(inherited)
+            else:
+                shared.append(turn.shared + common_prefix(run, ids[turn.shared :]))
+        return shared
+
+    def ids(self, turn: Turn) -> Ids:
+        """The turn's prompt, then what it sampled."""
+        runs, end = [], turn.length
+        while True:
+            runs.append(self._runs[turn.number][: max(0, end - turn.shared)])
+            if turn.parent is None:
+                return np.concatenate(runs[::-1])
+            end, turn = min(end, turn.shared), self.turns[turn.parent]
+
+    def prompt(self, turn: Turn) -> Ids:
+        return self.ids(turn)[: turn.prompt_length]
+
+    def conversation(self, turn: Turn) -> Conversation:
+        """The whole request that the turn answered."""
+        chain = [turn.request]
+        while chain[-1].base is not None:
+            chain.append(self.turns[chain[-1].base].request)
+        messages: list[Message] = []
+        framing = Framing()
+        for request in reversed(chain):
+            messages[request.kept :] = request.messages
+            framing = request.framing or framing
+        return Conversation(tuple(messages), framing)
+
+    def branches(self) -> list[list[Turn]]:
+        """The turns, parted into lists in which the last turn's prompt holds all that the others sampled.
+
+        Two identical retries cannot take the same positions of one list, so one of them gets its own.
+        """
+        branches, placed = [], set()
+        for leaf in reversed(self.turns):
+            if leaf.number in placed:
+                continue
+            branch, shared = [leaf], self.shared_with(self.prompt(leaf))
+            earlier = [
+                t
+                for t in self.turns[: leaf.number]
+                if t.number not in placed and shared[t.number] == t.length
+            ]
+            for turn in sorted(earlier, key=lambda t: (t.length, t.delivered, t.number), reverse=True):
+                if turn.length <= branch[-1].prompt_length:
+                    branch.append(turn)
+            placed.update(turn.number for turn in branch)
+            branches.append(branch[::-1])
+        return branches[::-1]
+
+    def sequences(self, *, trained: bool = True) -> list[Sequence]:
+        """Each trained token has mask 1 in exactly one of these. With `trained` off, none has."""
+        sequences = []
+        for branch in self.branches():
+            ids = self.ids(branch[-1])
+            mask, logprobs, versions = np.zeros(len(ids), int), np.zeros(len(ids)), np.full(len(ids), -1)
+            for turn in branch:
+                span = slice(turn.prompt_length, turn.length)
+                mask[span], logprobs[span], versions[span] = (
+                    trained and turn.trainable,
+                    turn.logprobs,
+                    turn.versions,
+                )
+            sequences.append(Sequence(ids.tolist(), mask.tolist(), logprobs.tolist(), versions.tolist()))
+        return sequences
+
+    def describe(self, episode: Episode) -> dict[str, Any]:
+        """The turns and sequences, as the episode routes and exports give them."""
+        sequences = self.sequences(trained=not episode.settings.evaluation)
+        return {"turns": [turn.summary() for turn in self.turns], "sequences": [vars(s) for s in sequences]}

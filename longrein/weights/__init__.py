@@ -1,0 +1,1 @@
+"""The delta codec and the versions of a policy."""

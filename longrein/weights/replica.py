@@ -1,0 +1,120 @@
+"""A policy's weights as one safetensors file that deltas patch in place. It needs no torch."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+import xxhash
+
+from longrein.core.files import check_format
+from longrein.core.turns import hash_arrays
+from longrein.weights import codec
+from longrein.weights.codec import Bits, CorruptWeights
+
+DELTA_FORMAT = 1
+_WIDTHS = {"BF16": 2, "F16": 2, "F32": 4, "F64": 8, "I64": 8, "I32": 4, "I8": 1, "U8": 1, "BOOL": 1}
+
+
+@dataclass(frozen=True)
+class NamedTensor:
+    name: str
+    dtype: str
+    """As safetensors spells it: "BF16"."""
+    shape: tuple[int, ...]
+    bits: Bits
+
+
+def write_snapshot(path: Path, tensors: Iterable[NamedTensor]) -> None:
+    """Writes a safetensors file, holding one tensor in memory at a time."""
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    with tempfile.TemporaryFile(dir=path.parent) as data, path.open("wb") as file:
+        for tensor in tensors:
+            offsets = [data.tell(), data.tell() + tensor.bits.nbytes]
+            header[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": offsets}
+            data.write(tensor.bits.data)
+        encoded = json.dumps(header).encode()
+        encoded += b" " * (-len(encoded) % 8)
+        file.write(len(encoded).to_bytes(8, "little") + encoded)
+        data.seek(0)
+        shutil.copyfileobj(data, file)
+
+
+class Replica:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with safetensors.safe_open(path, "numpy"):
+                pass  # The library checks the layout. It does not tell offsets, so we read those ourselves.
+        except safetensors.SafetensorError as error:
+            raise CorruptWeights(f"{path} is not a whole snapshot: {error}") from error
+        with path.open("rb") as file:
+            size = int.from_bytes(file.read(8), "little")
+            self._layout = json.loads(file.read(size))
+        self._layout.pop("__metadata__", None)
+        self._data_start = 8 + size
+        self._hashes = {name: hash_arrays(self._bits(name)) for name in self._layout}
+
+    @property
+    def checksum(self) -> str:
+        return self._checksum(self._hashes)
+
+    def advance(self, tensors: Iterable[NamedTensor], delta_path: Path) -> None:
+        """Becomes these tensors, and writes the delta that takes another replica the same way."""
+        parent, changes, seen = self.checksum, {}, set()
+        for tensor in tensors:
+            seen.add(tensor.name)
+            old = self._bits(tensor.name)
+            if delta := codec.encode(old, tensor.bits):
+                changes[tensor.name] = np.frombuffer(delta, np.uint8)
+                old[:] = tensor.bits
+                self._hashes[tensor.name] = hash_arrays(tensor.bits)
+        if missing := self._layout.keys() - seen:
+            raise CorruptWeights(f"The exported weights lack {min(missing)}.")
+        header = {"longrein_delta": str(DELTA_FORMAT), "parent": parent, "checksum": self.checksum}
+        safetensors.numpy.save_file(changes, delta_path, header)
+
+    def apply(self, delta_path: Path, checksum: str) -> None:
+        """Applies a delta whole, or raises and changes nothing. `checksum` is what it must lead to."""
+        try:
+            with safetensors.safe_open(delta_path, "numpy") as file:
+                header = file.metadata() or {}
+                changes = {name: file.get_tensor(name).tobytes() for name in file.keys()}  # noqa: SIM118
+            check_format(header.get("longrein_delta"), str(DELTA_FORMAT), delta_path)
+            if header.get("parent") != self.checksum:
+                raise CorruptWeights("it was made for other weights than these")
+            hashes = self._hashes | {name: self._hash_after(name, delta) for name, delta in changes.items()}
+            if self._checksum(hashes) != checksum:
+                raise CorruptWeights("the result has the wrong checksum")
+        except (safetensors.SafetensorError, CorruptWeights) as error:
+            raise CorruptWeights(f"The delta {delta_path.name} was refused: {error}.") from error
+        for name, delta in changes.items():
+            bits = self._bits(name)
+            changed, values = codec.decode(bits, delta)
+            bits[changed] = values
+        self._hashes = hashes
+
+    def _hash_after(self, name: str, delta: bytes) -> str:
+        bits = np.array(self._bits(name))
+        changed, values = codec.decode(bits, delta)
+        bits[changed] = values
+        return hash_arrays(bits)
+
+    def _bits(self, name: str) -> Bits:
+        """Maps one tensor. It is unmapped when dropped, so memory follows the largest tensor."""
+        if name not in self._layout:
+            raise CorruptWeights(f"the model has no tensor {name}")
+        start, end = self._layout[name]["data_offsets"]
+        width = _WIDTHS[self._layout[name]["dtype"]]
+        return np.memmap(self.path, f"<u{width}", "r+", self._data_start + start, (end - start) // width)
+
+    def _checksum(self, hashes: dict[str, str]) -> str:
+        rows = [
+            (name, self._layout[name]["dtype"], self._layout[name]["shape"], hashes[name]) for name in hashes
+        ]
+        return xxhash.xxh3_128_hexdigest(json.dumps(sorted(rows)).encode())

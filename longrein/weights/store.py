@@ -1,0 +1,96 @@
+"""A run's `weights/` folder: every version as a delta from its parent, with a snapshot now and then."""
+
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+
+from longrein.core.files import atomically, check_format
+from longrein.core.turns import DEFAULT_POLICY
+from longrein.core.versions import Version
+from longrein.weights.codec import CorruptWeights
+from longrein.weights.replica import NamedTensor, Replica, write_snapshot
+
+FORMAT = 1
+
+
+class WeightStore:
+    """A version exists once its JSON record does, and that is written last."""
+
+    def __init__(self, weights_dir: Path, policy: str = DEFAULT_POLICY) -> None:
+        self.policy = policy
+        self.folder = weights_dir / policy
+
+    def numbers(self) -> list[int]:
+        return sorted(int(path.stem) for path in self.folder.glob("[0-9]*.json"))
+
+    def version(self, number: int) -> Version:
+        path = self._path(number, "json")
+        try:
+            record = msgspec.json.decode(path.read_bytes(), type=dict)
+            check_format(record.get("format"), FORMAT, path)
+            return msgspec.convert(record, Version)
+        except (OSError, msgspec.DecodeError) as error:
+            raise CorruptWeights(f"The record of version {number} cannot be read: {error}") from error
+
+    def delta(self, number: int) -> Path:
+        return self._path(number, "delta")
+
+    def snapshot(self, number: int) -> Path:
+        return self._path(number, "safetensors")
+
+    def route(self, number: int, held: str | None) -> list[tuple[Version, Path]]:
+        """The files, in order, that take a replica with the checksum `held` to a version."""
+        files = []
+        version = self.version(number)
+        while version.checksum != held:
+            parent = None if version.parent is None else self.version(version.parent)
+            if parent is None or (parent.checksum != held and self.snapshot(version.number).exists()):
+                files.append((version, self.snapshot(version.number)))
+                break
+            files.append((version, self.delta(version.number)))
+            version = parent
+        return files[::-1]
+
+    def materialise(self, number: int, path: Path, replica: Replica | None = None) -> Replica:
+        """Builds a version at `path`, starting from the replica that is already there if that helps."""
+        for version, file in self.route(number, replica.checksum if replica else None):
+            if not file.exists():
+                raise CorruptWeights(f"Version {number} cannot be rebuilt: {file} is missing.")
+            if replica is not None and file.suffix == ".delta":
+                replica.apply(file, version.checksum)
+                continue
+            replica = Replica(Path(shutil.copyfile(file, path)))
+            if replica.checksum != version.checksum:
+                raise CorruptWeights(f"The snapshot {file} has the wrong checksum.")
+        assert replica is not None
+        return replica
+
+    def publish_first(self, tensors: Iterable[NamedTensor]) -> Version:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with atomically(self.snapshot(0)) as draft:
+            write_snapshot(draft, tensors)
+            checksum = Replica(draft).checksum
+        return self._record(Version(self.policy, 0, None, checksum, step=0))
+
+    def publish(
+        self, parent: Version, replica: Replica, tensors: Iterable[NamedTensor], *, snapshot: bool
+    ) -> Version:
+        """Stores the tensors as the next version. `replica` holds the parent, and then holds the new one."""
+        number = self.numbers()[-1] + 1
+        with atomically(self.delta(number)) as draft:
+            replica.advance(tensors, draft)
+        self.snapshot(number).unlink(missing_ok=True)  # Left by a run that died before it wrote the record.
+        if snapshot:
+            with atomically(self.snapshot(number)) as draft:
+                shutil.copyfile(replica.path, draft)
+        return self._record(Version(self.policy, number, parent.number, replica.checksum, parent.step + 1))
+
+    def _record(self, version: Version) -> Version:
+        with atomically(self._path(version.number, "json")) as draft:
+            draft.write_bytes(msgspec.json.encode({"format": FORMAT, **msgspec.structs.asdict(version)}))
+        return version
+
+    def _path(self, number: int, suffix: str) -> Path:
+        return self.folder / f"{number:06}.{suffix}"
