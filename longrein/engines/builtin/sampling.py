@@ -1,0 +1,48 @@
+"""Drawing one token, with logprobs that mean what SGLang's do."""
+
+from collections.abc import Sequence
+
+import msgspec
+import torch
+
+
+class SamplingParams(msgspec.Struct, forbid_unknown_fields=True):
+    max_new_tokens: int = 128
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = -1
+    stop: list[str] = []
+    stop_token_ids: list[int] = []
+    sampling_seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    json_schema: str | None = None
+
+
+def draw(
+    logits: torch.Tensor,  # [vocabulary] float32
+    params: SamplingParams,
+    so_far: Sequence[int],
+    generator: torch.Generator,
+) -> tuple[int, torch.Tensor]:
+    """The token, and every token's logprob: after penalties and temperature, before top-k and top-p."""
+    if params.presence_penalty or params.frequency_penalty:
+        counts = torch.bincount(torch.tensor(so_far, dtype=torch.long), minlength=len(logits))
+        logits = logits - params.frequency_penalty * counts - params.presence_penalty * (counts > 0)
+    if params.logit_bias:
+        biases = torch.tensor(list(params.logit_bias.values()))
+        logits = logits.index_add(0, torch.tensor(list(params.logit_bias)), biases)
+    if params.temperature < 1e-6 or params.top_k == 1:
+        return int(logits.argmax()), logits.log_softmax(-1)
+    logprobs = (logits / params.temperature).log_softmax(-1)
+    weights = logprobs.exp()
+    if params.top_k > 0 or params.top_p < 1:
+        ranked, order = weights.sort(descending=True)
+        cut = ranked.cumsum(0) - ranked > params.top_p
+        if params.top_k > 0:
+            cut[params.top_k :] = True
+        weights[order[cut]] = 0
+    bounds = weights.cumsum(0, dtype=torch.float64)
+    point = torch.rand((), dtype=torch.float64, generator=generator) * bounds[-1]
+    return int(torch.searchsorted(bounds, point, right=True)), logprobs

@@ -1,0 +1,163 @@
+"""The built-in engine's HTTP routes."""
+
+import asyncio
+import itertools
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from fastapi import Depends, FastAPI, HTTPException, Request, Response
+from fastapi.responses import JSONResponse, StreamingResponse
+
+from longrein.core.errors import LongreinError, RequestError
+from longrein.core.serving import bearer, same_key, unless_disconnected
+from longrein.engines.builtin.sampling import SamplingParams
+from longrein.engines.builtin.scheduler import Job, Sampled, Scheduler
+
+T = TypeVar("T")
+
+
+class _GenerateRequest(msgspec.Struct):
+    input_ids: list[int]
+    sampling_params: SamplingParams = msgspec.field(default_factory=SamplingParams)
+    top_logprobs_num: int = 0
+    stream: bool = False
+
+
+class EngineServer:
+    def __init__(self, scheduler: Scheduler, key: str) -> None:
+        self._scheduler = scheduler
+        self._key = key
+        self._thread = ThreadPoolExecutor(1)
+        self._arrivals: list[Job] = []
+        self._paused = False
+        self._wake = asyncio.Event()
+
+    def create_app(self) -> FastAPI:
+        app = FastAPI(openapi_url=None, dependencies=[Depends(self._check_key)])
+        app.add_exception_handler(
+            LongreinError, lambda _, e: JSONResponse({"error": {"message": str(e)}}, 400)
+        )
+        for route in (self.health, self.model_info, self.server_info):
+            app.get(f"/{route.__name__}")(route)
+        for action in (
+            self.generate,
+            self.pause_generation,
+            self.continue_generation,
+            self.update_weights_from_disk,
+            self.weights_checker,
+        ):
+            app.post(f"/{action.__name__}")(action)
+        return app
+
+    async def run(self) -> None:
+        while True:
+            self._wake.clear()
+            if self._paused or not (self._arrivals or self._scheduler.jobs):
+                await self._wake.wait()
+                continue
+            arrivals, self._arrivals = self._arrivals, []
+            await self._in_turn(self._step, arrivals)
+
+    async def generate(self, request: Request) -> Response:
+        try:
+            body = msgspec.json.decode(await request.body(), type=_GenerateRequest)
+        except msgspec.DecodeError as error:
+            raise RequestError(str(error)) from error
+        self._check(body)
+        chunks = self._chunks(body)
+        if body.stream:
+            events = (b"data: %s\n\n" % msgspec.json.encode(chunk) async for chunk in chunks)
+            return StreamingResponse(events, media_type="text/event-stream")
+        whole = await unless_disconnected(request, anext(chunks))
+        return Response(msgspec.json.encode(whole), media_type="application/json")
+
+    async def health(self) -> Response:
+        return Response()
+
+    async def model_info(self) -> dict[str, Any]:
+        return {"weight_version": self._scheduler.version}
+
+    async def server_info(self) -> dict[str, Any]:
+        dtype = str(self._scheduler.dtype).removeprefix("torch.")
+        return {"max_req_input_len": self._scheduler.context_length, "dtype": dtype}
+
+    async def pause_generation(self) -> None:
+        self._paused = True
+        await self._in_turn(lambda: None)  # The step under way ends first.
+
+    async def continue_generation(self) -> None:
+        self._paused = False
+        self._wake.set()
+
+    async def update_weights_from_disk(self, body: dict[str, Any]) -> dict[str, Any]:
+        try:
+            await self._in_turn(self._scheduler.load, Path(body["model_path"]), body["weight_version"])
+        except (OSError, RuntimeError) as error:
+            raise RequestError(f"Cannot load {body['model_path']}: {error}") from error
+        return {"success": True}
+
+    async def weights_checker(self) -> dict[str, Any]:
+        return {"success": True, "ranks": [{"checksums": await self._in_turn(self._scheduler.checksums)}]}
+
+    def _step(self, arrivals: list[Job]) -> None:
+        self._scheduler.jobs += arrivals
+        self._scheduler.step()
+
+    async def _in_turn(self, function: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
+
+    async def _check_key(self, request: Request) -> None:
+        if self._key and not same_key(bearer(request), self._key):
+            raise HTTPException(401, "Wrong key.")
+
+    def _check(self, body: _GenerateRequest) -> None:
+        params, limit = body.sampling_params, self._scheduler.context_length
+        if not body.input_ids or params.max_new_tokens < 1:
+            raise RequestError("Give at least one input id, and ask for at least one token.")
+        if len(body.input_ids) + params.max_new_tokens > limit:
+            raise RequestError(f"The prompt and max_new_tokens exceed the context of {limit} tokens.")
+        if not all(0 <= i < self._scheduler.vocabulary_size for i in (*body.input_ids, *params.logit_bias)):
+            raise RequestError("A token id is outside the vocabulary.")
+        if params.json_schema is not None:
+            raise RequestError("The built-in engine has no grammars, so no response_format. SGLang has.")
+
+    async def _chunks(self, body: _GenerateRequest) -> AsyncIterator[dict[str, Any]]:
+        """A chunk for each token when streaming, and otherwise one for them all."""
+        loop, queue = asyncio.get_running_loop(), asyncio.Queue[Sampled]()
+
+        def emit(sampled: Sampled) -> None:
+            loop.call_soon_threadsafe(queue.put_nowait, sampled)
+
+        job = Job(body.input_ids, body.sampling_params, body.top_logprobs_num, emit)
+        self._arrivals.append(job)
+        self._wake.set()
+        tokens: list[Sampled] = []
+        try:
+            while not tokens or tokens[-1].finish_reason is None:
+                tokens.append(await queue.get())
+                if body.stream or tokens[-1].finish_reason is not None:
+                    yield _chunk(job, tokens, tokens[-1:] if body.stream else tokens)
+        finally:
+            job.done = True
+
+
+def _chunk(job: Job, tokens: list[Sampled], new: list[Sampled]) -> dict[str, Any]:
+    meta: dict[str, Any] = {
+        "prompt_tokens": len(job.prompt),
+        "completion_tokens": len(tokens),
+        "cached_tokens": job.cached_tokens,
+        "output_token_logprobs": [(sampled.logprob, sampled.token, None) for sampled in new],
+        "finish_reason": tokens[-1].finish_reason,
+    }
+    if job.alternatives:
+        meta["output_top_logprobs"] = [[(*pair, None) for pair in sampled.alternatives] for sampled in new]
+    if tokens[-1].finish_reason is not None:
+        meta["weight_versions"], start = [], 0
+        for version, run in itertools.groupby(sampled.version for sampled in tokens):
+            end = start + len(list(run))
+            meta["weight_versions"].append({"version": version, "start": start, "end": end})
+            start = end
+    return {"output_ids": [sampled.token for sampled in new], "meta_info": meta}

@@ -1,0 +1,137 @@
+"""What runs on an inference host: an engine, and a copy of its checkpoint that deltas patch."""
+
+import asyncio
+import socket
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+from fastapi import Depends, FastAPI, HTTPException, Request
+from fastapi.responses import JSONResponse
+
+from longrein.core.errors import Fault, LongreinError
+from longrein.core.files import remove
+from longrein.core.models import ModelFiles
+from longrein.core.processes import child_process
+from longrein.core.serving import bearer, listen, same_key, serving, url_of
+from longrein.engines.client import EngineClient, engine_session
+from longrein.engines.kinds import Engine
+from longrein.weights.codec import CorruptWeights
+from longrein.weights.replica import Replica
+
+
+class HostStatus(msgspec.Struct):
+    engine_port: int
+    ready: bool = False
+    staged: str | None = None
+    """The checksum of the copy on disk."""
+    loaded: str | None = None
+    """The checksum of what the engine holds. None while that is the model it started with."""
+
+
+class EngineHost:
+    def __init__(self, engine: EngineClient, port: int, folder: Path) -> None:
+        self.status = HostStatus(port)
+        self._engine = engine
+        self._folder = folder
+        self._replica: Replica | None = None
+        self._lock = asyncio.Lock()
+
+    async def stage(self, kind: Literal["snapshot", "delta"], checksum: str, request: Request) -> None:
+        """Takes a file into the copy on disk, while the engine goes on serving."""
+        incoming = self._folder / "incoming"
+        async with self._lock:
+            with incoming.open("wb") as file:
+                async for block in request.stream():
+                    file.write(block)
+            try:
+                await asyncio.to_thread(self._absorb, kind, checksum, incoming)
+            finally:
+                remove(incoming)
+            self.status.staged = checksum
+
+    async def load(self, version: int, checksum: str) -> dict[str, float]:
+        async with self._lock:
+            if checksum != self.status.staged:
+                raise CorruptWeights(f"Version {version} has not been staged on this host.")
+            started = time.monotonic()
+            await self._engine.reload(self._folder, version)
+            self.status.loaded = checksum
+            return {"pause_seconds": time.monotonic() - started}
+
+    def _absorb(self, kind: str, checksum: str, incoming: Path) -> None:
+        if kind == "snapshot":
+            replica = Replica(incoming)
+            if replica.checksum != checksum:
+                raise CorruptWeights("The snapshot has the wrong checksum.")
+            replica.path = incoming.replace(self._folder / "model.safetensors")
+            self._replica = replica
+        elif self._replica is None:
+            raise CorruptWeights("This host needs a snapshot before it can take deltas.")
+        else:
+            self._replica.apply(incoming, checksum)
+
+
+def _create_app(host: EngineHost, key: str) -> FastAPI:
+    async def check_key(request: Request) -> None:
+        if not same_key(bearer(request), key):
+            raise HTTPException(401, "Wrong key.")
+
+    app = FastAPI(dependencies=[Depends(check_key)], openapi_url=None)
+    app.add_exception_handler(LongreinError, lambda _, error: JSONResponse({"detail": str(error)}, 409))
+    app.put("/weights/{kind}")(host.stage)
+    app.post("/weights/load")(host.load)
+
+    @app.get("/status")
+    async def status() -> Any:
+        return msgspec.structs.asdict(host.status)
+
+    return app
+
+
+@asynccontextmanager
+async def hosting(
+    config: Engine,
+    model: ModelFiles,
+    listener: socket.socket,
+    *,
+    key: str,
+    scratch: Path,
+    log: Path,
+    seed: int = 0,
+    env: dict[str, str] | None = None,
+) -> AsyncIterator[None]:
+    """Starts the engine and serves weight updates on `listener`. `/status` says when the engine is ready."""
+    address = listener.getsockname()[0]
+    with listen(address, config.port) as probe:
+        port, url = probe.getsockname()[1], url_of(probe)
+    command, needed = config.launch(model.folder, address, port, key, seed)
+    model.copy_without_weights(scratch)
+    async with (
+        engine_session() as session,
+        child_process("engine", command, log, {**(env or {}), **needed, **config.env}),
+        asyncio.TaskGroup() as tasks,
+    ):
+        engine = EngineClient(session, url, key)
+        host = EngineHost(engine, port, scratch)
+        starting = tasks.create_task(_await_engine(engine, host.status, config.start_timeout, log))
+        async with serving(_create_app(host, key), listener):
+            yield
+        starting.cancel()
+
+
+async def _await_engine(engine: EngineClient, status: HostStatus, seconds: float, log: Path) -> None:
+    deadline = time.monotonic() + seconds
+    while not status.ready:
+        try:
+            await engine.call("GET", "/health")
+            status.ready = True
+        except Fault as error:
+            if time.monotonic() > deadline:
+                raise LongreinError(
+                    f"The engine was not ready after {seconds} s. See {log}, or raise engine.start_timeout."
+                ) from error
+            await asyncio.sleep(0.3)
