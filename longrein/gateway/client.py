@@ -1,0 +1,63 @@
+"""The episode routes, from the caller's side."""
+
+from typing import Any, TypeVar
+
+import aiohttp
+import msgspec
+
+from longrein.core.episodes import EpisodeSettings, Outcome, Status
+from longrein.core.errors import Fault
+
+T = TypeVar("T")
+
+
+class OpenedEpisode(msgspec.Struct, frozen=True):
+    id: str
+    api_key: str
+    base_url: str
+
+
+class TurnSummary(msgspec.Struct, frozen=True):
+    delivered: bool
+    reply: dict[str, Any]
+
+
+class EpisodeState(msgspec.Struct, frozen=True):
+    status: Status
+    fault: str | None
+    model_seconds: float | None
+    turns: list[TurnSummary] = []
+
+
+class GatewayClient:
+    def __init__(self, session: aiohttp.ClientSession, url: str, admin_key: str) -> None:
+        self._session = session
+        self._url = url
+        self._headers = {"authorization": f"Bearer {admin_key}", "content-type": "application/json"}
+
+    async def open(self, settings: EpisodeSettings) -> OpenedEpisode:
+        return await self._call("POST", "/episodes", settings, OpenedEpisode)
+
+    async def status(self, episode_id: str) -> EpisodeState:
+        return await self._call("GET", f"/episodes/{episode_id}/status", None, EpisodeState)
+
+    async def close(self, episode_id: str) -> EpisodeState:
+        return await self._call("POST", f"/episodes/{episode_id}/close", None, EpisodeState)
+
+    async def finish(self, episode_id: str, outcome: Outcome) -> EpisodeState:
+        return await self._call("POST", f"/episodes/{episode_id}/finish", outcome, EpisodeState)
+
+    async def _call(self, method: str, route: str, body: object, shape: type[T]) -> T:
+        data = None if body is None else msgspec.json.encode(body)
+        try:
+            async with self._session.request(
+                method, self._url + route, data=data, headers=self._headers
+            ) as reply:
+                answer = await reply.read()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise Fault(f"The gateway at {self._url} does not answer: {error}") from error
+        if reply.status != 200:
+            raise Fault(
+                f"The gateway answered {route} with {reply.status}: {answer[:500].decode(errors='replace')}"
+            )
+        return msgspec.json.decode(answer, type=shape)

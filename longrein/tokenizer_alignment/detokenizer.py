@@ -1,0 +1,39 @@
+"""Sampled ids to text as they arrive."""
+
+from tokenizers.decoders import DecodeStream
+
+from longrein.tokenizer_alignment.vocabulary import Vocabulary
+
+
+class Detokenizer:
+    """Holds back half a character, and anything that may become a stop string. The text ends before one."""
+
+    def __init__(self, vocabulary: Vocabulary, stops: tuple[str, ...]) -> None:
+        self._vocabulary = vocabulary
+        self._stops = stops
+        self._stream = DecodeStream(skip_special_tokens=False)
+        self._ids_seen = self._characters_seen = 0
+        self._held = ""
+        self._stopped = False
+
+    def feed(self, ids: list[int]) -> str:
+        """Takes all the ids so far, and gives the text that is new."""
+        new, self._ids_seen = ids[self._ids_seen :], len(ids)
+        text = (self._stream.step(self._vocabulary.tokenizer, new) if new else None) or ""
+        self._characters_seen += len(text)
+        return self._release(text, final=False)
+
+    def finish(self, ids: list[int]) -> str:
+        return self._release(self._vocabulary.decode(ids)[self._characters_seen :], final=True)
+
+    def _release(self, text: str, final: bool) -> str:
+        if self._stopped:
+            return ""
+        text = self._held + text
+        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self._stopped = True
+            return text[: min(found)]
+        partial = [n for stop in self._stops for n in range(1, len(stop)) if text.endswith(stop[:n])]
+        cut = len(text) - (0 if final else max(partial, default=0))
+        self._held = text[cut:]
+        return text[:cut]

@@ -1,0 +1,142 @@
+"""The messages of an episode as a trie, and which of them echo the model's own turns."""
+
+import json
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import msgspec
+
+from longrein.core.messages import Conversation, Framing, Message
+from longrein.core.turns import Request, Turn
+from longrein.tokenizer_alignment.prompts import Prompt
+from longrein.tokenizer_alignment.template import Chat
+
+HistoryMode = Literal["sent", "sampled"]
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """The conversation that ends with one message. A root has no message, and stands for a framing."""
+
+    framing: Framing
+    parent: "Node | None" = None
+    message: Message = field(default=Message("system"))
+    depth: int = 0
+    own: Turn | None = None
+    """The turn whose reply this message echoes."""
+    call_ids: dict[str, str] = field(default_factory=dict)
+    """The model's own id for each call of the last assistant message, under the id that the harness gave it."""
+    children: dict[Message, "Node"] = field(default_factory=dict)
+    first_turn: int | None = None
+    """The first stored turn whose request passes through here."""
+    chat: Chat | None = None
+    prompt: Prompt | None = None
+
+    @property
+    def shown(self) -> Message:
+        """What the template gets: the model's own reply and call ids in place of the harness's echo of them."""
+        if self.own is not None:
+            return self.own.reply
+        if self.message.call_id in self.call_ids:
+            return msgspec.structs.replace(self.message, call_id=self.call_ids[self.message.call_id])
+        return self.message
+
+    def since(self, ancestor: "Node | None" = None) -> list["Node"]:
+        """The nodes after an ancestor, or after the root, down to this one."""
+        nodes, node = [], self
+        while node is not ancestor and node.parent is not None:
+            nodes.append(node)
+            node = node.parent
+        return nodes[::-1]
+
+
+class History:
+    def __init__(self, mode: HistoryMode) -> None:
+        self.mode = mode
+        self._roots: dict[Framing, Node] = {}
+        self._answers: dict[Message, list[tuple[Node, Turn]]] = defaultdict(list)
+        """Turns under the last message of their request, so that they are found when earlier ones change."""
+        self._by_call_id: dict[str, Turn] = {}
+
+    def find(self, conversation: Conversation) -> Node:
+        node = self._roots.setdefault(conversation.framing, Node(conversation.framing))
+        for message in conversation.messages:
+            node = node.children.get(message) or self._add(node, message)
+        return node
+
+    def continued_by(self, conversation: Conversation) -> int:
+        """How well a request continues this episode: 0 if its last assistant message is not one of our turns."""
+        node, score = self._roots.get(conversation.framing), 0
+        for message in conversation.messages:
+            if message.role == "assistant":
+                if node is None or self._recognise(node, message, "sampled") is None:
+                    score = 0 if node is None or message not in node.children else score
+                else:
+                    # A turn that nothing has continued yet is the better match of two identical conversations.
+                    score = 2 * node.depth + (not node.children)
+            if node is None:
+                break
+            node = node.children.get(message)
+        return score
+
+    def request_at(self, node: Node) -> Request:
+        """The conversation, as a change to the stored request that shares the most with it."""
+        base = node
+        while base.first_turn is None and base.parent is not None:
+            base = base.parent
+        messages = tuple(step.message for step in node.since(base))
+        return Request(
+            messages, base.first_turn, base.depth, node.framing if base.first_turn is None else None
+        )
+
+    def record(self, node: Node, turn: Turn) -> None:
+        self._answers[node.message].append((node, turn))
+        self._by_call_id.update((call.id, turn) for call in turn.reply.calls)
+        step: Node | None = node
+        while step is not None and step.first_turn is None:
+            step.first_turn, step = turn.number, step.parent
+
+    def _add(self, parent: Node, message: Message) -> Node:
+        node = Node(parent.framing, parent, message, parent.depth + 1, call_ids=parent.call_ids)
+        if message.role == "assistant":
+            node.own = self._recognise(parent, message, self.mode)
+            own_calls = node.own.reply.calls if node.own else []
+            node.call_ids = {sent.id: own.id for sent, own in zip(message.calls, own_calls, strict=False)}
+        parent.children[message] = node
+        return node
+
+    def _recognise(self, asked: Node, message: Message, mode: HistoryMode) -> Turn | None:
+        answers = self._answers.get(asked.message, [])
+        candidates = [self._by_call_id[call.id] for call in message.calls if call.id in self._by_call_id]
+        if mode == "sampled" and candidates:
+            return candidates[0]
+        candidates += [turn for _, turn in sorted(answers, key=lambda a: (a[0] is not asked, -a[1].number))]
+        return next((turn for turn in candidates if _echoes(message, turn, mode)), None)
+
+
+def _echoes(message: Message, turn: Turn, mode: HistoryMode) -> bool:
+    reply = turn.reply
+    if message.text.strip() != reply.text.strip():
+        return False
+    if mode == "sampled":
+        return bool(reply.text.strip()) or _calls(message) == _calls(reply)
+    if turn.finish_reason == "stop_string":
+        return False  # Its tokens hold the stop string, which the harness did not send.
+    return message.reasoning.strip() == reply.reasoning.strip() and _calls(message) == _calls(reply)
+
+
+def _calls(message: Message) -> list[tuple[str, Any]]:
+    """The calls, with no trace of their ids or of how their JSON was spelled."""
+    return [(call.name, _canonical(call.arguments)) for call in message.calls]
+
+
+def _canonical(arguments: str) -> str:
+    def number(text: str) -> float:
+        value = float(text)
+        return int(value) if value.is_integer() else value  # JavaScript harnesses write 2.0 as 2.
+
+    try:
+        return json.dumps(json.loads(arguments, parse_float=number), sort_keys=True)
+    except (ValueError, RecursionError):
+        return arguments

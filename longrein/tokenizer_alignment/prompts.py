@@ -1,0 +1,63 @@
+"""A prompt as a chain of pieces, each of which ties some of the template's text to its ids."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from longrein.core.turns import Ids
+from longrein.tokenizer_alignment.chat_model import ChatModel
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Prompt:
+    """The last piece of a prompt. Prompts share their earlier pieces, so memory follows the new text."""
+
+    previous: "Prompt | None"
+    text: str
+    """As the template renders it. For one of the model's own turns, the ids may spell it differently."""
+    ids: Ids
+    opener: str = ""
+    """The control token that the piece starts with, if any. Only there can tokenizing start afresh."""
+
+    def pieces(self) -> list["Prompt"]:
+        pieces: list[Prompt] = []
+        piece: Prompt | None = self
+        while piece is not None:
+            pieces.append(piece)
+            piece = piece.previous
+        return pieces[::-1]
+
+    def whole_text(self) -> str:
+        return "".join([piece.text for piece in self.pieces()])
+
+    def whole_ids(self) -> Ids:
+        return np.concatenate([piece.ids for piece in self.pieces()])
+
+
+def append_text(model: ChatModel, previous: Prompt | None, text: str) -> Prompt:
+    """Tokenizes text that opens the prompt or starts with a control token.
+
+    What follows the last turn's end becomes a piece of its own, as that is the part which templates rewrite.
+    """
+    vocabulary = model.vocabulary
+    ids = vocabulary.encode(text)
+    opener = match[0] if (match := vocabulary.control_pattern.match(text)) else ""
+    enders = list(model.ender_pattern.finditer(text, 1))
+    if not enders:
+        return Prompt(previous, text, ids, opener)
+    ender, at = enders[-1][0], enders[-1].start()
+    cut = int(np.flatnonzero(ids == vocabulary.controls[ender])[-1])
+    return Prompt(Prompt(previous, text[:at], ids[:cut], opener), text[at:], ids[cut:], ender)
+
+
+def branch(model: ChatModel, earlier: Prompt | None, text: str) -> Prompt:
+    """A prompt for the text, which keeps as many pieces of an earlier prompt as it can."""
+    kept, kept_length, offset = None, 0, 0
+    for piece in earlier.pieces() if earlier else ():
+        control = model.vocabulary.control_pattern.match(text, offset)
+        if control and control[0] == piece.opener:
+            kept, kept_length = piece.previous, offset
+        if not text.startswith(piece.text, offset):
+            break
+        offset += len(piece.text)
+    return append_text(model, kept, text[kept_length:])
