@@ -1,0 +1,214 @@
+"""Process 1 of every sandbox. It runs commands for the host, and relays 127.0.0.1 to the gateway's socket.
+
+It runs on the runtime bundle, so it imports only the standard library, and little of that: it starts once in each
+episode. The host sends a JSON request on each line and gets a JSON answer. When the host hangs up, for whatever
+reason, this process exits, and the kernel ends everything else in the sandbox.
+"""
+
+import binascii
+import contextlib
+import ctypes
+import json
+import os
+import resource
+import select
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+OUTPUT_BYTES = 32 * 1024
+"""Of each stream, this much is kept from the start and this much from the end."""
+READ_BYTES = 16 * 2**20
+_PR_SET_DUMPABLE = 4
+_CHECK_SECONDS = 0.1
+
+
+class Output:
+    def __init__(self) -> None:
+        self.head, self.tail, self.size = b"", b"", 0
+
+    def add(self, data: bytes) -> None:
+        room = OUTPUT_BYTES - len(self.head)
+        self.head += data[:room]
+        self.tail = (self.tail + data[room:])[-OUTPUT_BYTES:]
+        self.size += len(data)
+
+    def text(self) -> str:
+        dropped = self.size - len(self.head) - len(self.tail)
+        gap = b"\n[%d bytes left out]\n" % dropped if dropped else b""
+        return (self.head + gap + self.tail).decode(errors="replace")
+
+
+class Supervisor:
+    def __init__(self, control: socket.socket, memory: int | None, memory_folders: list[str]) -> None:
+        self.control = control
+        self.memory = memory
+        self.memory_folders = memory_folders
+
+    def run(self, command: list[str], env: dict[str, str]) -> dict[str, object]:
+        """Runs until the command exits or the host interrupts. What it leaves running goes on."""
+        try:
+            process = subprocess.Popen(
+                command,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                start_new_session=True,
+            )
+        except (OSError, ValueError) as error:
+            return {"exit_code": 127, "stdout": "", "stderr": f"Cannot run {command[0]}: {error}"}
+        with contextlib.suppress(OSError), open(f"/proc/{process.pid}/oom_score_adj", "w") as score:
+            score.write("1000")  # When memory runs out, the kernel is to end the command and not us.
+        assert process.stdout and process.stderr
+        streams = {pipe.fileno(): Output() for pipe in (process.stdout, process.stderr)}
+        limit = self._follow(process, streams)
+        for pipe in (process.stdout, process.stderr):
+            with contextlib.suppress(RuntimeError):  # Closing it would end a server that still writes to it.
+                threading.Thread(target=_discard, args=[os.dup(pipe.fileno())], daemon=True).start()
+            pipe.close()
+        stdout, stderr = (output.text() for output in streams.values())
+        code = process.wait()
+        return {
+            "exit_code": code if code >= 0 else 128 - code,
+            "stdout": stdout,
+            "stderr": stderr,
+            "limit": limit,
+        }
+
+    def write(self, files: dict[str, str]) -> dict[str, object]:
+        for path, encoded in files.items():
+            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path)  # It may be a link or a pipe.
+            data = binascii.a2b_base64(encoded)
+            with open(
+                os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o755 if data[:2] == b"#!" else 0o644),
+                "wb",
+            ) as file:
+                file.write(data)
+        return {}
+
+    def read(self, path: str) -> dict[str, object]:
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            data = file.read(READ_BYTES + 1) or b""
+        if len(data) > READ_BYTES:
+            raise OSError(f"{path} is larger than {READ_BYTES >> 20} MiB")
+        return {"data": binascii.b2a_base64(data, newline=False).decode()}
+
+    def _follow(self, process: subprocess.Popen[bytes], streams: dict[int, Output]) -> str | None:
+        limit, watched, checked = None, [self.control.fileno(), *streams], time.monotonic()
+        while process.poll() is None:
+            # With both streams closed, the exit is probably a moment away.
+            for ready in select.select(watched, [], [], _CHECK_SECONDS if len(watched) > 1 else 0.005)[0]:
+                if ready not in streams:
+                    if not self.control.recv(1):
+                        os._exit(0)
+                    limit = limit or "time"
+                elif data := os.read(ready, 65536):
+                    streams[ready].add(data)
+                else:
+                    watched.remove(ready)
+            if time.monotonic() - checked >= _CHECK_SECONDS:
+                checked = time.monotonic()
+                _reap_orphans(process.pid)
+                if limit is None and self.memory is not None and self._memory_used() > self.memory:
+                    limit = "memory"
+            if limit is not None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(-1, signal.SIGKILL)  # Every process in the sandbox but this one.
+        for stream, output in streams.items():
+            if select.select([stream], [], [], 0)[0]:
+                output.add(os.read(stream, 2**20))
+        _reap_orphans(process.pid)
+        return limit
+
+    def _memory_used(self) -> int:
+        """For sandboxes with no cgroup: what the processes hold themselves, plus the files that live in memory."""
+        pages = 0
+        for pid in filter(str.isdecimal, os.listdir("/proc")):
+            with contextlib.suppress(OSError, ValueError), open(f"/proc/{pid}/statm", "rb") as file:
+                _, resident, shared = file.read().split()[:3]
+                pages += int(resident) - int(shared)
+        disks = map(os.statvfs, self.memory_folders)
+        return pages * resource.getpagesize() + sum((d.f_blocks - d.f_bfree) * d.f_frsize for d in disks)
+
+
+def _reap_orphans(spared: int) -> None:
+    with contextlib.suppress(ChildProcessError):
+        while (
+            child := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        ) and child.si_pid != spared:
+            os.waitpid(child.si_pid, 0)
+
+
+def _discard(stream: int) -> None:
+    while os.read(stream, 65536):
+        pass
+    os.close(stream)
+
+
+def _relay(listener: socket.socket, gateway: str) -> None:
+    while True:
+        # Running out of threads or descriptors is the agent's doing, and costs it only that connection.
+        with contextlib.suppress(OSError, RuntimeError):
+            threading.Thread(target=_carry, args=[listener.accept()[0], gateway], daemon=True).start()
+
+
+def _carry(client: socket.socket, gateway: str) -> None:
+    with contextlib.suppress(OSError), client, socket.socket(socket.AF_UNIX) as server:
+        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        server.connect(gateway)
+        ends = {client.fileno(): (client, server), server.fileno(): (server, client)}
+        poller = select.poll()
+        for descriptor in ends:
+            poller.register(descriptor, select.POLLIN)
+        while True:
+            for descriptor, _ in poller.poll():
+                source, sink = ends[descriptor]
+                if not (data := source.recv(65536)):
+                    return
+                sink.sendall(data)
+
+
+def main() -> None:
+    if os.getpid() != 1:
+        sys.exit("The supervisor must be process 1 of a sandbox.")
+    settings = json.loads(sys.argv[1])
+    control = socket.socket(socket.AF_UNIX)
+    control.connect(settings["control"])
+    if uid := settings.get("uid"):
+        os.setgroups([])
+        os.setgid(uid)
+        os.setuid(uid)
+    if processes := settings.get("processes"):
+        resource.setrlimit(resource.RLIMIT_NPROC, (processes, processes))
+    # Process 1 takes only the signals that it handles, and no one can trace a process that cannot dump.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0)
+    os.makedirs(settings["workdir"], exist_ok=True)
+    os.chdir(settings["workdir"])
+    listener = socket.create_server(("127.0.0.1", 0))
+    threading.Thread(target=_relay, args=[listener, settings["gateway"]], daemon=True).start()
+    supervisor = Supervisor(control, settings.get("memory"), settings.get("memory_folders", []))
+    answer: dict[str, object] = {"port": listener.getsockname()[1], "env": dict(os.environ)}
+    requests = control.makefile("rb")
+    while True:
+        control.sendall(json.dumps(answer).encode() + b"\n")
+        # A blank line is an interruption that came after its command had ended.
+        while (line := requests.readline()) == b"\n":
+            pass
+        if not line:
+            os._exit(0)
+        request = json.loads(line)
+        try:
+            answer = getattr(supervisor, request.pop("do"))(**request)
+        except (OSError, ValueError) as error:
+            answer = {"error": str(error)}
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""What to do and how it is scored."""
