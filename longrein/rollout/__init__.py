@@ -1,0 +1,1 @@
+"""Run episodes, form groups, bound staleness."""

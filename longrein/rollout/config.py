@@ -1,0 +1,25 @@
+"""The `[rollout]` table."""
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from longrein.core.config import Config
+
+
+class RolloutConfig(Config):
+    groups_per_step: PositiveInt = 8
+    """Tasks in each training step."""
+    group_size: int = Field(8, ge=2)
+    """Episodes of each task."""
+    max_staleness: NonNegativeInt = 1
+    """How many steps may pass between sampling a token and training on it. 0 is synchronous."""
+    concurrency: PositiveInt = 32
+    """Episodes at one time."""
+    temperature: PositiveFloat = 1.0
+    max_tokens: PositiveInt | None = None
+    """In one reply. The harness's own limit and the context also hold."""
+    max_turns: PositiveInt = 500
+    """Model calls in one episode."""
+    timeout: PositiveFloat = 1800
+    """Seconds that the agent has, not counting its waits for the model."""
+    retries: NonNegativeInt = 2
+    """How often an episode is tried again after a fault."""

@@ -1,0 +1,118 @@
+"""Groups for the trainer, made while it trains; and evaluation, on the same slots."""
+
+import asyncio
+import secrets
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import fmean
+
+from longrein.core.episodes import Group
+from longrein.core.errors import LongreinError
+from longrein.rollout.episodes import EpisodeRunner, Scored
+from longrein.rollout.order import TaskOrder
+from longrein.rollout.staleness import StalenessWindow
+from longrein.tasks.task import Task
+from longrein.telemetry.logs import log
+from longrein.telemetry.metrics import Metrics
+
+
+@dataclass(frozen=True)
+class ScoredGroup:
+    group: Group
+    episodes: list[Scored]
+
+
+class GroupStream:
+    def __init__(self, runner: EpisodeRunner, order: TaskOrder, *, step: int, last_step: int) -> None:
+        self.order = order
+        self._runner = runner
+        self._config = config = runner.config
+        self._window = StalenessWindow[ScoredGroup](
+            batch=config.groups_per_step, max_staleness=config.max_staleness, step=step, last_step=last_step
+        )
+        self._changed = asyncio.Condition()
+
+    async def produce(self) -> None:
+        """Starts groups for as long as there is room for them. Runs until it is cancelled."""
+        async with asyncio.TaskGroup() as groups:
+            while True:
+                async with self._changed:
+                    await self._changed.wait_for(lambda: self._window.has_room)
+                # A group is as old as the weights when its first episode gets a slot, not when it began to wait.
+                await self._runner.slots.acquire()
+                ticket, task = self.order.issue()
+                self._window.admit(ticket)
+                group_id, episodes = secrets.token_hex(8), []
+                for place in range(self._config.group_size):
+                    if place:
+                        await self._runner.slots.acquire()
+                    episodes.append(
+                        groups.create_task(_in_slot(self._runner, task, self._config.temperature, group_id))
+                    )
+                groups.create_task(self._collect(ticket, task, group_id, episodes))
+
+    async def next_batch(self) -> list[ScoredGroup]:
+        async with self._changed:
+            while (batch := self._window.take()) is None:
+                await self._changed.wait()
+        for ticket in batch:
+            self.order.settle(ticket)
+        return list(batch.values())
+
+    async def engines_reached(self, step: int) -> None:
+        async with self._changed:
+            self._window.sampling_step = step
+            self._changed.notify_all()
+
+    async def _collect(
+        self, ticket: int, task: Task, group_id: str, episodes: list[asyncio.Task[Scored | None]]
+    ) -> None:
+        await asyncio.wait(episodes)
+        survivors = [
+            scored for e in episodes if not e.cancelled() and not e.exception() and (scored := e.result())
+        ]
+        async with self._changed:
+            if len(survivors) >= 2:
+                group = Group(group_id, task.id, tuple(scored.episode for scored in survivors))
+                self._window.complete(ticket, ScoredGroup(group, survivors))
+            else:
+                log.warning(
+                    "A group is left out, as fewer than two of its episodes were scored", task=task.id
+                )
+                self._window.discard(ticket)
+                self.order.settle(ticket)
+            self._changed.notify_all()
+
+
+async def evaluate(
+    runner: EpisodeRunner, tasks: list[Task], temperature: float, on_done: Callable[[], None]
+) -> Metrics:
+    """One episode of each task. The caller keeps the weights still meanwhile."""
+    episodes = []
+    async with asyncio.TaskGroup() as running:
+        for task in tasks:
+            await runner.slots.acquire()
+            episodes.append(running.create_task(_in_slot(runner, task, temperature, None)))
+            episodes[-1].add_done_callback(lambda _: on_done())
+    scored = [result for episode in episodes if (result := episode.result())]
+    if not scored:
+        raise LongreinError("Every evaluation episode failed. The warnings above give the causes.")
+    return averages("eval", scored) | {"eval/faults": len(tasks) - len(scored)}
+
+
+def averages(prefix: str, episodes: list[Scored]) -> Metrics:
+    values = defaultdict(list)
+    for episode in episodes:
+        for name, value in (episode.metrics | {"reward": episode.reward}).items():
+            values[name].append(value)
+    return {f"{prefix}/{name}": fmean(each) for name, each in values.items()} | {
+        f"{prefix}/episodes": len(episodes)
+    }
+
+
+async def _in_slot(runner: EpisodeRunner, task: Task, temperature: float, group: str | None) -> Scored | None:
+    try:
+        return await runner.run(task, temperature=temperature, group=group)
+    finally:
+        runner.slots.release()
