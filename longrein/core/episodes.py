@@ -45,11 +45,7 @@ class Episode(msgspec.Struct, frozen=True):
     def summary(self) -> dict[str, Any]:
         """As the episode routes and exports give it."""
         fields = msgspec.structs.asdict(self)
-        return (
-            msgspec.structs.asdict(fields.pop("settings"))
-            | msgspec.structs.asdict(fields.pop("outcome"))
-            | fields
-        )
+        return msgspec.structs.asdict(fields.pop("settings")) | msgspec.structs.asdict(fields.pop("outcome")) | fields
 
 
 class Group(msgspec.Struct, frozen=True):

@@ -14,9 +14,7 @@ class Fault(LongreinError):
 class RequestError(LongreinError):
     """A request that a server refuses. Each wire protocol gives it its own shape."""
 
-    def __init__(
-        self, message: str, *, status: int = 400, code: str | None = None, param: str | None = None
-    ) -> None:
+    def __init__(self, message: str, *, status: int = 400, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
         self.status = status
         self.code = code

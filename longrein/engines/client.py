@@ -132,14 +132,10 @@ class EngineClient:
 
     async def call(self, method: str, route: str, body: dict[str, Any] | None = None) -> Any:
         try:
-            async with self._session.request(
-                method, self.url + route, json=body, headers=self._headers
-            ) as reply:
+            async with self._session.request(method, self.url + route, json=body, headers=self._headers) as reply:
                 text = await reply.text()
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise Fault(
-                f"No engine answers at {self.url} ({error}). Check the URL and that it runs."
-            ) from error
+            raise Fault(f"No engine answers at {self.url} ({error}). Check the URL and that it runs.") from error
         if reply.status in (401, 403):
             raise Fault(f"The engine at {self.url} refused our key. Set LONGREIN_ENGINE_KEY to its key.")
         if reply.status != 200:

@@ -20,6 +20,7 @@ from longrein.core.serving import bearer, listen, same_key, serving, url_of
 from longrein.engines.client import EngineClient, engine_session
 from longrein.engines.kinds import Engine
 from longrein.weights.codec import CorruptWeights
+from longrein.weights.folders import WEIGHTS_FILE
 from longrein.weights.replica import Replica
 
 
@@ -67,7 +68,7 @@ class EngineHost:
             replica = Replica(incoming)
             if replica.checksum != checksum:
                 raise CorruptWeights("The snapshot has the wrong checksum.")
-            replica.path = incoming.replace(self._folder / "model.safetensors")
+            replica.path = incoming.replace(self._folder / WEIGHTS_FILE)
             self._replica = replica
         elif self._replica is None:
             raise CorruptWeights("This host needs a snapshot before it can take deltas.")

@@ -36,10 +36,11 @@ class Engine(Plugin):
             raise ValueError(f"{min(chosen)} has no effect with url: set it where `longrein engine` starts")
         return self
 
+    def check(self) -> None:
+        """Raises `LongreinError` if it could not start on this machine."""
+
     @abstractmethod
-    def launch(
-        self, model: Path, host: str, port: int, key: str, seed: int
-    ) -> tuple[list[str], dict[str, str]]:
+    def launch(self, model: Path, host: str, port: int, key: str, seed: int) -> tuple[list[str], dict[str, str]]:
         """The command that starts it, and what that needs in its environment."""
 
 
@@ -49,10 +50,11 @@ class BuiltinEngine(Engine):
     cache_tokens: PositiveInt = 16384
     """Tokens of KV cache. It also bounds the context."""
 
-    def launch(
-        self, model: Path, host: str, port: int, key: str, seed: int
-    ) -> tuple[list[str], dict[str, str]]:
-        require_torch("The built-in engine")
+    def check(self) -> None:
+        if self.url is None:
+            require_torch("The built-in engine")
+
+    def launch(self, model: Path, host: str, port: int, key: str, seed: int) -> tuple[list[str], dict[str, str]]:
         arguments = [model, host, port, seed, self.cache_tokens]
         return [sys.executable, "-m", "longrein.engines.builtin", *map(str, arguments)], {KEY_VARIABLE: key}
 
@@ -65,15 +67,15 @@ class SGLangEngine(Engine):
     args: list[str] = []
     """More flags for `sglang serve`, such as ["--tp-size", "2"]."""
 
-    def launch(
-        self, model: Path, host: str, port: int, key: str, seed: int
-    ) -> tuple[list[str], dict[str, str]]:
-        program = shutil.which(Path(self.program).expanduser())
-        if program is None:
+    def check(self) -> None:
+        if self.url is None and shutil.which(Path(self.program).expanduser()) is None:
             raise LongreinError(
                 f"The command {self.program!r} was not found. Install SGLang in an environment of its own, "
                 "and put its `sglang` on PATH or name it in engine.program."
             )
+
+    def launch(self, model: Path, host: str, port: int, key: str, seed: int) -> tuple[list[str], dict[str, str]]:
+        program = str(Path(self.program).expanduser())
         command = [program, "serve", "--model-path", str(model), "--host", host, "--port", str(port)]
         command += ["--random-seed", str(seed), "--incremental-streaming-output"]
         if host not in ("127.0.0.1", "::1", "localhost"):

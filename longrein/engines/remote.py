@@ -38,9 +38,7 @@ class RemoteHost:
         query = {"version": str(number), "checksum": store.version(number).checksum}
         return float((await self._call("POST", "/weights/load", query))["pause_seconds"])
 
-    async def _call(
-        self, method: str, route: str, query: dict[str, str] | None = None, data: Any = None
-    ) -> Any:
+    async def _call(self, method: str, route: str, query: dict[str, str] | None = None, data: Any = None) -> Any:
         headers = {"authorization": f"Bearer {self._key}"}
         try:
             async with self._session.request(
@@ -55,6 +53,4 @@ class RemoteHost:
             raise LongreinError(f"{self.url} refused our key. Set {KEY_VARIABLE} to the key that it has.")
         if reply.status == 404:
             raise LongreinError(f"{self.url} is not a `longrein engine`, which is what engine.url must name.")
-        raise LongreinError(
-            f"The engine host at {self.url} answered {route} with {reply.status}: {text[:500]}"
-        )
+        raise LongreinError(f"The engine host at {self.url} answered {route} with {reply.status}: {text[:500]}")

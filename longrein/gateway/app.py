@@ -78,9 +78,7 @@ class _ModelRoutes:
         if key.startswith(KEY_PREFIX):
             raise RequestError("This key's episode has ended, or is on another gateway.", status=401)
         if not self._any_key:
-            raise RequestError(
-                "Use the `api_key` that POST /episodes gives.", status=401, code="invalid_api_key"
-            )
+            raise RequestError("Use the `api_key` that POST /episodes gives.", status=401, code="invalid_api_key")
         return None
 
 
@@ -122,17 +120,13 @@ def _episode_routes(gateway: Gateway, admin_key: str) -> APIRouter:
         if outcome.turn_rewards:
             turns = len((await episodes.shard.read(lambda stored: stored.tree(episode_id))).turns)
             if unknown := outcome.turn_rewards.keys() - range(turns):
-                raise RequestError(
-                    f"There is no turn {min(unknown)}: this episode has {turns}, counted from 0."
-                )
+                raise RequestError(f"There is no turn {min(unknown)}: this episode has {turns}, counted from 0.")
         return _json(summary(await episodes.finish(episode_id, outcome)))
 
     @router.get("/episodes/{episode_id}")
     async def read_episode(episode_id: str) -> Response:
         record = await episodes.get(episode_id)
-        return _json(
-            summary(record) | await episodes.shard.read(lambda s: s.tree(episode_id).describe(record))
-        )
+        return _json(summary(record) | await episodes.shard.read(lambda s: s.tree(episode_id).describe(record)))
 
     return router
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
@@ -38,15 +38,13 @@ class Call:
 class Gateway:
     name: str
     model: ChatModel
-    engine: EngineClient
+    engines: Sequence[EngineClient]
     context_length: int
     episodes: Episodes
     metrics: GatewayMetrics
 
     @asynccontextmanager
-    async def call(
-        self, episode: LiveEpisode, conversation: Conversation, asked: Sampling
-    ) -> AsyncIterator[Call]:
+    async def call(self, episode: LiveEpisode, conversation: Conversation, asked: Sampling) -> AsyncIterator[Call]:
         """Spans a call until its reply has been sent. If the block is cut short, its turns were not delivered."""
         call, result = None, "abandoned"
         try:
@@ -80,12 +78,12 @@ class Gateway:
         async def on_tokens(so_far: Generation) -> None:
             await emit(detokenizer.feed(so_far.ids))
 
-        generation = await self.engine.generate(
+        # An episode stays on one engine, which has its prefix cached.
+        engine = self.engines[int(call.episode.record.id, 16) % len(self.engines)]
+        generation = await engine.generate(
             call.prompt, call.sampling, self.model.stop_ids, on_tokens=on_part and on_tokens
         )
-        await emit(
-            detokenizer.finish(generation.ids[:-1] if generation.finish_reason == "end" else generation.ids)
-        )
+        await emit(detokenizer.finish(generation.ids[:-1] if generation.finish_reason == "end" else generation.ids))
         turn = self._record(call, generation, Message("assistant", (Text("".join(parts)),)), started)
         await self.episodes.shard.add_turn(turn)
         return turn
@@ -93,9 +91,7 @@ class Gateway:
     def _prepare(self, episode: LiveEpisode, conversation: Conversation, asked: Sampling) -> Call:
         settings = episode.record.settings
         if settings.max_turns and len(episode.tree.turns) + episode.calls_under_way > settings.max_turns:
-            raise RequestError(
-                f"This episode has used its {settings.max_turns} model calls.", code="turn_limit"
-            )
+            raise RequestError(f"This episode has used its {settings.max_turns} model calls.", code="turn_limit")
         node = episode.aligner.history.find(conversation)
         prompt = episode.aligner.prompt(node).whole_ids()
         if len(prompt) >= self.context_length:

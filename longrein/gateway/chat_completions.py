@@ -86,9 +86,7 @@ async def complete(
         if not request.stream:
             turn = await gateway.answer(call)
             choice = {"index": 0, "message": turn.reply.as_chat(), "finish_reason": _finish_reason(turn)}
-            await reply.json(
-                {**head, "object": "chat.completion", "choices": [choice], "usage": _usage(turn)}
-            )
+            await reply.json({**head, "object": "chat.completion", "choices": [choice], "usage": _usage(turn)})
             return
         await reply.start_events()
         await reply.events(chunk({"role": "assistant", "content": ""}))
@@ -103,17 +101,13 @@ def _message(wire: _Message) -> Message:
     parts: list[Part] = [Reasoning(wire.reasoning_content)] if wire.reasoning_content else []
     if text := wire.content if isinstance(wire.content, str) else "".join(map(_text, wire.content or ())):
         parts.append(Text(text))
-    parts += [
-        ToolCall(call.id, call.function.name, call.function.arguments) for call in wire.tool_calls or ()
-    ]
+    parts += [ToolCall(call.id, call.function.name, call.function.arguments) for call in wire.tool_calls or ()]
     return Message(wire.role, tuple(parts), wire.tool_call_id, wire.name)
 
 
 def _text(part: _ContentPart) -> str:
     if part.type != "text":
-        raise RequestError(
-            f"This model takes only text, and a message has a {part.type!r} part.", param="messages"
-        )
+        raise RequestError(f"This model takes only text, and a message has a {part.type!r} part.", param="messages")
     return part.text
 
 

@@ -50,14 +50,10 @@ class GatewayClient:
     async def _call(self, method: str, route: str, body: object, shape: type[T]) -> T:
         data = None if body is None else msgspec.json.encode(body)
         try:
-            async with self._session.request(
-                method, self._url + route, data=data, headers=self._headers
-            ) as reply:
+            async with self._session.request(method, self._url + route, data=data, headers=self._headers) as reply:
                 answer = await reply.read()
         except (aiohttp.ClientError, TimeoutError) as error:
             raise Fault(f"The gateway at {self._url} does not answer: {error}") from error
         if reply.status != 200:
-            raise Fault(
-                f"The gateway answered {route} with {reply.status}: {answer[:500].decode(errors='replace')}"
-            )
+            raise Fault(f"The gateway answered {route} with {reply.status}: {answer[:500].decode(errors='replace')}")
         return msgspec.json.decode(answer, type=shape)

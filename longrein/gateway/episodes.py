@@ -128,9 +128,7 @@ class Episodes:
     async def finish(self, episode_id: str, outcome: Outcome) -> Episode:
         record = await self.get(episode_id)
         if record.status == "failed":
-            raise RequestError(
-                f"This episode failed, so it takes no reward: {record.outcome.fault}", status=409
-            )
+            raise RequestError(f"This episode failed, so it takes no reward: {record.outcome.fault}", status=409)
         if record.status == "finished":
             if record.outcome == outcome:
                 return record

@@ -47,9 +47,7 @@ def error_body(error: LongreinError) -> tuple[int, dict[str, Any]]:
     if not isinstance(error, RequestError):
         return 502, {"error": {"message": str(error), "type": "server_error", "param": None, "code": None}}
     kind = "authentication_error" if error.status == 401 else "invalid_request_error"
-    return error.status, {
-        "error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}
-    }
+    return error.status, {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
 
 class Reply:

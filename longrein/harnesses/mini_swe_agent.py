@@ -39,6 +39,4 @@ class MiniSweAgent(Harness):
         }
         # The task goes in a file because an argument holds at most 128 KiB.
         settings = {"user.yaml": self.config, "task.yaml": {"run": {"task": assignment.prompt}}}
-        return Launch(
-            command, env, {f"{FOLDER}/{name}": yaml.safe_dump(value) for name, value in settings.items()}
-        )
+        return Launch(command, env, {f"{FOLDER}/{name}": yaml.safe_dump(value) for name, value in settings.items()})

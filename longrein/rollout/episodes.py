@@ -36,7 +36,7 @@ class EpisodeRunner:
         model: str,
     ) -> None:
         self.config = config
-        self.running = self.faults = 0
+        self.running = self._faults = 0
         self.slots = asyncio.Semaphore(config.concurrency)
         self._harness = harness
         self._sandboxes = sandboxes
@@ -67,22 +67,21 @@ class EpisodeRunner:
         finally:
             self.running -= 1
 
+    def take_fault_count(self) -> int:
+        """How many episodes have failed since the last time it was asked."""
+        count, self._faults = self._faults, 0
+        return count
+
     async def _play(self, task: Task, episode: OpenedEpisode) -> Outcome:
         bundles = list(filter(None, [self._harness.bundle()]))
-        async with self._sandboxes.open(
-            image=task.image, bundles=bundles, gateway=self._socket_folder
-        ) as sandbox:
+        async with self._sandboxes.open(image=task.image, bundles=bundles, gateway=self._socket_folder) as sandbox:
             result = await self._run_harness(task, episode, sandbox)
             state = await self._gateway.close(episode.id)
             if state.fault is not None:
                 raise Fault(state.fault)
             if not state.turns:
                 # The model has said nothing, so nothing that happened is its doing.
-                how = (
-                    f"hit its {result.limit} limit"
-                    if result.limit
-                    else f"exited with code {result.exit_code}"
-                )
+                how = f"hit its {result.limit} limit" if result.limit else f"exited with code {result.exit_code}"
                 raise Fault(f"The harness {how} before any reply from the model. {_last_output(result)}")
             logs = {"stdout": result.stdout, "stderr": result.stderr}
             metrics = {"turns": float(len(state.turns)), "hit_limit": float(result.limit is not None)}
@@ -91,9 +90,7 @@ class EpisodeRunner:
                 score = await task.verifier.score(Attempt(task, sandbox, result, replies))
             except SandboxError as error:
                 return Outcome(0.0, metrics=metrics, logs=logs | {"verifier": str(error)})
-            return Outcome(
-                score.reward, metrics=metrics | dict(score.metrics), logs=logs | {"verifier": score.log}
-            )
+            return Outcome(score.reward, metrics=metrics | dict(score.metrics), logs=logs | {"verifier": score.log})
 
     async def _run_harness(self, task: Task, episode: OpenedEpisode, sandbox: Sandbox) -> CommandResult:
         async def model_seconds() -> float:
@@ -107,16 +104,14 @@ class EpisodeRunner:
         except SandboxError as error:
             raise Fault(f"The task's files cannot be put in the sandbox: {error}") from error
         try:
-            return await sandbox.run(
-                launch.command, env=launch.env, timeout=self.config.timeout, excused=model_seconds
-            )
+            return await sandbox.run(launch.command, env=launch.env, timeout=self.config.timeout, excused=model_seconds)
         except SandboxError as error:
             return CommandResult(137, "", str(error), "memory")
 
     async def _fail(self, task: Task, episode: OpenedEpisode, cause: str) -> None:
         if (await self._gateway.close(episode.id)).status != "failed":
             await self._gateway.finish(episode.id, Outcome(fault=cause))
-        self.faults += 1
+        self._faults += 1
         if cause not in self._recent_faults:
             log.warning("An episode failed, and is not scored", task=task.id, cause=cause)
         self._recent_faults.append(cause)

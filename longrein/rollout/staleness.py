@@ -40,9 +40,7 @@ class StalenessWindow(Generic[T]):
 
     def take(self) -> dict[int, T] | None:
         """The oldest complete groups, unless training them now would make a slower group late."""
-        ready = [
-            (ticket, entry.result) for ticket, entry in self._entries.items() if entry.result is not None
-        ]
+        ready = [(ticket, entry.result) for ticket, entry in self._entries.items() if entry.result is not None]
         chosen = dict(ready[: self._batch])
         others = [entry for ticket, entry in self._entries.items() if ticket not in chosen]
         late = any(place >= (entry.due - self._taken) * self._batch for place, entry in enumerate(others))

@@ -69,17 +69,13 @@ class GroupStream:
         self, ticket: int, task: Task, group_id: str, episodes: list[asyncio.Task[Scored | None]]
     ) -> None:
         await asyncio.wait(episodes)
-        survivors = [
-            scored for e in episodes if not e.cancelled() and not e.exception() and (scored := e.result())
-        ]
+        survivors = [scored for e in episodes if not e.cancelled() and not e.exception() and (scored := e.result())]
         async with self._changed:
             if len(survivors) >= 2:
                 group = Group(group_id, task.id, tuple(scored.episode for scored in survivors))
                 self._window.complete(ticket, ScoredGroup(group, survivors))
             else:
-                log.warning(
-                    "A group is left out, as fewer than two of its episodes were scored", task=task.id
-                )
+                log.warning("A group is left out, as fewer than two of its episodes were scored", task=task.id)
                 self._window.discard(ticket)
                 self.order.settle(ticket)
             self._changed.notify_all()
@@ -106,9 +102,7 @@ def averages(prefix: str, episodes: list[Scored]) -> Metrics:
     for episode in episodes:
         for name, value in (episode.metrics | {"reward": episode.reward}).items():
             values[name].append(value)
-    return {f"{prefix}/{name}": fmean(each) for name, each in values.items()} | {
-        f"{prefix}/episodes": len(episodes)
-    }
+    return {f"{prefix}/{name}": fmean(each) for name, each in values.items()} | {f"{prefix}/episodes": len(episodes)}
 
 
 async def _in_slot(runner: EpisodeRunner, task: Task, temperature: float, group: str | None) -> Scored | None:

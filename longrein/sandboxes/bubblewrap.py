@@ -21,13 +21,9 @@ _ENV = {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": _HOME, "USER": "agent", 
 class BubblewrapSandboxes(Sandboxes):
     async def prepare(self, images: Collection[str | None]) -> Sandboxes:
         if image := next(filter(None, images), None):
-            raise LongreinError(
-                f'A task needs the image {image}, and only `[sandbox] kind = "docker"` runs images.'
-            )
+            raise LongreinError(f'A task needs the image {image}, and only `[sandbox] kind = "docker"` runs images.')
         if shutil.which("bwrap") is None:
-            raise LongreinError(
-                "bubblewrap is not installed. Run `sudo apt-get install bubblewrap`, or use Docker."
-            )
+            raise LongreinError("bubblewrap is not installed. Run `sudo apt-get install bubblewrap`, or use Docker.")
         return await super().prepare(images)
 
     @asynccontextmanager
@@ -98,9 +94,7 @@ class BubblewrapSandboxes(Sandboxes):
         command += ["--remount-ro", "/dev", "--remount-ro", "/"]
         for name, value in _ENV.items():
             command += ["--setenv", name, value]
-        return command + box.command(
-            uid=uid, processes=self.processes, memory=memory, memory_folders=writable
-        )
+        return command + box.command(uid=uid, processes=self.processes, memory=memory, memory_folders=writable)
 
 
 def _mount(*arguments: str) -> list[str]:

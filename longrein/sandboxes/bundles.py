@@ -32,9 +32,7 @@ class Bundle:
 
     @property
     def name(self) -> str:
-        return hashlib.sha256(repr((FORMAT, self.conda, self.pip, os.uname().machine)).encode()).hexdigest()[
-            :12
-        ]
+        return hashlib.sha256(repr((FORMAT, self.conda, self.pip, os.uname().machine)).encode()).hexdigest()[:12]
 
     @property
     def folder(self) -> Path:
@@ -56,9 +54,7 @@ class Bundle:
         async with AsyncFileLock(self.folder.with_suffix(".lock")):
             if self.folder.exists():
                 return
-            log.info(
-                "Building a bundle, once", packages=" ".join(self.conda + self.pip), folder=str(self.folder)
-            )
+            log.info("Building a bundle, once", packages=" ".join(self.conda + self.pip), folder=str(self.folder))
             with atomically(self.folder) as draft:
                 await self._install_conda(draft)
                 await self._install_pip(draft)
@@ -66,10 +62,9 @@ class Bundle:
     async def _install_conda(self, prefix: Path) -> None:
         import rattler
 
-        glibc = rattler.GenericVirtualPackage(rattler.PackageName("__glibc"), rattler.Version(_GLIBC), "0")
-        system = [p for p in rattler.VirtualPackage.detect() if p.into_generic().name.normalized != "__glibc"]
+        system = rattler.VirtualPackage.detect(rattler.VirtualPackageOverrides(libc=rattler.Override.string(_GLIBC)))
         try:
-            records = await rattler.solve(["conda-forge"], self.conda, virtual_packages=[glibc, *system])
+            records = await rattler.solve(["conda-forge"], self.conda, virtual_packages=system)
             await rattler.install(records, prefix, show_progress=False, alternative_target_prefix=self.mount)
         except Exception as error:  # rattler's errors share no base class.
             raise LongreinError(
@@ -96,9 +91,7 @@ class Bundle:
             await _run([find_uv_bin(), *install], f"Cannot install {' '.join(self.pip)}")
         # The mount is read-only, so what is not compiled now is compiled again in every episode. Some packages
         # ship files that are not meant to compile, so the exit code says nothing.
-        compile_all = (
-            f"import compileall; compileall.compile_dir({str(prefix / 'lib')!r}, quiet=2, workers=0)"
-        )
+        compile_all = f"import compileall; compileall.compile_dir({str(prefix / 'lib')!r}, quiet=2, workers=0)"
         await _run([python, "-I", "-W", "ignore", "-c", compile_all], "The bundle's Python does not run")
         await _run(["chmod", "-R", "a+rX", str(prefix)], "Cannot make the bundle readable")
 

@@ -53,17 +53,13 @@ class DockerSandboxes(Sandboxes):
         finally:
             if not starting.cancel():
                 # Queued behind the start, so that a start which was cancelled half-way leaks nothing.
-                await asyncio.shield(
-                    _call(lambda: (starting.exception(), container.remove()), "remove a sandbox")
-                )
+                await asyncio.shield(_call(lambda: (starting.exception(), container.remove()), "remove a sandbox"))
 
     def _start(self, name: str, box: Box) -> None:
         memory = self.memory_mb * 2**20
         limits = _api().create_host_config(
             network_mode="none",
-            mounts=[
-                Mount(inside, str(outside), "bind", read_only=True) for inside, outside in box.mounts.items()
-            ],
+            mounts=[Mount(inside, str(outside), "bind", read_only=True) for inside, outside in box.mounts.items()],
             mem_limit=memory,
             memswap_limit=memory,
             pids_limit=self.processes,
@@ -95,11 +91,7 @@ async def daemon_problem() -> str | None:
         await _call(lambda: _api().ping(), "answer")
     except Fault as fault:
         denied = isinstance(fault.__cause__, DockerException) and "Permission" in str(fault.__cause__)
-        return (
-            f"This user may not use Docker at {address}."
-            if denied
-            else f"No Docker daemon answers at {address}."
-        )
+        return f"This user may not use Docker at {address}." if denied else f"No Docker daemon answers at {address}."
     return None
 
 

@@ -54,9 +54,7 @@ class Sandbox:
         """Runs a command in the work folder. `excused` gives the seconds that do not count against `timeout`."""
         async with self._lock:
             started = time.monotonic()
-            answer = asyncio.ensure_future(
-                self._ask("run", command=list(command), env={**self.env, **(env or {})})
-            )
+            answer = asyncio.ensure_future(self._ask("run", command=list(command), env={**self.env, **(env or {})}))
             try:
                 left = timeout
                 while left > 0 and not (await asyncio.wait([answer], timeout=max(left, 0.1)))[0]:

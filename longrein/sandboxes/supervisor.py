@@ -139,9 +139,7 @@ class Supervisor:
 
 def _reap_orphans(spared: int) -> None:
     with contextlib.suppress(ChildProcessError):
-        while (
-            child := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        ) and child.si_pid != spared:
+        while (child := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)) and child.si_pid != spared:
             os.waitpid(child.si_pid, 0)
 
 

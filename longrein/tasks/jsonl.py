@@ -82,9 +82,7 @@ class JsonlTasks(TaskSuite):
         except ValidationError as error:
             raise LongreinError(describe(error)) from error
         except json.JSONDecodeError as error:
-            raise LongreinError(
-                f"{error.msg} at column {error.colno}. Each line must be one JSON object."
-            ) from error
+            raise LongreinError(f"{error.msg} at column {error.colno}. Each line must be one JSON object.") from error
         except UnicodeEncodeError as error:
             raise LongreinError("it has half of a surrogate pair, which is not text. Remove it.") from error
         task_id = f"{self.source.stem}:{number}" if row.id is None else str(row.id)

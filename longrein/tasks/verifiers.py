@@ -23,9 +23,7 @@ class CommandVerifier:
     async def score(self, attempt: Attempt) -> Score:
         await attempt.sandbox.write(self.files)
         result = await attempt.sandbox.run(["/bin/sh", "-c", self.command], timeout=self.timeout)
-        log = (
-            result.stdout + result.stderr + (f"\n[ended by its {result.limit} limit]" if result.limit else "")
-        )
+        log = result.stdout + result.stderr + (f"\n[ended by its {result.limit} limit]" if result.limit else "")
         return Score(float(result.exit_code == 0 and result.limit is None), log=log)
 
 

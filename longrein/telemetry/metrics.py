@@ -5,16 +5,18 @@ from pathlib import Path
 
 from longrein.core.files import atomically
 
-Metrics = dict[str, float]
+Metrics = dict[str, int | float]
 
 
 class MetricsFile:
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def append(self, line: Metrics) -> None:
+    def append(self, step: int, metrics: Metrics) -> Metrics:
+        line = {"step": step, **dict(sorted(metrics.items()))}
         with self.path.open("a") as file:
             file.write(json.dumps(line) + "\n")
+        return line
 
     def read(self) -> list[Metrics]:
         text = self.path.read_text() if self.path.exists() else ""
@@ -26,6 +28,6 @@ class MetricsFile:
         undone = MetricsFile(self.path.with_suffix(".rolled-back.jsonl"))
         for line in lines:
             if line["step"] > step:
-                undone.append(line)
+                undone.append(int(line["step"]), line)
         with atomically(self.path) as draft:
             draft.write_text("".join(json.dumps(line) + "\n" for line in lines if line["step"] <= step))

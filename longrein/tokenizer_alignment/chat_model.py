@@ -23,9 +23,7 @@ class ChatModel:
         self.size = size
         """The rows of the model's embedding. An id outside them kills SGLang."""
         controls = self.vocabulary.controls
-        enders = {
-            s for s, i in controls.items() if i in eos_ids or s == template.special_tokens.get("eos_token")
-        }
+        enders = {s for s, i in controls.items() if i in eos_ids or s == template.special_tokens.get("eos_token")}
         enders |= self._probe_ender()
         self.stop_ids = sorted(eos_ids | {controls[spelling] for spelling in enders})
         self.ender_pattern = any_of(enders)
@@ -56,11 +54,16 @@ class ChatModel:
         given = {**json.loads(framing.template_kwargs), "tools": json.loads(framing.tools)}
         return {**self.vocabulary.escape(given), "strftime_now": clock_at(moment)}
 
-    def chat(self, message: Message) -> Chat:
-        """The message as the template takes it, with control spellings escaped."""
-        chat: Chat = self.vocabulary.escape(message.as_chat())
+    def spell(self, message: Message) -> Chat:
+        """The message as this template takes it."""
+        chat = message.as_chat()
         if "reasoning_content" in chat:
             chat["thinking"] = chat["reasoning_content"]
+        return chat
+
+    def chat(self, message: Message) -> Chat:
+        """The same, with control spellings escaped."""
+        chat: Chat = self.vocabulary.escape(self.spell(message))
         return chat
 
     def _probe_ender(self) -> set[str]:

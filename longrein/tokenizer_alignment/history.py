@@ -86,9 +86,7 @@ class History:
         while base.first_turn is None and base.parent is not None:
             base = base.parent
         messages = tuple(step.message for step in node.since(base))
-        return Request(
-            messages, base.first_turn, base.depth, node.framing if base.first_turn is None else None
-        )
+        return Request(messages, base.first_turn, base.depth, node.framing if base.first_turn is None else None)
 
     def record(self, node: Node, turn: Turn) -> None:
         self._answers[node.message].append((node, turn))

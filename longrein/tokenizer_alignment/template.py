@@ -88,9 +88,7 @@ def _tojson(
     separators: Any = None,
     sort_keys: bool = False,
 ) -> str:
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
 def clock_at(moment: float) -> Callable[[str], str]:
@@ -102,25 +100,19 @@ class ChatTemplate:
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
         self.source = source
         self.special_tokens = special_tokens
-        environment = _Environment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlocks, loopcontrols]
-        )
+        environment = _Environment(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlocks, loopcontrols])
         environment.filters["tojson"] = _tojson
         environment.globals.update(raise_exception=_refuse, namespace=_Namespace)
         try:
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
-            raise LongreinError(
-                f"The chat template is not valid Jinja: line {error.lineno}: {error}"
-            ) from error
+            raise LongreinError(f"The chat template is not valid Jinja: line {error.lineno}: {error}") from error
 
     def render(self, messages: list[Chat], variables: dict[str, Any]) -> str:
         """The prompt for the next reply. `variables` has the tools, the clock and the request's own."""
         context = {"tools": None, "documents": None, **self.special_tokens, **variables}
         try:
-            return restore_marks(
-                self._template.render(context, messages=messages, add_generation_prompt=True)
-            )
+            return restore_marks(self._template.render(context, messages=messages, add_generation_prompt=True))
         except (
             jinja2.TemplateError,
             TypeError,
@@ -129,6 +121,4 @@ class ChatTemplate:
             AttributeError,
             RecursionError,
         ) as error:
-            raise RequestError(
-                f"The model's chat template refused this request: {error}", param="messages"
-            ) from error
+            raise RequestError(f"The model's chat template refused this request: {error}", param="messages") from error

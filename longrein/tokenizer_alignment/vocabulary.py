@@ -51,9 +51,7 @@ class Vocabulary:
         self._cut_at_breaks = any(added[token_id].normalized for token_id in self.controls.values())
         steps: list[Any] = [normalizers.Replace(BREAK, ""), normalizers.Replace(_LITERAL_LEAD, LEAD)]
         self._marked = Tokenizer.from_str(tokenizer.to_str())
-        self._marked.normalizer = normalizers.Sequence(
-            steps + [tokenizer.normalizer] * bool(tokenizer.normalizer)
-        )
+        self._marked.normalizer = normalizers.Sequence(steps + [tokenizer.normalizer] * bool(tokenizer.normalizer))
         self.tokenizer = tokenizer
 
     def escape(self, value: Any, keep: frozenset[str] = frozenset()) -> Any:

@@ -78,5 +78,5 @@ def _fields(row: sqlite3.Row, columns: tuple[str, ...]) -> dict[str, Any]:
 def storage_errors(path: Path) -> Iterator[None]:
     try:
         yield
-    except (sqlite3.Error, msgspec.DecodeError) as error:
+    except (sqlite3.Error, ValueError) as error:
         raise Fault(f"The trajectory store {path} failed: {error}.") from error

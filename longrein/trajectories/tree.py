@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from longrein.core.episodes import Episode
+from longrein.core.errors import Fault
 from longrein.core.messages import Conversation, Framing, Message
 from longrein.core.turns import Ids, Turn, common_prefix
 
@@ -29,7 +30,8 @@ class TokenTree:
             self.add(turn)
 
     def add(self, turn: Turn) -> None:
-        assert turn.number == len(self.turns)
+        if turn.number != len(self.turns) or not (turn.parent is None or 0 <= turn.parent < turn.number):
+            raise Fault(f"Turn {turn.number} does not follow from the stored turns before it.")
         self.turns.append(turn)
         self._runs.append(np.concatenate([turn.prompt_tail, turn.sampled]))
 
@@ -83,11 +85,7 @@ class TokenTree:
             if leaf.number in placed:
                 continue
             branch, shared = [leaf], self.shared_with(self.prompt(leaf))
-            earlier = [
-                t
-                for t in self.turns[: leaf.number]
-                if t.number not in placed and shared[t.number] == t.length
-            ]
+            earlier = [t for t in self.turns[: leaf.number] if t.number not in placed and shared[t.number] == t.length]
             for turn in sorted(earlier, key=lambda t: (t.length, t.delivered, t.number), reverse=True):
                 if turn.length <= branch[-1].prompt_length:
                     branch.append(turn)

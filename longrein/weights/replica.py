@@ -114,7 +114,5 @@ class Replica:
         return np.memmap(self.path, f"<u{width}", "r+", self._data_start + start, (end - start) // width)
 
     def _checksum(self, hashes: dict[str, str]) -> str:
-        rows = [
-            (name, self._layout[name]["dtype"], self._layout[name]["shape"], hashes[name]) for name in hashes
-        ]
+        rows = [(name, self._layout[name]["dtype"], self._layout[name]["shape"], hashes[name]) for name in hashes]
         return xxhash.xxh3_128_hexdigest(json.dumps(sorted(rows)).encode())

@@ -1,7 +1,6 @@
 """A run's `weights/` folder: every version as a delta from its parent, with a snapshot now and then."""
 
 import shutil
-from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
@@ -10,7 +9,7 @@ from longrein.core.files import atomically, check_format
 from longrein.core.turns import DEFAULT_POLICY
 from longrein.core.versions import Version
 from longrein.weights.codec import CorruptWeights
-from longrein.weights.replica import NamedTensor, Replica, write_snapshot
+from longrein.weights.replica import Replica
 
 FORMAT = 1
 
@@ -67,30 +66,15 @@ class WeightStore:
         assert replica is not None
         return replica
 
-    def publish_first(self, tensors: Iterable[NamedTensor]) -> Version:
+    def add(self, version: Version, snapshot: Path | None) -> None:
+        """Records a version whose delta, if it has a parent, is in place. `snapshot` is a file to keep a copy of."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        with atomically(self.snapshot(0)) as draft:
-            write_snapshot(draft, tensors)
-            checksum = Replica(draft).checksum
-        return self._record(Version(self.policy, 0, None, checksum, step=0))
-
-    def publish(
-        self, parent: Version, replica: Replica, tensors: Iterable[NamedTensor], *, snapshot: bool
-    ) -> Version:
-        """Stores the tensors as the next version. `replica` holds the parent, and then holds the new one."""
-        number = self.numbers()[-1] + 1
-        with atomically(self.delta(number)) as draft:
-            replica.advance(tensors, draft)
-        self.snapshot(number).unlink(missing_ok=True)  # Left by a run that died before it wrote the record.
-        if snapshot:
-            with atomically(self.snapshot(number)) as draft:
-                shutil.copyfile(replica.path, draft)
-        return self._record(Version(self.policy, number, parent.number, replica.checksum, parent.step + 1))
-
-    def _record(self, version: Version) -> Version:
+        self.snapshot(version.number).unlink(missing_ok=True)  # Left by a run that died before the record.
+        if snapshot is not None:
+            with atomically(self.snapshot(version.number)) as draft:
+                shutil.copyfile(snapshot, draft)
         with atomically(self._path(version.number, "json")) as draft:
             draft.write_bytes(msgspec.json.encode({"format": FORMAT, **msgspec.structs.asdict(version)}))
-        return version
 
     def _path(self, number: int, suffix: str) -> Path:
         return self.folder / f"{number:06}.{suffix}"

@@ -140,9 +140,7 @@ class Scheduler:
             on_path[index, columns] = True
             key_positions[columns] = np.arange(len(path))
         queries, keys = tensor([node.position for node in rows]), tensor(key_positions)
-        ancestors = torch.from_numpy(on_path[list(rows.values())]).to(self.device) & (
-            keys <= queries[:, None]
-        )
+        ancestors = torch.from_numpy(on_path[list(rows.values())]).to(self.device) & (keys <= queries[:, None])
         self._cache.select(tensor([node.slot for node in rows]), tensor(slots))
         order = {node: row for row, node in enumerate(rows)}
         logits: torch.Tensor = self.model(

@@ -37,9 +37,7 @@ class EngineServer:
 
     def create_app(self) -> FastAPI:
         app = FastAPI(openapi_url=None, dependencies=[Depends(self._check_key)])
-        app.add_exception_handler(
-            LongreinError, lambda _, e: JSONResponse({"error": {"message": str(e)}}, 400)
-        )
+        app.add_exception_handler(LongreinError, lambda _, e: JSONResponse({"error": {"message": str(e)}}, 400))
         for route in (self.health, self.model_info, self.server_info):
             app.get(f"/{route.__name__}")(route)
         for action in (

@@ -1,0 +1,186 @@
+"""The commands. Each imports its work only when it runs, so that `--help` and mistakes answer at once."""
+
+import dataclasses
+import os
+import sys
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+from longrein.cli.running import Interrupted, print_json, run, say
+from longrein.core.errors import LongreinError, first_cause
+from longrein.telemetry.logs import configure_logs
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+ConfigFile = Annotated[Path, Argument(metavar="CONFIG.toml", help="The run's config.")]
+Overrides = Annotated[list[str] | None, Argument(metavar="[key=value]...", help="Such as rollout.group_size=4.")]
+RunDir = Annotated[Path, Argument(help="The folder of a train, eval or serve.")]
+Model = Annotated[str, Option(metavar="NAME_OR_DIR", help="A Hugging Face hub name or folder.")]
+Host = Annotated[str, Option(help="The address to listen on.")]
+Port = Annotated[int, Option(min=0, max=65535, metavar="N", help="0 picks a free port.")]
+AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(version("longrein"))
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Train the model behind an agent without touching the agent."""
+
+
+@app.command()
+def train(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Train a model on an agent's episodes. Resumes if run_dir already holds this run."""
+    from longrein.cli.display import showing
+    from longrein.runs.config import load_config
+    from longrein.runs.train import train
+
+    settings = load_config(config, overrides or ())
+    try:
+        with showing(sys.stderr if as_json else sys.stdout) as progress:
+            result = run(train(settings, progress))
+    except Interrupted:
+        if progress.saved_step is not None:
+            say(f"Stopped. The same command resumes from step {progress.saved_step}.")
+        raise
+    if as_json:
+        return print_json(dataclasses.asdict(result))
+    if result.before is not None and result.after is not None:
+        print(f"Held-out reward: {result.before:.3f} before, {result.after:.3f} after {result.steps} steps.")
+    print(f"The trained model is in {_short(result.model)}")
+    return None
+
+
+@app.command("eval")
+def evaluate(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Run the config's held-out tasks on its model, with no trainer."""
+    from longrein.cli.display import showing
+    from longrein.runs.config import load_config
+    from longrein.runs.evaluate import evaluate
+
+    settings = load_config(config, overrides or ())
+    with showing(sys.stderr) as progress:
+        result = run(evaluate(settings, progress))
+    metrics = result.metrics
+    if as_json:
+        return print_json({"run_dir": result.run_dir, "model": result.model, **metrics})
+    faults = f" ({metrics['eval/faults']:.0f} more failed, and are not counted)" if metrics["eval/faults"] else ""
+    print(f"{result.model}: reward {metrics['eval/reward']:.3f} on {metrics['eval/episodes']:.0f} tasks{faults}.")
+    print(f"The episodes are in {_short(result.run_dir)}")
+    return None
+
+
+@app.command()
+def serve(
+    model: Model,
+    sglang: Annotated[
+        list[str] | None,
+        Option(metavar="URL", help="A running SGLang. Without one, the built-in engine starts."),
+    ] = None,
+    chat_template: Annotated[Path | None, Option(metavar="FILE", help="Replaces the model's template.")] = None,
+    history: Annotated[Literal["sent", "sampled"], Option(help="Which form of its turns the model sees.")] = "sent",
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    run_dir: Annotated[
+        Path | None, Option(metavar="DIR", help="Where episodes are kept.", show_default="runs/serve-MODEL")
+    ] = None,
+) -> None:
+    """Serve an OpenAI-compatible gateway that records the exact tokens of every call."""
+    from longrein.core.run_folder import ADMIN_KEY_VARIABLE
+    from longrein.runs.serve import ServeOptions, serve
+
+    folder = run_dir or Path("runs", f"serve-{Path(model).resolve().name}")
+    key = f"${ADMIN_KEY_VARIABLE}" if os.environ.get(ADMIN_KEY_VARIABLE) else folder / "admin.key"
+
+    def on_ready(url: str) -> None:
+        print(f"Serving {model} at {url}/v1\nEpisodes go to {folder}. The admin key is in {key}.", flush=True)
+
+    run(serve(ServeOptions(model, folder, host, port, sglang or (), chat_template, history), on_ready))
+
+
+@app.command()
+def engine(
+    model: Model,
+    settings: Annotated[
+        list[str] | None,
+        Argument(metavar="[key=value]...", help="Keys of the engine table, such as kind=sglang."),
+    ] = None,
+    host: Host = "127.0.0.1",
+    port: Port = 8100,
+    log: Annotated[Path, Option(metavar="FILE", help="The engine's own output.")] = Path("runs/engine.log"),
+) -> None:
+    """On an inference host: run an engine, and apply the deltas that a trainer sends."""
+    from longrein.runs.config import load_engine
+    from longrein.runs.serve import host_engine
+
+    def on_ready(url: str, engine_url: str) -> None:
+        print(f"Ready for a run with engine.url={url}\nThe engine itself is at {engine_url}", flush=True)
+
+    run(host_engine(load_engine(settings or ()), model, host, port, log, on_ready))
+
+
+@app.command()
+def audit(
+    run_dir: RunDir,
+    sample: Annotated[int, Option(min=1, metavar="N", help="How many turns to re-score.")] = 64,
+    as_json: AsJson = False,
+) -> None:
+    """Check that the stored tokens are what was sent and sampled. Exits with 1 if they are not."""
+    from longrein.cli.reports import audit_text
+    from longrein.core.run_folder import RunFolder
+    from longrein.reports.audit import audit
+
+    report = audit(RunFolder.existing(run_dir), sample)
+    if as_json:
+        print_json({"passed": report.passed, **dataclasses.asdict(report)})
+    else:
+        print(audit_text(report))
+    raise typer.Exit(0 if report.passed else 1)
+
+
+@app.command()
+def export(
+    run_dir: RunDir,
+    kind: Annotated[Literal["jsonl", "parquet", "sft"], Option("--format", help="See docs/runs.md.")] = "jsonl",
+    output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", show_default="in RUN_DIR/exports")] = None,
+    min_reward: Annotated[float | None, Option(help="Only episodes that scored at least this.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a run's episodes as JSON lines, as token sequences in parquet, or as chats for fine-tuning."""
+    from longrein.core.run_folder import RunFolder
+    from longrein.reports.export import ExportFormat, export
+
+    path = output or run_dir / "exports" / ExportFormat(kind).file_name
+    rows = export(RunFolder.existing(run_dir), ExportFormat(kind), path, min_reward)
+    if as_json:
+        print_json({"path": path, "rows": rows})
+    else:
+        print(f"Wrote {rows} rows to {path}")
+
+
+def _short(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+
+
+def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Such as that torch is missing.
+    configure_logs()
+    try:
+        app()
+    except Interrupted as interruption:
+        sys.exit(interruption.exit_code)
+    except (LongreinError, BaseExceptionGroup) as error:
+        if not isinstance(cause := first_cause(error), LongreinError):
+            raise
+        say(f"Error: {cause}")
+        sys.exit(1)

@@ -1,0 +1,52 @@
+"""Running a command's work so that a signal cleans up and a known error is one message."""
+
+import asyncio
+import json
+import signal
+import sys
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+import uvloop
+
+T = TypeVar("T")
+
+
+class Interrupted(Exception):
+    def __init__(self, number: signal.Signals) -> None:
+        self.exit_code = 128 + number
+
+
+def run(work: Coroutine[Any, Any, T]) -> T:
+    """SIGINT, SIGTERM and SIGHUP cancel the work, which then ends everything that it started."""
+
+    async def main() -> T:
+        task, received = asyncio.ensure_future(work), list[signal.Signals]()
+
+        def stop(number: signal.Signals) -> None:
+            # A second cancel would cut the clean-up short, and `make` passes on a Ctrl-C that we also get.
+            if not received:
+                task.cancel()
+            received.append(number)
+
+        loop = asyncio.get_running_loop()
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect `nohup`.
+                loop.add_signal_handler(number, stop, number)
+        try:
+            return await task
+        except BaseException:
+            if received:
+                raise Interrupted(received[0]) from None
+            raise
+
+    return uvloop.run(main())
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, default=str))
+
+
+def say(text: str) -> None:
+    """For people, on stderr, where it stays clear of what a program reads."""
+    print(text, file=sys.stderr, flush=True)

@@ -1,0 +1,100 @@
+"""Where everything is in a run's folder, and the record that says what the folder holds."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal, Self
+
+import msgspec
+from filelock import FileLock, Timeout
+
+from longrein.core.errors import LongreinError
+from longrein.core.files import atomically, check_format, remove
+
+FORMAT = 1
+ADMIN_KEY_VARIABLE = "LONGREIN_ADMIN_KEY"
+
+
+class RunRecord(msgspec.Struct, frozen=True):
+    """`run.json`. One folder's episodes all come from the same model, template and history mode."""
+
+    command: Literal["train", "eval", "serve"]
+    model: str
+    chat_template: str
+    """A hash of its source. The template itself is in `tokenizer/`."""
+    history: Literal["sent", "sampled"]
+    engine_dtypes: tuple[str, ...] = ()
+    format: int = FORMAT
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.toml"
+        self.metrics = path / "metrics.jsonl"
+        self.trajectories = path / "trajectories"
+        self.weights = path / "weights"
+        self.checkpoints = path / "checkpoints"
+        self.tokenizer = path / "tokenizer"
+        self.model = path / "model"
+        self.logs = path / "logs"
+        self.evals = path / "evals"
+        self.scratch = path / ".scratch"
+        self._record = path / "run.json"
+
+    @classmethod
+    def existing(cls, path: Path) -> Self:
+        run = cls(path)
+        if not run.started:
+            inside = sorted(record.parent for record in [*path.glob("*/run.json"), *run.evals.glob("*/run.json")])
+            hint = f"Did you mean {inside[-1]}?" if inside else "Give the run_dir of a train, eval or serve."
+            raise LongreinError(f"{path} is not a run folder: it has no run.json. {hint}")
+        run.record()
+        return run
+
+    @property
+    def started(self) -> bool:
+        return self._record.exists()
+
+    def record(self) -> RunRecord:
+        try:
+            fields = msgspec.json.decode(self._record.read_bytes(), type=dict)
+            check_format(fields.get("format"), FORMAT, self._record)
+            return msgspec.convert(fields, RunRecord)
+        except (OSError, msgspec.DecodeError) as error:
+            raise LongreinError(f"Cannot read {self._record}: {error}") from error
+
+    def write_record(self, record: RunRecord) -> None:
+        with atomically(self._record) as draft:
+            draft.write_bytes(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Holds the folder for one command, with an empty `scratch`."""
+        lock = FileLock(self.path / ".lock")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except Timeout as error:
+            raise LongreinError(f"Another command is using {self.path}. Stop it, or use another folder.") from error
+        except OSError as error:
+            raise LongreinError(f"Cannot write to the run folder {self.path}: {error.strerror}.") from error
+        try:
+            remove(self.scratch)
+            self.scratch.mkdir()
+            yield
+        finally:
+            remove(self.scratch)
+            lock.release()
+
+    def admin_key(self) -> str:
+        if key := os.environ.get(ADMIN_KEY_VARIABLE):
+            return key
+        path = self.path / "admin.key"
+        if not path.exists():
+            with atomically(path) as draft:
+                draft.touch(0o600)
+                draft.write_text(f"lr-admin-{secrets.token_urlsafe(24)}\n")
+        return path.read_text().strip()

@@ -1,0 +1,1 @@
+"""Read a run folder: audit and export."""

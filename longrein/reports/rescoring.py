@@ -1,0 +1,50 @@
+"""Promise 1, checked from outside: stored logprobs against a plain transformers forward pass."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from longrein.core.models import ModelFiles
+from longrein.core.run_folder import RunFolder
+from longrein.core.tree_attention import load_model
+from longrein.core.turns import Ids, Turn
+from longrein.weights.folders import WEIGHTS_FILE
+from longrein.weights.store import WeightStore
+
+
+def rescore(run: RunFolder, turns: Sequence[tuple[Turn, Ids]], exact: bool) -> Iterator[tuple[Turn, int, int, float]]:
+    """For each turn and each of its versions: the turn, the version, its tokens and their largest difference."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    dtype = torch.float32 if exact or device == "cpu" else torch.bfloat16
+    for version, folder in _folders(run, sorted({int(v) for turn, _ in turns for v in turn.versions})):
+        model = load_model(folder, dtype).to(device)
+        for turn, ids in turns:
+            if (theirs := turn.versions == version).any():
+                differences = np.abs(_logprobs(model, turn, ids) - turn.logprobs)[theirs]
+                yield turn, version, len(differences), float(np.nan_to_num(differences, nan=np.inf).max())
+        del model
+
+
+def _folders(run: RunFolder, versions: list[int]) -> Iterator[tuple[int, Path]]:
+    store = WeightStore(run.weights)
+    if not store.numbers():
+        yield 0, ModelFiles.find(run.record().model, weights=True).folder
+        return
+    with tempfile.TemporaryDirectory(prefix="longrein-audit-") as scratch:
+        folder, replica = Path(scratch), None
+        ModelFiles(run.tokenizer).copy_without_weights(folder)
+        for version in versions:
+            replica = store.materialise(version, folder / WEIGHTS_FILE, replica)
+            yield version, folder
+
+
+@torch.inference_mode()
+def _logprobs(model: Any, turn: Turn, ids: Ids) -> np.ndarray[Any, Any]:
+    tokens = torch.tensor(ids, dtype=torch.long, device=model.device)
+    logits = model(input_ids=tokens[None, :-1], logits_to_keep=len(turn.sampled), use_cache=False).logits[0]
+    logprobs = (logits.float() / turn.sampling.scoring_temperature).log_softmax(-1)
+    return np.asarray(logprobs.gather(1, tokens[turn.prompt_length :, None])[:, 0].cpu())

@@ -1,0 +1,1 @@
+"""Start the parts from a config."""

@@ -1,0 +1,59 @@
+"""A run's checkpoints: the trainer's state, and what else a resume needs."""
+
+import asyncio
+from pathlib import Path
+
+import msgspec
+
+from longrein.core.errors import LongreinError
+from longrein.core.files import atomically, check_format, remove
+from longrein.rollout.order import Position
+from longrein.telemetry.metrics import Metrics
+from longrein.trainer.client import Trainer
+
+FORMAT = 1
+
+
+class Checkpoint(msgspec.Struct, frozen=True):
+    """`state.json`. The defaults are the start of a run."""
+
+    step: int = 0
+    version: int = 0
+    position: Position = Position()
+    metrics: Metrics = {}
+    """Of the step. Its line is written only after any evaluation, which an interruption may cut short."""
+    format: int = FORMAT
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def latest(self) -> tuple[Checkpoint, Path | None]:
+        """The newest one, with the trainer's folder in it."""
+        if not (saved := self._saved()):
+            return Checkpoint(), None
+        path = saved[-1] / "state.json"
+        try:
+            fields = msgspec.json.decode(path.read_bytes(), type=dict)
+            check_format(fields.get("format"), FORMAT, path)
+            return msgspec.convert(fields, Checkpoint), saved[-1] / "trainer"
+        except (OSError, msgspec.DecodeError) as error:
+            raise LongreinError(
+                f"Cannot read {path}: {error}. Move that checkpoint away to resume from the one before."
+            ) from error
+
+    async def save(self, checkpoint: Checkpoint, trainer: Trainer, keep: int) -> None:
+        for abandoned in self._folder.glob(".*.partial"):
+            await asyncio.to_thread(remove, abandoned)
+        with atomically(self._folder / f"{checkpoint.step:06}") as draft:
+            draft.mkdir(parents=True)
+            await trainer.save(draft / "trainer")
+            with atomically(draft / "state.json") as state:
+                state.write_bytes(msgspec.json.encode(checkpoint))
+        for old in self._saved()[:-keep]:
+            # Renamed first, so that half a checkpoint never looks like a whole one.
+            await asyncio.to_thread(remove, old.rename(old.with_name(f".{old.name}.partial")))
+
+    def _saved(self) -> list[Path]:
+        return sorted((p for p in self._folder.glob("*") if p.name.isdecimal()), key=lambda p: int(p.name))

@@ -1,0 +1,89 @@
+"""Taking a run folder: a new one is filled in, and an old one must hold this same run."""
+
+import hashlib
+import tomllib
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import tomli_w
+
+from longrein.core.errors import LongreinError
+from longrein.core.files import atomically, read_text
+from longrein.core.models import ModelFiles
+from longrein.core.run_folder import RunFolder, RunRecord
+from longrein.runs.config import RunConfig
+from longrein.telemetry.logs import log
+from longrein.tokenizer_alignment.chat_model import ChatModel
+from longrein.tokenizer_alignment.history import HistoryMode
+
+_IDENTITY = ("seed", "tasks.kind", "tasks.source", "harness.kind")
+"""With the record's fields, what makes a run this run. Any other setting may change at a resume."""
+
+
+def claim(
+    run: RunFolder,
+    command: Literal["train", "eval", "serve"],
+    name: str,
+    files: ModelFiles,
+    model: ChatModel,
+    history: HistoryMode,
+) -> None:
+    record = RunRecord(command, name, hashlib.sha256(model.template.source.encode()).hexdigest()[:16], history)
+    if _has_work(run):
+        held = run.record()
+        for field in ("command", "model", "chat_template", "history"):
+            if getattr(held, field) != getattr(record, field):
+                raise _another_run(run, field, getattr(held, field), getattr(record, field))
+        return
+    if not run.started:
+        ours = (
+            run.config,
+            run.metrics,
+            run.weights,
+            run.checkpoints,
+            run.tokenizer,
+            run.model,
+            run.trajectories,
+        )
+        if taken := next((path for path in ours if path.exists()), None):
+            raise LongreinError(
+                f"{run.path} is not a run folder, and a run would overwrite its {taken.name}. Choose another."
+            )
+    run.write_record(record)
+    with atomically(run.tokenizer) as draft:
+        files.copy_without_weights(draft)
+        (draft / "chat_template.jinja").write_text(model.template.source)
+
+
+def keep_config(run: RunFolder, config: RunConfig) -> None:
+    table = config.as_table()
+    if _has_work(run) and run.config.exists():
+        old, new = dict(_flat(tomllib.loads(read_text(run.config, "run's config")))), dict(_flat(table))
+        changed = [key for key in old | new if old.get(key) != new.get(key) and key != "run_dir"]
+        for key in changed:
+            if key in _IDENTITY:
+                raise _another_run(run, key, old.get(key), new.get(key))
+        for key in changed:
+            log.info(f"{key} was {old.get(key)!r}, and is now {new.get(key)!r}.")
+    with atomically(run.config) as draft:
+        draft.write_text(tomli_w.dumps(table))
+
+
+def _has_work(run: RunFolder) -> bool:
+    """A start that failed before any weights or episodes were stored binds the folder to nothing."""
+    return run.started and (run.weights.exists() or run.trajectories.exists())
+
+
+def _another_run(run: RunFolder, key: str, held: Any, given: Any) -> LongreinError:
+    return LongreinError(
+        f"{run.path} holds another run: its {key} is {held!r}, not {given!r}. Change that back to go on with "
+        "it, or choose another run folder."
+    )
+
+
+def _flat(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

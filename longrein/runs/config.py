@@ -1,0 +1,136 @@
+"""A run's config: the parts' own tables, put together, read from TOML and `key=value` arguments."""
+
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
+
+from longrein.core.config import Config, ConfigPath, FromCommandLine, describe
+from longrein.core.errors import LongreinError
+from longrein.core.files import read_text
+from longrein.engines.kinds import Engine
+from longrein.gateway.config import GatewayConfig
+from longrein.harnesses.harness import Harness
+from longrein.rollout.config import RolloutConfig
+from longrein.sandboxes.base import Sandboxes
+from longrein.tasks.task import TaskSuite
+from longrein.tokenizer_alignment.history import HistoryMode
+from longrein.trainer.config import TrainerConfig
+
+
+def _table() -> Any:
+    """A table that may be left out."""
+    return Field(default={}, validate_default=True)
+
+
+class EvalConfig(Config):
+    tasks: TaskSuite
+    every: PositiveInt | None = None
+    """Steps between evaluations. There is always one at step 0 and one at the end."""
+    temperature: NonNegativeFloat = 0.0
+    """0 is greedy."""
+    allow_overlap: bool = False
+    """Whether a task may be in both sets."""
+
+
+class RunConfig(Config):
+    run_dir: Path
+    """Relative to where the command is run. Other paths are relative to the config file."""
+    model: str = Field(min_length=1)
+    """A Hugging Face folder or hub name."""
+    steps: PositiveInt = 100
+    seed: NonNegativeInt = Field(0, lt=2**32)
+    chat_template: ConfigPath | None = None
+    """A Jinja file to use in place of the model's own."""
+    history: HistoryMode = "sent"
+    tasks: TaskSuite | None = None
+    eval: EvalConfig | None = None
+    harness: Harness
+    sandbox: Sandboxes = _table()
+    engine: Engine = _table()
+    gateway: GatewayConfig = _table()
+    rollout: RolloutConfig = _table()
+    trainer: TrainerConfig = _table()
+
+    @field_validator("run_dir")
+    @classmethod
+    def _absolute(cls, path: Path) -> Path:
+        return path.expanduser().resolve()
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _folder_or_name(cls, name: Any, info: ValidationInfo) -> Any:
+        if isinstance(name, str) and name:
+            beside = [] if isinstance(name, FromCommandLine) else [(info.context or {}).get("folder", Path())]
+            for folder in (*beside, Path()):
+                if (path := folder / Path(name).expanduser()).is_dir():
+                    return str(path.resolve())
+        return name
+
+    def as_table(self) -> dict[str, Any]:
+        """With every default filled in and every path absolute."""
+        return self.model_dump(mode="json", exclude_none=True, serialize_as_any=True)
+
+
+def load_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
+    try:
+        table = tomllib.loads(read_text(path, "config file"))
+    except tomllib.TOMLDecodeError as error:
+        raise LongreinError(f"{path} is not valid TOML: {error}") from error
+    for override in overrides:
+        _apply(table, override)
+    try:
+        return RunConfig.model_validate(table, context={"folder": path.parent})
+    except ValidationError as error:
+        where = f"{path} with its overrides" if overrides else path
+        raise LongreinError(f"{where}: {describe(error)}") from error
+
+
+def load_engine(settings: Sequence[str]) -> Engine:
+    """The `[engine]` table alone, from `key=value` arguments."""
+    table: dict[str, Any] = {}
+    for setting in settings:
+        _apply(table, setting)
+    if "url" in table:
+        raise LongreinError("url names a running `longrein engine`, so it belongs in a run's config.")
+    try:
+        return Engine.model_validate(table)
+    except ValidationError as error:
+        raise LongreinError(describe(error)) from error
+
+
+def _apply(table: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    *parents, last = names = key.strip().split(".")
+    if not equals or not all(names):
+        raise LongreinError(f"{override!r} is not an override. Write key=value, such as trainer.learning_rate=1e-5.")
+    for name in parents:
+        table = table.setdefault(name, {})
+        if not isinstance(table, dict):
+            raise LongreinError(f"{override!r} cannot be applied, as {name} is not a table.")
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        value = text  # A shell has taken the quotes off, or there were none.
+    # Environments and paths are text, even where they look like numbers.
+    if not isinstance(value, str) and (parents[-1:] == ["env"] or key in ("run_dir", "model")):
+        value = text
+    table[last] = _from_command_line(value)
+
+
+def _from_command_line(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_from_command_line, value))
+    if isinstance(value, dict):
+        return {key: _from_command_line(item) for key, item in value.items()}
+    return FromCommandLine(value) if isinstance(value, str) else value

@@ -1,0 +1,51 @@
+"""How far a run has come. The run writes it, and a display reads it."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from longrein.rollout.episodes import EpisodeRunner
+from longrein.rollout.stream import evaluate
+from longrein.tasks.task import Task
+from longrein.telemetry.metrics import Metrics
+
+
+@dataclass
+class Progress:
+    on_line: Callable[[Metrics], None] = lambda _: None
+    """Gets each line of `metrics.jsonl`."""
+    activity: str = "checking the config"
+    step: int = 0
+    steps: int = 0
+    saved_step: int | None = None
+    """Where a resume would start. None before there is a run to resume."""
+    latest: Metrics = field(default_factory=dict)
+    runner: EpisodeRunner | None = None
+    _step_ends: list[float] = field(default_factory=list)
+    _evaluation_seconds: float = 0
+
+    @property
+    def seconds_left(self) -> float | None:
+        recent = self._step_ends[-11:]
+        if len(recent) < 2:
+            return None
+        pace = (recent[-1] - recent[0]) / (len(recent) - 1)
+        return max(0, pace * (self.steps - self.step) + self._evaluation_seconds - (time.monotonic() - recent[-1]))
+
+    def reached(self, step: int) -> None:
+        self.step = step
+        self._step_ends.append(time.monotonic())
+
+    async def evaluate(self, tasks: list[Task], temperature: float) -> Metrics:
+        assert self.runner is not None
+        started, done = time.monotonic(), -1
+
+        def count() -> None:
+            nonlocal done
+            done += 1
+            self.activity = f"evaluating, {done} of {len(tasks)}"
+
+        count()
+        metrics = await evaluate(self.runner, tasks, temperature, count)
+        self._evaluation_seconds = time.monotonic() - started
+        return metrics | {"time/eval": self._evaluation_seconds}

@@ -1,0 +1,75 @@
+"""`longrein serve` and `longrein engine`: a gateway, or an inference host, until it is stopped."""
+
+import asyncio
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from longrein.core.errors import LongreinError
+from longrein.core.models import ModelFiles
+from longrein.core.run_folder import RunFolder
+from longrein.core.serving import is_loopback, listen, url_of
+from longrein.engines.client import EngineClient, engine_session
+from longrein.engines.host import hosting
+from longrein.engines.kinds import KEY_VARIABLE, BuiltinEngine, Engine
+from longrein.engines.remote import RemoteHost
+from longrein.runs.claim import claim
+from longrein.runs.parts import start_engine, start_gateway
+from longrein.tokenizer_alignment.chat_model import ChatModel
+from longrein.tokenizer_alignment.history import HistoryMode
+
+
+@dataclass(frozen=True)
+class ServeOptions:
+    model: str
+    run_dir: Path
+    host: str
+    port: int
+    sglang: Sequence[str] = ()
+    chat_template: Path | None = None
+    history: HistoryMode = "sent"
+
+
+async def serve(options: ServeOptions, on_ready: Callable[[str], None]) -> None:
+    run = RunFolder(options.run_dir.expanduser().resolve())
+    async with AsyncExitStack() as stack:
+        listener = stack.enter_context(listen(options.host, options.port))
+        session = await stack.enter_async_context(engine_session())
+        engines = [EngineClient(session, url, os.environ.get(KEY_VARIABLE, "")) for url in options.sglang]
+        for engine in engines:
+            await engine.info()
+        if not engines:
+            BuiltinEngine().check()
+        files = ModelFiles.find(options.model, weights=not engines)
+        model = ChatModel.load(files, options.chat_template)
+        stack.enter_context(run.locked())
+        name = str(files.folder) if Path(options.model).expanduser().is_dir() else options.model
+        claim(run, "serve", name, files, model, options.history)
+        if not engines:
+            host = await start_engine(stack, BuiltinEngine(), files, run, int.from_bytes(os.urandom(4)), {})
+            engines = [await host.engine()]
+        await start_gateway(stack, run, model, engines, listener, any_key=is_loopback(listener))
+        on_ready(url_of(listener))
+        await asyncio.Future()
+
+
+async def host_engine(
+    config: Engine, model: str, host: str, port: int, log: Path, on_ready: Callable[[str, str], None]
+) -> None:
+    """`on_ready` gets the URL for `engine.url`, and the engine's own."""
+    key = os.environ.get(KEY_VARIABLE, "")
+    async with AsyncExitStack() as stack:
+        listener = stack.enter_context(listen(host, port))
+        if not key and not is_loopback(listener):
+            raise LongreinError(f"Other machines can reach {host}. Set {KEY_VARIABLE} here and on the trainer.")
+        config.check()
+        files = ModelFiles.find(model, weights=True)
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="longrein-engine-")))
+        await stack.enter_async_context(hosting(config, files, listener, key=key, scratch=scratch, log=log))
+        session = await stack.enter_async_context(engine_session())
+        engine = await RemoteHost(session, url_of(listener), key).engine()
+        on_ready(url_of(listener), engine.url)
+        await asyncio.Future()

@@ -1,0 +1,1 @@
+"""Advantages and losses: pure functions that know nothing of backends."""
