@@ -4,7 +4,7 @@ import difflib
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, ValidationInfo, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
 
 
 class Config(BaseModel):
@@ -22,6 +22,11 @@ class Config(BaseModel):
             if key not in known:
                 raise ValueError(f"unknown key {key!r}. {suggest(key, known)}")
         return table
+
+
+def optional_table() -> Any:
+    """The default of a table that may be left out, as if it were there and empty."""
+    return Field(default={}, validate_default=True)
 
 
 class FromCommandLine(str):

@@ -1,5 +1,7 @@
 """Reading files that people wrote, and writing files that are whole or absent."""
 
+import codecs
+import io
 import os
 import shutil
 from collections.abc import Iterator
@@ -10,8 +12,11 @@ from longrein.core.errors import LongreinError
 
 
 def read_text(path: Path, what: str) -> str:
+    """UTF-8, or UTF-16 with its byte order mark as Windows shells write it. Every line ending becomes LF."""
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with path.open("rb") as file:
+            wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            return io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig").read()
     except OSError as error:
         raise LongreinError(f"Cannot read the {what} {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:

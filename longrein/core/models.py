@@ -63,8 +63,7 @@ def _download(name: str, weights: bool) -> Path:
 
     if name.startswith((".", "/", "~")):
         raise LongreinError(f"The model folder {name} does not exist.")
-    if not weights:
-        disable_progress_bars("huggingface_hub.snapshot_download")
+    disable_progress_bars()  # They show even when every file is cached, and tear the live display.
     patterns = [*_SMALL_FILES, "model*.safetensors"] if weights else list(_SMALL_FILES)
     try:
         return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))

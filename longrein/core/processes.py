@@ -58,10 +58,12 @@ async def child_process(
         process.wait()
 
 
-def cpu_threads(sharers: int) -> dict[str, str]:
-    """Splits the cores between processes that compute at the same time: idle OpenMP threads spin."""
+def torch_environment(sharers: int) -> dict[str, str]:
+    """For one of several torch processes that compute at the same time. What the user has set is kept."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, cores // sharers)))}
+    # Idle OpenMP threads spin, so the cores are split. Huge pages spare most page faults on large tensors.
+    wanted = {"OMP_NUM_THREADS": str(max(1, cores // sharers)), "THP_MEM_ALLOC_ENABLE": "1"}
+    return {name: os.environ.get(name, value) for name, value in wanted.items()}
 
 
 def _last_lines(log: Path, start: int) -> str:

@@ -12,7 +12,8 @@ from longrein.core.errors import LongreinError
 
 def load_model(folder: Path, dtype: torch.dtype) -> Any:
     logging.disable_progress_bar()
-    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+    loaded: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise LongreinError(f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}.")
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):

@@ -8,6 +8,7 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from longrein.core.episodes import Episode, EpisodeSettings, Outcome
@@ -26,7 +27,7 @@ def create_app(gateway: Gateway, *, admin_key: str | None, any_key: bool = False
     app.add_exception_handler(HTTPException, _error_response)
     model = _ModelRoutes(gateway, any_key)
     for prefix in ("", "/e/{key}"):
-        app.router.add_route(f"{prefix}/v1/chat/completions", model, ["POST"])
+        app.routes.append(Route(f"{prefix}/v1/chat/completions", model, methods=["POST"]))
         app.get(f"{prefix}/v1/models")(model.list_models)
     if admin_key is None:
         return app

@@ -1,13 +1,13 @@
 """Promise 2, checked from outside: a stored prompt against transformers' own rendering of its request."""
 
 import json
-import os
 from collections.abc import Iterator
 
+import numpy as np
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from longrein.core.episodes import Episode
-from longrein.core.turns import Turn
+from longrein.core.turns import Ids, Turn, common_prefix
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.tokenizer_alignment.history import History, Node
 from longrein.tokenizer_alignment.template import clock_at
@@ -37,7 +37,7 @@ def _render(model: ChatModel, node: Node, moment: float) -> str:
     # A tool's answer is shown under the id that the model gave its call, whatever the harness renamed it to.
     messages = [model.spell(step.message if step.own else step.shown) for step in node.since()]
     variables = {**model.template.special_tokens, **json.loads(node.framing.template_kwargs)}
-    rendered, _ = render_jinja_template(
+    rendered = render_jinja_template(
         [messages],
         tools=json.loads(node.framing.tools),
         chat_template=model.template.source,
@@ -45,7 +45,7 @@ def _render(model: ChatModel, node: Node, moment: float) -> str:
         strftime_now=clock_at(moment),
         **variables,
     )
-    return str(rendered[0])
+    return str(rendered[0][0])
 
 
 def _difference(model: ChatModel, expected: str, actual: str, own: list[str]) -> str | None:
@@ -53,7 +53,7 @@ def _difference(model: ChatModel, expected: str, actual: str, own: list[str]) ->
     at_expected = at_actual = 0
     waiting = iter(own)
     while expected[at_expected:] != actual[at_actual:]:
-        same = len(os.path.commonprefix([expected[at_expected:], actual[at_actual:]]))
+        same = common_prefix(_code_points(expected[at_expected:]), _code_points(actual[at_actual:]))
         at_expected, at_actual = at_expected + same, at_actual + same
         end = next((end for text in waiting if (end := _end_of(model, text, actual, at_actual)) is not None), None)
         if end is not None:
@@ -66,6 +66,10 @@ def _difference(model: ChatModel, expected: str, actual: str, own: list[str]) ->
         want, got = expected[at_expected : at_expected + 60], actual[at_actual : at_actual + 60]
         return f"at character {at_actual} the template gives {want!r}, but the model saw {got!r}"
     return None
+
+
+def _code_points(text: str) -> Ids:
+    return np.frombuffer(text.encode("utf-32-le"), "<i4")
 
 
 def _end_of(model: ChatModel, sampled: str, prompt: str, inside: int) -> int | None:

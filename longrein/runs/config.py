@@ -15,7 +15,7 @@ from pydantic import (
     field_validator,
 )
 
-from longrein.core.config import Config, ConfigPath, FromCommandLine, describe
+from longrein.core.config import Config, ConfigPath, FromCommandLine, describe, optional_table
 from longrein.core.errors import LongreinError
 from longrein.core.files import read_text
 from longrein.engines.kinds import Engine
@@ -26,11 +26,6 @@ from longrein.sandboxes.base import Sandboxes
 from longrein.tasks.task import TaskSuite
 from longrein.tokenizer_alignment.history import HistoryMode
 from longrein.trainer.config import TrainerConfig
-
-
-def _table() -> Any:
-    """A table that may be left out."""
-    return Field(default={}, validate_default=True)
 
 
 class EvalConfig(Config):
@@ -56,11 +51,11 @@ class RunConfig(Config):
     tasks: TaskSuite | None = None
     eval: EvalConfig | None = None
     harness: Harness
-    sandbox: Sandboxes = _table()
-    engine: Engine = _table()
-    gateway: GatewayConfig = _table()
-    rollout: RolloutConfig = _table()
-    trainer: TrainerConfig = _table()
+    sandbox: Sandboxes = optional_table()
+    engine: Engine = optional_table()
+    gateway: GatewayConfig = optional_table()
+    rollout: RolloutConfig = optional_table()
+    trainer: TrainerConfig = optional_table()
 
     @field_validator("run_dir")
     @classmethod

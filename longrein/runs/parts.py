@@ -35,7 +35,8 @@ async def start_engine(
         host = RemoteHost(session, config.url, os.environ.get(KEY_VARIABLE, ""))
         await host.status()
         return host
-    listener, key = stack.enter_context(listen("127.0.0.1", 0)), secrets.token_urlsafe(24)
+    listener = stack.enter_context(listen("127.0.0.1", 0))
+    key = os.environ.get(KEY_VARIABLE) or secrets.token_urlsafe(24)
     scratch, log = run.scratch / "engine", run.logs / "engine.log"
     await stack.enter_async_context(
         hosting(config, files, listener, key=key, scratch=scratch, log=log, seed=seed, env=env)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from longrein.core.errors import LongreinError, require_torch
-from longrein.core.processes import cpu_threads
+from longrein.core.processes import torch_environment
 from longrein.core.run_folder import RunFolder
 from longrein.engines.remote import RemoteHost
 from longrein.rollout.order import TaskOrder
@@ -118,8 +118,10 @@ async def train(config: RunConfig, progress: Progress) -> Trained:
         else:
             await _start_and_loop(plan, run, tasks, held_out, state, saved, progress)
         progress.activity = "writing the model"
-        trained = await asyncio.to_thread(_finish, run)
-    return trained
+        state, _ = Checkpoints(run.checkpoints).latest()
+        await asyncio.to_thread(write_model, WeightStore(run.weights), state.version, run.tokenizer, run.model)
+    scores = {line["step"]: line.get("eval/reward") for line in MetricsFile(run.metrics).read()}
+    return Trained(run.path, run.model, state.step, scores.get(0), scores.get(state.step))
 
 
 async def _start_and_loop(
@@ -135,7 +137,7 @@ async def _start_and_loop(
     if store.numbers():
         log.info(f"Resuming from step {state.step}.")
     progress.activity = "loading the model"
-    env = cpu_threads(config.trainer.ranks + (config.engine.url is None))
+    env = torch_environment(config.trainer.ranks + (config.engine.url is None))
     async with AsyncExitStack() as stack:
         # Versions are counted on at each resume, so the engine does not repeat its random draws.
         seed = (config.seed + 7919 * len(store.numbers())) % 2**32
@@ -156,10 +158,3 @@ async def _start_and_loop(
 
 def _reported(run: RunFolder, step: int) -> bool:
     return any(line["step"] == step for line in MetricsFile(run.metrics).read())
-
-
-def _finish(run: RunFolder) -> Trained:
-    state, _ = Checkpoints(run.checkpoints).latest()
-    write_model(WeightStore(run.weights), state.version, run.tokenizer, run.model)
-    scores = {line["step"]: line.get("eval/reward") for line in MetricsFile(run.metrics).read()}
-    return Trained(run.path, run.model, state.step, scores.get(0), scores.get(state.step))

@@ -6,7 +6,7 @@ import os
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -53,7 +53,7 @@ class DockerSandboxes(Sandboxes):
         finally:
             if not starting.cancel():
                 # Queued behind the start, so that a start which was cancelled half-way leaks nothing.
-                await asyncio.shield(_call(lambda: (starting.exception(), container.remove()), "remove a sandbox"))
+                await asyncio.shield(_call(lambda: container.remove(after=starting), "remove a sandbox"))
 
     def _start(self, name: str, box: Box) -> None:
         memory = self.memory_mb * 2**20
@@ -117,7 +117,8 @@ class _Container:
 
         return await _call(ask, "list a sandbox's events")
 
-    def remove(self) -> None:
+    def remove(self, after: Future[None]) -> None:
+        wait([after])
         with suppress(NotFound):
             try:
                 _api().remove_container(self.name, force=True, v=True)

@@ -23,7 +23,7 @@ OUTPUT_BYTES = 32 * 1024
 """Of each stream, this much is kept from the start and this much from the end."""
 READ_BYTES = 16 * 2**20
 _PR_SET_DUMPABLE = 4
-_CHECK_SECONDS = 0.1
+_CHECK_SECONDS = 0.25
 
 
 class Output:

@@ -1,5 +1,6 @@
 """One rank of the trainer, as `start_trainer` starts it."""
 
+import gc
 import socket
 import sys
 import time
@@ -82,6 +83,7 @@ def main(descriptor: int) -> None:
     lines = channel.makefile("rb")
     try:
         rank = Rank(msgspec.json.decode(lines.readline(), type=Start))
+        gc.freeze()  # Or every full collection walks all of torch and transformers.
         answer(Answer(rank.version))
         for line in lines:
             request = msgspec.json.decode(line, type=Step | Save)

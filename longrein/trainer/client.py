@@ -83,7 +83,7 @@ async def start_trainer(
                 command = [sys.executable, "-m", "longrein.trainer", str(theirs.fileno())]
                 log = run.logs / f"trainer-{rank}.log"
                 await stack.enter_async_context(child_process("trainer", command, log, env, [theirs.fileno()]))
-            saved = checkpoint and str(checkpoint)
+            saved = str(checkpoint) if checkpoint else None
             start = Start(str(run.path), str(model), table, rank, rendezvous, saved, version)
             writer.write(msgspec.json.encode(start) + b"\n")
             channels.append((reader, writer))

@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
-from longrein.core.config import Config
+from longrein.core.config import Config, optional_table
 from longrein.trainer.algorithms.advantages import Advantage
 from longrein.trainer.algorithms.losses import Loss
 
@@ -20,8 +20,8 @@ class TrainerConfig(Config):
     max_grad_norm: PositiveFloat = 1.0
     micro_batch_tokens: PositiveInt = 4096
     """Tokens in one forward pass. A longer sequence gets a pass to itself."""
-    advantage: Advantage = Field(default={}, validate_default=True)  # type: ignore[assignment]
-    loss: Loss = Field(default={}, validate_default=True)  # type: ignore[assignment]
+    advantage: Advantage = optional_table()
+    loss: Loss = optional_table()
     checkpoint_every: PositiveInt = 10
     """Steps between checkpoints. The last step always has one."""
     keep_checkpoints: PositiveInt = 2

@@ -61,7 +61,7 @@ def episode_from(row: sqlite3.Row) -> Episode:
 
 
 def turn_from(row: sqlite3.Row) -> Turn:
-    return Turn(**_fields(row, Turn.__struct_fields__) | {"delivered": bool(row["delivered"])})
+    return Turn(**_fields(row, Turn.__struct_fields__))
 
 
 def _fields(row: sqlite3.Row, columns: tuple[str, ...]) -> dict[str, Any]:
@@ -71,6 +71,8 @@ def _fields(row: sqlite3.Row, columns: tuple[str, ...]) -> dict[str, Any]:
             fields[column] = np.frombuffer(value, _ARRAYS[column])
         elif column in _JSON:
             fields[column] = msgspec.json.decode(value, type=_JSON[column])
+        elif column == "delivered":
+            fields[column] = bool(value)
     return fields
 
 

@@ -80,7 +80,7 @@ class TokenTree:
 
         Two identical retries cannot take the same positions of one list, so one of them gets its own.
         """
-        branches, placed = [], set()
+        branches, placed = [], set[int]()
         for leaf in reversed(self.turns):
             if leaf.number in placed:
                 continue

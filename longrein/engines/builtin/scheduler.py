@@ -14,18 +14,10 @@ from longrein.core.models import ModelFiles
 from longrein.core.tree_attention import check_tree_attention, load_model, tree_mask
 from longrein.engines.builtin.cache import Node, TokenCache
 from longrein.engines.builtin.sampling import SamplingParams, draw
+from longrein.engines.chunks import Sampled
 
 PREFILL_TOKENS = 512
 """The most prompt tokens in one step, so that a long prompt holds up other replies only briefly."""
-
-
-@dataclass(frozen=True)
-class Sampled:
-    token: int
-    logprob: float
-    alternatives: list[tuple[float, int]]
-    version: str
-    finish_reason: dict[str, Any] | None
 
 
 @dataclass(eq=False)
@@ -85,7 +77,7 @@ class Scheduler:
 
     def load(self, folder: Path, version: str) -> None:
         """Takes new weights, and drops every cached key and value."""
-        self.model.load_state_dict(load_model(folder, self.dtype).state_dict())
+        self.model.load_state_dict(load_model(folder, torch.bfloat16).state_dict())  # As published.
         self.version = version
         for job in self.jobs:
             job.path = []

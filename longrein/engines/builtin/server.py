@@ -1,7 +1,6 @@
 """The built-in engine's HTTP routes."""
 
 import asyncio
-import itertools
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,7 +13,8 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from longrein.core.errors import LongreinError, RequestError
 from longrein.core.serving import bearer, same_key, unless_disconnected
 from longrein.engines.builtin.sampling import SamplingParams
-from longrein.engines.builtin.scheduler import Job, Sampled, Scheduler
+from longrein.engines.builtin.scheduler import Job, Scheduler
+from longrein.engines.chunks import Sampled, chunk_of
 
 T = TypeVar("T")
 
@@ -137,25 +137,6 @@ class EngineServer:
             while not tokens or tokens[-1].finish_reason is None:
                 tokens.append(await queue.get())
                 if body.stream or tokens[-1].finish_reason is not None:
-                    yield _chunk(job, tokens, tokens[-1:] if body.stream else tokens)
+                    yield chunk_of(len(job.prompt), job.cached_tokens, tokens, 1 if body.stream else len(tokens))
         finally:
             job.done = True
-
-
-def _chunk(job: Job, tokens: list[Sampled], new: list[Sampled]) -> dict[str, Any]:
-    meta: dict[str, Any] = {
-        "prompt_tokens": len(job.prompt),
-        "completion_tokens": len(tokens),
-        "cached_tokens": job.cached_tokens,
-        "output_token_logprobs": [(sampled.logprob, sampled.token, None) for sampled in new],
-        "finish_reason": tokens[-1].finish_reason,
-    }
-    if job.alternatives:
-        meta["output_top_logprobs"] = [[(*pair, None) for pair in sampled.alternatives] for sampled in new]
-    if tokens[-1].finish_reason is not None:
-        meta["weight_versions"], start = [], 0
-        for version, run in itertools.groupby(sampled.version for sampled in tokens):
-            end = start + len(list(run))
-            meta["weight_versions"].append({"version": version, "start": start, "end": end})
-            start = end
-    return {"output_ids": [sampled.token for sampled in new], "meta_info": meta}

@@ -34,7 +34,7 @@ class FsdpPolicy:
 
     def __init__(self, model: Path, config: TrainerConfig, device: torch.device) -> None:
         self._config = config
-        self._device = device
+        self.device = device
         # bf16 arithmetic is many times slower on a CPU, so there the rounded values are held in fp32.
         self._dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
         self._model = load_model(model, torch.float32)
@@ -104,7 +104,7 @@ class FsdpPolicy:
             tree = trees[first + rank if own else first]
             logprobs = self._logprobs(tree)
             if loss is not None:
-                (loss(logprobs, tree.targets.to(self._device)) if own else logprobs.sum() * 0).backward()
+                (loss(logprobs, tree.targets.to(self.device)) if own else logprobs.sum() * 0).backward()
             if own:
                 results[first + rank] = logprobs.detach().cpu()
         self._model.reshard()
@@ -113,12 +113,12 @@ class FsdpPolicy:
         return [gathered[index % world][index] for index in range(len(trees))]
 
     def _logprobs(self, tree: PackedTree) -> Tensor:
-        targets, depths = tree.targets.to(self._device), tree.depths.to(self._device)
+        targets, depths = tree.targets.to(self.device), tree.depths.to(self.device)
         nodes, rows = targets.positions.unique(return_inverse=True)
         logits = self._model(
-            input_ids=tree.tokens.to(self._device)[None],
+            input_ids=tree.tokens.to(self.device)[None],
             position_ids=depths[None],
-            attention_mask=tree_mask(self._model, tree.ancestors(self._device), depths, depths, self._dtype),
+            attention_mask=tree_mask(self._model, tree.ancestors(self.device), depths, depths, self._dtype),
             logits_to_keep=nodes,
             use_cache=False,
         ).logits[0]

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+BENCHMARKS := $(basename $(notdir $(wildcard benchmarks/[a-z]*.py)))
+
+.PHONY: install quickstart lint test test-real test-gpu bench
+
+install: .venv/.installed
+	@scripts/system-packages bwrap:bubblewrap
+
+.venv/.installed: pyproject.toml scripts/install
+	PYTHON=$(PYTHON) scripts/install
+	@touch $@
+
+quickstart: install
+	$(BIN)/longrein train examples/quickstart.toml
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/mypy
+
+test: lint
+	$(BIN)/pytest
+
+test-real: install
+	@scripts/system-packages dockerd:docker.io mmdebstrap:mmdebstrap ip:iproute2
+	$(BIN)/pytest --timeout 3600 -m '$(if $(AREA),real(area="$(AREA)"),real)'
+
+# Installs nothing, as GPU machines often have no network. Without .venv it uses the Python that is there.
+test-gpu:
+	HF_HUB_OFFLINE=1 $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m pytest -m gpu
+
+bench: install
+	@set -e; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name; done

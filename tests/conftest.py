@@ -1,0 +1,46 @@
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.gateway import gateway_rig  # noqa: E402
+from tests.support.models import byte_tokenizer, write_model, write_tokenizer  # noqa: E402
+from tests.support.real import docker_daemon, offline, sglang_env, smol  # noqa: E402, F401
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("there is no GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.get_closest_marker("real"):
+        report.outcome, report.longrepr = "failed", f"A real test may not skip: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def _no_keys_from_outside(monkeypatch):
+    for name in ("LONGREIN_ADMIN_KEY", "LONGREIN_ENGINE_KEY"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def chatml(tmp_path_factory):
+    """A model folder with no weights."""
+    return write_tokenizer(tmp_path_factory.mktemp("chatml"), byte_tokenizer())
+
+
+@pytest.fixture
+async def rig(chatml, tmp_path):
+    async with gateway_rig(chatml, tmp_path / "run") as running:
+        yield running

@@ -1,0 +1,125 @@
+"""Promises 3 and 5, with real sandboxes and a real gateway."""
+
+import asyncio
+import json
+from contextlib import AsyncExitStack
+
+import pytest
+
+from longrein.core.errors import LongreinError
+from longrein.gateway.client import GatewayClient
+from longrein.harnesses.command import CommandHarness
+from longrein.rollout.config import RolloutConfig
+from longrein.rollout.episodes import EpisodeRunner
+from longrein.rollout.order import Position, TaskOrder
+from longrein.rollout.stream import GroupStream
+from longrein.runs.parts import offer_to_sandboxes
+from longrein.sandboxes.bubblewrap import BubblewrapSandboxes
+from longrein.tasks.task import Task
+from longrein.tasks.verifiers import CommandVerifier, FunctionVerifier
+from longrein.trajectories.reader import Trajectories
+from tests.support.commands import REPOSITORY
+
+AGENT = REPOSITORY / "examples/chores/agent.py"
+RUN_AGENT = ["{python}", "{files}/agent.py", "{prompt}"]
+MAKE_FILE = Task("make", "Make it.", CommandVerifier("test -f made", {}, 30))
+
+
+@pytest.fixture
+async def runner_for(rig):
+    async with AsyncExitStack() as stack:
+        sandboxes = await BubblewrapSandboxes().prepare([None])
+        sockets = await offer_to_sandboxes(stack, rig.gateway)
+        client = GatewayClient(rig.session, rig.url, rig.run.admin_key())
+
+        def make(command=RUN_AGENT, **settings):
+            harness = CommandHarness(command=command, files=[AGENT])
+            return EpisodeRunner(RolloutConfig(**settings), harness, sandboxes, client, sockets, "policy")
+
+        yield make
+
+
+def play(runner, task=MAKE_FILE):
+    return runner.run(task, temperature=1.0, group="g")
+
+
+def outcomes(rig):
+    with Trajectories.in_folder(rig.run.trajectories) as stored:
+        return [episode.outcome for episode in stored.episodes()]
+
+
+def after_the_agent(script):
+    return ["sh", "-c", f'"$@"; {script}', "sh", *RUN_AGENT]
+
+
+@pytest.mark.parametrize(("command", "reward"), [("touch made", 1), ("touch other", 0)])
+async def test_the_verifier_scores_what_the_agent_did(rig, runner_for, command, reward):
+    rig.replies += [f"```bash\n{command}\n```", "```bash\nexit\n```"]
+    scored = await play(runner_for())
+    assert (scored.reward, scored.metrics["turns"]) == (reward, 2)
+
+
+async def test_the_harness_gets_a_url_a_key_and_nothing_else_of_ours(rig, runner_for):
+    report = "import json, os, sys, importlib.util as u; print(json.dumps([sorted(os.environ), bool(u.find_spec('longrein')), open(sys.argv[1]).read()]))"  # noqa: E501
+    await play(runner_for(after_the_agent(f'$1 -c "{report}" $2')))
+    names, can_import, source = json.loads(outcomes(rig)[0].logs["stdout"].splitlines()[-1])
+    assert set(names) - {"HOME", "LANG", "PATH", "PWD", "USER", "SHLVL", "_"} == {"OPENAI_API_KEY", "OPENAI_BASE_URL"}
+    assert not can_import and source == AGENT.read_text()
+
+
+async def test_a_prompt_stays_text(rig, runner_for):
+    prompt = "$(touch made) `touch made` {api_key} \"'; touch made"
+    assert (await play(runner_for(), Task("t", prompt, MAKE_FILE.verifier))).reward == 0
+    assert prompt in rig.decode(rig.engine.log[0].prompt)
+
+
+async def test_the_verifiers_files_come_after_the_harness_and_its_key_have_gone(rig, runner_for):
+    call = '. ./keys; python /tmp/harness/agent.py again 2>&1 | grep -q "HTTP Error 401"'
+    task = Task("t", "Go.", CommandVerifier(f"! grep -q secret seen && test -f secret && {call}", {"secret": ""}, 30))
+    command = after_the_agent("ls > seen; export -p | grep OPENAI > keys")
+    assert (await play(runner_for(command), task)).reward == 1
+
+
+async def test_an_engine_that_fails_is_never_a_reward(rig, runner_for):
+    rig.replies += ["```bash\ntouch made\n```", [], "```bash\ntouch made\n```", "done"]  # [] breaks the engine.
+    assert (await play(runner_for())).reward == 1
+    failed, retried = outcomes(rig)
+    assert failed.reward is None and "engine" in failed.fault and retried.reward == 1
+
+
+@pytest.mark.parametrize("function", [lambda _: 1 / 0, lambda _: float("nan"), lambda _: None])
+async def test_a_verifier_that_fails_is_never_a_reward(rig, runner_for, function):
+    assert await play(runner_for(retries=1), Task("t", "Go.", FunctionVerifier("judge", function, 30))) is None
+    assert [(outcome.reward, "judge" in outcome.fault) for outcome in outcomes(rig)] == [(None, True)] * 2
+
+
+async def test_a_harness_that_cannot_start_stops_the_run_with_its_cause(runner_for):
+    with pytest.raises(LongreinError, match="Cannot run no-such-agent"):
+        await play(runner_for(["no-such-agent"], retries=99))
+
+
+async def test_an_agent_that_runs_out_of_time_is_scored(runner_for):
+    scored = await play(runner_for(after_the_agent("sleep 600"), timeout=4))
+    assert (scored.reward, scored.metrics["hit_limit"]) == (0, 1)
+
+
+async def test_tests_that_hang_on_the_agents_work_are_scored(runner_for):
+    assert (await play(runner_for(), Task("t", "Go.", CommandVerifier("sleep 600", {}, 0.5)))).reward == 0
+
+
+async def test_the_agents_clock_stops_while_it_waits_for_the_model(rig, runner_for):
+    rig.engine.before_token = lambda exchange: asyncio.sleep(6 * (rig.engine.log == [exchange] and not exchange.output))
+    rig.replies.append("```bash\ntouch made\n```")
+    scored = await play(runner_for(timeout=4))
+    assert (scored.reward, scored.metrics["hit_limit"]) == (1, 0)
+
+
+async def test_a_group_trains_with_two_survivors_and_is_replaced_with_fewer(runner_for):
+    verdicts = [1, None, None, 1, None, 0]
+    task = Task("t", "Go.", FunctionVerifier("judge", lambda _: verdicts.pop(0), 30))
+    runner = runner_for(group_size=3, groups_per_step=1, concurrency=1, retries=0, max_staleness=0)
+    stream = GroupStream(runner, TaskOrder([task], 0, Position()), step=0, last_step=1)
+    producing = asyncio.create_task(stream.produce())
+    [group] = await stream.next_batch()
+    producing.cancel()
+    assert [episode.reward for episode in group.episodes] == [1, 0] and not verdicts

@@ -1,0 +1,43 @@
+import itertools
+import random
+
+import pytest
+
+from longrein.rollout.order import Position, TaskOrder
+from longrein.rollout.staleness import StalenessWindow
+
+
+@pytest.mark.parametrize("bound", [0, 1, 3])
+@pytest.mark.parametrize("seed", range(20))
+def test_no_group_is_trained_late_or_lost_whatever_the_timing(bound, seed):
+    rng, tickets = random.Random(seed), itertools.count()
+    window = StalenessWindow(batch=3, max_staleness=bound, step=0, last_step=12)
+    born, running, staleness, taken = {}, [], [], 0
+    for _ in range(20_000):
+        event = rng.choice(["admit", "admit", "end", "train", "update"])
+        if event == "admit" and window.has_room:
+            running.append(ticket := next(tickets))
+            born[ticket] = window.sampling_step
+            window.admit(ticket)
+        elif event == "end" and running:
+            ticket = running.pop(rng.randrange(len(running)))
+            window.discard(ticket) if rng.random() < 0.1 else window.complete(ticket, ticket + 1)
+        elif event == "update":
+            window.sampling_step = taken
+        elif event == "train" and window.sampling_step == taken and (batch := window.take()):
+            staleness += [taken - born[ticket] for ticket in batch]
+            taken += 1
+    assert (taken, len(staleness), running) == (12, 36, [])
+    assert min(bound, 1) <= max(staleness) <= bound
+
+
+def test_a_resumed_order_issues_what_was_not_trained_and_then_goes_on():
+    tasks = list("abcdefg")
+    order = TaskOrder(tasks, 0, Position())
+    issued = [order.issue() for _ in range(5)]
+    for ticket in (0, 1, 3):
+        order.settle(ticket)
+    resumed = TaskOrder(tasks, 0, order.position)
+    again = [resumed.issue() for _ in range(4)]
+    assert again[:2] == [issued[2], issued[4]]
+    assert sorted(task for _, task in issued + again[2:]) == tasks

@@ -1,0 +1,150 @@
+"""Each backend is held to the same behaviour."""
+
+import asyncio
+import os
+import secrets
+import sys
+from contextlib import AsyncExitStack, suppress
+
+import psutil
+import pytest
+
+from longrein.core.errors import LongreinError
+from longrein.core.serving import listen
+from longrein.runs.parts import offer_to_sandboxes
+from longrein.sandboxes.bubblewrap import BubblewrapSandboxes
+from longrein.sandboxes.bundles import RUNTIME
+from longrein.sandboxes.docker import DockerSandboxes
+from longrein.sandboxes.sandbox import SandboxError
+from tests.support.commands import in_background
+from tests.support.gateway import until
+from tests.support.real import IMAGE
+
+LIMITS = {"memory_mb": 200, "processes": 40}
+
+
+@pytest.fixture(params=["bubblewrap", pytest.param("docker", marks=pytest.mark.real(area="loop"))])
+def backend(request):
+    if request.param == "bubblewrap":
+        yield asyncio.run(BubblewrapSandboxes(kind="bubblewrap", **LIMITS).prepare([None]))
+        return
+    daemon = request.getfixturevalue("docker_daemon")
+    yield asyncio.run(DockerSandboxes(kind="docker", image=IMAGE, **LIMITS).prepare([None]))
+    asyncio.run(until(lambda: not daemon.containers(all=True)))
+
+
+@pytest.fixture
+async def sandbox(backend):
+    async with backend.open() as running:
+        yield running
+
+
+def sh(sandbox, script, timeout=60):
+    return sandbox.run(["sh", "-c", script], timeout=timeout)
+
+
+def python(sandbox, script):
+    return sandbox.run([RUNTIME.python, "-c", script], timeout=60)
+
+
+def running_with(argument):
+    with_it = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            with_it += [process] * (process.cmdline() == ["sleep", argument])
+    return with_it
+
+
+def unique_seconds():
+    return str(10**6 + secrets.randbelow(10**6))
+
+
+async def test_files_go_in_and_come_out(sandbox):
+    await sandbox.write({"a b/run": "#!/bin/sh\ncat data > copy; echo é; echo no >&2; exit 3\n", "data": b"\0\xff"})
+    result = await sandbox.run(["./a b/run"], timeout=60)
+    assert (result.exit_code, result.stdout, result.stderr) == (3, "é\n", "no\n")
+    assert await sandbox.read("copy") == b"\0\xff"
+    with pytest.raises(SandboxError, match="absent"):
+        await sandbox.read("absent")
+
+
+async def test_it_sees_none_of_the_hosts_network_files_or_environment(backend, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOST_SECRET", "1")
+    async with backend.open() as sandbox:
+        with listen("127.0.0.1", 0) as ours:
+            result = await python(sandbox, f"import socket; socket.create_connection({ours.getsockname()})")
+        assert "ConnectionRefusedError" in result.stderr
+        assert (await sh(sandbox, "tail -n +3 /proc/net/dev | cut -d: -f1 | xargs")).stdout == "lo\n"
+        assert (await sh(sandbox, f"ls {tmp_path}")).exit_code != 0
+        assert "HOST_SECRET" not in (await sh(sandbox, "env")).stdout
+        assert "Read-only" in (await sh(sandbox, f"touch {RUNTIME.mount}/x")).stderr
+
+
+async def test_it_reaches_the_model_routes_and_no_others(backend, rig):
+    episode = await rig.open()
+    async with AsyncExitStack() as stack:
+        sandbox = await stack.enter_async_context(backend.open(gateway=await offer_to_sandboxes(stack, rig.gateway)))
+        for route, key, status in [
+            ("/v1/models", episode["api_key"], "200"),
+            (f"/episodes/{episode['id']}", rig.run.admin_key(), "404"),
+        ]:
+            script = f"""import http.client as h; c = h.HTTPConnection({sandbox.gateway_url[7:]!r})
+c.request("GET", {route!r}, headers={{"authorization": "Bearer {key}"}}); print(c.getresponse().status)"""
+            assert (await python(sandbox, script)).stdout.strip() == status
+
+
+async def test_the_time_limit_ends_every_process_and_the_sandbox_goes_on(sandbox):
+    seconds = unique_seconds()
+    result = await sh(sandbox, f"echo begun; setsid sleep {seconds} & sleep {seconds}", timeout=1)
+    assert (result.limit, result.stdout) == ("time", "begun\n")
+    await until(lambda: not running_with(seconds))
+    assert (await sh(sandbox, "true")).exit_code == 0
+
+
+async def test_excused_time_does_not_count(sandbox):
+    async def excused():
+        return 60
+
+    assert (await sandbox.run(["sleep", "1"], timeout=0.2, excused=excused)).limit is None
+
+
+async def test_the_memory_limit_holds(sandbox):
+    result = await python(sandbox, "import time; held = b'x' * 500 * 2**20; time.sleep(20); print('kept')")
+    assert (result.exit_code, result.stdout) == (137, "")
+
+
+async def test_the_process_limit_holds(sandbox):
+    seconds = unique_seconds()
+    await sh(sandbox, f"for i in $(seq 100); do sleep {seconds} & done")
+    assert 20 < len(running_with(seconds)) < 40
+
+
+async def test_a_flood_of_output_keeps_its_start_and_end(sandbox):
+    result = await sh(sandbox, "echo first; yes | head -c 20000000; echo last")
+    assert result.stdout.startswith("first") and result.stdout.endswith("last\n") and len(result.stdout) < 70_000
+
+
+async def test_leaving_ends_what_was_left_running(backend):
+    seconds = unique_seconds()
+    async with backend.open() as sandbox:
+        await sh(sandbox, f"setsid sleep {seconds} >/dev/null 2>&1 &")
+        await until(lambda: running_with(seconds))
+    await until(lambda: not running_with(seconds))
+
+
+async def test_a_killed_host_leaves_nothing(backend, tmp_path):
+    seconds = unique_seconds()
+    script = f"""import asyncio, longrein
+async def main():
+    async with longrein.Sandboxes.model_validate({backend.model_dump()}).open() as sandbox:
+        await sandbox.run(["sleep", "{seconds}"], timeout=600)
+asyncio.run(main())"""
+    with in_background("-c", script, program=sys.executable, log=tmp_path / "log") as host:
+        await until(lambda: running_with(seconds))
+        os.kill(host.process.pid, 9)
+        await until(lambda: not running_with(seconds))
+
+
+async def test_bubblewrap_refuses_a_task_that_names_an_image():
+    with pytest.raises(LongreinError, match='kind = "docker"'):
+        await BubblewrapSandboxes().prepare(["debian:12"])

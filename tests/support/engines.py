@@ -1,0 +1,34 @@
+"""Weights to update an engine with, and an engine's checksums as the trainer's side would compute them."""
+
+import hashlib
+
+import safetensors.torch
+import torch
+
+from longrein.weights.replica import NamedTensor
+
+_FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+
+
+def named_tensors(state):
+    return [NamedTensor(n, "BF16", tuple(t.shape), t.view(torch.uint16).numpy().ravel()) for n, t in state.items()]
+
+
+def nudged(state, seed):
+    generator = torch.Generator().manual_seed(seed)
+    return {n: t + (torch.rand(t.shape, generator=generator) < 0.05) * t / 4 for n, t in state.items()}
+
+
+def read_weights(folder):
+    return safetensors.torch.load_file(folder / "model.safetensors")
+
+
+def assert_engine_holds(reported, state, dtype=torch.float32):
+    """`reported` is the answer of /weights_checker: a SHA-256 for each parameter, in the engine's own layout."""
+    covered = set()
+    for name, checksum in reported["ranks"][0]["checksums"].items():
+        parts = next(([name.replace(f, part) for part in _FUSED[f]] for f in _FUSED if f in name), [name])
+        data = torch.cat([state[part] for part in parts]).to(dtype).view(torch.uint8).numpy()
+        assert checksum == hashlib.sha256(data).hexdigest(), name
+        covered.update(parts)
+    assert covered == set(state)

@@ -1,0 +1,111 @@
+"""A real gateway in the test's own event loop, in front of a scripted engine."""
+
+import asyncio
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+import aiohttp
+import openai
+
+from longrein.core.models import ModelFiles
+from longrein.core.run_folder import RunFolder
+from longrein.core.serving import listen, serving, url_of
+from longrein.engines.client import EngineClient, engine_session
+from longrein.engines.scripted import ScriptedEngine
+from longrein.gateway.calls import Gateway
+from longrein.runs.claim import claim
+from longrein.runs.parts import start_gateway
+from longrein.tokenizer_alignment.chat_model import ChatModel
+
+
+@dataclass
+class Rig:
+    url: str
+    run: RunFolder
+    gateway: Gateway
+    engine: ScriptedEngine
+    session: aiohttp.ClientSession
+    replies: list
+    """What the model says next: text, which gets an ender, or exact ids."""
+
+    def encode(self, text):
+        return self.gateway.model.vocabulary.tokenizer.encode(text, add_special_tokens=False).ids
+
+    def decode(self, ids):
+        return self.gateway.model.vocabulary.decode(list(ids))
+
+    async def request(self, method, route, body=None, key=None, data=None):
+        headers = {"authorization": f"Bearer {self.run.admin_key() if key is None else key}"}
+        async with self.session.request(method, self.url + route, json=body, data=data, headers=headers) as reply:
+            return reply.status, await (reply.json() if reply.content_type == "application/json" else reply.text())
+
+    async def open(self, **settings):
+        status, episode = await self.request("POST", "/episodes", settings)
+        assert status == 200, episode
+        return episode
+
+    async def read(self, episode):
+        status, record = await self.request("GET", f"/episodes/{episode['id']}")
+        assert status == 200, record
+        return record
+
+    def client(self, episode):
+        return openai.AsyncOpenAI(base_url=episode["base_url"], api_key=episode["api_key"], max_retries=0)
+
+    async def chat(self, episode, messages, **fields):
+        body = {"model": "policy", "messages": messages, **fields}
+        return await self.request("POST", "/v1/chat/completions", body, episode["api_key"])
+
+
+@asynccontextmanager
+async def gateway_rig(model_folder, run_dir, *, history="sent", any_key=False, **engine_settings):
+    files, run, replies = ModelFiles(model_folder), RunFolder(run_dir), []
+    model = ChatModel.load(files)
+
+    def script(_):
+        reply = replies.pop(0) if replies else "hello"
+        return [*rig.encode(reply), *files.eos_ids] if isinstance(reply, str) else reply
+
+    engine = ScriptedEngine(script, model.vocabulary.decode, **engine_settings)
+    async with AsyncExitStack() as stack:
+        engine_port, port = (stack.enter_context(listen("127.0.0.1", 0)) for _ in range(2))
+        await stack.enter_async_context(serving(engine.create_app(), engine_port))
+        session = await stack.enter_async_context(engine_session())
+        stack.enter_context(run.locked())
+        claim(run, "serve", str(model_folder), files, model, history)
+        engines = [EngineClient(session, url_of(engine_port))]
+        gateway = await start_gateway(stack, run, model, engines, port, any_key=any_key)
+        rig = Rig(url_of(port), run, gateway, engine, session, replies)
+        yield rig
+
+
+def assert_trained_is_sampled(sequences, exchanges):
+    """Promise 1, against the engine's own log: each exchange is trained once, after the ids that it saw."""
+    unclaimed = [{i for i, on in enumerate(sequence["loss_mask"]) if on} for sequence in sequences]
+    for exchange in exchanges:
+        start, end = len(exchange.prompt), len(exchange.prompt) + len(exchange.output)
+        holders = [
+            places
+            for sequence, places in zip(sequences, unclaimed, strict=True)
+            if places >= set(range(start, end))
+            and sequence["token_ids"][:end] == exchange.prompt + [sampled.token for sampled in exchange.output]
+            and sequence["logprobs"][start:end] == [sampled.logprob for sampled in exchange.output]
+            and sequence["versions"][start:end] == [int(sampled.version) for sampled in exchange.output]
+        ]
+        assert holders, "a reply that the engine gave is not trained as it was sampled"
+        holders[0] -= set(range(start, end))
+    assert not any(unclaimed), "a token is trained that the engine did not sample, or is trained twice"
+
+
+async def until(condition, seconds=30):
+    async with asyncio.timeout(seconds):
+        while not condition():
+            await asyncio.sleep(0.01)
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text):
+    return {"role": "assistant", "content": text}

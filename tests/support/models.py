@@ -1,0 +1,77 @@
+"""Tiny random models with a real byte-level tokenizer."""
+
+import json
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+CORPUS = """hello world, this is the user and that is the assistant. the system has a tool and a function
+with a name, arguments and parameters. list the files in this folder, then think about the answer."""
+
+
+def byte_tokenizer(special=("<|endoftext|>", "<|im_start|>", "<|im_end|>")):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=340 + len(special), special_tokens=list(special), initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator([CORPUS], trainer)
+    return tokenizer
+
+
+def write_tokenizer(folder, tokenizer, template=CHATML, eos="<|im_end|>", **special):
+    """All that a gateway needs of a model."""
+    folder.mkdir(parents=True, exist_ok=True)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": eos, **special}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    (folder / "chat_template.jinja").write_text(template)
+    sizes = {"vocab_size": tokenizer.get_vocab_size(), "eos_token_id": tokenizer.token_to_id(eos)}
+    (folder / "config.json").write_text(json.dumps(sizes))
+    return folder
+
+
+def write_model(folder, kind="llama", seed=0, **settings):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    tokenizer = byte_tokenizer()
+    write_tokenizer(folder, tokenizer)
+    sizes = {
+        "vocab_size": tokenizer.get_vocab_size(),
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "max_position_embeddings": 2048,
+        "initializer_range": 0.1,
+        "tie_word_embeddings": True,
+    }
+    tokens = {"eos_token_id": tokenizer.token_to_id("<|im_end|>"), "bos_token_id": None, "pad_token_id": None}
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(kind, **sizes | tokens | settings)
+    AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder)
+    return folder
+
+
+def reference_logprobs(model, ids, start, temperature=1.0):
+    """Of ids[start:], by one plain forward pass."""
+    import torch
+
+    tokens = torch.tensor(list(ids), device=model.device)
+    logits = model(tokens[None]).logits[0, start - 1 : -1].float() / temperature
+    return logits.log_softmax(-1).gather(1, tokens[start:, None])[:, 0]
+
+
+def reference_model(folder):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()

@@ -1,0 +1,97 @@
+"""Fixtures that install and start the real systems. What they install is cached between runs."""
+
+import ctypes
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import docker
+import pytest
+
+from longrein.core.files import remove
+from longrein.core.models import ModelFiles
+from longrein.sandboxes.bundles import cache_folder
+from tests.support.commands import in_background
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+IMAGE = "longrein-tests/base"
+SGLANG_CPU = Path(__file__).with_name("sglang_cpu")
+_CLONE_NEWNET = 0x40000000
+
+
+def cached(name, recipe, build):
+    """A folder that `build` fills, once for each recipe."""
+    folder = cache_folder() / "tests" / f"{name}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:8]}"
+    if not (folder / ".done").exists():
+        remove(folder)
+        folder.mkdir(parents=True)
+        build(folder)
+        (folder / ".done").touch()
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return ModelFiles.find(SMOL, weights=True).folder
+
+
+@pytest.fixture(scope="session")
+def sglang_env():
+    """What makes the command `sglang` start stock SGLang on the CPU."""
+    requirements = SGLANG_CPU / "requirements.txt"
+
+    def build(venv):
+        subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+        pip = [venv / "bin/pip", "install", "--quiet", "--no-compile"]
+        subprocess.run([*pip, "torch==2.13.0"], check=True)
+        # The list is complete, and leaves out what SGLang needs only with CUDA.
+        subprocess.run([*pip, "--no-deps", "-r", requirements], check=True)
+
+    venv = cached("sglang", requirements.read_text(), build)
+    return {"PATH": f"{SGLANG_CPU}:{os.environ['PATH']}", "SGLANG_VENV": str(venv)}
+
+
+@pytest.fixture(scope="session")
+def docker_daemon():
+    """A daemon of our own, with no network, that holds a small Debian image."""
+    assert os.geteuid() == 0, "The real tests start a Docker daemon and make network namespaces. Run them as root."
+    for program in ("dockerd", "mmdebstrap"):
+        assert shutil.which(program), f"{program} is missing. Run `apt-get install docker.io mmdebstrap iproute2`."
+
+    def build(folder):
+        sources = [*Path("/etc/apt/sources.list.d").glob("debian.sources"), *Path("/etc/apt").glob("sources.list")]
+        subprocess.run(
+            ["mmdebstrap", "--quiet", "--variant=essential", "", folder / "base.tar", sources[0]], check=True
+        )
+
+    image = cached("image", "essential", build) / "base.tar"
+    with tempfile.TemporaryDirectory(prefix="dockerd-") as scratch, pytest.MonkeyPatch.context() as patch:
+        address = f"unix://{scratch}/docker.sock"
+        flags = [f"--data-root={scratch}/data", f"--exec-root={scratch}/exec", f"--pidfile={scratch}/pid"]
+        flags += ["-H", address, "--bridge=none", "--iptables=false", "--ip-forward=false", "--ip-masq=false"]
+        command = ["--net", "--mount", "dockerd", *flags]
+        with in_background(*command, program="unshare", log=Path(scratch, "log")) as daemon:
+            daemon.wait_for("API listen on")
+            patch.setenv("DOCKER_HOST", address)
+            api = docker.APIClient(address, version="auto")
+            api.import_image_from_file(str(image), repository=IMAGE)
+            yield api
+
+
+@pytest.fixture
+def offline(monkeypatch):
+    """Call it, once all is installed, to leave the test and what it starts with loopback alone."""
+    libc, home = ctypes.CDLL(None, use_errno=True), os.open("/proc/thread-self/ns/net", os.O_RDONLY)
+
+    def cut():
+        assert libc.unshare(_CLONE_NEWNET) == 0, "Cannot make a network namespace. Run the real tests as root."
+        subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+    yield cut
+    libc.setns(home, _CLONE_NEWNET)
+    os.close(home)

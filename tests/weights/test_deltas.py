@@ -1,0 +1,99 @@
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from longrein.core.errors import LongreinError
+from longrein.weights import codec
+from longrein.weights.codec import CorruptWeights
+from longrein.weights.publisher import Publisher
+from longrein.weights.replica import NamedTensor, Replica
+from longrein.weights.store import WeightStore
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.uint32, np.uint64])
+@pytest.mark.parametrize("share", [0.001, 0.3, 1.0])
+def test_a_delta_restores_every_bit_pattern(dtype, share):
+    rng = np.random.default_rng(0)
+    old, other = rng.integers(0, np.iinfo(dtype).max, (2, 20_000), dtype, endpoint=True)
+    new = np.where(rng.random(len(old)) < share, other, old)
+    changed, values = codec.decode(old, codec.encode(old, new))
+    old[changed] = values
+    assert np.array_equal(old, new)
+
+
+def tensors(state):
+    return [NamedTensor(name, "F16", bits.shape, bits.ravel().copy()) for name, bits in state.items()]
+
+
+def history(tmp_path, steps, snapshot_every=4):
+    rng = np.random.default_rng(1)
+    states = [{name: rng.integers(0, 2**16, (40, 50), np.uint16) for name in "ab"}]
+    store = WeightStore(tmp_path / "weights")
+    publisher = Publisher(store, tmp_path, snapshot_every)
+    publisher.start(tensors(states[0]), 0)
+    for _ in range(steps):
+        states.append({name: bits + (rng.random(bits.shape) < 0.02) for name, bits in states[-1].items()})
+        publisher.publish(tensors(states[-1]))
+    return store, states
+
+
+def test_every_version_is_rebuilt_bit_for_bit_from_any_other(tmp_path):
+    store, states = history(tmp_path, 10)
+    replica = None
+    for number in (7, 8, 3, 10, 0, 1):
+        replica = store.materialise(number, tmp_path / "copy", replica)
+        for name, values in safetensors.numpy.load_file(tmp_path / "copy").items():
+            assert np.array_equal(values.view(np.uint16), states[number][name])
+
+
+def test_a_new_replica_starts_from_the_nearest_snapshot(tmp_path):
+    store, _ = history(tmp_path, 10)
+    assert [path.name for _, path in store.route(10, None)] == ["000008.safetensors", "000009.delta", "000010.delta"]
+
+
+def test_a_damaged_delta_changes_nothing_or_is_exact(tmp_path):
+    store, _ = history(tmp_path, 1)
+    delta, refused = store.delta(1).read_bytes(), 0
+    after = store.materialise(1, tmp_path / "after").path.read_bytes()
+    for place in range(0, len(delta), 3):
+        replica = store.materialise(0, tmp_path / "copy")
+        before = replica.path.read_bytes()
+        (tmp_path / "bad").write_bytes(delta[:place] + bytes([delta[place] ^ 4]) + delta[place + 1 :])
+        try:
+            replica.apply(tmp_path / "bad", store.version(1).checksum)
+            assert replica.path.read_bytes() == after
+        except LongreinError:
+            refused += 1
+            assert replica.path.read_bytes() == before
+    assert refused > len(delta) // 6
+
+
+@pytest.mark.parametrize("number", [1, 3])
+def test_a_repeated_or_skipped_delta_is_refused(tmp_path, number):
+    store, _ = history(tmp_path, 3)
+    replica = store.materialise(1, tmp_path / "copy")
+    with pytest.raises(CorruptWeights, match="other weights"):
+        replica.apply(store.delta(number), store.version(number).checksum)
+    assert Replica(tmp_path / "copy").checksum == store.version(1).checksum
+
+
+def test_a_resume_never_uses_a_number_again(tmp_path):
+    store, states = history(tmp_path, 5)
+    publisher = Publisher(store, tmp_path, 4)
+    publisher.start(tensors(states[2]), 2)
+    version = publisher.publish(tensors(states[0]))
+    assert (version.number, version.parent, version.step) == (6, 2, 3)
+
+
+def test_a_resume_from_other_weights_is_refused(tmp_path):
+    store, states = history(tmp_path, 2)
+    with pytest.raises(LongreinError, match="not this run's version 2"):
+        Publisher(store, tmp_path, 4).start(tensors(states[1]), 2)
+
+
+def test_a_version_from_a_later_release_is_named_as_such(tmp_path):
+    store, _ = history(tmp_path, 1)
+    record = store.folder / "000001.json"
+    record.write_text(record.read_text().replace('"format":1', '"format":9'))
+    with pytest.raises(LongreinError, match="has format 9"):
+        store.version(1)
