@@ -75,7 +75,7 @@ class Contract:
             started.set()
 
         # Greedy, as a sampled reply of this length would be likely to end before the update.
-        reply = asyncio.create_task(self.engine.generate(PROMPT, Sampling(1500, 0.0), [2], on_tokens=on_tokens))
+        reply = asyncio.create_task(self.engine.generate(PROMPT, Sampling(800, 0.0), [2], on_tokens=on_tokens))
         await started.wait()
         await self.host.update(self.store, number)
         generation = await reply

@@ -1,0 +1,87 @@
+"""The second example: real mini-swe-agent, in real Docker, on real SGLang."""
+
+import asyncio
+import json
+import time
+import urllib.request
+from contextlib import suppress
+
+import pytest
+import torch
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+from longrein.runs.config import load_config
+from longrein.sandboxes.bundles import RUNTIME
+from longrein.trajectories.reader import Trajectories
+from longrein.weights.store import WeightStore
+from tests.support.commands import REPOSITORY, in_background, longrein, read_lines, survivors
+from tests.support.engines import assert_engine_holds, read_weights
+from tests.support.real import IMAGE
+
+EXAMPLE = REPOSITORY / "examples/mini-swe-agent.toml"
+PORT, KEY, STEPS = 30000, "engine-key", 4
+
+
+def ask_sglang(route, body=None):
+    headers = {"authorization": f"Bearer {KEY}", "content-type": "application/json"}
+    request = urllib.request.Request(f"http://127.0.0.1:{PORT}{route}", body and json.dumps(body).encode(), headers)
+    with urllib.request.urlopen(request, timeout=120) as reply:
+        return json.load(reply)
+
+
+def checksums_while(training):
+    """SGLang's own checksums of each version, read just after it has taken that version."""
+    found = {}
+    while training.process.poll() is None:
+        with suppress(OSError):
+            label = ask_sglang("/model_info")["weight_version"]
+            if label != "default" and int(label) not in found:
+                found[int(label)] = ask_sglang("/weights_checker", {"action": "raw_checksum"})
+        time.sleep(0.3)
+    return found
+
+
+@pytest.mark.real(area="loop")
+def test_mini_swe_agent_trains_in_docker_on_sglang(smol, sglang_env, docker_daemon, offline, tmp_path):
+    for bundle in (RUNTIME, load_config(EXAMPLE).harness.bundle()):
+        asyncio.run(bundle.build())
+    offline()
+    run, held_out = tmp_path / "run", tmp_path / "eval.jsonl"
+    held_out.write_text("".join((EXAMPLE.parent / "chores/eval.jsonl").read_text().splitlines(True)[:4]))
+    command = ["train", EXAMPLE, f"run_dir={run}", f"steps={STEPS}", f"eval.tasks.source={held_out}"]
+    command += [f"sandbox.image={IMAGE}", f"engine.port={PORT}"]
+    env = sglang_env | {"LONGREIN_ENGINE_KEY": KEY}
+
+    with in_background(*command, log=tmp_path / "stopped.log", env=env) as stopped:
+        while len(docker_daemon.containers()) < 5:
+            assert stopped.process.poll() is None, stopped.log.read_text()
+            time.sleep(0.2)
+        started = stopped.descendants()
+        assert stopped.press_ctrl_c() == 130
+        assert not docker_daemon.containers(all=True) and not survivors(started | stopped.descendants())
+
+    with in_background(*command, log=tmp_path / "train.log", env=env) as training:
+        reported = checksums_while(training)
+    print(training.log.read_text())
+    assert training.process.returncode == 0 and not docker_daemon.containers(all=True)
+
+    steps = read_lines(run / "metrics.jsonl")[1:]
+    assert (
+        sum(s["train/groups_with_signal"] > 0 < s["train/grad_norm"] and s["weights/delta_bytes"] > 1e5 for s in steps)
+        >= 3
+    )
+    assert max(step["train/staleness_max"] for step in steps) == 1 and not any(s["train/faults"] for s in steps)
+
+    audit = json.loads(longrein("audit", run, "--json").stdout)
+    print(audit)
+    assert audit["max_logprob_difference"] < 1e-3 and audit["turns_across_updates"] >= 1
+    with Trajectories.in_folder(run / "trajectories") as stored:
+        assert any(len(stored.tree(episode.id).turns) > 1 for episode in stored.episodes())
+
+    assert sorted(reported) == list(range(STEPS + 1))
+    for version, checksums in reported.items():
+        WeightStore(run / "weights").materialise(version, tmp_path / "model.safetensors")
+        assert_engine_holds(checksums, read_weights(tmp_path))
+    dcp_to_torch_save(run / f"checkpoints/{STEPS:06}/trainer", tmp_path / "state")
+    masters = {name: state["master"].bfloat16() for name, state in torch.load(tmp_path / "state").items()}
+    assert_engine_holds(reported[STEPS], masters)
