@@ -28,7 +28,10 @@ def assert_engine_holds(reported, state, dtype=torch.float32):
     covered = set()
     for name, checksum in reported["ranks"][0]["checksums"].items():
         parts = next(([name.replace(f, part) for part in _FUSED[f]] for f in _FUSED if f in name), [name])
-        data = torch.cat([state[part] for part in parts]).to(dtype).view(torch.uint8).numpy()
+        whole = torch.cat([state[part] for part in parts]).to(dtype)
+        if "embed_tokens" in name and "parallelism_info" in reported["ranks"][0]:  # SGLang pads the vocabulary.
+            whole = torch.nn.functional.pad(whole, (0, 0, 0, -len(whole) % 64))
+        data = whole.view(torch.uint8).numpy()
         assert checksum == hashlib.sha256(data).hexdigest(), name
         covered.update(parts)
     assert covered == set(state)
