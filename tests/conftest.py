@@ -44,3 +44,7 @@ def chatml(tmp_path_factory):
 async def rig(chatml, tmp_path):
     async with gateway_rig(chatml, tmp_path / "run") as running:
         yield running
+
+
+def pytest_addoption(parser):
+    parser.addoption("--write-docs", action="store_true", help="rewrite the docs' generated tables")

@@ -2,7 +2,9 @@
 
 import dataclasses
 import os
+import resource
 import sys
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Literal
@@ -94,6 +96,9 @@ def serve(
     run_dir: Annotated[
         Path | None, Option(metavar="DIR", help="Where episodes are kept.", show_default="runs/serve-MODEL")
     ] = None,
+    keep_gb: Annotated[
+        float | None, Option(min=1e-4, metavar="GB", help="Delete the oldest episodes and log lines beyond this.")
+    ] = None,
 ) -> None:
     """Serve an OpenAI-compatible gateway that records the exact tokens of every call."""
     from longrein.core.run_folder import ADMIN_KEY_VARIABLE
@@ -105,7 +110,7 @@ def serve(
     def on_ready(url: str) -> None:
         print(f"Serving {model} at {url}/v1\nEpisodes go to {folder}. The admin key is in {key}.", flush=True)
 
-    run(serve(ServeOptions(model, folder, host, port, sglang or (), chat_template, history), on_ready))
+    run(serve(ServeOptions(model, folder, host, port, sglang or (), chat_template, history, keep_gb), on_ready))
 
 
 @app.command()
@@ -174,6 +179,9 @@ def _short(path: Path) -> Path:
 
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Such as that torch is missing.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Each call is one short text, and idle threads spin.
+    with suppress(ValueError, OSError):  # Each open call takes two sockets, and a shell often allows only 1,024.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], 2**20),) * 2)
     configure_logs()
     try:
         app()

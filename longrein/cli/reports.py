@@ -1,8 +1,11 @@
 """Reports as text."""
 
-from longrein.reports.audit import Audit
+from collections import defaultdict
 
-_SHOWN = 10
+from longrein.reports.audit import Audit
+from longrein.reports.branches import Branch
+
+_SHOWN, _SHOWN_BRANCHES = 10, 3
 
 
 def audit_text(report: Audit) -> str:
@@ -17,7 +20,24 @@ def audit_text(report: Audit) -> str:
             f"of {report.rescored_turns} turns, under {len(report.rescored_versions)} of the weight versions.",
             f"Largest logprob difference: {report.max_logprob_difference:.2e} (tolerance {report.tolerance:g}).",
         ]
+    lines += _branch_lines(report.branches)
+    lines += ["Problems:"] if report.problems else []
     lines += [f"  {problem}" for problem in report.problems[:_SHOWN]]
     if len(report.problems) > _SHOWN:
         lines.append(f"  and {len(report.problems) - _SHOWN} more, which --json lists")
     return "\n".join([*lines, "The audit passed." if report.passed else "The audit FAILED."])
+
+
+def _branch_lines(branches: list[Branch]) -> list[str]:
+    by_cause = defaultdict(list)
+    for branch in branches:
+        by_cause[branch.cause].append(branch)
+    lines = [f"Branches: {len(branches):,}."]
+    for cause, found in sorted(by_cause.items(), key=lambda item: -len(item[1])):
+        lines.append(f"  {len(found):,} because {cause}")
+        for branch in found[:_SHOWN_BRANCHES]:
+            lines.append(f"    episode {branch.episode}, turn {branch.turn}, after {branch.shared_tokens:,} tokens")
+            lines += [f"      was {branch.was!r}", f"      now {branch.now!r}"]
+        if len(found) > _SHOWN_BRANCHES:
+            lines.append(f"    and {len(found) - _SHOWN_BRANCHES:,} more, which --json lists")
+    return lines

@@ -13,11 +13,16 @@ class Reasoning(msgspec.Struct, frozen=True, tag="reasoning"):
     text: str
 
 
-class ToolCall(msgspec.Struct, frozen=True, tag="tool_call"):
+class ToolCall(msgspec.Struct, frozen=True, omit_defaults=True, tag="tool_call"):
     id: str
     name: str
     arguments: str
     """JSON text, as it was spelled."""
+    sampled_id: str | None = None
+    """The id that the model wrote, if it writes any. It may repeat, so the harness gets one of ours."""
+
+    def as_chat(self) -> dict[str, Any]:
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
 
 
 Part = Text | Reasoning | ToolCall
@@ -49,10 +54,7 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
         if self.reasoning:
             chat["reasoning_content"] = self.reasoning
         if self.calls:
-            chat["tool_calls"] = [
-                {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
-                for c in self.calls
-            ]
+            chat["tool_calls"] = [call.as_chat() for call in self.calls]
         if self.call_id is not None:
             chat["tool_call_id"] = self.call_id
         if self.name is not None:

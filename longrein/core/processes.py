@@ -6,13 +6,23 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from longrein.core.errors import LongreinError
 
 _PR_SET_PDEATHSIG = 1
+
+
+@asynccontextmanager
+async def alongside(work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    """Runs the work for the length of the block, which fails if the work does."""
+    async with asyncio.TaskGroup() as tasks:
+        task = tasks.create_task(work)
+        yield
+        task.cancel()
 
 
 @asynccontextmanager
@@ -48,10 +58,8 @@ async def child_process(
         raise LongreinError(f"The {name} {how}{hint}. The end of {log}:\n{_last_lines(log, start)}")
 
     try:
-        async with asyncio.TaskGroup() as tasks:
-            watcher = tasks.create_task(watch())
+        async with alongside(watch()):
             yield
-            watcher.cancel()
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)

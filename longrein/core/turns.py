@@ -72,6 +72,8 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True):
     """How many of the base turn's request messages come first."""
     framing: Framing | None = None
     """None when it is the base turn's."""
+    raw: bool = False
+    """Whether the prompt came as text or ids, and not as messages."""
 
 
 class Turn(msgspec.Struct, frozen=True, kw_only=True, eq=False):
@@ -85,6 +87,8 @@ class Turn(msgspec.Struct, frozen=True, kw_only=True, eq=False):
     prompt_tail: Ids
     prompt_hash: str
     """Of the ids that went to the engine."""
+    prefill: Ids
+    """The end of the prompt that is the start of the reply, such as the opening of a required call."""
     sampled: Ids
     logprobs: NDArray[np.float64]
     versions: Ids
@@ -92,6 +96,8 @@ class Turn(msgspec.Struct, frozen=True, kw_only=True, eq=False):
     """Of the ids, logprobs and versions that came back."""
     request: Request
     reply: Message
+    trimmed: bool
+    """Whether the reply leaves out something that was sampled: a stop string, or a call too many."""
     sampling: Sampling
     finish_reason: FinishReason
     started: float
@@ -108,8 +114,8 @@ class Turn(msgspec.Struct, frozen=True, kw_only=True, eq=False):
 
     @property
     def body(self) -> Ids:
-        """The sampled ids without the token that ended the turn."""
-        return self.sampled[:-1] if self.finish_reason == "end" else self.sampled
+        """The ids of the reply, without the token that ended it."""
+        return np.concatenate([self.prefill, self.sampled[:-1] if self.finish_reason == "end" else self.sampled])
 
     @property
     def trainable(self) -> bool:

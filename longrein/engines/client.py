@@ -12,7 +12,7 @@ import msgspec
 
 from longrein.core.errors import Fault, RequestError
 from longrein.core.turns import FinishReason, Ids, Sampling
-from longrein.telemetry.logs import log
+from longrein.telemetry.logs import warn_once
 
 FLUSH_SECONDS = 0.02
 """Streamed tokens are passed on in batches, at most this long after they arrive."""
@@ -77,7 +77,6 @@ class EngineClient:
         self._headers = {"content-type": "application/json"}
         if key:
             self._headers["authorization"] = f"Bearer {key}"
-        self._warned = False
 
     async def generate(
         self,
@@ -168,12 +167,10 @@ class EngineClient:
         repeated = len(meta.output_token_logprobs) - (meta.completion_tokens - len(generation.ids))
         if repeated < 0:
             raise Fault(f"The engine at {self.url} sent tokens without their logprobs.")
-        if repeated and not self._warned:
-            self._warned = True
-            log.warning(
-                "This engine repeats the whole reply in every chunk, which is slow for long replies. "
-                "Start SGLang with --incremental-streaming-output.",
-                engine=self.url,
+        if repeated:
+            warn_once(
+                f"The engine at {self.url} repeats the whole reply in every chunk, which is slow for long replies. "
+                "Start SGLang with --incremental-streaming-output."
             )
         for logprob, token, _ in meta.output_token_logprobs[repeated:]:
             generation.ids.append(token)

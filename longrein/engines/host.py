@@ -15,7 +15,7 @@ from fastapi.responses import JSONResponse
 from longrein.core.errors import Fault, LongreinError
 from longrein.core.files import remove
 from longrein.core.models import ModelFiles
-from longrein.core.processes import child_process
+from longrein.core.processes import alongside, child_process
 from longrein.core.serving import bearer, listen, same_key, serving, url_of
 from longrein.engines.client import EngineClient, engine_session
 from longrein.engines.kinds import Engine
@@ -114,14 +114,14 @@ async def hosting(
     async with (
         engine_session() as session,
         child_process("engine", command, log, {**(env or {}), **needed, **config.env}),
-        asyncio.TaskGroup() as tasks,
     ):
         engine = EngineClient(session, url, key)
         host = EngineHost(engine, port, scratch)
-        starting = tasks.create_task(_await_engine(engine, host.status, config.start_timeout, log))
-        async with serving(_create_app(host, key), listener):
+        async with (
+            alongside(_await_engine(engine, host.status, config.start_timeout, log)),
+            serving(_create_app(host, key), listener),
+        ):
             yield
-        starting.cancel()
 
 
 async def _await_engine(engine: EngineClient, status: HostStatus, seconds: float, log: Path) -> None:

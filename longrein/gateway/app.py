@@ -7,17 +7,14 @@ import msgspec
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
 
 from longrein.core.episodes import Episode, EpisodeSettings, Outcome
 from longrein.core.errors import LongreinError, RequestError
-from longrein.core.serving import bearer, same_key, unless_disconnected
+from longrein.core.serving import bearer, same_key
 from longrein.gateway.calls import Gateway
-from longrein.gateway.chat_completions import ChatRequest, complete
-from longrein.gateway.episodes import KEY_PREFIX, LiveEpisode
-from longrein.gateway.wire import Reply, error_body, read_json
+from longrein.gateway.model_routes import PROTOCOLS, ModelRoute, ModelRoutes
+from longrein.gateway.wire import error_body, read_json
 
 
 def create_app(gateway: Gateway, *, admin_key: str | None, any_key: bool = False) -> FastAPI:
@@ -25,10 +22,11 @@ def create_app(gateway: Gateway, *, admin_key: str | None, any_key: bool = False
     app = FastAPI(openapi_url=None)
     app.add_exception_handler(LongreinError, _error_response)
     app.add_exception_handler(HTTPException, _error_response)
-    model = _ModelRoutes(gateway, any_key)
+    routes = ModelRoutes(gateway, any_key)
     for prefix in ("", "/e/{key}"):
-        app.routes.append(Route(f"{prefix}/v1/chat/completions", model, methods=["POST"]))
-        app.get(f"{prefix}/v1/models")(model.list_models)
+        for path, shape in PROTOCOLS.items():
+            app.routes.append(Route(prefix + path, ModelRoute(routes, shape), methods=["POST"]))
+        app.get(f"{prefix}/v1/models")(routes.list_models)
     if admin_key is None:
         return app
     app.include_router(_episode_routes(gateway, admin_key))
@@ -43,44 +41,6 @@ def create_app(gateway: Gateway, *, admin_key: str | None, any_key: bool = False
         return Response(generate_latest(gateway.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     return app
-
-
-class _ModelRoutes:
-    def __init__(self, gateway: Gateway, any_key: bool) -> None:
-        self._gateway = gateway
-        self._any_key = any_key
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, reply = Request(scope, receive), Reply(send)
-        try:
-            episode = await self._episode(request)
-            body = await read_json(request, ChatRequest)
-            conversation = body.conversation()
-            episode = episode or await self._gateway.episodes.join(conversation)
-            reply.headers["x-longrein-episode"] = episode.record.id
-            await unless_disconnected(request, complete(self._gateway, episode, body, conversation, reply))
-        except ClientDisconnect:
-            pass
-        except LongreinError as error:
-            status, problem = error_body(error)
-            await (reply.events(problem, end=b"") if reply.streaming else reply.json(problem, status))
-
-    async def list_models(self, request: Request) -> Response:
-        await self._episode(request)
-        name, length = self._gateway.name, self._gateway.context_length
-        model = {"id": name, "object": "model", "created": 0, "owned_by": "longrein", "max_model_len": length}
-        return _json({"object": "list", "data": [model]})
-
-    async def _episode(self, request: Request) -> LiveEpisode | None:
-        """The key's episode, or None where a call needs no such key."""
-        key = request.path_params.get("key") or bearer(request)
-        if episode := await self._gateway.episodes.with_key(key):
-            return episode
-        if key.startswith(KEY_PREFIX):
-            raise RequestError("This key's episode has ended, or is on another gateway.", status=401)
-        if not self._any_key:
-            raise RequestError("Use the `api_key` that POST /episodes gives.", status=401, code="invalid_api_key")
-        return None
 
 
 def _episode_routes(gateway: Gateway, admin_key: str) -> APIRouter:

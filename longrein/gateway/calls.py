@@ -1,4 +1,4 @@
-"""One model call, in no particular wire protocol: align, generate, record."""
+"""One model call, in no particular wire protocol: align, generate, parse, record."""
 
 import asyncio
 import time
@@ -9,18 +9,22 @@ from dataclasses import dataclass, field
 import numpy as np
 from msgspec.structs import replace
 
-from longrein.core.episodes import EpisodeSettings, Outcome
-from longrein.core.errors import Fault, RequestError
-from longrein.core.messages import Conversation, Message, Part, Text
-from longrein.core.turns import DEFAULT_POLICY, Ids, Sampling, Turn, as_ids, hash_arrays
+from longrein.core.episodes import Outcome
+from longrein.core.errors import Fault, RequestError, first_cause
+from longrein.core.messages import Part
+from longrein.core.turns import DEFAULT_POLICY, Ids, Request, Sampling, Turn, as_ids, hash_arrays
 from longrein.engines.client import EngineClient, Generation
+from longrein.gateway.asks import Ask
 from longrein.gateway.episodes import Episodes, LiveEpisode
 from longrein.gateway.metrics import GatewayMetrics
+from longrein.gateway.prompting import Prompted, build_prompt, check_fit, sampling_for
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.tokenizer_alignment.detokenizer import Detokenizer
-from longrein.tokenizer_alignment.history import Node
+from longrein.tokenizer_alignment.formats import PLAIN
+from longrein.tokenizer_alignment.replies import ReplyParser
 
-OnPart = Callable[[Part], Awaitable[None]]
+OnParts = Callable[[int, list[Part], Generation], Awaitable[None]]
+"""Gets a reply's index, the pieces of it that are new, and its tokens so far."""
 
 
 @dataclass(frozen=True)
@@ -28,10 +32,16 @@ class Call:
     """A request that has been checked and aligned, and the turns that have answered it so far."""
 
     episode: LiveEpisode
-    node: Node
-    prompt: Ids
+    ask: Ask
+    prompt: Prompted
     sampling: Sampling
     turns: list[Turn] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Answer:
+    turn: Turn
+    generation: Generation
 
 
 @dataclass(frozen=True)
@@ -44,12 +54,12 @@ class Gateway:
     metrics: GatewayMetrics
 
     @asynccontextmanager
-    async def call(self, episode: LiveEpisode, conversation: Conversation, asked: Sampling) -> AsyncIterator[Call]:
+    async def call(self, episode: LiveEpisode, ask: Ask) -> AsyncIterator[Call]:
         """Spans a call until its reply has been sent. If the block is cut short, its turns were not delivered."""
         call, result = None, "abandoned"
         try:
             async with episode.calling():
-                call = self._prepare(episode, conversation, asked)
+                call = await self._prepare(episode, ask)
                 yield call
             result = "delivered"
         except RequestError:
@@ -65,53 +75,69 @@ class Gateway:
             if call is not None and result != "delivered":
                 await asyncio.gather(*map(self.episodes.shard.mark_undelivered, call.turns))
 
-    async def answer(self, call: Call, on_part: OnPart | None = None) -> Turn:
-        """Samples one reply and commits it. `on_part` gets the reply's parts as they come."""
-        started, parts = time.time(), []
-        detokenizer = Detokenizer(self.model.vocabulary, call.sampling.stop)
+    async def answer(self, call: Call, on_parts: OnParts | None = None) -> list[Answer]:
+        """Samples the replies and commits them. With `on_parts`, the engine streams."""
+        if call.ask.replies == 1:
+            return [await self._answer(call, 0, on_parts)]
+        try:
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(self._answer(call, i, on_parts)) for i in range(call.ask.replies)]
+        except ExceptionGroup as errors:
+            raise first_cause(errors) from None
+        return [task.result() for task in tasks]
 
-        async def emit(text: str) -> None:
-            parts.append(text)
-            if text and on_part is not None:
-                await on_part(Text(text))
+    async def _answer(self, call: Call, index: int, on_parts: OnParts | None) -> Answer:
+        started, prompt, sampling = time.time(), call.prompt, call.sampling
+        if index and sampling.seed is not None:
+            sampling = replace(sampling, seed=sampling.seed + index)
+        detokenizer = Detokenizer(self.model.vocabulary, sampling.stop, None if prompt.node else prompt.ids)
+        shape = self.model.format if prompt.node else PLAIN
+        parser = ReplyParser(shape, prompt.end, prompt.tools, None if call.ask.parallel_calls else 1)
+        opening = parser.feed(prompt.prefill)
 
         async def on_tokens(so_far: Generation) -> None:
-            await emit(detokenizer.feed(so_far.ids))
+            assert on_parts is not None
+            parts = [*opening, *parser.feed(detokenizer.feed(so_far.ids))]
+            opening.clear()
+            await on_parts(index, parts, so_far)
 
         # An episode stays on one engine, which has its prefix cached.
         engine = self.engines[int(call.episode.record.id, 16) % len(self.engines)]
         generation = await engine.generate(
-            call.prompt, call.sampling, self.model.stop_ids, on_tokens=on_part and on_tokens
+            prompt.ids,
+            sampling,
+            self.model.stop_ids,
+            alternatives=call.ask.alternatives,
+            on_tokens=on_parts and on_tokens,
         )
-        await emit(detokenizer.finish(generation.ids[:-1] if generation.finish_reason == "end" else generation.ids))
-        turn = self._record(call, generation, Message("assistant", (Text("".join(parts)),)), started)
+        ended = generation.finish_reason == "end"
+        parts = [*opening, *parser.feed(detokenizer.finish(generation.ids[:-1] if ended else generation.ids))]
+        parts += parser.finish(cut_short=not ended)
+        turn = self._record(call, sampling, generation, parser, detokenizer.stopped, started)
         await self.episodes.shard.add_turn(turn)
-        return turn
+        if on_parts is not None:
+            await on_parts(index, parts, generation)
+        return Answer(turn, generation)
 
-    def _prepare(self, episode: LiveEpisode, conversation: Conversation, asked: Sampling) -> Call:
+    async def _prepare(self, episode: LiveEpisode, ask: Ask) -> Call:
         settings = episode.record.settings
-        if settings.max_turns and len(episode.tree.turns) + episode.calls_under_way > settings.max_turns:
+        if (
+            settings.max_turns
+            and len(episode.tree.turns) + episode.calls_under_way + ask.replies - 1 > settings.max_turns
+        ):
             raise RequestError(f"This episode has used its {settings.max_turns} model calls.", code="turn_limit")
-        node = episode.aligner.history.find(conversation)
-        prompt = episode.aligner.prompt(node).whole_ids()
-        if len(prompt) >= self.context_length:
-            # Worded as both Anthropic and OpenAI word it, since that is what makes harnesses compact.
-            raise RequestError(
-                f"prompt is too long: {len(prompt)} tokens > {self.context_length - 1} maximum. "
-                f"This model's maximum context length is {self.context_length} tokens.",
-                code="context_length_exceeded",
-                param="messages",
-            )
-        if not len(prompt) or prompt.max() >= self.model.size:
-            raise RequestError("The prompt is empty, or has a token that the model has no embedding for.")
-        return Call(episode, node, prompt, _sampling(asked, settings, self.context_length - len(prompt)))
+        prompt = await build_prompt(self.model, episode, ask, self.context_length)
+        check_fit(len(prompt.ids), self.context_length)
+        return Call(episode, ask, prompt, sampling_for(ask.sampling, settings, self.context_length - len(prompt.ids)))
 
-    def _record(self, call: Call, generation: Generation, reply: Message, started: float) -> Turn:
-        episode, tree = call.episode, call.episode.tree
+    def _record(
+        self, call: Call, sampling: Sampling, generation: Generation, parser: ReplyParser, stopped: bool, started: float
+    ) -> Turn:
+        episode, tree, prompt, node = call.episode, call.episode.tree, call.prompt.ids, call.prompt.node
         sampled, versions = as_ids(generation.ids), as_ids(generation.versions)
         logprobs = np.asarray(generation.logprobs, "<f8")
         _check_versions(episode, versions, started)
-        parent, shared = tree.locate(call.prompt)
+        parent, shared = tree.locate(prompt)
         assert generation.finish_reason is not None
         turn = Turn(
             episode=episode.record.id,
@@ -119,36 +145,27 @@ class Gateway:
             policy=DEFAULT_POLICY,
             parent=parent,
             shared=shared,
-            prompt_tail=call.prompt[shared:].copy(),
-            prompt_hash=hash_arrays(call.prompt),
+            prompt_tail=prompt[shared:].copy(),
+            prompt_hash=hash_arrays(prompt),
+            prefill=prompt[len(prompt) - call.prompt.prefill_length :].copy(),
             sampled=sampled,
             logprobs=logprobs,
             versions=versions,
             sampled_hash=hash_arrays(sampled, logprobs, versions),
-            request=episode.aligner.history.request_at(call.node),
-            reply=reply,
-            sampling=call.sampling,
+            request=episode.aligner.history.request_at(node) if node else Request((), raw=True),
+            reply=parser.message(),
+            trimmed=stopped or bool(parser.surplus),
+            sampling=sampling,
             finish_reason=generation.finish_reason,
             started=started,
             ended=time.time(),
         )
-        episode.add(call.node, turn)
+        episode.add(node, turn)
+        if isinstance(call.ask.prompt, str):
+            episode.raw_texts.record(call.ask.prompt, turn)
         call.turns.append(turn)
-        for kind, count in (
-            ("prompt", len(call.prompt)),
-            ("cached", generation.cached_tokens),
-            ("sampled", len(sampled)),
-        ):
-            self.metrics.tokens.labels(kind).inc(count)
+        self.metrics.count_turn(turn, generation.cached_tokens, parser.malformed)
         return turn
-
-
-def _sampling(asked: Sampling, settings: EpisodeSettings, room: int) -> Sampling:
-    """Harnesses ask for tens of thousands of tokens as a matter of course, so the limit is clamped."""
-    max_tokens = min(limit for limit in (asked.max_tokens, settings.max_tokens, room) if limit is not None)
-    if settings.temperature is None:
-        return replace(asked, max_tokens=max_tokens)
-    return Sampling(max_tokens, settings.temperature, stop=asked.stop, json_schema=asked.json_schema)
 
 
 def _check_versions(episode: LiveEpisode, versions: Ids, started: float) -> None:

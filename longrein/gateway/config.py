@@ -1,6 +1,6 @@
 """The `[gateway]` table."""
 
-from pydantic import Field
+from pydantic import Field, PositiveFloat
 
 from longrein.core.config import Config
 
@@ -8,3 +8,5 @@ from longrein.core.config import Config
 class GatewayConfig(Config):
     port: int = Field(0, ge=0, le=65535)
     """On loopback. 0 picks a free port."""
+    keep_gb: PositiveFloat | None = None
+    """The disk that episodes and logs may take, beyond which the oldest go. By default all are kept."""

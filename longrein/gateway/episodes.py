@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+import numpy as np
 from msgspec.structs import replace
 
 from longrein.core.episodes import Episode, EpisodeSettings, Outcome
@@ -16,6 +17,7 @@ from longrein.core.turns import Turn
 from longrein.tokenizer_alignment.aligner import Aligner
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.tokenizer_alignment.history import HistoryMode, Node
+from longrein.tokenizer_alignment.raw_text import RawTexts
 from longrein.trajectories.shard import Shard
 from longrein.trajectories.tree import TokenTree
 
@@ -27,11 +29,12 @@ KEYLESS_EPISODES = 256
 class LiveEpisode:
     """An episode in memory."""
 
-    def __init__(self, record: Episode, key_hash: str | None, aligner: Aligner) -> None:
+    def __init__(self, record: Episode, key_hash: str | None, model: ChatModel, mode: HistoryMode) -> None:
         self.record = record
         self.key_hash = key_hash
-        self.aligner = aligner
         self.tree = TokenTree()
+        self.aligner = Aligner(model, mode, record.opened)
+        self.raw_texts = RawTexts(model.vocabulary, self.tree)
         self.unread = False
         """Whether the store has turns of it, from before a restart, that are not in memory yet."""
         self.lock = asyncio.Lock()
@@ -47,9 +50,19 @@ class LiveEpisode:
     def calls_under_way(self) -> int:
         return len(self._calls)
 
-    def add(self, node: Node, turn: Turn) -> None:
+    def add(self, node: Node | None, turn: Turn) -> None:
         self.tree.add(turn)
-        self.aligner.history.record(node, turn)
+        if node is not None:
+            self.aligner.history.record(node, turn)
+
+    def continued_by(self, prompt: Conversation | str | list[int]) -> int:
+        """0 if the prompt does not continue this episode, and otherwise more for a better match."""
+        if isinstance(prompt, Conversation):
+            return self.aligner.history.continued_by(prompt)
+        if isinstance(prompt, str):
+            return found[0] if (found := self.raw_texts.continued(prompt)) else 0
+        shared = self.tree.shared_with(np.array(prompt).clip(-1, 2**31 - 1).astype("<i4"))
+        return max((n for turn, n in zip(self.tree.turns, shared, strict=True) if n == turn.length), default=0)
 
     @asynccontextmanager
     async def calling(self) -> AsyncIterator[None]:
@@ -99,12 +112,12 @@ class Episodes:
         await self._catch_up(episode)
         return episode
 
-    async def join(self, conversation: Conversation) -> LiveEpisode:
+    async def join(self, prompt: Conversation | str | list[int]) -> LiveEpisode:
         """For a call without an episode's key: the keyless episode that it continues, or else a new one."""
         best, best_score = None, 0
         for episode in list(self._keyless.values()):
             await self._catch_up(episode)
-            score = episode.aligner.history.continued_by(conversation)
+            score = episode.continued_by(prompt)
             if score and score >= best_score and episode.record.status == "open":
                 best, best_score = episode, score
         if best is None:
@@ -142,7 +155,7 @@ class Episodes:
         return self._hold(record, key_hash)
 
     def _hold(self, record: Episode, key_hash: str | None) -> LiveEpisode:
-        episode = LiveEpisode(record, key_hash, Aligner(self._model, self._mode, record.opened))
+        episode = LiveEpisode(record, key_hash, self._model, self._mode)
         self.live[record.id] = episode
         if key_hash is not None:
             self._by_key[key_hash] = episode
@@ -174,7 +187,9 @@ class Episodes:
             if episode.unread:
                 tree = await self.shard.read(lambda stored: stored.tree(episode.record.id))
                 for turn in tree.turns:
-                    episode.add(episode.aligner.history.find(tree.conversation(turn)), turn)
+                    episode.add(
+                        None if turn.request.raw else episode.aligner.history.find(tree.conversation(turn)), turn
+                    )
                 episode.unread = False
 
 

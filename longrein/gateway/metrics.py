@@ -2,10 +2,22 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
+from longrein.core.turns import Turn
+
 
 class GatewayMetrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         self.calls = Counter("longrein_calls", "Model calls, by how they ended.", ["result"], registry=registry)
-        self.tokens = Counter("longrein_tokens", "Prompt, cached and sampled tokens.", ["kind"], registry=registry)
         self.episodes = Gauge("longrein_episodes_open", "Episodes with no outcome yet.", registry=registry)
+        tokens = Counter("longrein_tokens", "Prompt, cached and sampled tokens.", ["kind"], registry=registry)
+        self._prompt, self._cached, self._sampled = map(tokens.labels, ("prompt", "cached", "sampled"))
+        self._malformed = Counter(
+            "longrein_malformed_tool_calls", "Calls that did not parse, and were given as text.", registry=registry
+        )
+
+    def count_turn(self, turn: Turn, cached_tokens: int, malformed_calls: int) -> None:
+        self._prompt.inc(turn.prompt_length)
+        self._cached.inc(cached_tokens)
+        self._sampled.inc(len(turn.sampled))
+        self._malformed.inc(malformed_calls)

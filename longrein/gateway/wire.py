@@ -12,31 +12,56 @@ from longrein.core.errors import LongreinError, RequestError
 
 T = TypeVar("T")
 MAX_BODY_BYTES = 128 * 2**20
+MAX_MESSAGES = 200_000
+MAX_NESTING = 100
 
 
-async def read_json(request: Request, shape: type[T]) -> T:
+async def read_body(request: Request) -> bytes:
     too_large = RequestError(f"The request body is over the limit of {MAX_BODY_BYTES >> 20} MiB.", status=413)
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
-    body = bytearray()
+    blocks, size = [], 0
     async for block in request.stream():
-        body += block
-        if len(body) > MAX_BODY_BYTES:
+        blocks.append(block)
+        if (size := size + len(block)) > MAX_BODY_BYTES:
             raise too_large
+    return b"".join(blocks) or b"{}"
+
+
+async def read_json(request: Request, shape: type[T]) -> T:
+    return decode(await read_body(request), shape)
+
+
+def decode(body: bytes, shape: type[T]) -> T:
     try:
         try:
-            return msgspec.json.decode(body or b"{}", type=shape)
+            return msgspec.json.decode(body, type=shape)
         except msgspec.ValidationError:
             raise
         except (msgspec.DecodeError, UnicodeDecodeError):
             return msgspec.json.decode(mend_json(body), type=shape)
     except msgspec.ValidationError as error:
         raise RequestError(f"Invalid request: {error}") from error
-    except (ValueError, RecursionError) as error:
+    except RecursionError as error:
+        raise RequestError(f"The request is nested more than {MAX_NESTING} levels deep.") from error
+    except ValueError as error:
         raise RequestError(f"The request body is not valid JSON: {error}") from error
 
 
-def mend_json(body: bytes | bytearray) -> str:
+def json_text(value: Any) -> str:
+    """A part of a request that a template or an engine will walk, as JSON again."""
+    text = msgspec.json.encode(value).decode()
+    if text.count("{") + text.count("[") > MAX_NESTING:
+        level = [value]
+        for _ in range(MAX_NESTING + 1):
+            inside = (v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list))
+            if not (level := [item for items in inside for item in items]):
+                return text
+        raise RequestError(f"The request is nested more than {MAX_NESTING} levels deep.")
+    return text
+
+
+def mend_json(body: bytes) -> str:
     """Replaces lone surrogates, which harnesses make when they cut output mid-character, with U+FFFD."""
     text = json.dumps(json.loads(body), ensure_ascii=False, allow_nan=False)
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -9,8 +9,10 @@ from longrein.core.errors import LongreinError, require_torch
 from longrein.core.models import ModelFiles
 from longrein.core.run_folder import RunFolder
 from longrein.core.turns import Turn, hash_arrays
+from longrein.reports.branches import Branch, branches_of
 from longrein.reports.prompt_check import wrong_prompts
 from longrein.tokenizer_alignment.chat_model import ChatModel
+from longrein.tokenizer_alignment.history import History, HistoryMode
 from longrein.trajectories.reader import Trajectories
 from longrein.trajectories.tree import TokenTree
 from longrein.weights.store import WeightStore
@@ -32,6 +34,8 @@ class Audit:
     rescored_tokens: int = 0
     rescored_versions: list[int] = field(default_factory=list)
     max_logprob_difference: float | None = None
+    branches: list[Branch] = field(default_factory=list)
+    """These cost training time, and break no promise."""
     problems: list[str] = field(default_factory=list)
 
     @property
@@ -44,7 +48,6 @@ class Audit:
 
 def audit(run: RunFolder, sample: int) -> Audit:
     """Checks every turn's hashes and text, then re-scores `sample` turns."""
-    require_torch("Re-scoring, without which an audit cannot pass,")
     record, model = run.record(), ChatModel.load(ModelFiles(run.tokenizer))
     exact = set(record.engine_dtypes) <= {"float32"}
     report = Audit(FP32_TOLERANCE if exact else HALF_TOLERANCE)
@@ -54,7 +57,7 @@ def audit(run: RunFolder, sample: int) -> Audit:
     with Trajectories.in_folder(run.trajectories) as stored:
         for episode in stored.episodes():
             report.episodes += 1
-            for turn in _sound_turns(report, model, episode, stored, check_text=record.history == "sent"):
+            for turn in _sound_turns(report, model, episode, stored, record.history):
                 versions = set(turn.versions.tolist())
                 report.turns_across_updates += len(versions) > 1
                 if versions and versions <= kept and not turn.sampling.steered:
@@ -67,7 +70,7 @@ def audit(run: RunFolder, sample: int) -> Audit:
 
 
 def _sound_turns(
-    report: Audit, model: ChatModel, episode: Episode, stored: Trajectories, *, check_text: bool
+    report: Audit, model: ChatModel, episode: Episode, stored: Trajectories, mode: HistoryMode
 ) -> list[Turn]:
     """The episode's turns whose ids are the ones that the engine saw and gave."""
     try:
@@ -86,8 +89,11 @@ def _sound_turns(
             report.blame(turn, "the stored ids, logprobs or versions are not the engine's (promise 1)")
         else:
             sound.append(turn)
-    if check_text and len(sound) == len(tree.turns):
-        report.prompts_checked += len(sound)
+    if len(sound) < len(tree.turns):
+        return sound
+    report.branches += branches_of(model, tree, History(mode))
+    if mode == "sent":  # The other mode gives up promise 2.
+        report.prompts_checked += sum(not turn.request.raw for turn in sound)
         for turn, difference in wrong_prompts(model, episode, tree):
             report.blame(turn, f"{difference} (promise 2)")
     return sound
@@ -97,6 +103,14 @@ def _rescore(report: Audit, run: RunFolder, chosen: list[tuple[TokenTree, int]],
     if not chosen:
         report.problems.append("no turn could be re-scored: the run has none, or its weights are not kept")
         return
+    try:
+        require_torch("Re-scoring, without which an audit cannot pass,")
+        _compare(report, run, chosen, exact)
+    except LongreinError as error:
+        report.problems.append(f"re-scoring failed: {error}")
+
+
+def _compare(report: Audit, run: RunFolder, chosen: list[tuple[TokenTree, int]], exact: bool) -> None:
     from longrein.reports.rescoring import rescore
 
     turns = [(tree.turns[number], tree.ids(tree.turns[number])) for tree, number in chosen]

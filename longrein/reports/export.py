@@ -67,7 +67,7 @@ def _chats(episodes: _Episodes) -> Iterator[dict[str, Any]]:
         if episode.settings.evaluation or episode.status == "failed":
             continue
         for branch in tree.branches():
-            if last := next((turn for turn in reversed(branch) if turn.delivered), None):
+            if last := next((turn for turn in reversed(branch) if turn.delivered and not turn.request.raw), None):
                 asked = tree.conversation(last)
                 chat = {"messages": [message.as_chat() for message in (*asked.messages, last.reply)]}
                 tools = {"tools": found} if (found := json.loads(asked.framing.tools)) else {}

@@ -3,14 +3,14 @@
 import json
 from collections.abc import Iterator
 
-import numpy as np
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from longrein.core.episodes import Episode
-from longrein.core.turns import Ids, Turn, common_prefix
+from longrein.core.turns import Turn
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.tokenizer_alignment.history import History, Node
 from longrein.tokenizer_alignment.template import clock_at
+from longrein.tokenizer_alignment.vocabulary import shared_length
 from longrein.trajectories.tree import TokenTree
 
 
@@ -18,6 +18,8 @@ def wrong_prompts(model: ChatModel, episode: Episode, tree: TokenTree) -> Iterat
     """Each turn whose prompt is not what the harness sent, with the text where they part."""
     history, vocabulary = History("sent"), model.vocabulary
     for turn in tree.turns:
+        if turn.request.raw:
+            continue
         node = history.find(tree.conversation(turn))
         history.record(node, turn)
         expected, actual = _render(model, node, episode.opened), vocabulary.decode(tree.prompt(turn))
@@ -34,8 +36,7 @@ def wrong_prompts(model: ChatModel, episode: Episode, tree: TokenTree) -> Iterat
 
 
 def _render(model: ChatModel, node: Node, moment: float) -> str:
-    # A tool's answer is shown under the id that the model gave its call, whatever the harness renamed it to.
-    messages = [model.spell(step.message if step.own else step.shown) for step in node.since()]
+    messages = model.habits.arrange([model.habits.spell(step.shown) for step in node.since()])
     variables = {**model.template.special_tokens, **json.loads(node.framing.template_kwargs)}
     rendered = render_jinja_template(
         [messages],
@@ -53,7 +54,7 @@ def _difference(model: ChatModel, expected: str, actual: str, own: list[str]) ->
     at_expected = at_actual = 0
     waiting = iter(own)
     while expected[at_expected:] != actual[at_actual:]:
-        same = common_prefix(_code_points(expected[at_expected:]), _code_points(actual[at_actual:]))
+        same = shared_length(expected[at_expected:], actual[at_actual:])
         at_expected, at_actual = at_expected + same, at_actual + same
         end = next((end for text in waiting if (end := _end_of(model, text, actual, at_actual)) is not None), None)
         if end is not None:
@@ -66,10 +67,6 @@ def _difference(model: ChatModel, expected: str, actual: str, own: list[str]) ->
         want, got = expected[at_expected : at_expected + 60], actual[at_actual : at_actual + 60]
         return f"at character {at_actual} the template gives {want!r}, but the model saw {got!r}"
     return None
-
-
-def _code_points(text: str) -> Ids:
-    return np.frombuffer(text.encode("utf-32-le"), "<i4")
 
 
 def _end_of(model: ChatModel, sampled: str, prompt: str, inside: int) -> int | None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -32,6 +33,12 @@ class GroupStream:
             batch=config.groups_per_step, max_staleness=config.max_staleness, step=step, last_step=last_step
         )
         self._changed = asyncio.Condition()
+        self._started: dict[int, float] = {}
+        self._in_training: list[int] = []
+
+    def needed_since(self) -> float:
+        """When the oldest group that is still to be trained began."""
+        return min(self._started.values(), default=time.time())
 
     async def produce(self) -> None:
         """Starts groups for as long as there is room for them. Runs until it is cancelled."""
@@ -43,6 +50,7 @@ class GroupStream:
                 await self._runner.slots.acquire()
                 ticket, task = self.order.issue()
                 self._window.admit(ticket)
+                self._started[ticket] = time.time()
                 group_id, episodes = secrets.token_hex(8), []
                 for place in range(self._config.group_size):
                     if place:
@@ -53,11 +61,14 @@ class GroupStream:
                 groups.create_task(self._collect(ticket, task, group_id, episodes))
 
     async def next_batch(self) -> list[ScoredGroup]:
+        for ticket in self._in_training:
+            del self._started[ticket]
         async with self._changed:
             while (batch := self._window.take()) is None:
                 await self._changed.wait()
         for ticket in batch:
             self.order.settle(ticket)
+        self._in_training = list(batch)
         return list(batch.values())
 
     async def engines_reached(self, step: int) -> None:
@@ -77,6 +88,7 @@ class GroupStream:
             else:
                 log.warning("A group is left out, as fewer than two of its episodes were scored", task=task.id)
                 self._window.discard(ticket)
+                del self._started[ticket]
                 self.order.settle(ticket)
             self._changed.notify_all()
 

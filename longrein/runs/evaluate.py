@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from longrein.core.errors import LongreinError
+from longrein.core.processes import alongside
 from longrein.core.run_folder import RunFolder
 from longrein.runs.claim import claim, keep_config
 from longrein.runs.config import RunConfig
 from longrein.runs.parts import start_engine
 from longrein.runs.plan import Plan
 from longrein.runs.progress import Progress
+from longrein.runs.retention import retain
 from longrein.telemetry.metrics import Metrics, MetricsFile
 
 
@@ -37,7 +39,8 @@ async def evaluate(config: RunConfig, progress: Progress) -> Evaluated:
         keep_config(run, config)
         progress.activity = "loading the model"
         host = await start_engine(stack, config.engine, plan.files, run, config.seed, {})
-        progress.runner = await plan.start_rollout(stack, run, await host.engine())
+        progress.runner, gateway = await plan.start_rollout(stack, run, await host.engine())
+        await stack.enter_async_context(alongside(retain(gateway.episodes, run.logs, config.gateway.keep_gb)))
         metrics = await progress.evaluate(tasks, config.eval.temperature if config.eval else 0.0)
         line = MetricsFile(run.metrics).append(0, metrics)
     return Evaluated(run.path, config.model, line)

@@ -11,6 +11,7 @@ from longrein.core.models import ModelFiles
 from longrein.core.run_folder import RunFolder
 from longrein.core.serving import listen, url_of
 from longrein.engines.client import EngineClient, engine_session
+from longrein.gateway.calls import Gateway
 from longrein.gateway.client import GatewayClient
 from longrein.rollout.episodes import EpisodeRunner
 from longrein.runs.config import RunConfig
@@ -41,14 +42,17 @@ class Plan:
             await bundle.build()
         return cls(config, ModelFiles.find(config.model, weights=weights), model, sandboxes, listener)
 
-    async def start_rollout(self, stack: AsyncExitStack, run: RunFolder, engine: EngineClient) -> EpisodeRunner:
+    async def start_rollout(
+        self, stack: AsyncExitStack, run: RunFolder, engine: EngineClient
+    ) -> tuple[EpisodeRunner, Gateway]:
         gateway = await start_gateway(stack, run, self.model, [engine], self.listener)
         for abandoned in list(gateway.episodes.live):
             await gateway.episodes.finish(abandoned, Outcome(fault="The run was stopped."))
         sockets = await offer_to_sandboxes(stack, gateway)
         session = await stack.enter_async_context(engine_session())
         client = GatewayClient(session, url_of(self.listener), run.admin_key())
-        return EpisodeRunner(self.config.rollout, self.config.harness, self.sandboxes, client, sockets, gateway.name)
+        runner = EpisodeRunner(self.config.rollout, self.config.harness, self.sandboxes, client, sockets, gateway.name)
+        return runner, gateway
 
 
 def refuse_overlap(training: list[Task], held_out: list[Task]) -> None:

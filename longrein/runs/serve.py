@@ -10,6 +10,7 @@ from pathlib import Path
 
 from longrein.core.errors import LongreinError
 from longrein.core.models import ModelFiles
+from longrein.core.processes import alongside
 from longrein.core.run_folder import RunFolder
 from longrein.core.serving import is_loopback, listen, url_of
 from longrein.engines.client import EngineClient, engine_session
@@ -18,6 +19,7 @@ from longrein.engines.kinds import KEY_VARIABLE, BuiltinEngine, Engine
 from longrein.engines.remote import RemoteHost
 from longrein.runs.claim import claim
 from longrein.runs.parts import start_engine, start_gateway
+from longrein.runs.retention import retain
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.tokenizer_alignment.history import HistoryMode
 
@@ -31,6 +33,7 @@ class ServeOptions:
     sglang: Sequence[str] = ()
     chat_template: Path | None = None
     history: HistoryMode = "sent"
+    keep_gb: float | None = None
 
 
 async def serve(options: ServeOptions, on_ready: Callable[[str], None]) -> None:
@@ -51,7 +54,8 @@ async def serve(options: ServeOptions, on_ready: Callable[[str], None]) -> None:
         if not engines:
             host = await start_engine(stack, BuiltinEngine(), files, run, int.from_bytes(os.urandom(4)), {})
             engines = [await host.engine()]
-        await start_gateway(stack, run, model, engines, listener, any_key=is_loopback(listener))
+        gateway = await start_gateway(stack, run, model, engines, listener, any_key=is_loopback(listener))
+        await stack.enter_async_context(alongside(retain(gateway.episodes, run.logs, options.keep_gb)))
         on_ready(url_of(listener))
         await asyncio.Future()
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from longrein.core.errors import LongreinError, require_torch
-from longrein.core.processes import torch_environment
+from longrein.core.processes import alongside, torch_environment
 from longrein.core.run_folder import RunFolder
 from longrein.engines.remote import RemoteHost
 from longrein.rollout.order import TaskOrder
@@ -18,6 +18,7 @@ from longrein.runs.config import RunConfig
 from longrein.runs.parts import start_engine
 from longrein.runs.plan import Plan, refuse_overlap
 from longrein.runs.progress import Progress
+from longrein.runs.retention import retain
 from longrein.tasks.task import Task
 from longrein.telemetry.logs import log
 from longrein.telemetry.metrics import MetricsFile
@@ -147,13 +148,14 @@ async def _start_and_loop(
         )
         version, engine = await trainer.ready(), await host.engine()
         await host.update(store, version.number)
-        progress.runner = await plan.start_rollout(stack, run, engine)
+        progress.runner, gateway = await plan.start_rollout(stack, run, engine)
         order = TaskOrder(tasks, config.seed, state.position)
         stream = GroupStream(progress.runner, order, step=state.step, last_step=config.steps)
-        async with asyncio.TaskGroup() as group:
-            producing = group.create_task(stream.produce())
-            await _Loop(config, run, held_out, stream, trainer, host, progress).run_from(state)
-            producing.cancel()
+        await stack.enter_async_context(alongside(stream.produce()))
+        await stack.enter_async_context(
+            alongside(retain(gateway.episodes, run.logs, config.gateway.keep_gb, stream.needed_since))
+        )
+        await _Loop(config, run, held_out, stream, trainer, host, progress).run_from(state)
 
 
 def _reported(run: RunFolder, step: int) -> bool:

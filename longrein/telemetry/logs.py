@@ -1,11 +1,17 @@
 """Logs, which go to stderr."""
 
+import functools
 import logging
 import sys
 
 import structlog
 
 log: structlog.typing.FilteringBoundLogger = structlog.get_logger("longrein")
+
+
+@functools.lru_cache(1000)
+def warn_once(message: str) -> None:
+    log.warning(message)
 
 
 def configure_logs() -> None:

@@ -1,20 +1,31 @@
 """From a request to prompt ids: extend where the history continues, branch where it does not."""
 
-import re
 from typing import Any
 
+import numpy as np
+
 from longrein.core.errors import RequestError
-from longrein.core.messages import Framing, Message
+from longrein.core.messages import Framing
 from longrein.core.turns import Turn
 from longrein.tokenizer_alignment.chat_model import ChatModel
+from longrein.tokenizer_alignment.habits import INSTRUCTING
 from longrein.tokenizer_alignment.history import History, HistoryMode, Node
 from longrein.tokenizer_alignment.prompts import Prompt, append_text, branch
 from longrein.tokenizer_alignment.template import Chat
-from longrein.tokenizer_alignment.vocabulary import LEAD
+from longrein.tokenizer_alignment.tracers import TEXT, TRACER, end_of_turn, is_blank, keeps_every_part, traced
+from longrein.tokenizer_alignment.window import Change, canary, window_change, window_is_exact
 
-# Put at the ends of a reply's parts, these show whether the template kept each part, and where.
-_REASONING, _TEXT, _CALL = LEAD + "\ufdd3", LEAD + "\ufdd4", LEAD + "\ufdd5"
-_TRACER = re.compile(f"{LEAD}[\ufdd3-\ufdd5]")
+QUICK_MESSAGES = 16
+QUICK_CHARACTERS = 32_000
+"""Rendering more messages than that, or tokenizing more characters, would hold up an event loop."""
+
+
+class NotQuick(Exception):
+    """The prompt takes long enough to be built in a thread."""
+
+
+class TooLong(Exception):
+    """The prompt's text alone shows that it cannot fit. The argument is the fewest tokens that it could have."""
 
 
 class Aligner:
@@ -26,7 +37,7 @@ class Aligner:
         self._opened = opened
         self._variables: dict[Framing, dict[str, Any]] = {}
 
-    def prompt(self, node: Node) -> Prompt:
+    def prompt(self, node: Node, *, quick: bool = False, max_tokens: int = 2**31) -> Prompt:
         """Builds on the prompt of the last own turn, and first builds that one if an edit has changed it."""
         todo, base = [node], None
         while base is None and todo[-1].prompt is None:
@@ -35,9 +46,14 @@ class Aligner:
                 base = earlier
                 break
             todo.append(earlier)
+        if quick and len(todo) > 2:
+            raise NotQuick
+        variables = self.variables(node.framing)
         for step in reversed(todo):
             try:
-                step.prompt = step.prompt or self._build(base, step)
+                step.prompt = step.prompt or _Step(self._model, variables, base, step, quick, max_tokens).build(
+                    self.history.mode
+                )
             except RequestError:
                 if step is node:
                     raise
@@ -46,44 +62,130 @@ class Aligner:
         assert node.prompt is not None
         return node.prompt
 
-    def _build(self, base: Node | None, node: Node) -> Prompt:
-        earlier = base.prompt if base else None
-        fresh = node.since(base)
-        own = fresh[0].own if base else None
-        chats = [self._chat(step) for step in fresh]
-        if own is not None:
-            chats[0] = _traced(chats[0])
-        kept = [self._chat(step) for step in base.since()] if base else []
-        traced = self._model.template.render(kept + chats, self._variables_of(node.framing))
-        text = _TRACER.sub("", traced) if own else traced
-        if own is not None and earlier is not None and (span := self._span_of(own, earlier, traced)):
-            start, end = span
-            return append_text(self._model, Prompt(earlier, text[start:end], own.body), text[end:])
-        return branch(self._model, earlier, text)
-
-    def _span_of(self, own: Turn, earlier: Prompt, traced: str) -> tuple[int, int] | None:
-        """Where the rendered text has a reply that its sampled form can replace, in offsets without tracers."""
-        first: dict[str, int] = {}
-        for count, match in enumerate(_TRACER.finditer(traced)):
-            first.setdefault(match[0], match.start() - 2 * count)
-        text, before = _TRACER.sub("", traced), earlier.whole_text()
-        start = len(before) if text.startswith(before) else None
-        if self.history.mode == "sent" and (start is None or first.keys() != _tracers(own.reply)):
-            return None  # The template has changed what came before, or dropped a part of the reply.
-        last_part = max(first.values(), default=start)
-        ender = None if last_part is None else self._model.ender_pattern.search(text, last_part)
-        if ender is None:
-            return None
-        return ender.start() if start is None else start, ender.start()
-
-    def _chat(self, node: Node) -> Chat:
-        node.chat = node.chat or self._model.chat(node.shown)
-        return node.chat
-
-    def _variables_of(self, framing: Framing) -> dict[str, Any]:
+    def variables(self, framing: Framing) -> dict[str, Any]:
         if framing not in self._variables:
             self._variables[framing] = self._model.variables(framing, self._opened)
         return self._variables[framing]
+
+
+class _Step:
+    """The making of one prompt, from that of an earlier call (`base`) and the messages since."""
+
+    def __init__(
+        self, model: ChatModel, variables: dict[str, Any], base: Node | None, node: Node, quick: bool, max_tokens: int
+    ) -> None:
+        self._model = model
+        self._variables = variables
+        self._base = base
+        self._node = node
+        self._quick = quick
+        self._max_tokens = max_tokens
+        self._earlier = base.prompt if base else None
+        self._old = self._earlier.whole_text() if self._earlier else ""
+
+    def build(self, mode: HistoryMode) -> Prompt:
+        fresh = self._node.since(self._base)
+        self._check_size(len(fresh), sum(len(step.message.text) for step in fresh), certain=False)
+        new, own = self._chats(fresh), fresh[0].own if self._earlier else None
+        if own is not None and own.reply.calls and not self._model.ends_calls:
+            own = None
+        moved = self._model.habits.moves_instructions and any(chat["role"] in INSTRUCTING for chat in new)
+        prompt = None
+        if mode == "sampled" and self._earlier and not moved:
+            prompt = self._restore(own, new) if own else self._carry_on(new)
+        return prompt or self._as_sent(own, new)
+
+    def _as_sent(self, own: Turn | None, new: list[Chat]) -> Prompt:
+        """The template's own text, with the model's turn as it was sampled if the template has kept all of it."""
+        if own is None:
+            return self._branch(self._render(new))
+        marked = traced(self._model, new[0])
+        change = self._render([marked, *new[1:]])
+        plain = Change(change.kept, TRACER.sub("", change.tail))
+        # A tracer makes a blank message into one with text, and some templates skip blank ones.
+        if is_blank(own.reply) and (unmarked := self._render(new)) != plain:
+            return self._branch(unmarked)
+        end = end_of_turn(self._model, change.tail, 0) if change.kept == len(self._old) else None
+        if end is None or not keeps_every_part(self._model, marked, change.tail[:end]):
+            return self._branch(plain)
+        return self._append(Prompt(self._earlier, TRACER.sub("", change.tail[:end]), own.body), change.tail[end:])
+
+    def _restore(self, own: Turn, new: list[Chat]) -> Prompt | None:
+        """The turn as it was sampled, whatever the template makes of it, and then what the template puts after it."""
+        stand_in: Chat = {"role": "assistant", "content": "text"}
+        if calls := new[0].get("tool_calls"):
+            stand_in = {**stand_in, "content": None if self._model.habits.null_content else "", "tool_calls": calls}
+        text = self._model.render([*self._context(), traced(self._model, stand_in), *new[1:]], self._variables)
+        first = TRACER.search(text)
+        if first is None or (end := end_of_turn(self._model, text, first.start())) is None:
+            return None
+        # The template may end the turn with another token than the model did. Then both stay.
+        ender = self._model.ender_pattern.match(text, end)
+        same_end = ender is not None and self._model.vocabulary.controls[ender[0]] == own.sampled[-1]
+        ids = own.body if same_end or own.finish_reason != "end" else np.concatenate([own.body, own.sampled[-1:]])
+        return self._append(Prompt(self._earlier, self._model.vocabulary.decode(ids), ids), text[end:])
+
+    def _carry_on(self, new: list[Chat]) -> Prompt | None:
+        """The earlier prompt up to the end of its last message, untouched, and then what the template puts after."""
+        *context, last = self._context()
+        context.append({**last, "content": (last["content"] or "").rstrip() + TEXT})
+        before, after = (self._model.render(context + more, self._variables).partition(TEXT)[2] for more in ([], new))
+        if not (before and after and self._old.endswith(before)):
+            return None
+        return self._branch(Change(len(self._old) - len(before), after))
+
+    def _render(self, new: list[Chat]) -> Change:
+        if (window := self._window()) and not any(chat["role"] in INSTRUCTING for chat in new):
+            change = window_change(self._model, *window, new, self._variables, self._old)
+            if change is not None:
+                return change
+        text = self._model.render(self._history() + new, self._variables)
+        return Change(len(self._old), text[len(self._old) :]) if text.startswith(self._old) else Change(0, text)
+
+    def _context(self) -> list[Chat]:
+        window = self._window()
+        return [*window[0], *canary(self._model), *window[1]] if window else self._history()
+
+    def _window(self) -> tuple[list[Chat], list[Chat]] | None:
+        """The opening and the latest exchange, if enough lies between them for a window to be the cheaper way."""
+        base = self._base
+        if (
+            base is None
+            or base.opening is None
+            or base.exchange is None
+            or base.exchange.depth - base.opening.depth < 6
+        ):
+            return None
+        if not window_is_exact(self._model, base.framing.template_kwargs):
+            return None
+        return self._chats(base.opening.since()), self._chats(base.since(base.exchange))
+
+    def _history(self) -> list[Chat]:
+        if self._base is None:
+            return []
+        self._check_size(self._base.depth, 0, certain=False)
+        return self._chats(self._base.since())
+
+    def _chats(self, nodes: list[Node]) -> list[Chat]:
+        for node in nodes:
+            node.chat = node.chat or self._model.chat(node.shown)
+        return [node.chat for node in nodes if node.chat]
+
+    def _append(self, previous: Prompt, text: str) -> Prompt:
+        self._check_size(0, len(text), certain=True)
+        return append_text(self._model, previous, TRACER.sub("", text))
+
+    def _branch(self, change: Change) -> Prompt:
+        kept, text = branch(self._model, self._earlier, self._old[: change.kept] + change.tail)
+        self._check_size(0, len(text), certain=True)
+        return append_text(self._model, kept, text)
+
+    def _check_size(self, messages: int, characters: int, *, certain: bool) -> None:
+        """`certain` says that the characters are all going into the prompt."""
+        if certain and (fewest := characters // self._model.vocabulary.longest_token) > self._max_tokens:
+            raise TooLong(fewest)
+        if self._quick and (messages > QUICK_MESSAGES or characters > QUICK_CHARACTERS):
+            raise NotQuick
 
 
 def _last_call_before(node: Node) -> Node | None:
@@ -93,23 +195,3 @@ def _last_call_before(node: Node) -> Node | None:
             return parent
         node = parent
     return None
-
-
-def _tracers(reply: Message) -> set[str]:
-    parts = {_REASONING: reply.reasoning.strip(), _TEXT: reply.text.strip(), _CALL: reply.calls}
-    return {tracer for tracer, part in parts.items() if part}
-
-
-def _traced(chat: Chat) -> Chat:
-    def mark(text: str, tracer: str) -> str:
-        body = text.rstrip()
-        return body + tracer + text[len(body) :] if body else text
-
-    traced = dict(chat)
-    for key, tracer in (("reasoning_content", _REASONING), ("thinking", _REASONING), ("content", _TEXT)):
-        if key in chat:
-            traced[key] = mark(chat[key], tracer)
-    if calls := chat.get("tool_calls"):
-        function = {**calls[-1]["function"], "name": calls[-1]["function"]["name"] + _CALL}
-        traced["tool_calls"] = [*calls[:-1], {**calls[-1], "function": function}]
-    return traced

@@ -1,33 +1,64 @@
-"""All that the gateway knows of a model: its vocabulary, its template and the template's habits."""
+"""All that the gateway knows of a model: its vocabulary, its template's habits and its response format."""
 
 import json
 from pathlib import Path
 from typing import Any, Self
 
+from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from longrein.core.errors import LongreinError, RequestError
 from longrein.core.files import read_text
 from longrein.core.messages import Framing, Message
 from longrein.core.models import ModelFiles
+from longrein.telemetry.logs import warn_once
+from longrein.tokenizer_alignment import probes
+from longrein.tokenizer_alignment.formats import CallStyle, ReasoningStyle, ResponseFormat, built_in_styles
+from longrein.tokenizer_alignment.habits import Habits
+from longrein.tokenizer_alignment.probes import QUESTION, RESULT, TEXT, THOUGHT, call, reply, said
+from longrein.tokenizer_alignment.replies import ReplyParser
 from longrein.tokenizer_alignment.template import Chat, ChatTemplate, clock_at
-from longrein.tokenizer_alignment.vocabulary import Vocabulary, any_of
+from longrein.tokenizer_alignment.vocabulary import Vocabulary, any_of, shared_length
 
 _SPECIAL_TOKENS = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+_RESERVED = ("messages", "tools", "add_generation_prompt", "strftime_now", "raise_exception", "namespace")
 
 
 class ChatModel:
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, eos_ids: set[int], size: int) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template: ChatTemplate,
+        eos_ids: set[int],
+        size: int,
+        response_template: dict[str, Any] | None = None,
+    ) -> None:
         self.template = template
         self.vocabulary = Vocabulary(tokenizer, template.source)
         self.size = size
         """The rows of the model's embedding. An id outside them kills SGLang."""
-        controls = self.vocabulary.controls
-        enders = {s for s, i in controls.items() if i in eos_ids or s == template.special_tokens.get("eos_token")}
-        enders |= self._probe_ender()
-        self.stop_ids = sorted(eos_ids | {controls[spelling] for spelling in enders})
-        self.ender_pattern = any_of(enders)
-        """The control tokens that can end the model's turn in a rendered prompt."""
+        self.habits = Habits.probe(template)
+        controls, eos = self.vocabulary.controls, template.special_tokens.get("eos_token")
+        stops = {spelling for spelling, i in controls.items() if i in eos_ids or spelling == eos}
+        enders = self._probe_enders(stops)
+        reasoning = next((style for style in built_in_styles().reasoning if style.sign in template.source), None)
+        if response_template is not None:
+            self.format = ResponseFormat.of_template(response_template, reasoning)
+        else:
+            self.format = ResponseFormat.of_styles(reasoning, self._probe_call_style(reasoning, stops))
+        if self.format.style and (stop := self.format.style.stop) and stop in controls:
+            stops.add(stop)
+        self.stop_ids = sorted(eos_ids | {controls[spelling] for spelling in stops})
+        self.stop_pattern = any_of(stops)
+        self.ender_pattern = any_of(stops | enders)
+        """The control tokens that can follow the model's turn in a prompt. Some of them it does not stop on."""
+        self.ends_calls = bool(
+            self.ender_pattern.search(self._between(probes.VALUE, RESULT.text, reply(call()), RESULT))
+        )
+        """Whether the end of a turn with calls can be found in a prompt."""
+        # Templates look for these in an assistant's text, to cut off reasoning that came inline.
+        delimiters = f"{reasoning.open} {reasoning.close}" if reasoning and reasoning.open else ""
+        self._inline = frozenset(self.vocabulary.control_pattern.findall(delimiters))
 
     @classmethod
     def load(cls, files: ModelFiles, chat_template: Path | None = None) -> Self:
@@ -47,35 +78,85 @@ class ChatModel:
         special = {name: t["content"] if isinstance(t, dict) else t for name, t in tokens.items() if t}
         template = ChatTemplate(_template_source(files, config, chat_template), special)
         size = files.text_config.get("vocab_size") or tokenizer.get_vocab_size()
-        return cls(tokenizer, template, files.eos_ids, size)
+        return cls(tokenizer, template, files.eos_ids, size, config.get("response_template"))
 
     def variables(self, framing: Framing, moment: float) -> dict[str, Any]:
         """What the template gets besides the messages."""
-        given = {**json.loads(framing.template_kwargs), "tools": json.loads(framing.tools)}
-        return {**self.vocabulary.escape(given), "strftime_now": clock_at(moment)}
-
-    def spell(self, message: Message) -> Chat:
-        """The message as this template takes it."""
-        chat = message.as_chat()
-        if "reasoning_content" in chat:
-            chat["thinking"] = chat["reasoning_content"]
-        return chat
+        given, tools = json.loads(framing.template_kwargs), json.loads(framing.tools)
+        if reserved := given.keys() & _RESERVED:
+            raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}.", param="chat_template_kwargs")
+        for name in given:
+            if name not in self.template.source:
+                warn_once(f"A request sets {name!r:.80}, which this model's chat template does not use.")
+        if tools and self.format.style is None:
+            cause = "writes calls in a form that Longrein cannot read" if self.habits.arguments else "has no tool calls"
+            raise RequestError(
+                f"`tools` cannot be honoured: this model's chat template {cause}. Have the harness use text, or give "
+                "the model another chat template or a response_template.",
+                param="tools",
+            )
+        if tools and not self.habits.shows_tools:
+            warn_once("This model's chat template does not show `tools`. Describe them in the system prompt.")
+        return {**self.vocabulary.escape({**given, "tools": tools}), "strftime_now": clock_at(moment)}
 
     def chat(self, message: Message) -> Chat:
-        """The same, with control spellings escaped."""
-        chat: Chat = self.vocabulary.escape(self.spell(message))
+        """The message as the template takes it, with control spellings escaped."""
+        for part in self.habits.lost_from(message):
+            warn_once(f"This model's chat template leaves out {part}, which a request has.")
+        plain = self.habits.spell(message)
+        chat: Chat = self.vocabulary.escape(plain)
+        if message.role == "assistant" and chat["content"] != plain["content"]:
+            chat["content"] = self.vocabulary.escape(plain["content"], keep=self._inline)
         return chat
 
-    def _probe_ender(self) -> set[str]:
-        """The control token that the template writes after the model's text, which may not be its eos."""
-        roles = ("user", "assistant", "user")
-        messages = [{"role": role, "content": f"probe{i}"} for i, role in enumerate(roles)]
-        try:
-            text = self.template.render(messages, self.variables(Framing(), 0))
-        except RequestError as error:
-            raise LongreinError(f"This chat template cannot render a plain conversation. {error}") from error
-        ender = self.vocabulary.control_pattern.search(text.partition("probe1")[2].partition("probe2")[0])
-        return {ender[0]} if ender else set()
+    def render(self, chats: list[Chat], variables: dict[str, Any]) -> str:
+        return self.template.render(self.habits.arrange(chats), variables)
+
+    def try_render(self, messages: list[Message], **variables: Any) -> str:
+        return probes.attempt(self.template, self.habits.arrange(list(map(self.habits.spell, messages))), **variables)
+
+    def _between(self, start: str, end: str, *messages: Message) -> str:
+        text = self.try_render([QUESTION, *messages], tools=probes.TOOLS if messages[0].calls else None)
+        return text.partition(start)[2].partition(end)[0]
+
+    def _probe_enders(self, stops: set[str]) -> set[str]:
+        """What follows a reply where no stop token does. If the model must end its turn so, it joins `stops`."""
+        enders = set()
+        inner = self._between(THOUGHT.text, probes.VALUE, reply(THOUGHT, call()), RESULT)
+        for follower in (
+            said("user", "next"),
+            said("system", "next"),
+            said("developer", "next"),
+            said("assistant", "next"),
+        ):
+            gap = self._between(TEXT.text, follower.text, reply(TEXT), follower)
+            if (control := self.vocabulary.control_pattern.search(gap)) and not any_of(stops).search(gap):
+                enders.add(control[0])
+                if follower.role == "user" and control[0] not in inner:
+                    stops.add(control[0])
+        return enders
+
+    def _probe_call_style(self, reasoning: ReasoningStyle | None, stops: set[str]) -> CallStyle | None:
+        asked = self.try_render([QUESTION], tools=probes.TOOLS)
+        for style in built_in_styles().calls if self.habits.arguments else ():
+            made = replace(call(), id=(style.id or probes.CALL_ID).format(name=probes.NAME))
+            answered = self.try_render([QUESTION, reply(made), replace(RESULT, call_id=made.id)], tools=probes.TOOLS)
+            written = turn_in(asked, answered)
+            if end := any_of(stops | {style.stop or "\0"}).search(written):
+                written = written[: end.start()]
+            parser = ReplyParser(ResponseFormat.of_styles(reasoning, style), "", probes.TOOLS)
+            parser.feed(written)
+            parser.finish(cut_short=False)
+            if [(found.name, found.arguments) for found in parser.message().calls] == [(made.name, made.arguments)]:
+                return style
+        return None
+
+
+def turn_in(asked: str, answered: str) -> str:
+    """What a rendering has from the start of a reply on, given the prompt that asked for that reply."""
+    same = shared_length(asked, answered)
+    # Where a generation prompt has more than the rendered turn does, the two may still share the start of a tag.
+    return answered[same if same == len(asked) else len(asked[:same].rstrip("<|｜[")) :]  # noqa: RUF001
 
 
 def _template_source(files: ModelFiles, config: dict[str, Any], override: Path | None) -> str:

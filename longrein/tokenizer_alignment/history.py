@@ -5,9 +5,9 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import msgspec
+from msgspec.structs import replace
 
-from longrein.core.messages import Conversation, Framing, Message
+from longrein.core.messages import Conversation, Framing, Message, ToolCall
 from longrein.core.turns import Request, Turn
 from longrein.tokenizer_alignment.prompts import Prompt
 from longrein.tokenizer_alignment.template import Chat
@@ -30,6 +30,10 @@ class Node:
     children: dict[Message, "Node"] = field(default_factory=dict)
     first_turn: int | None = None
     """The first stored turn whose request passes through here."""
+    opening: "Node | None" = None
+    """The conversation before its first assistant message, if it has one."""
+    exchange: "Node | None" = None
+    """The conversation before its last assistant message."""
     chat: Chat | None = None
     prompt: Prompt | None = None
 
@@ -37,9 +41,12 @@ class Node:
     def shown(self) -> Message:
         """What the template gets: the model's own reply and call ids in place of the harness's echo of them."""
         if self.own is not None:
-            return self.own.reply
+            parts = (
+                replace(p, id=p.sampled_id or p.id) if isinstance(p, ToolCall) else p for p in self.own.reply.parts
+            )
+            return replace(self.own.reply, parts=tuple(parts))
         if self.message.call_id in self.call_ids:
-            return msgspec.structs.replace(self.message, call_id=self.call_ids[self.message.call_id])
+            return replace(self.message, call_id=self.call_ids[self.message.call_id])
         return self.message
 
     def since(self, ancestor: "Node | None" = None) -> list["Node"]:
@@ -97,9 +104,11 @@ class History:
 
     def _add(self, parent: Node, message: Message) -> Node:
         node = Node(parent.framing, parent, message, parent.depth + 1, call_ids=parent.call_ids)
+        node.opening, node.exchange = parent.opening, parent.exchange
         if message.role == "assistant":
+            node.opening, node.exchange = parent.opening or parent, parent
             node.own = self._recognise(parent, message, self.mode)
-            own_calls = node.own.reply.calls if node.own else []
+            own_calls = node.shown.calls if node.own else []
             node.call_ids = {sent.id: own.id for sent, own in zip(message.calls, own_calls, strict=False)}
         parent.children[message] = node
         return node
@@ -119,8 +128,8 @@ def _echoes(message: Message, turn: Turn, mode: HistoryMode) -> bool:
         return False
     if mode == "sampled":
         return bool(reply.text.strip()) or _calls(message) == _calls(reply)
-    if turn.finish_reason == "stop_string":
-        return False  # Its tokens hold the stop string, which the harness did not send.
+    if turn.trimmed:
+        return False  # Its tokens hold more than the harness sent.
     return message.reasoning.strip() == reply.reasoning.strip() and _calls(message) == _calls(reply)
 
 

@@ -30,9 +30,6 @@ class Prompt:
     def whole_text(self) -> str:
         return "".join([piece.text for piece in self.pieces()])
 
-    def whole_ids(self) -> Ids:
-        return np.concatenate([piece.ids for piece in self.pieces()])
-
 
 def append_text(model: ChatModel, previous: Prompt | None, text: str) -> Prompt:
     """Tokenizes text that opens the prompt or starts with a control token.
@@ -50,8 +47,8 @@ def append_text(model: ChatModel, previous: Prompt | None, text: str) -> Prompt:
     return Prompt(Prompt(previous, text[:at], ids[:cut], opener), text[at:], ids[cut:], ender)
 
 
-def branch(model: ChatModel, earlier: Prompt | None, text: str) -> Prompt:
-    """A prompt for the text, which keeps as many pieces of an earlier prompt as it can."""
+def branch(model: ChatModel, earlier: Prompt | None, text: str) -> tuple[Prompt | None, str]:
+    """As many pieces of an earlier prompt as a new text can keep, and the rest of that text."""
     kept, kept_length, offset = None, 0, 0
     for piece in earlier.pieces() if earlier else ():
         control = model.vocabulary.control_pattern.match(text, offset)
@@ -60,4 +57,4 @@ def branch(model: ChatModel, earlier: Prompt | None, text: str) -> Prompt:
         if not text.startswith(piece.text, offset):
             break
         offset += len(piece.text)
-    return append_text(model, kept, text[kept_length:])
+    return kept, text[kept_length:]

@@ -1,13 +1,14 @@
 """Text to ids and back, such that only a template can produce a control token."""
 
+import functools
 import re
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer, normalizers
+from tokenizers import Tokenizer, decoders, normalizers
 
-from longrein.core.turns import Ids, as_ids
+from longrein.core.turns import Ids, as_ids, common_prefix
 
 # Marks are pairs of Unicode noncharacters that begin with LEAD. `tokenizers` splits added tokens out before it
 # normalizes, so a control spelling with BREAK inside, which our normalizer deletes, is encoded as plain text.
@@ -21,6 +22,13 @@ _SPELLED_MARK = re.compile(r"\\ufdd0\\u(fdd[1-9a-f])")
 def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
     """Matches the longest of some strings. With none, it matches nothing."""
     return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
+
+
+def shared_length(a: str, b: str) -> int:
+    """How many leading characters the two share."""
+    if b.startswith(a):
+        return len(a)
+    return common_prefix(*(np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<i4") for text in (a, b)))
 
 
 def restore_marks(text: str) -> str:
@@ -53,6 +61,9 @@ class Vocabulary:
         self._marked = Tokenizer.from_str(tokenizer.to_str())
         self._marked.normalizer = normalizers.Sequence(steps + [tokenizer.normalizer] * bool(tokenizer.normalizer))
         self.tokenizer = tokenizer
+        # A normalizer can fold up to four characters into one.
+        self.longest_token = 4 * max(map(len, tokenizer.get_vocab()))
+        """No token stands for more characters than this."""
 
     def escape(self, value: Any, keep: frozenset[str] = frozenset()) -> Any:
         """Breaks each control spelling, other than those in `keep`, in a string or anywhere in a JSON value."""
@@ -76,8 +87,30 @@ class Vocabulary:
         plain = ids if isinstance(ids, list) else ids.tolist()
         return str(self.tokenizer.decode(plain, skip_special_tokens=False))
 
+    def token_bytes(self, token: int) -> bytes:
+        """What one token stands for, which may be part of a character."""
+        piece = self.tokenizer.id_to_token(token) or ""
+        if piece in self.controls:
+            return piece.encode()
+        if (
+            isinstance(self.tokenizer.decoder, decoders.ByteLevel)
+            and set(piece) <= (alphabet := _byte_alphabet()).keys()
+        ):
+            return bytes(alphabet[character] for character in piece)
+        if fallback := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(fallback[1])
+        return piece.replace("▁", " ").encode()
+
     def _broken(self, spelling: str, keep: frozenset[str]) -> str:
         if spelling == LEAD:
             return _LITERAL_LEAD
         # The rest is searched again, since one control spelling can hold another.
         return spelling if spelling in keep else spelling[0] + BREAK + self.escape(spelling[1:])
+
+
+@functools.cache
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100 on."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}

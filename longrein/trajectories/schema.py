@@ -27,16 +27,17 @@ CREATE INDEX episodes_by_status ON episodes (status, opened);
 CREATE TABLE turns (
     episode TEXT NOT NULL, number INTEGER NOT NULL, policy TEXT NOT NULL,
     parent INTEGER, shared INTEGER NOT NULL, prompt_tail BLOB NOT NULL, prompt_hash TEXT NOT NULL,
+    prefill BLOB NOT NULL,
     sampled BLOB NOT NULL, logprobs BLOB NOT NULL, versions BLOB NOT NULL, sampled_hash TEXT NOT NULL,
     request TEXT NOT NULL, reply TEXT NOT NULL, sampling TEXT NOT NULL, finish_reason TEXT NOT NULL,
-    started REAL NOT NULL, ended REAL NOT NULL, delivered INTEGER NOT NULL,
+    trimmed INTEGER NOT NULL, started REAL NOT NULL, ended REAL NOT NULL, delivered INTEGER NOT NULL,
     PRIMARY KEY (episode, number)
 );
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
 
-_ARRAYS = {"prompt_tail": "<i4", "sampled": "<i4", "logprobs": "<f8", "versions": "<i4"}
+_ARRAYS = {"prompt_tail": "<i4", "prefill": "<i4", "sampled": "<i4", "logprobs": "<f8", "versions": "<i4"}
 _JSON: dict[str, Any] = {
     "request": Request,
     "reply": Message,
@@ -71,7 +72,7 @@ def _fields(row: sqlite3.Row, columns: tuple[str, ...]) -> dict[str, Any]:
             fields[column] = np.frombuffer(value, _ARRAYS[column])
         elif column in _JSON:
             fields[column] = msgspec.json.decode(value, type=_JSON[column])
-        elif column == "delivered":
+        elif column in ("delivered", "trimmed"):
             fields[column] = bool(value)
     return fields
 

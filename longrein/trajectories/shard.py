@@ -2,7 +2,7 @@
 
 import asyncio
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -14,6 +14,7 @@ from longrein.trajectories import schema
 from longrein.trajectories.reader import Trajectories
 
 T = TypeVar("T")
+_DROP_AT_ONCE = 16
 
 
 class Shard:
@@ -30,6 +31,7 @@ class Shard:
             else:
                 self._db.executescript("PRAGMA auto_vacuum = INCREMENTAL;" + schema.TABLES)
             self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
+            self._db.execute("PRAGMA journal_size_limit = 4194304")
         self._thread = ThreadPoolExecutor(1, "shard")
 
     def unfinished(self) -> list[tuple[Episode, str | None]]:
@@ -51,6 +53,27 @@ class Shard:
         statement = "UPDATE turns SET delivered = 0 WHERE episode = :episode AND number = :number"
         return self._write(statement, {"episode": turn.episode, "number": turn.number})
 
+    async def drop_oldest(self, max_bytes: int, opened_before: float, spared: Collection[str]) -> int:
+        """Deletes a few of the oldest episodes if the shard is too large, and says how many. Writes go on between."""
+
+        def run() -> int:
+            dropped = 0
+            query = "SELECT id FROM episodes WHERE opened < ? ORDER BY rowid LIMIT ?"
+            for (episode_id,) in self._db.execute(query, [opened_before, len(spared) + _DROP_AT_ONCE]).fetchall():
+                if self._size() <= max_bytes or dropped == _DROP_AT_ONCE:
+                    break
+                if episode_id not in spared:
+                    self._db.execute("BEGIN")
+                    with self._db:
+                        self._db.execute("DELETE FROM turns WHERE episode = ?", [episode_id])
+                        self._db.execute("DELETE FROM episodes WHERE id = ?", [episode_id])
+                    dropped += 1
+            if dropped:
+                self._db.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(PASSIVE);")
+            return dropped
+
+        return await self._in_order(run)
+
     async def read(self, reading: Callable[[Trajectories], T]) -> T:
         """Runs off the event loop, and sees every write that was asked for before it."""
 
@@ -58,19 +81,28 @@ class Shard:
             with Trajectories([self.path]) as trajectories:
                 return reading(trajectories)
 
-        await self._write("SELECT 1", {})
+        await self._in_order(lambda: None)
         return await asyncio.to_thread(run)
 
     def _insert(self, table: str, row: dict[str, Any]) -> asyncio.Future[None]:
         return self._write(f"INSERT INTO {table} ({', '.join(row)}) VALUES (:{', :'.join(row)})", row)
 
-    def _write(self, statement: str, values: dict[str, Any]) -> asyncio.Future[None]:
-        def run() -> None:
+    def _write(self, statement: str, values: dict[str, Any]) -> asyncio.Future[Any]:
+        return self._in_order(lambda: self._db.execute(statement, values).fetchall())
+
+    def _in_order(self, work: Callable[[], T]) -> asyncio.Future[T]:
+        def run() -> T:
             with schema.storage_errors(self.path):
-                self._db.execute(statement, values).fetchall()
+                return work()
 
         # Shielded, because a later row may rest on this one even if its caller has gone.
         return asyncio.shield(asyncio.get_running_loop().run_in_executor(self._thread, run))
+
+    def _size(self) -> int:
+        pages, free, size = (
+            self._db.execute(f"PRAGMA {name}").fetchone()[0] for name in ("page_count", "freelist_count", "page_size")
+        )
+        return int((pages - free) * size)
 
     def __enter__(self) -> Self:
         return self

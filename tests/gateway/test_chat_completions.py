@@ -1,4 +1,5 @@
 import asyncio
+import io
 
 import openai
 import pytest
@@ -115,3 +116,103 @@ async def test_a_malformed_request_is_named_and_costs_the_episode_nothing(rig, b
     status, problem = await rig.request("POST", "/v1/chat/completions", data=body, key=episode["api_key"])
     assert status == 400 and words in problem["error"]["message"]
     assert (await rig.chat(episode, [user("hi")]))[0] == 200
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_a_stop_string_inside_a_token_cuts_the_text_and_keeps_the_ids(rig, stream):
+    rig.engine.before_token, episode = lambda _: asyncio.sleep(0.03), await rig.open()
+    rig.replies.append("hello world and more")
+    assert len(rig.encode(" world")) < 6
+    if stream:
+        text = text_of(await streamed(rig.client(episode), [user("hi")], stop="o wo"))
+    else:
+        text = (await rig.chat(episode, [user("hi")], stop=["o wo"]))[1]["choices"][0]["message"]["content"]
+    assert text == "hell"
+    await rig.chat(episode, [user("hi"), assistant(text), user("so")])
+    assert "hell<|im_end|>" in rig.decode(rig.engine.log[1].prompt)
+    assert_trained_is_sampled((await rig.read(episode))["sequences"], rig.engine.log)
+
+
+async def test_a_character_split_across_chunks_arrives_whole(rig):
+    rig.engine.before_token = lambda _: asyncio.sleep(0.03)
+    rig.replies.append("🐎é")
+    chunks = await streamed(rig.client(await rig.open()), [user("hi")])
+    assert [text for chunk in chunks if (text := chunk.choices[0].delta.content)] == ["🐎", "é"]
+
+
+@pytest.mark.parametrize(
+    ("reply", "fields", "reason"), [("", {}, "stop"), ("\n", {}, "stop"), ("z🐎", {"max_tokens": 3}, "length")]
+)
+async def test_an_empty_or_cut_reply_continues_as_one_sequence(rig, reply, fields, reason):
+    episode = await rig.open()
+    rig.replies.append(reply)
+    [choice] = (await rig.chat(episode, [user("hi")], **fields))[1]["choices"]
+    await rig.chat(episode, [user("hi"), choice["message"], user("so")])
+    [sequence] = (await rig.read(episode))["sequences"]
+    assert choice["finish_reason"] == reason
+    assert_trained_is_sampled([sequence], rig.engine.log)
+
+
+async def test_a_lone_surrogate_becomes_a_replacement_character(rig):
+    assert (await rig.chat(await rig.open(), [user("cut \ud83d here 🐎")]))[0] == 200
+    assert "cut \ufffd here 🐎" in rig.decode(rig.engine.log[0].prompt)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_n_replies_each_have_their_own_seed_logprobs_and_turn(rig, stream):
+    episode, options = await rig.open(), {"n": 3, "seed": 5, "logprobs": True, "top_logprobs": 2}
+    rig.engine.script = lambda exchange: rig.encode(f"é{exchange.params['sampling_seed']}<|im_end|>")
+    if stream:
+        async with rig.client(episode).chat.completions.stream(model="x", messages=[user("hi")], **options) as events:
+            answer = await events.get_final_completion()
+    else:
+        answer = await rig.client(episode).chat.completions.create(model="x", messages=[user("hi")], **options)
+    exchanges = sorted(rig.engine.log, key=lambda exchange: exchange.params["sampling_seed"])
+    for choice, exchange, text in zip(answer.choices, exchanges, ["é5", "é6", "é7"], strict=True):
+        entries = choice.logprobs.content
+        assert choice.message.content == bytes(byte for entry in entries for byte in entry.bytes).decode() == text
+        assert [entry.logprob for entry in entries] == [sampled.logprob for sampled in exchange.output[:-1]]
+        assert {len(entry.top_logprobs) for entry in entries} == {2}
+    assert_trained_is_sampled((await rig.read(episode))["sequences"], rig.engine.log)
+
+
+def nested(depth):
+    return '{"a":' * depth + "1" + "}" * depth
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ('"logit_bias": {"99999": 1}', "logit_bias"),
+        ('"logit_bias": {"-1": 1}', "logit_bias"),
+        ('"modalities": ["audio"]', "modalities"),
+        ('"repetition_penalty": 1.2', "repetition_penalty"),
+        ('"top_logprobs": 2', "logprobs"),
+        (f'"chat_template_kwargs": {nested(200)}', "nested"),
+        (f'"chat_template_kwargs": {nested(100_000)}', "nested"),
+        ('"messages": [' + '{"role":"user"},' * 200_000 + '{"role":"user"}]', "length <= 200000"),
+        ('"messages": [{"role": "user", "content": "HUGE"}]', "prompt is too long"),
+    ],
+    ids=range(9),
+)
+async def test_what_is_beyond_a_limit_never_reaches_the_engine(rig, fields, words):
+    body = f'{{"messages": [{{"role": "user", "content": "x"}}], {fields}}}'.replace("HUGE", "z" * 100_000_000)
+    status, problem = await rig.request(
+        "POST", "/v1/chat/completions", data=io.BytesIO(body.encode()), key=(await rig.open())["api_key"]
+    )
+    assert status == 400 and words in problem["error"]["message"] and not rig.engine.log
+
+
+async def test_a_body_over_the_limit_is_refused_before_it_is_sent(rig):
+    reader, writer = await asyncio.open_connection(*rig.url.removeprefix("http://").split(":"))
+    headers = f"authorization: Bearer {(await rig.open())['api_key']}\r\ncontent-length: {2**30}"
+    writer.write(f"POST /v1/chat/completions HTTP/1.1\r\nhost: x\r\n{headers}\r\n\r\n".encode())
+    assert b" 413 " in await reader.readline()
+    writer.close()
+
+
+async def test_a_million_token_conversation_is_within_the_limits(chatml, tmp_path):
+    async with gateway_rig(chatml, tmp_path, context_length=2**21) as rig:
+        messages = [message for i in range(5000) for message in (user(f"{i} {'z' * 200}"), assistant("ok"))]
+        assert (await rig.chat(await rig.open(), [*messages, user("so")]))[0] == 200
+        assert len(rig.engine.log[0].prompt) > 10**6

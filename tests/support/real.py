@@ -1,7 +1,6 @@
 """Fixtures that install and start the real systems. What they install is cached between runs."""
 
 import ctypes
-import hashlib
 import os
 import shutil
 import subprocess
@@ -12,26 +11,14 @@ from pathlib import Path
 import docker
 import pytest
 
-from longrein.core.files import remove
 from longrein.core.models import ModelFiles
-from longrein.sandboxes.bundles import cache_folder
 from tests.support.commands import in_background
+from tests.support.materials import cached
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 IMAGE = "longrein-tests/base"
 SGLANG_CPU = Path(__file__).with_name("sglang_cpu")
 _CLONE_NEWNET = 0x40000000
-
-
-def cached(name, recipe, build):
-    """A folder that `build` fills, once for each recipe."""
-    folder = cache_folder() / "tests" / f"{name}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:8]}"
-    if not (folder / ".done").exists():
-        remove(folder)
-        folder.mkdir(parents=True)
-        build(folder)
-        (folder / ".done").touch()
-    return folder
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,1 @@
+"""Each benchmark is `python -m benchmarks.NAME`."""

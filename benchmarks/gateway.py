@@ -1,0 +1,132 @@
+"""What a call through the gateway costs, beside rllm-model-gateway and verifiers. docs/benchmarks.md has the method."""
+
+import asyncio
+import resource
+import tempfile
+from contextlib import AsyncExitStack
+from pathlib import Path
+from statistics import fmean, median
+
+import aiohttp
+import uvloop
+
+from benchmarks.support.gateways import Longrein, Rllm, Verifiers, peers_python
+from benchmarks.support.report import Report
+from benchmarks.support.workload import Agent, PlaybackEngine
+from longrein.core.serving import listen, serving, url_of
+from tests.support.materials import Family
+
+TURNS, LONG_TURNS, ROUNDS, CROWD = 50, 500, 5, 1000
+
+
+class Bench:
+    def __init__(self, report, scratch, session, model, engine, url):
+        self.report, self.scratch, self.session = report, scratch, session
+        self.model, self.engine, self.url = model, engine, url
+
+    def ours(self, name):
+        return Longrein(self.scratch / name, self.session).start(self.url, self.model)
+
+    async def episode(self, gateway, turns=TURNS, stream=False):
+        """The gateway's CPU milliseconds and the request's bytes, for each call."""
+        agent, times, sizes = Agent(self.session, *await gateway.open(), self.engine.steps, stream), [], []
+        for _ in range(turns):
+            before = gateway.cpu_seconds()
+            await agent.call()
+            await asyncio.sleep(0.03 if turns == TURNS else 0)  # rllm stores a call after it has answered.
+            times.append(1000 * (gateway.cpu_seconds() - before))
+            sizes.append(agent.body_bytes)
+        return times, sizes
+
+    async def beside_peers(self, python):
+        with (
+            await self.ours("ours") as ours,
+            await Rllm(self.scratch / "rllm", self.session).start(python, self.url) as rllm,
+            await Verifiers(self.scratch / "vf", self.session).start(python, self.url, self.model, ROUNDS + 1) as vf,
+        ):
+            cases = {
+                "longrein": ours,
+                "rllm": rllm,
+                "verifiers": vf,
+                "longrein streaming": ours,
+                "rllm streaming": rllm,
+            }
+            runs = {name: [] for name in cases}
+            for _ in range(
+                ROUNDS + 1
+            ):  # They take turns, so that a busy moment falls on all. The first round warms up.
+                for name, gateway in cases.items():
+                    runs[name].append((await self.episode(gateway, stream="streaming" in name))[0])
+
+        def cost(name, turns=slice(None)):
+            return median(fmean(times[turns]) for times in runs[name][1:])
+
+        early, late = slice(0, 10), slice(40, 50)
+        for name in cases:
+            self.report.note(f"{name}: {cost(name):.1f} ms a call ({cost(name, early):.1f} to {cost(name, late):.1f})")
+        for peer in ("rllm", "verifiers"):
+            self.report.at_most(f"CPU per call, as a share of {peer}'s", cost("longrein") / cost(peer), 1 / 3)
+        self.report.at_most(
+            "the same when streaming, of rllm's", cost("longrein streaming") / cost("rllm streaming"), 0.5
+        )
+        self.report.at_most("turns 41-50 over turns 1-10", cost("longrein", late) / cost("longrein", early), 1.5)
+        self.report.at_most("MB stored per episode", ours.stored_bytes() / (2 * (ROUNDS + 1)) / 1e6, 0.4)
+
+    async def long_context(self):
+        measured = {}
+        for turns, episodes in ((TURNS, 20), (LONG_TURNS, 2)):
+            with await self.ours(f"long-{turns}") as ours:
+                await self.episode(ours, turns)  # After this one, the allocator holds what a call needs for a moment.
+                before = ours.resident_bytes()
+                runs = [await self.episode(ours, turns) for _ in range(episodes)]
+                grown = (ours.resident_bytes() - before) / episodes
+            measured[turns] = (median(fmean(times[-10:]) for times, _ in runs), grown, fmean(runs[0][1][-10:]))
+            tokens = self.engine.steps[turns - 1].prompt_length
+            self.report.note(
+                f"at {tokens:,} tokens: {measured[turns][0]:.1f} ms a call, {grown / 1e6:.2f} MB an episode"
+            )
+        time, memory, body = (long / short for short, long in zip(*measured.values(), strict=True))
+        self.report.at_most("growth of time per call, 30k to 300k tokens, over the body's", time / body, 1)
+        self.report.at_most("growth of memory, 30k to 300k tokens, over the body's", memory / body, 1)
+
+    async def crowd(self):
+        together = asyncio.Barrier(CROWD)
+
+        async def hold_last_reply(turn):
+            if turn == TURNS - 1:
+                await asyncio.wait_for(together.wait(), 900)
+
+        async def play(gateway):
+            agent = Agent(self.session, *await gateway.open(), self.engine.steps, stream=True)
+            for _ in range(TURNS):
+                await agent.call()
+
+        self.engine.before_reply = hold_last_reply  # So that all are in mid-stream at their full length at once.
+        with await self.ours("crowd") as ours:
+            results = await asyncio.gather(*(play(ours) for _ in range(CROWD)), return_exceptions=True)
+            peak = ours.peak_bytes()
+        errors = list(filter(None, results))
+        for error in errors[:3]:
+            self.report.note(repr(error))
+        self.report.at_most(f"errors in {CROWD:,} streaming episodes at once", len(errors), 0)
+        self.report.at_most("their peak memory, GB", peak / 1e9, 1.5)
+
+
+async def main(report, python):
+    async with AsyncExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        model = Family.named("qwen3").write(scratch / "model", "qwen")
+        engine, listener = PlaybackEngine(model, LONG_TURNS), stack.enter_context(listen("127.0.0.1", 0))
+        await stack.enter_async_context(serving(engine, listener))
+        session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout())
+        bench = Bench(report, scratch, await stack.enter_async_context(session), model, engine, url_of(listener))
+        await bench.beside_peers(python)
+        await bench.long_context()
+        await bench.crowd()
+
+
+if __name__ == "__main__":
+    figures = Report(__doc__)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    uvloop.run(main(figures, peers_python()))
+    figures.finish()

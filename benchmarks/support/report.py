@@ -1,0 +1,28 @@
+"""How every benchmark reports: each figure beside its target, then a summary."""
+
+import argparse
+import json
+import sys
+
+
+class Report:
+    def __init__(self, description):
+        parser = argparse.ArgumentParser(description=description)
+        parser.add_argument("--check", action="store_true", help="exit with 1 if a target is missed")
+        parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+        self.options = parser.parse_args()
+        self.figures = []
+
+    def note(self, text):
+        print(text, file=sys.stderr, flush=True)
+
+    def at_most(self, name, value, target):
+        met = value <= target
+        self.figures.append({"name": name, "value": value, "at_most": target, "met": met})
+        if not self.options.json:
+            print(f"{name:<62} {value:>8.3g}   target <= {target:<6.3g} {'ok' if met else 'MISSED'}", flush=True)
+
+    def finish(self):
+        met = sum(figure["met"] for figure in self.figures)
+        print(json.dumps(self.figures) if self.options.json else f"{met} of {len(self.figures)} targets met.")
+        sys.exit(self.options.check and met < len(self.figures))

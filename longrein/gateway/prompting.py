@@ -1,0 +1,101 @@
+"""From what a request asks to the ids and sampling settings that go to the engine."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from longrein.core.episodes import EpisodeSettings
+from longrein.core.errors import RequestError
+from longrein.core.messages import Conversation
+from longrein.core.turns import Ids, Sampling, as_ids
+from longrein.gateway.asks import Ask
+from longrein.gateway.episodes import LiveEpisode
+from longrein.tokenizer_alignment.aligner import NotQuick, TooLong
+from longrein.tokenizer_alignment.chat_model import ChatModel
+from longrein.tokenizer_alignment.history import Node
+from longrein.tokenizer_alignment.prefill import call_opening
+from longrein.tokenizer_alignment.replies import PROMPT_END
+from longrein.tokenizer_alignment.vocabulary import unescape
+
+_NO_IDS = as_ids([])
+
+
+@dataclass(frozen=True)
+class Prompted:
+    ids: Ids
+    """With the prefill at their end."""
+    node: Node | None = None
+    """None for a prompt that is no conversation."""
+    end: str = ""
+    """The last of the template's text."""
+    prefill: str = ""
+    """The start of the reply, which we write for the model."""
+    prefill_length: int = 0
+    tools: list[Any] | None = None
+    """Those that the reply may call."""
+
+
+async def build_prompt(model: ChatModel, episode: LiveEpisode, ask: Ask, context_length: int) -> Prompted:
+    if isinstance(ask.prompt, Conversation):
+        prompted = await _from_conversation(model, episode, ask, ask.prompt, context_length)
+    elif isinstance(ask.prompt, str):
+        check_fit(len(ask.prompt) // model.vocabulary.longest_token, context_length)
+        prompted = Prompted(await asyncio.to_thread(episode.raw_texts.ids, ask.prompt))
+    else:
+        prompted = Prompted(as_ids([min(max(token, -1), model.size) for token in ask.prompt]))
+    if not len(prompted.ids):
+        raise RequestError("The prompt is empty.")
+    # One id outside the embedding kills SGLang.
+    if prompted.ids.min() < 0 or prompted.ids.max() >= model.size:
+        raise RequestError(f"The prompt has a token id outside this model's 0 to {model.size - 1}.", param="prompt")
+    if not all(key.isdecimal() and len(key) < 10 and int(key) < model.size for key in ask.sampling.logit_bias or ()):
+        raise RequestError(f"The keys of logit_bias must be token ids, from 0 to {model.size - 1}.", param="logit_bias")
+    return prompted
+
+
+def check_fit(tokens: int, context_length: int) -> None:
+    if tokens >= context_length:
+        # Worded as both Anthropic and OpenAI word it, since that is what makes harnesses compact.
+        raise RequestError(
+            f"prompt is too long: {tokens} tokens > {context_length - 1} maximum. "
+            f"This model's maximum context length is {context_length} tokens.",
+            code="context_length_exceeded",
+            param="messages",
+        )
+
+
+def sampling_for(asked: Sampling, settings: EpisodeSettings, room: int) -> Sampling:
+    """Harnesses ask for tens of thousands of tokens as a matter of course, so the limit is clamped."""
+    max_tokens = min(limit for limit in (asked.max_tokens, settings.max_tokens, room) if limit is not None)
+    if settings.temperature is None:
+        return replace(asked, max_tokens=max_tokens)
+    return Sampling(max_tokens, settings.temperature, stop=asked.stop, json_schema=asked.json_schema)
+
+
+async def _from_conversation(
+    model: ChatModel, episode: LiveEpisode, ask: Ask, conversation: Conversation, context_length: int
+) -> Prompted:
+    aligner = episode.aligner
+    node = aligner.history.find(conversation)
+    try:
+        try:
+            prompt = aligner.prompt(node, quick=True, max_tokens=context_length)
+        except NotQuick:
+            prompt = await asyncio.to_thread(aligner.prompt, node, max_tokens=context_length)
+    except TooLong as error:
+        check_fit(error.args[0], context_length)
+        raise
+    except RecursionError as error:
+        raise RequestError("A tool or a tool call is nested too deeply.") from error
+    variables, end, prefill = aligner.variables(node.framing), prompt.text[-PROMPT_END:], ""
+    tools = None if ask.calls == "none" else variables["tools"]
+    if ask.calls == "required":
+        prefill = call_opening(model, variables, end, ask.forced_tool)
+    elif ask.sampling.json_schema is not None:
+        prefill = model.format.to_answer(end)  # Or the JSON would be written inside the reasoning.
+    forced = model.vocabulary.encode(prefill) if prefill else _NO_IDS
+    ids = np.concatenate([*(piece.ids for piece in prompt.pieces()), forced])
+    return Prompted(ids, node, end, unescape(prefill), len(forced), tools)

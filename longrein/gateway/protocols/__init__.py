@@ -1,0 +1,1 @@
+"""Each wire protocol, translated to and from the one message type."""

@@ -1,0 +1,40 @@
+"""Made-up messages that are put to a template to see what it does."""
+
+import json
+from typing import Any
+
+from longrein.core.errors import RequestError
+from longrein.core.messages import Message, Part, Reasoning, Role, Text, ToolCall
+from longrein.tokenizer_alignment.template import Chat, ChatTemplate, clock_at
+
+NAME, KEY, VALUE, CALL_ID = "probe_tool", "probe_key", "probe value", "probe0000"
+_PARAMETERS = {"type": "object", "properties": {KEY: {"type": "string", "description": "Text."}}, "required": [KEY]}
+TOOLS = [{"type": "function", "function": {"name": NAME, "description": "probe purpose", "parameters": _PARAMETERS}}]
+
+
+def said(role: Role, text: str) -> Message:
+    return Message(role, (Text(text),))
+
+
+def call(value: str = VALUE, call_id: str = CALL_ID) -> ToolCall:
+    return ToolCall(call_id, NAME, json.dumps({KEY: value}))
+
+
+def reply(*parts: Part) -> Message:
+    return Message("assistant", parts)
+
+
+def result(text: str, call_id: str = CALL_ID) -> Message:
+    return Message("tool", (Text(text),), call_id, NAME)
+
+
+QUESTION, RESULT = said("user", "probe question"), result("probe result")
+TEXT, THOUGHT = Text("probe text"), Reasoning("probe thought")
+
+
+def attempt(template: ChatTemplate, chats: list[Chat], **variables: Any) -> str:
+    """The rendering, or "" if the template refuses."""
+    try:
+        return template.render(chats, {"strftime_now": clock_at(0), **variables})
+    except RequestError:
+        return ""

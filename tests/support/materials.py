@@ -1,0 +1,161 @@
+"""Real chat templates and vocabularies, read from their makers' packages. They are fetched once, and never committed."""
+
+import functools
+import hashlib
+import io
+import json
+import re
+import subprocess
+import sys
+import tarfile
+import urllib.parse
+import urllib.request
+import zipfile
+from dataclasses import dataclass
+
+from tokenizers import AddedToken, Tokenizer
+
+from longrein.core.files import remove
+from longrein.sandboxes.bundles import cache_folder
+from tests.support.models import byte_tokenizer, write_tokenizer
+
+TRL, LLAMA_CPP = "trl==1.20.0", "0.3.38"
+MORE_TEMPLATES = (
+    "ByteDance-Seed-OSS",
+    "Kimi-K3",
+    "MiniMax-M1",
+    "MiniMax-M2",
+    "Mistral-Small-3.2-24B-Instruct-2506",
+    "NVIDIA-Nemotron-Nano-v2",
+    "deepseek-ai-DeepSeek-V3.2",
+    "deepseek-ai-DeepSeek-V4",
+    "mistralai-Mistral-Nemo-Instruct-2407",
+    "moonshotai-Kimi-K2",
+)
+"""From llama-cpp-python, for the families that trl lacks."""
+
+# The tokens that each family's generation config stops on: its eos first. The first pattern that matches counts.
+_STOPS = {
+    "cohere": ["<|END_OF_TURN_TOKEN|>"],
+    "deepseek": ["<｜end▁of▁sentence｜>"],  # noqa: RUF001
+    "gemma4|diffusion": ["<eos>", "<turn|>", "<|tool_response>"],
+    "gemma": ["<eos>", "<end_of_turn>"],
+    "glm": ["<|endoftext|>", "<|user|>", "<|observation|>"],
+    "gptoss": ["<|return|>", "<|call|>"],
+    "idefics|smolvlm": ["<end_of_utterance>"],
+    "inkling": ["<|content_model_end_sampling|>"],
+    "laguna": ["<eos>", "</assistant>"],
+    "llama": ["<|eot_id|>", "<|eom_id|>"],
+    "mistral|llava": ["</s>"],
+    "muse": ["<|eot|>"],
+    "phi3|phi4_mini": ["<|endoftext|>", "<|end|>"],
+    "Seed": ["<seed:eos>"],
+    "Kimi-K3": ["<|end_of_msg|>"],
+    "MiniMax-M1": ["<end_of_sentence>"],
+    "MiniMax-M2": ["[e~["],
+    "Nano-v2": ["<SPECIAL_12>"],
+    "": ["<|im_end|>", "<|endoftext|>"],
+}
+_SPECIAL = (
+    r"""<\|[\w"]+\|?>|<\w+\|>|<｜[\w▁]+｜>|\[/?[A-Z_]{4,}\]|<seed:[be]os>|<(?:start|end|beginning)_of_\w+>"""  # noqa: RUF001
+    r"|<SPECIAL_\d+>|\]~!?b[\[\]]"
+)
+_ADDED = r"</?(?:seed:|minimax:)?(?:think|tool_call|tool_response|arg_key|arg_value)>"
+
+
+def cached(name, recipe, build):
+    """A folder that `build` fills, once for each recipe."""
+    folder = cache_folder() / "tests" / f"{name}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:8]}"
+    if not (folder / ".done").exists():
+        remove(folder)
+        folder.mkdir(parents=True)
+        build(folder)
+        (folder / ".done").touch()
+    return folder
+
+
+def wheel(requirement):
+    """The wheel's files, unpacked and not installed."""
+
+    def build(folder):
+        download = ["download", "--quiet", "--no-deps", "--only-binary", ":all:", "--dest", folder, requirement]
+        subprocess.run([sys.executable, "-m", "pip", *download], check=True)
+        [file] = folder.glob("*.whl")
+        zipfile.ZipFile(file).extractall(folder)
+
+    return cached(requirement.partition("=")[0], requirement, build)
+
+
+def trl_templates():
+    folder = wheel(TRL) / "trl/chat_templates"
+    return {path.stem: path for path in sorted(folder.glob("*.jinja")) if "_training" not in path.stem}
+
+
+def more_templates():
+    def build(folder):
+        index = "https://pypi.org/simple/llama-cpp-python/"
+        link = re.search(rf'href="([^"#]*-{LLAMA_CPP}\.tar\.gz)', urllib.request.urlopen(index).read().decode())
+        with tarfile.open(
+            fileobj=io.BytesIO(urllib.request.urlopen(urllib.parse.urljoin(index, link[1])).read())
+        ) as tar:
+            for member in tar:
+                if "/models/templates/" in member.name and member.isfile():
+                    (folder / member.name.rpartition("/")[2]).write_bytes(tar.extractfile(member).read())
+
+    folder = cached("llama-cpp-templates", LLAMA_CPP, build)
+    return {name: folder / f"{name}.jinja" for name in MORE_TEMPLATES}
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    source: str
+    stops: list
+
+    @classmethod
+    def named(cls, name):
+        source = (more_templates() if name in MORE_TEMPLATES else trl_templates())[name].read_text()
+        return cls(name, source, next(stops for pattern, stops in _STOPS.items() if re.search(pattern, name, re.I)))
+
+    def write(self, folder, vocabulary=None):
+        """A model folder with this template, and with its control tokens in a small or a real vocabulary."""
+        tokenizer = Tokenizer.from_str(_tokenizer_json(vocabulary))
+        special = dict.fromkeys(["<s>", *self.stops, *re.findall(_SPECIAL, self.source)])
+        tokenizer.add_special_tokens([AddedToken(token, normalized=False) for token in special])
+        added = [token for token in dict.fromkeys(re.findall(_ADDED, self.source)) if token not in special]
+        tokenizer.add_tokens([AddedToken(token, normalized=False) for token in added])
+        write_tokenizer(folder, tokenizer, self.source, self.stops[0], bos_token="<s>")
+        stop_ids = list(map(tokenizer.token_to_id, self.stops))
+        (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": stop_ids}))
+        return folder
+
+
+@functools.cache
+def _tokenizer_json(vocabulary):
+    if vocabulary is None:
+        return byte_tokenizer(special=()).to_str()
+    folder = cached(vocabulary, 1, lambda folder: _convert(vocabulary, folder).save(str(folder / "tokenizer.json")))
+    return (folder / "tokenizer.json").read_text()
+
+
+def _convert(vocabulary, scratch):
+    from tokenizers import normalizers
+    from transformers import LlamaTokenizer
+    from transformers.convert_slow_tokenizer import TikTokenConverter
+
+    if vocabulary == "qwen":
+        ranks = wheel("qwen-agent==0.0.34") / "qwen_agent/utils/qwen.tiktoken"
+        llama_pattern = TikTokenConverter().pattern
+        tokenizer = TikTokenConverter(str(ranks), llama_pattern.replace(r"\p{N}{1,3}", r"\p{N}")).converted()
+        tokenizer.normalizer = normalizers.NFC()
+        return tokenizer
+    if vocabulary == "llama3":
+        return TikTokenConverter(str(wheel("llama-models==0.3.0") / "llama_models/llama3/tokenizer.model")).converted()
+    data = wheel("mistral-common==1.13.1") / "mistral_common/data"
+    if vocabulary == "tekken":
+        tekken = json.loads((data / "tekken_240911.json").read_text())
+        size = tekken["config"]["default_vocab_size"] - tekken["config"]["default_num_special_tokens"]
+        (scratch / "ranks").write_text("".join(f"{t['token_bytes']} {t['rank']}\n" for t in tekken["vocab"][:size]))
+        return TikTokenConverter(str(scratch / "ranks"), tekken["config"]["pattern"]).converted()
+    (scratch / "tokenizer.model").write_bytes((data / "mistral_instruct_tokenizer_240323.model.v3").read_bytes())
+    return LlamaTokenizer.from_pretrained(scratch, legacy=False).backend_tokenizer

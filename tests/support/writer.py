@@ -1,0 +1,59 @@
+"""A stand-in for a model of any family: it writes a reply the way that family's own template does."""
+
+import json
+import os
+import re
+
+from transformers import AutoTokenizer
+
+PROPERTIES = {
+    "command": {"type": "string", "description": "What to run."},
+    "seconds": {"type": "integer", "description": "How long."},
+    "quiet": {"type": "boolean", "description": "Whether to print."},
+    "paths": {"type": "array", "items": {"type": "string"}, "description": "Where."},
+}
+
+
+def tool(name):
+    parameters = {"type": "object", "properties": PROPERTIES, "required": ["command"]}
+    return {"type": "function", "function": {"name": name, "description": "Runs it.", "parameters": parameters}}
+
+
+TOOLS = [tool("run"), tool("look_up")]
+_OPENED = {"<think>": "</think>", "<|open|>think<|sep|>": "<|close|>think<|sep|>"}
+
+
+class Writer:
+    def __init__(self, family, folder, habits):
+        self.family, self.habits = family, habits
+        self.reference = AutoTokenizer.from_pretrained(folder)
+
+    def render(self, chats, **variables):
+        return self.reference.apply_chat_template(chats, tokenize=False, **{"add_generation_prompt": True} | variables)
+
+    def write(self, reasoning, text, calls, **variables):
+        """The reply and the token that ends it. A part that the template does not write is not in it."""
+        question, message = {"role": "user", "content": "Q"}, {"role": "assistant", "content": text}
+        variables = {"tools": TOOLS if calls else None, **variables}
+        asked = self.render([question], **variables)
+        thinks = not asked.rstrip().endswith(("</think>", "<channel|>"))
+        if reasoning and thinks and not (calls and text and self.habits.refuses_crowded_calls):
+            message[self.habits.reasoning_key] = reasoning
+        if calls:
+            spell = json.dumps if self.habits.arguments == "string" else dict
+            message["content"] = None if self.habits.null_content else text
+            message["tool_calls"] = [
+                {"id": f"sampled{i:02}", "type": "function", "function": {"name": name, "arguments": spell(arguments)}}
+                for i, (name, arguments) in enumerate(calls)
+            ]
+        answered = self.render([question, message], add_generation_prompt=False, **variables)
+        shared = os.path.commonprefix([asked, answered])  # noqa: RUF071
+        turn = answered[len(shared if shared == asked else shared.rstrip("<|｜")) :]  # noqa: RUF001
+        for opening, closing in _OPENED.items():
+            if asked.rstrip().endswith(opening) and closing not in turn:
+                turn = reasoning + closing + turn
+        if shared != asked and not thinks:
+            turn = re.sub(r"\A\s*(<?/?think>|</think>|\s)*", "", turn)
+        end = re.search("|".join(map(re.escape, self.family.stops)), turn)
+        # GLM's turn ends on the next role's token, which a last turn does not have.
+        return (turn[: end.start()], end[0]) if end else (turn, self.family.stops[-1 if calls else -2])

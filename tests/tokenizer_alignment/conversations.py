@@ -1,0 +1,307 @@
+"""Random conversations through a real gateway, with promises 1 and 2 checked from outside at every call.
+
+Every piece of text carries a nonce of its own, so a part that vanishes, repeats or comes back is seen.
+"""
+
+import copy
+import difflib
+import itertools
+import json
+import random
+import re
+
+import jinja2
+
+from longrein.core.messages import Message, Reasoning, Text, ToolCall
+from tests.support.gateway import assert_trained_is_sampled, assistant, user
+from tests.support.writer import TOOLS, tool
+
+NONCE = re.compile(r"zq\d+qz")
+CALL_ID = re.compile(r"sampled\d\d|renamed\d\d|functions\.\w+:\d+")
+WORDS = ["the", "list", "café", "🐎", "a  b", "x\ny", "12", '"q"', "{", "\\n", "你好"]
+
+
+class Conversation:
+    """A harness and a model. `echo` is how the harness always sends a reply back, and `CHANGES` what it may do."""
+
+    def __init__(self, rig, writer, seed, *, echo=(), tools=True, users=True, variables=None):
+        self.rig, self.writer, self.rng, self.echo, self.users = rig, writer, random.Random(seed), set(echo), users
+        self.model, self.variables = rig.gateway.model, variables or {}
+        self.tools = list(TOOLS) if tools and self.model.format.style else None
+        self.numbers, self.first = itertools.count(), len(rig.engine.log)
+        self.messages = [{"role": "system", "content": self.words()}] * self.rng.randint(0, 1) + [user(self.words())]
+        self.ids, self.bodies, self.replies, self.keeps_prefix, self.written = set(), [], [], True, ""
+
+    def words(self, *awkward):
+        return " ".join([*self.rng.choices(WORDS, k=2), *awkward, f"zq{next(self.numbers)}qz"])
+
+    def spelled_controls(self):
+        spellings = [s for s in self.model.vocabulary.controls if "tool_response" not in s]
+        return self.words(*self.rng.choices(spellings, k=2))
+
+    async def play(self, turns, changes=()):
+        self.episode = await self.rig.open()
+        for _ in range(turns):
+            before = copy.deepcopy(self.messages)
+            if changes and self.rng.random() < 0.5:
+                await self.rng.choice(changes)(self)
+            if not await self.exchange():
+                self.messages = before
+        sequences = (await self.rig.read(self.episode))["sequences"]
+        assert_trained_is_sampled(sequences, self.rig.engine.log[self.first :])
+        assert len(self.rig.engine.log) - self.first >= turns // 3
+        return len(sequences)
+
+    async def exchange(self, **how):
+        reply = await self.call(self.messages, **how)
+        if reply is not None:
+            self.messages += [echoed := self.echoed(reply), *self.answers(echoed)]
+        return reply
+
+    async def call(self, messages, *, blank=False, tools=True, **fields):
+        tools, rng = self.tools if tools else None, self.rng
+        count = rng.choice([0, 1, 1, 2] if self.users else [1, 1, 2]) if tools else 0
+        if self.model.format.style and self.model.format.style.name in ("harmony", "llama"):
+            count = min(count, 1)  # Their turn ends with a call.
+        calls = [(rng.choice(["run", "look_up"]), {"command": self.words(), "seconds": 2}) for _ in range(count)]
+        text = self.words() if not calls or (self.users and rng.random() < 0.4) else ""
+        body, ender = self.writer.write(self.words(), text, calls, **self.variables)
+        ids = [] if blank else self.split(body)
+        self.rig.replies[:] = [[*ids, self.model.vocabulary.tokenizer.token_to_id(ender)]]
+        status, answer = await self.rig.chat(
+            self.episode, messages, tools=tools, chat_template_kwargs=self.variables, **fields
+        )
+        try:
+            expected = self.writer.render(
+                self.model.habits.arrange(list(map(self.chat, messages))), tools=tools, **self.variables
+            )
+        except (jinja2.TemplateError, TypeError):
+            expected = None
+        if status != 200:
+            assert status == 400 and (expected is None or "would leave out" in answer["error"]["message"]), answer
+            return None
+        exchange, reply = self.rig.engine.log[-1], answer["choices"][0]["message"]
+        if self.rig.run.record().history == "sent":
+            self.check_text(exchange.prompt, expected, messages)
+        self.keeps_prefix &= (expected or "").startswith(self.written)
+        self.written = f"{expected}{body}{ender}"
+        self.bodies.append([sampled.token for sampled in exchange.output if sampled.token not in self.model.stop_ids])
+        self.ids.update(call["id"] for call in reply.get("tool_calls", ()))
+        self.replies.append(reply)
+        return reply
+
+    def split(self, text):
+        """Ids for the text that its tokenizer would not choose."""
+        tokenizer, ids = self.model.vocabulary.tokenizer, []
+        for token in tokenizer.encode(text, add_special_tokens=False).ids:
+            piece = tokenizer.id_to_token(token)
+            letters = [tokenizer.token_to_id(letter) for letter in piece]
+            ids += letters if piece[1:].isalpha() and None not in letters and self.rng.random() < 0.5 else [token]
+        return ids
+
+    def chat(self, sent):
+        """For transformers. A reply that came back with the same meaning keeps the model's own spelling."""
+        message = parsed(sent)
+        if message.role == "assistant" and NONCE.search(json.dumps(sent)):
+            own = next((r for r in map(parsed, self.replies) if meaning(r) == meaning(message)), message)
+            calls = [
+                ToolCall(sent.id, call.name, call.arguments)
+                for sent, call in zip(message.calls, own.calls, strict=True)
+            ]
+            message = Message("assistant", (Reasoning(own.reasoning), Text(own.text), *calls))
+        return self.model.habits.spell(message)
+
+    def check_text(self, prompt, expected, messages):
+        """Outside the model's own turns the texts are equal, and inside each they hold the same parts."""
+        assert expected is not None, "transformers refuses a request that the gateway took"
+        decode, tokenizer = self.model.vocabulary.decode, self.model.vocabulary.tokenizer
+        actual = self.without_ids(decode(prompt))
+        # SentencePiece decodes no ids at all to some texts, so those are compared after a round trip.
+        wanted = [
+            self.without_ids(t) for t in (expected, decode(tokenizer.encode(expected, add_special_tokens=False).ids))
+        ]
+        assert any(self.agree(actual, text) for text in wanted), difference(actual, wanted[0])
+        for message in messages:
+            if message["role"] != "assistant":
+                assert set(NONCE.findall(json.dumps(message))) <= set(NONCE.findall(actual)), "a message has vanished"
+        plain = copy.deepcopy(messages)
+        for message in plain:
+            if message["role"] != "assistant" and isinstance(message["content"], str):
+                message["content"] = self.model.vocabulary.control_pattern.sub("-", message["content"])
+        if plain != messages and not any(self.own_turns(actual)):
+            harmless = self.writer.render(
+                self.model.habits.arrange(list(map(self.chat, plain))), tools=self.tools, **self.variables
+            )
+            controls = set(self.model.vocabulary.controls.values())
+            assert sum(t in controls for t in prompt) <= len(self.model.vocabulary.control_pattern.findall(harmless))
+
+    def own_turns(self, actual):
+        texts = (self.without_ids(self.model.vocabulary.decode(body)) for body in self.bodies)
+        return [text for text in texts if NONCE.search(text) and text in actual]
+
+    def agree(self, actual, expected):
+        if actual == expected:
+            return True
+        own = self.own_turns(actual)
+        pieces = re.split(f"({'|'.join(map(re.escape, own)) or '(?!)'})", actual)
+        pattern = re.escape(pieces[0])
+        for turn, context in zip(pieces[1::2], pieces[2::2], strict=True):
+            nonces = NONCE.findall(turn)
+            filler = r"(?:(?!zq\d+qz).)*?"
+            pattern += f"(?>{filler}(?:{'|'.join(nonces)})){{{len(nonces)}}}{filler}{re.escape(context)}"
+        return bool(re.fullmatch(pattern, expected, re.DOTALL))
+
+    def without_ids(self, text):
+        return CALL_ID.sub("ID", re.sub("|".join(self.ids) or "(?!)", "ID", text))
+
+    def echoed(self, reply):
+        message = copy.deepcopy(reply)
+        if "trim" in self.echo:
+            message |= {key: message[key].strip() for key in ("content", "reasoning_content") if message.get(key)}
+        if "parts" in self.echo and message["content"]:
+            message["content"] = [{"type": "text", "text": t} for t in (message["content"][:3], message["content"][3:])]
+        if not message["content"]:
+            message |= self.rng.choice([{"content": None}, {"content": ""}])
+            if self.rng.random() < 0.3:
+                del message["content"]
+        if "drop reasoning" in self.echo:
+            message.pop("reasoning_content", None)
+        if "field name" in self.echo and "reasoning_content" in message:
+            message["reasoning"] = message.pop("reasoning_content")
+        for call in message.get("tool_calls", ()):
+            arguments = json.loads(call["function"]["arguments"])
+            if "respell" in self.echo:
+                call["function"]["arguments"] = json.dumps(dict(reversed(arguments.items())), separators=(",", ":"))
+            if "edit arguments" in self.echo:
+                call["function"]["arguments"] = json.dumps(arguments | {"command": self.words(), "quiet": False})
+            if "rename" in self.echo:
+                call["id"] = f"renamed{next(self.numbers) % 100:02}"
+        return message
+
+    def answers(self, message):
+        text = self.spelled_controls if "controls" in self.echo else self.words
+        results = [{"role": "tool", "tool_call_id": c["id"], "content": text()} for c in message.get("tool_calls", ())]
+        return results or [user(text())]
+
+    def last(self, role):
+        return next((message for message in reversed(self.messages) if message["role"] == role), None)
+
+
+def parsed(sent):
+    content = sent.get("content") or ""
+    parts = [Reasoning(sent.get("reasoning_content") or sent.get("reasoning") or "")]
+    parts += [Text(content if isinstance(content, str) else "".join(part["text"] for part in content))]
+    parts += [ToolCall(c["id"], c["function"]["name"], c["function"]["arguments"]) for c in sent.get("tool_calls", ())]
+    return Message(sent["role"], tuple(parts), sent.get("tool_call_id"))
+
+
+def meaning(message):
+    calls = [(call.name, call.arguments.endswith("}") and json.loads(call.arguments)) for call in message.calls]
+    return message.reasoning.strip(), message.text.strip(), calls
+
+
+def difference(actual, expected):
+    return "".join(difflib.unified_diff(expected.splitlines(True), actual.splitlines(True), "template", "gateway", n=2))
+
+
+async def resend(c):
+    await c.call(c.messages)
+
+
+async def omit_the_reply(c):
+    await c.call(c.messages)
+    c.messages.append(user(c.words("error")))
+
+
+async def stop_by_length(c):
+    await c.exchange(max_tokens=c.rng.randint(1, 60))
+
+
+async def reply_with_nothing(c):
+    await c.exchange(blank=True)
+
+
+async def nudge_in_the_last_user_message(c):
+    c.last("user")["content"] += c.words()
+
+
+async def make_up_a_turn(c):
+    c.messages += [assistant(c.words()), user(c.words())]
+
+
+async def change_the_calls(c):
+    for call in (c.last("assistant") or {}).get("tool_calls", ()):
+        edited = json.dumps({"command": c.words()})
+        change = c.rng.choice(
+            [{"arguments": edited}, {"arguments": "{}"}, {"arguments": edited[:-2]}, {"name": "invalid"}]
+        )
+        call["function"] |= change
+
+
+async def print_the_calls_as_text(c):
+    if message := c.last("assistant"):
+        del c.messages[c.messages.index(message) :]
+        c.messages += [assistant(f"{c.words()}\nCalling tools:\n{message.get('tool_calls')!r}"), user(c.words())]
+
+
+async def drop_old_reasoning(c):
+    for message in c.messages:
+        message.pop("reasoning_content", None)
+
+
+async def shorten_an_old_result(c):
+    c.rng.choice([message for message in c.messages if message["role"] in ("tool", "user")])["content"] = c.words()
+
+
+async def compact(c):
+    await c.call([*c.messages, user(c.words("summarise"))], tools=c.rng.random() < 0.5)
+    starts = [i for i, message in enumerate(c.messages) if message["role"] == "assistant"]
+    c.messages[int(c.messages[0]["role"] == "system") :] = [
+        user(c.words("summary")),
+        *c.messages[max(starts, default=999) :],
+    ]
+
+
+async def run_a_sub_agent(c):
+    parent, c.messages = c.messages, [{"role": "system", "content": c.words()}, user(c.words())]
+    await c.exchange()
+    await c.exchange()
+    c.messages = parent
+
+
+async def ask_for_a_title(c):
+    await c.call([user(c.words("title"))], tools=False)
+
+
+async def add_an_instruction(c):
+    place = c.rng.choice([0, 1, len(c.messages), len(c.messages)])
+    c.messages.insert(place, {"role": c.rng.choice(["system", "developer"]), "content": c.words()})
+
+
+async def change_the_first_message(c):
+    c.messages[0]["content"] = c.words("billing")
+
+
+async def add_a_tool(c):
+    c.tools = c.tools and [*c.tools, tool(f"found_{next(c.numbers)}")]
+
+
+CHANGES = [
+    resend,
+    omit_the_reply,
+    stop_by_length,
+    reply_with_nothing,
+    nudge_in_the_last_user_message,
+    make_up_a_turn,
+    change_the_calls,
+    print_the_calls_as_text,
+    drop_old_reasoning,
+    shorten_an_old_result,
+    compact,
+    run_a_sub_agent,
+    ask_for_a_title,
+    add_an_instruction,
+    change_the_first_message,
+    add_a_tool,
+]
+HARMLESS_ECHOES = ["trim", "parts", "field name", "respell", "rename", "controls"]

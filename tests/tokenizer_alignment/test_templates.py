@@ -1,0 +1,110 @@
+"""Promises 1 and 2 over real chat templates and vocabularies. `--write-docs` makes docs/models.md from the results."""
+
+import random
+from collections import defaultdict
+
+import pytest
+
+from longrein.core.errors import LongreinError
+from longrein.core.models import ModelFiles
+from longrein.reports.prompt_check import wrong_prompts
+from longrein.tokenizer_alignment.chat_model import ChatModel
+from longrein.tokenizer_alignment.window import window_is_exact
+from longrein.trajectories.reader import Trajectories
+from tests.support.commands import REPOSITORY
+from tests.support.gateway import gateway_rig
+from tests.support.materials import MORE_TEMPLATES, Family, trl_templates
+from tests.support.writer import Writer
+from tests.tokenizer_alignment.conversations import CHANGES, HARMLESS_ECHOES, Conversation
+
+SAMPLE = ["qwen2_5", "qwen3", "qwen3_5_think", "glm4moe", "gptoss", "gemma4", "llama3_1", "deepseekv3_v5"]
+SAMPLE += ["mistral_medium_3_5", "gemma3", "smollm2"]
+VOCABULARIES = [("qwen3", "qwen"), ("qwen3_coder", "qwen"), ("llama3_1", "llama3"), ("mistral_medium_3_5", "tekken")]
+VOCABULARIES += [("mistral_v2", "sentencepiece"), ("mistral_medium_3_5", "sentencepiece")]
+MARKER = "<!-- The rest is generated: pytest -m real tests/tokenizer_alignment --write-docs -->\n"
+
+
+async def examine(name, folder, *, vocabulary=None, seeds=3):
+    """Checks one template, and gives its row of the table."""
+    family = Family.named(name)
+    model_folder, kept = family.write(folder / "model", vocabulary), {}
+    async with gateway_rig(model_folder, folder / "sent") as rig:
+        model = rig.gateway.model
+        writer = Writer(family, model_folder, model.habits)
+        for seed in range(seeds):
+            rng = random.Random(f"{name} {seed}")
+            echo = rng.sample(HARMLESS_ECHOES, 3) + ["drop reasoning"] * (seed % 3 == 2)
+            variables = rng.choice([{}, {}, {"enable_thinking": False}, {"enable_thinking": True}])
+            await Conversation(rig, writer, rng.random(), echo=echo, variables=variables).play(16, CHANGES)
+        for kind, settings in {"tools": {"users": False}, "users": {"tools": False}, "both": {}}.items():
+            conversation = Conversation(
+                rig, writer, 0, echo=HARMLESS_ECHOES[:3] + HARMLESS_ECHOES[3:5] * (kind == "both"), **settings
+            )
+            kept[kind] = await conversation.play(10) == 1
+            assert kept[kind] or not conversation.keeps_prefix, f"appending {kind} gave several sequences"
+        with Trajectories.in_folder(rig.run.trajectories) as stored:
+            assert not [text for e in stored.episodes() for _, text in wrong_prompts(model, e, stored.tree(e.id))]
+    async with gateway_rig(model_folder, folder / "sampled", history="sampled") as rig:
+        echo = ["trim", "drop reasoning", "edit arguments", "controls"]
+        assert await Conversation(rig, writer, 1, echo=echo).play(12) == 1
+        await Conversation(rig, writer, 2, echo=echo).play(16, CHANGES)
+    return row(model, kept)
+
+
+def row(model, kept):
+    habits, reasoning, style = model.habits, model.format.reasoning, model.format.style
+    notes = {
+        "arguments as a string": habits.arguments == "string",
+        "does not show `tools`": style and not habits.shows_tools,
+        "no system role": ("system", "first") not in habits.instructions,
+        "late system as user": ("system", "late") not in habits.instructions,
+        "moves late system to the top": habits.moves_instructions,
+        "joins user messages": habits.alternates,
+        "text beside a call joins its reasoning": habits.refuses_crowded_calls,
+        "always rendered whole": not window_is_exact(model, "{}"),
+    } | {f"loses {part}": True for part in sorted(habits.loses)}
+    calls = style.name if style else "unreadable" if habits.arguments else "none"
+    one = ["yes" if kept[kind] else "no" for kind in ("tools", "users")]
+    return (
+        reasoning.name if reasoning else "none",
+        calls,
+        one[0] if style else "",
+        one[1],
+        "; ".join(n for n in notes if notes[n]),
+    )
+
+
+@pytest.mark.parametrize("name", SAMPLE)
+async def test_a_template_keeps_promises_1_and_2(name, tmp_path):
+    await examine(name, tmp_path)
+
+
+@pytest.mark.real(area="templates")
+@pytest.mark.parametrize(("name", "vocabulary"), VOCABULARIES)
+async def test_a_real_vocabulary_keeps_promises_1_and_2(name, vocabulary, tmp_path):
+    await examine(name, tmp_path, vocabulary=vocabulary, seeds=6)
+
+
+@pytest.mark.real(area="templates")
+async def test_every_template_keeps_promises_1_and_2_and_the_docs_say_how(tmp_path, subtests, request):
+    rows, refused = defaultdict(list), []
+    for name in [*trl_templates(), *MORE_TEMPLATES]:
+        with subtests.test(name):
+            try:
+                ChatModel.load(ModelFiles(Family.named(name).write(tmp_path / name / "model")))
+            except LongreinError:
+                refused.append(name)
+                continue
+            rows[await examine(name, tmp_path / name, seeds=4)].append(name)
+    assert refused == ["idefics2", "idefics3", "llava_next", "smolvlm"]  # They take only lists of parts.
+    lines = [
+        f"{sum(map(len, rows.values()))} templates pass. These take no plain text, and are refused at start-up: {', '.join(refused)}.",
+        "",
+    ]
+    lines += ["| templates | reasoning | calls | tool loop | user turns | notes |", "|---|---|---|---|---|---|"]
+    lines += [f"| {', '.join(names)} | {' | '.join(cells)} |" for cells, names in rows.items()]
+    page = REPOSITORY / "docs/models.md"
+    text = page.read_text().partition(MARKER)[0] + MARKER + "\n" + "\n".join(lines) + "\n"
+    if request.config.getoption("write_docs"):
+        page.write_text(text)
+    assert page.read_text() == text
