@@ -1,5 +1,6 @@
 """Why an episode's token tree branches where it does."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -36,11 +37,11 @@ def branches_of(model: ChatModel, tree: TokenTree, history: History) -> Iterator
         earlier = tree.turns[turn.number - 1 if turn.parent is None else turn.parent]
         if turn.number == 0 or turn.shared == earlier.length:
             continue
-        start = max(0, turn.shared - 4)  # A character may begin a few tokens back.
+        start = max(0, turn.shared - 8)
         was, now = (
             model.vocabulary.decode(ids[start : start + _TOKENS]) for ids in (tree.ids(earlier), tree.prompt(turn))
         )
-        same = shared_length(was, now)
+        same = len(re.sub(r"[<|\w]*\Z", "", was[: shared_length(was, now)]))  # From the start of that word or tag.
         cause = "the prompt changed"
         if {turn.number, earlier.number} <= nodes.keys():
             cause = _cause(nodes[earlier.number], earlier, nodes[turn.number])

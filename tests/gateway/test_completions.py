@@ -2,6 +2,8 @@ import pytest
 
 from tests.support.gateway import assert_trained_is_sampled
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of this whole route.
+
 
 async def test_a_text_prompt_that_continues_a_reply_keeps_its_sampled_ids(rig):
     episode, prompt = await rig.open(), "<|im_start|>the"

@@ -69,9 +69,8 @@ async def test_a_demanded_call_is_opened_for_the_model_and_that_opening_is_not_t
     def carry_on(exchange):
         """The model writes the rest of the call, from wherever the prompt stops."""
         prompt = rig.decode(exchange.prompt)
-        done = max(
-            n for n in range(len(body)) for start in range(n + 1) if n - start >= 6 and prompt.endswith(body[start:n])
-        )
+        spans = ((start, end) for end in range(len(body)) for start in range(end) if prompt.endswith(body[start:end]))
+        _, done = max(spans, key=lambda span: span[1] - span[0])
         return rig.encode(body[done:] + ender)
 
     rig.engine.script = carry_on
@@ -87,7 +86,8 @@ async def test_a_demanded_call_is_opened_for_the_model_and_that_opening_is_not_t
         await rig.chat(episode, [user("go"), message, *results_for(message)], tools=TOOLS, tool_choice=choice)
         sequences = (await rig.read(episode))["sequences"]
         assert_trained_is_sampled(sequences, rig.engine.log[-2:])
-        assert len(sequences) == 1 or name in ("gemma4_v10", "deepseekv3", "nemotron_3_nano", "MiniMax-M2", "glm4_7")
+        # These templates leave the generation prompt's reasoning tag out of a turn that has no reasoning.
+        assert (len(sequences) > 1) == (name in ("gemma4_v10", "deepseekv3", "nemotron_3_nano", "MiniMax-M2", "glm4_7"))
 
 
 async def test_tool_choice_none_shows_the_tools_and_reads_no_call(rig_for):

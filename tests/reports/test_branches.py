@@ -21,11 +21,11 @@ def edited(reply):
     [
         (lambda q, a, r: [q, a, r], None, "", ""),
         (lambda q, a, r: [q], "sent again", "<think>", ""),
-        (lambda q, a, r: [q, a, r, user("so")], "the template", "think>\nmy thought", "tool_call>"),
-        (lambda q, a, r: [q, a | {"reasoning_content": None}, r], "dropped reasoning", "think>", "tool_call>"),
+        (lambda q, a, r: [q, a, r, user("so")], "the template", "<think>\nmy thought", "<tool_call>"),
+        (lambda q, a, r: [q, a | {"reasoning_content": None}, r], "dropped reasoning", "<think>", "<tool_call>"),
         (lambda q, a, r: [q, edited(a), r], "edited a tool call", "cd x; ls", 'ls"'),
         (lambda q, a, r: [q, user("error")], "left a reply out", "assistant", "user\nerror"),
-        (lambda q, a, r: [user("go away"), a, r], "an earlier user message", "<|im_end|>", " away"),
+        (lambda q, a, r: [user("go away"), a, r], "an earlier user message", "go<|im_end|>", "go away"),
         (lambda q, a, r: [user("name this")], "a new conversation", "go", "name this"),
     ],
 )
