@@ -1,4 +1,4 @@
-"""Real chat templates and vocabularies, read from their makers' packages. They are fetched once, and never committed."""
+"""Real chat templates and vocabularies, read from their makers' packages. They are fetched, never committed."""
 
 import functools
 import hashlib

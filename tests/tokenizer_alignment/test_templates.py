@@ -98,7 +98,8 @@ async def test_every_template_keeps_promises_1_and_2_and_the_docs_say_how(tmp_pa
             rows[await examine(name, tmp_path / name, seeds=4)].append(name)
     assert refused == ["idefics2", "idefics3", "llava_next", "smolvlm"]  # They take only lists of parts.
     lines = [
-        f"{sum(map(len, rows.values()))} templates pass. These take no plain text, and are refused at start-up: {', '.join(refused)}.",
+        f"{sum(map(len, rows.values()))} templates pass.",
+        f"These take no plain text, and are refused at start-up: {', '.join(refused)}.",
         "",
     ]
     lines += ["| templates | reasoning | calls | tool loop | user turns | notes |", "|---|---|---|---|---|---|"]
