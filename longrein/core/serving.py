@@ -22,11 +22,14 @@ def listen(host: str, port: int) -> socket.socket:
     """Takes the port at once, so that a clash is reported before any long work. Port 0 picks a free one."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family, backlog=4096)
+        listener = socket.create_server((host, port), family=family, backlog=4096)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise LongreinError(f"Port {port} is in use. Stop what holds it, or choose another.") from error
         raise LongreinError(f"Cannot listen on {host}:{port}: {error.strerror}.") from error
+    # Connections inherit this. Without it, a reply's body can wait 40 ms for its headers to be acknowledged.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
 def url_of(listener: socket.socket) -> str:

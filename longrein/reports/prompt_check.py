@@ -1,6 +1,7 @@
 """Promise 2, checked from outside: a stored prompt against transformers' own rendering of its request."""
 
 import json
+import re
 from collections.abc import Iterator
 
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -12,6 +13,10 @@ from longrein.tokenizer_alignment.history import History, Node
 from longrein.tokenizer_alignment.template import clock_at
 from longrein.tokenizer_alignment.vocabulary import shared_length
 from longrein.trajectories.tree import TokenTree
+
+# transformers takes no function as a variable, so the episode's date goes in as a macro.
+_STOPPED_CLOCK = "{% macro strftime_now(pattern) %}{{ dates_then[pattern] }}{% endmacro %}\n"
+_DATE_PATTERN = re.compile(r"""strftime_now\(\s*["']([^"']*)""")
 
 
 def wrong_prompts(model: ChatModel, episode: Episode, tree: TokenTree) -> Iterator[tuple[Turn, str]]:
@@ -41,9 +46,9 @@ def _render(model: ChatModel, node: Node, moment: float) -> str:
     rendered = render_jinja_template(
         [messages],
         tools=json.loads(node.framing.tools),
-        chat_template=model.template.source,
+        chat_template=_STOPPED_CLOCK + model.template.source,
         add_generation_prompt=True,
-        strftime_now=clock_at(moment),
+        dates_then={pattern: clock_at(moment)(pattern) for pattern in _DATE_PATTERN.findall(model.template.source)},
         **variables,
     )
     return str(rendered[0][0])
@@ -55,6 +60,9 @@ def _difference(model: ChatModel, expected: str, actual: str, own: list[str]) ->
     waiting = iter(own)
     while expected[at_expected:] != actual[at_actual:]:
         same = shared_length(expected[at_expected:], actual[at_actual:])
+        # The two may part inside a control token that begins alike in both.
+        controls = model.vocabulary.control_pattern.finditer(actual, at_actual, at_actual + same + 100)
+        same = next((m.start() - at_actual for m in controls if m.start() < at_actual + same < m.end()), same)
         at_expected, at_actual = at_expected + same, at_actual + same
         end = next((end for text in waiting if (end := _end_of(model, text, actual, at_actual)) is not None), None)
         if end is not None:

@@ -13,6 +13,7 @@ from longrein.tokenizer_alignment.history import History, HistoryMode, Node
 from longrein.tokenizer_alignment.prompts import Prompt, append_text, branch
 from longrein.tokenizer_alignment.template import Chat
 from longrein.tokenizer_alignment.tracers import TEXT, TRACER, end_of_turn, is_blank, keeps_every_part, traced
+from longrein.tokenizer_alignment.vocabulary import unescape
 from longrein.tokenizer_alignment.window import Change, canary, window_change, window_is_exact
 
 QUICK_MESSAGES = 16
@@ -106,9 +107,14 @@ class _Step:
         if is_blank(own.reply) and (unmarked := self._render(new)) != plain:
             return self._branch(unmarked)
         end = end_of_turn(self._model, change.tail, 0) if change.kept == len(self._old) else None
-        if end is None or not keeps_every_part(self._model, marked, change.tail[:end]):
+        if end is None or not keeps_every_part(marked, change.tail[:end]):
             return self._branch(plain)
-        return self._append(Prompt(self._earlier, TRACER.sub("", change.tail[:end]), own.body), change.tail[end:])
+        rendered = TRACER.sub("", change.tail[:end])
+        # An unfinished turn may have left its reasoning open, which the template closes.
+        unfinished = own.finish_reason != "end" or not (own.reply.calls or own.reply.text.strip())
+        if unfinished and _squeezed(unescape(rendered)) != _squeezed(self._model.vocabulary.decode(own.body)):
+            return self._branch(plain)
+        return self._append(Prompt(self._earlier, rendered, own.body), change.tail[end:])
 
     def _restore(self, own: Turn, new: list[Chat]) -> Prompt | None:
         """The turn as it was sampled, whatever the template makes of it, and then what the template puts after it."""
@@ -186,6 +192,10 @@ class _Step:
             raise TooLong(fewest)
         if self._quick and (messages > QUICK_MESSAGES or characters > QUICK_CHARACTERS):
             raise NotQuick
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())
 
 
 def _last_call_before(node: Node) -> Node | None:

@@ -56,9 +56,10 @@ class ChatModel:
             self.ender_pattern.search(self._between(probes.VALUE, RESULT.text, reply(call()), RESULT))
         )
         """Whether the end of a turn with calls can be found in a prompt."""
+        self._left_alone = {role: self._probe_escaping(role) for role in ("system", "user", "tool")}
         # Templates look for these in an assistant's text, to cut off reasoning that came inline.
         delimiters = f"{reasoning.open} {reasoning.close}" if reasoning and reasoning.open else ""
-        self._inline = frozenset(self.vocabulary.control_pattern.findall(delimiters))
+        self._left_alone["assistant"] = frozenset(self.vocabulary.control_pattern.findall(delimiters))
 
     @classmethod
     def load(cls, files: ModelFiles, chat_template: Path | None = None) -> Self:
@@ -105,8 +106,8 @@ class ChatModel:
             warn_once(f"This model's chat template leaves out {part}, which a request has.")
         plain = self.habits.spell(message)
         chat: Chat = self.vocabulary.escape(plain)
-        if message.role == "assistant" and chat["content"] != plain["content"]:
-            chat["content"] = self.vocabulary.escape(plain["content"], keep=self._inline)
+        if chat["content"] != plain["content"] and (keep := self._left_alone.get(message.role)):
+            chat["content"] = self.vocabulary.escape(plain["content"], keep)
         return chat
 
     def render(self, chats: list[Chat], variables: dict[str, Any]) -> str:
@@ -135,6 +136,17 @@ class ChatModel:
                 if follower.role == "user" and control[0] not in inner:
                     stops.add(control[0])
         return enders
+
+    def _probe_escaping(self, role: str) -> frozenset[str]:
+        """The control spellings that the template itself breaks up with a space, in messages of a role."""
+        text = " ".join(self.vocabulary.controls)
+        conversations = {
+            "system": [said("system", text), QUESTION],
+            "user": [said("user", text)],
+            "tool": [QUESTION, reply(call()), probes.result(text)],
+        }
+        rendered = self.try_render(conversations[role])
+        return frozenset(s for s in self.vocabulary.controls if f"{s[0]} {s[1:]}" in rendered)
 
     def _probe_call_style(self, reasoning: ReasoningStyle | None, stops: set[str]) -> CallStyle | None:
         asked = self.try_render([QUESTION], tools=probes.TOOLS)

@@ -22,7 +22,8 @@ class Habits:
     """The form in which it takes a call's arguments. None if it does not show calls."""
     null_content: bool = False
     """Whether it shows a call only if the message's content is null."""
-    reasoning_key: str = "reasoning_content"
+    reasoning_keys: tuple[str, ...] = ("reasoning_content", "thinking")
+    """transformers gives a template these two. Some read a third."""
     refuses_crowded_calls: bool = False
     """Whether it raises on a message that has reasoning, text and a call."""
     shows_tools: bool = False
@@ -46,6 +47,10 @@ class Habits:
             raise LongreinError("This chat template leaves out plain text. Give another with --chat-template.")
         return cls()._probe_calls(template)._probe_reasoning(template)._probe_roles(template)
 
+    @property
+    def has_calls(self) -> bool:
+        return self.arguments is not None and self.shows_results
+
     def spell(self, message: Message) -> Chat:
         """One message, as the template takes it."""
         chat = message.as_chat()
@@ -53,7 +58,7 @@ class Habits:
         if calls and reasoning and self.refuses_crowded_calls:
             reasoning, chat["content"] = "\n\n".join(filter(None, [reasoning, chat["content"]])), ""
         if reasoning:
-            chat[self.reasoning_key] = reasoning
+            chat |= dict.fromkeys(self.reasoning_keys, reasoning)
         if calls and self.null_content:
             chat["content"] = chat["content"] or None
         for each in calls if self.arguments == "object" else ():
@@ -117,7 +122,7 @@ class Habits:
 
     def _probe_reasoning(self, template: ChatTemplate) -> Self:
         endings = [(reply(THOUGHT, call()), RESULT), (reply(THOUGHT, TEXT),)]
-        candidates = (replace(self, reasoning_key=key) for key in ("reasoning_content", "thinking", "reasoning"))
+        candidates = (self, replace(self, reasoning_keys=(*self.reasoning_keys, "reasoning")))
         found = next(
             (c for c in candidates if any(THOUGHT.text in c._try(template, QUESTION, *e) for e in endings)), self
         )
@@ -129,7 +134,10 @@ class Habits:
         for role in INSTRUCTING:
             instruction = said(role, rule)
             places: dict[Place, list[list[Message]]] = {
-                "first": [[instruction, QUESTION]],
+                "first": [
+                    [instruction, QUESTION],
+                    *([[instruction, QUESTION, reply(call()), RESULT]] * self.has_calls),
+                ],
                 "second": [[said("system", "probe opening"), instruction, QUESTION]],
                 "late": [
                     [QUESTION, instruction],
@@ -137,7 +145,7 @@ class Habits:
                 ],
             }
             for place, conversations in places.items():
-                trials = [(c, self._try(template, *c, tools=tools)) for c in conversations for tools in (False, True)]
+                trials = [(c, self._try(template, *c, tools=t)) for c in conversations for t in (RESULT in c, True)]
                 if all(message.text in text for messages, text in trials for message in messages):
                     shown.add((role, place))
                     moves |= place == "late" and trials[-1][1].find(rule) < trials[-1][1].find(TEXT.text)

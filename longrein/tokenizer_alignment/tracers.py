@@ -17,7 +17,7 @@ def is_blank(reply: Message) -> bool:
 
 def traced(model: ChatModel, chat: Chat) -> Chat:
     marked = dict(chat)
-    for key, tracer in ((model.habits.reasoning_key, REASONING), ("content", TEXT)):
+    for key, tracer in (dict.fromkeys(model.habits.reasoning_keys, REASONING) | {"content": TEXT}).items():
         if body := (chat.get(key) or "").rstrip():
             marked[key] = body + tracer + chat[key][len(body) :]
     if calls := chat.get("tool_calls"):
@@ -35,8 +35,8 @@ def end_of_turn(model: ChatModel, text: str, start: int) -> int | None:
     return ender.start() if ender else None
 
 
-def keeps_every_part(model: ChatModel, chat: Chat, rendered: str) -> bool:
+def keeps_every_part(chat: Chat, rendered: str) -> bool:
     """`chat` is traced, and `rendered` is what the template made of it."""
-    texts = f"{chat.get(model.habits.reasoning_key)}{chat['content']}"
+    texts = f"{chat.get('reasoning_content')}{chat['content']}"
     kept = all(tracer in rendered for tracer in (REASONING, TEXT) if tracer in texts)
     return kept and rendered.count(CALL) >= len(chat.get("tool_calls", ()))

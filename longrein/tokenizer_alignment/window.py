@@ -48,7 +48,7 @@ def window_change(
 
 @functools.lru_cache(16)
 def canary(model: ChatModel) -> list[Chat]:
-    if _has_calls(model):  # With no text beside the call, which some templates refuse.
+    if model.habits.has_calls:  # With no text beside the call, which some templates refuse.
         messages = [reply(probes.THOUGHT, call(call_id="canary000")), result(_MARK, "canary000")]
     else:
         messages = [reply(probes.THOUGHT, probes.TEXT), said("user", _MARK)]
@@ -58,7 +58,7 @@ def canary(model: ChatModel) -> list[Chat]:
 @functools.lru_cache(64)
 def window_is_exact(model: ChatModel, template_kwargs: str) -> bool:
     """Some templates number their calls, or mark the first result. Trial conversations show that."""
-    tools = probes.TOOLS if _has_calls(model) else None
+    tools = probes.TOOLS if model.habits.has_calls else None
     variables = {**json.loads(template_kwargs), "tools": tools, "strftime_now": clock_at(0)}
     opening = list(map(model.habits.spell, [said("system", "probe rule"), probes.QUESTION]))
     for trial in _TRIALS:
@@ -78,10 +78,6 @@ def window_is_exact(model: ChatModel, template_kwargs: str) -> bool:
                 return False
             chats, latest, old = chats + new, new, whole
     return True
-
-
-def _has_calls(model: ChatModel) -> bool:
-    return bool(model.habits.arguments and model.habits.shows_results)
 
 
 def _exchange(kind: str, number: int) -> list[Message]:

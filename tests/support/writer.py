@@ -38,7 +38,7 @@ class Writer:
         asked = self.render([question], **variables)
         thinks = not asked.rstrip().endswith(("</think>", "<channel|>"))
         if reasoning and thinks and not (calls and text and self.habits.refuses_crowded_calls):
-            message[self.habits.reasoning_key] = reasoning
+            message |= dict.fromkeys(self.habits.reasoning_keys, reasoning)
         if calls:
             spell = json.dumps if self.habits.arguments == "string" else dict
             message["content"] = None if self.habits.null_content else text

@@ -4,7 +4,6 @@ Every piece of text carries a nonce of its own, so a part that vanishes, repeats
 """
 
 import copy
-import difflib
 import itertools
 import json
 import random
@@ -13,6 +12,7 @@ import re
 import jinja2
 
 from longrein.core.messages import Message, Reasoning, Text, ToolCall
+from longrein.tokenizer_alignment.vocabulary import shared_length
 from tests.support.gateway import assert_trained_is_sampled, assistant, user
 from tests.support.writer import TOOLS, tool
 
@@ -30,13 +30,14 @@ class Conversation:
         self.tools = list(TOOLS) if tools and self.model.format.style else None
         self.numbers, self.first = itertools.count(), len(rig.engine.log)
         self.messages = [{"role": "system", "content": self.words()}] * self.rng.randint(0, 1) + [user(self.words())]
-        self.ids, self.bodies, self.replies, self.keeps_prefix, self.written = set(), [], [], True, ""
+        self.ids, self.bodies, self.keeps_prefix, self.unfinished, self.written = set(), [], True, False, ""
 
     def words(self, *awkward):
         return " ".join([*self.rng.choices(WORDS, k=2), *awkward, f"zq{next(self.numbers)}qz"])
 
     def spelled_controls(self):
-        spellings = [s for s in self.model.vocabulary.controls if "tool_response" not in s]
+        # Left out are those that templates look for in a message, and then treat it as something else.
+        spellings = [s for s in self.model.vocabulary.controls if not re.search("tool_response|image", s)]
         return self.words(*self.rng.choices(spellings, k=2))
 
     async def play(self, turns, changes=()):
@@ -71,11 +72,11 @@ class Conversation:
         status, answer = await self.rig.chat(
             self.episode, messages, tools=tools, chat_template_kwargs=self.variables, **fields
         )
+        self.took = status == 200
         try:
-            expected = self.writer.render(
-                self.model.habits.arrange(list(map(self.chat, messages))), tools=tools, **self.variables
-            )
-        except (jinja2.TemplateError, TypeError):
+            expected = self.render(messages, tools)
+        except (jinja2.TemplateError, TypeError) as error:
+            assert not self.took or self.rig.run.record().history == "sampled", f"transformers refuses it: {error}"
             expected = None
         if status != 200:
             assert status == 400 and (expected is None or "would leave out" in answer["error"]["message"]), answer
@@ -87,7 +88,7 @@ class Conversation:
         self.written = f"{expected}{body}{ender}"
         self.bodies.append([sampled.token for sampled in exchange.output if sampled.token not in self.model.stop_ids])
         self.ids.update(call["id"] for call in reply.get("tool_calls", ()))
-        self.replies.append(reply)
+        self.unfinished |= blank or "max_tokens" in fields
         return reply
 
     def split(self, text):
@@ -99,21 +100,19 @@ class Conversation:
             ids += letters if piece[1:].isalpha() and None not in letters and self.rng.random() < 0.5 else [token]
         return ids
 
-    def chat(self, sent):
-        """For transformers. A reply that came back with the same meaning keeps the model's own spelling."""
-        message = parsed(sent)
-        if message.role == "assistant" and NONCE.search(json.dumps(sent)):
-            own = next((r for r in map(parsed, self.replies) if meaning(r) == meaning(message)), message)
-            calls = [
-                ToolCall(sent.id, call.name, call.arguments)
-                for sent, call in zip(message.calls, own.calls, strict=True)
-            ]
-            message = Message("assistant", (Reasoning(own.reasoning), Text(own.text), *calls))
-        return self.model.habits.spell(message)
+    def render(self, messages, tools):
+        """By transformers. A reply that came back with the same meaning may keep the model's own spelling."""
+        live, chats = self.rig.gateway.episodes.live[self.episode["id"]], []
+        nodes = live.aligner.history.find(live.tree.conversation(live.tree.turns[-1])).since() if self.took else []
+        for message, node in itertools.zip_longest(map(parsed, messages), nodes):
+            if node and node.own and meaning(own := node.own.reply) == meaning(message):
+                calls = [ToolCall(a.id, b.name, b.arguments) for a, b in zip(message.calls, own.calls, strict=True)]
+                message = Message("assistant", (Reasoning(own.reasoning), Text(own.text), *calls))
+            chats.append(self.model.habits.spell(message))
+        return self.writer.render(self.model.habits.arrange(chats), tools=tools, **self.variables)
 
     def check_text(self, prompt, expected, messages):
         """Outside the model's own turns the texts are equal, and inside each they hold the same parts."""
-        assert expected is not None, "transformers refuses a request that the gateway took"
         decode, tokenizer = self.model.vocabulary.decode, self.model.vocabulary.tokenizer
         actual = self.without_ids(decode(prompt))
         # SentencePiece decodes no ids at all to some texts, so those are compared after a round trip.
@@ -124,16 +123,11 @@ class Conversation:
         for message in messages:
             if message["role"] != "assistant":
                 assert set(NONCE.findall(json.dumps(message))) <= set(NONCE.findall(actual)), "a message has vanished"
-        plain = copy.deepcopy(messages)
-        for message in plain:
-            if message["role"] != "assistant" and isinstance(message["content"], str):
-                message["content"] = self.model.vocabulary.control_pattern.sub("-", message["content"])
-        if plain != messages and not any(self.own_turns(actual)):
-            harmless = self.writer.render(
-                self.model.habits.arrange(list(map(self.chat, plain))), tools=self.tools, **self.variables
-            )
-            controls = set(self.model.vocabulary.controls.values())
-            assert sum(t in controls for t in prompt) <= len(self.model.vocabulary.control_pattern.findall(harmless))
+        spelled = self.model.vocabulary.control_pattern
+        texts = [m["content"] for m in messages if m["role"] != "assistant"]
+        in_messages = sum(len(spelled.findall(text)) for text in texts if text in actual)
+        controls = set(self.model.vocabulary.controls.values())
+        assert sum(token in controls for token in prompt) <= len(spelled.findall(actual)) - in_messages
 
     def own_turns(self, actual):
         texts = (self.without_ids(self.model.vocabulary.decode(body)) for body in self.bodies)
@@ -152,6 +146,8 @@ class Conversation:
         return bool(re.fullmatch(pattern, expected, re.DOTALL))
 
     def without_ids(self, text):
+        if self.unfinished:  # A blank or cut turn has no nonce to find it by, and keeps its own whitespace.
+            text = re.sub(rf"\s*({self.model.vocabulary.control_pattern.pattern})\s*", r"\1", text)
         return CALL_ID.sub("ID", re.sub("|".join(self.ids) or "(?!)", "ID", text))
 
     def echoed(self, reply):
@@ -201,7 +197,8 @@ def meaning(message):
 
 
 def difference(actual, expected):
-    return "".join(difflib.unified_diff(expected.splitlines(True), actual.splitlines(True), "template", "gateway", n=2))
+    start = max(0, shared_length(actual, expected) - 100)
+    return f"\ngateway:  {actual[start : start + 250]!r}\ntemplate: {expected[start : start + 250]!r}"
 
 
 async def resend(c):

@@ -43,7 +43,8 @@ async def examine(name, folder, *, vocabulary=None, seeds=3):
             kept[kind] = await conversation.play(10) == 1
             assert kept[kind] or not conversation.keeps_prefix, f"appending {kind} gave several sequences"
         with Trajectories.in_folder(rig.run.trajectories) as stored:
-            assert not [text for e in stored.episodes() for _, text in wrong_prompts(model, e, stored.tree(e.id))]
+            alarms = [text for e in stored.episodes() for _, text in wrong_prompts(model, e, stored.tree(e.id))]
+        assert not alarms, f"the audit finds fault with a prompt that is right: {alarms[0]}"
     async with gateway_rig(model_folder, folder / "sampled", history="sampled") as rig:
         echo = ["trim", "drop reasoning", "edit arguments", "controls"]
         assert await Conversation(rig, writer, 1, echo=echo).play(12) == 1
