@@ -56,10 +56,10 @@ class ChatModel:
             self.ender_pattern.search(self._between(probes.VALUE, RESULT.text, reply(call()), RESULT))
         )
         """Whether the end of a turn with calls can be found in a prompt."""
-        self._left_alone = {role: self._probe_escaping(role) for role in ("system", "user", "tool")}
+        self._left_alone = {role: self._probe_escaping(role) for role in ("system", "user", "assistant", "tool")}
         # Templates look for these in an assistant's text, to cut off reasoning that came inline.
         delimiters = f"{reasoning.open} {reasoning.close}" if reasoning and reasoning.open else ""
-        self._left_alone["assistant"] = frozenset(self.vocabulary.control_pattern.findall(delimiters))
+        self._left_alone["assistant"] |= frozenset(self.vocabulary.control_pattern.findall(delimiters))
 
     @classmethod
     def load(cls, files: ModelFiles, chat_template: Path | None = None) -> Self:
@@ -143,6 +143,7 @@ class ChatModel:
         conversations = {
             "system": [said("system", text), QUESTION],
             "user": [said("user", text)],
+            "assistant": [QUESTION, said("assistant", text), QUESTION],
             "tool": [QUESTION, reply(call()), probes.result(text)],
         }
         rendered = self.try_render(conversations[role])
