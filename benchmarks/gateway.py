@@ -1,6 +1,7 @@
 """What a call through the gateway costs, beside rllm-model-gateway and verifiers. docs/benchmarks.md has the method."""
 
 import asyncio
+import itertools
 import resource
 import tempfile
 from contextlib import AsyncExitStack
@@ -16,7 +17,7 @@ from benchmarks.support.workload import Agent, PlaybackEngine
 from longrein.core.serving import listen, serving, url_of
 from tests.support.materials import Family
 
-TURNS, LONG_TURNS, ROUNDS, CROWD = 50, 500, 5, 1000
+TURNS, LONG_TURNS, ROUNDS, CROWD = 50, 500, 15, 1000
 
 
 class Bench:
@@ -29,14 +30,15 @@ class Bench:
 
     async def episode(self, gateway, turns=TURNS, stream=False):
         """The gateway's CPU milliseconds and the request's bytes, for each call."""
-        agent, times, sizes = Agent(self.session, *await gateway.open(), self.engine.steps, stream), [], []
-        for _ in range(turns):
-            before = gateway.cpu_seconds()
+        agent, sizes = Agent(self.session, *await gateway.open(), self.engine, stream), []
+        clock = [gateway.cpu_seconds()]
+        for turn in range(turns):
             await agent.call()
-            await asyncio.sleep(0.03 if turns == TURNS else 0)  # rllm stores a call after it has answered.
-            times.append(1000 * (gateway.cpu_seconds() - before))
+            if turn == turns - 1:
+                await asyncio.sleep(0.2)  # rllm stores a call after it has answered.
+            clock.append(gateway.cpu_seconds())
             sizes.append(agent.body_bytes)
-        return times, sizes
+        return [1000 * (after - before) for before, after in itertools.pairwise(clock)], sizes
 
     async def beside_peers(self, python):
         with (
@@ -52,9 +54,8 @@ class Bench:
                 "rllm streaming": rllm,
             }
             runs = {name: [] for name in cases}
-            for _ in range(
-                ROUNDS + 1
-            ):  # They take turns, so that a busy moment falls on all. The first round warms up.
+            # They take turns, so that a busy moment falls on all. The first round warms up.
+            for _ in range(ROUNDS + 1):
                 for name, gateway in cases.items():
                     runs[name].append((await self.episode(gateway, stream="streaming" in name))[0])
 
@@ -97,7 +98,7 @@ class Bench:
                 await asyncio.wait_for(together.wait(), 900)
 
         async def play(gateway):
-            agent = Agent(self.session, *await gateway.open(), self.engine.steps, stream=True)
+            agent = Agent(self.session, *await gateway.open(), self.engine, stream=True)
             for _ in range(TURNS):
                 await agent.call()
 

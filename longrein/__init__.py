@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from longrein.core.errors import Fault, LongreinError
     from longrein.engines.kinds import Engine
+    from longrein.gateway.episode_handle import Episode
     from longrein.harnesses.harness import Assignment, Harness, Launch
     from longrein.sandboxes.base import Sandboxes
     from longrein.sandboxes.bundles import Bundle
@@ -22,6 +23,7 @@ __all__ = [
     "Attempt",
     "Bundle",
     "Engine",
+    "Episode",
     "Fault",
     "Harness",
     "Launch",
@@ -36,6 +38,7 @@ __all__ = [
 _MODULES = {
     "core.errors": ("Fault", "LongreinError"),
     "engines.kinds": ("Engine",),
+    "gateway.episode_handle": ("Episode",),
     "harnesses.harness": ("Assignment", "Harness", "Launch"),
     "sandboxes.base": ("Sandboxes",),
     "sandboxes.bundles": ("Bundle",),

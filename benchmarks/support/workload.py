@@ -1,10 +1,9 @@
 """The reference workload: a tool loop under Qwen3's template, 600 tokens a turn, and an engine that plays it back."""
 
-import argparse
-import inspect
 import json
 import random
 from dataclasses import dataclass
+from pathlib import Path
 
 import msgspec
 from tokenizers import Tokenizer
@@ -20,38 +19,45 @@ OPENING = [{"role": "system", "content": "You are a careful engineer."}, {"role"
 class Step:
     reasoning: str
     arguments: str
-    result: str
     ids: list
     logprobs: list
     prompt_length: int
 
 
-def make_steps(folder, count):
-    """Also gives the ids of the whole conversation. The text is prose and code from the standard library."""
-    tokenizer, rng = Tokenizer.from_file(str(folder / "tokenizer.json")), random.Random(0)
-    corpus = tokenizer.encode("".join(inspect.getsource(module) for module in (inspect, random, argparse))).ids
+class Corpus:
+    """Prose and code from the standard library. Each tool result is a new draw, so no cache has seen it before."""
 
-    def text(tokens):
-        start = rng.randrange(len(corpus) - tokens)
-        return tokenizer.decode(corpus[start : start + tokens]).strip()
+    def __init__(self, tokenizer):
+        sources = [path.read_text() for path in sorted(Path(random.__file__).parent.glob("*.py"))]
+        self._ids = [token for encoding in tokenizer.encode_batch_fast(sources) for token in encoding.ids]
+        self._tokenizer, self._rng = tokenizer, random.Random(0)
 
-    steps, whole = [], tokenizer.encode(json.dumps([TOOLS, OPENING])).ids
+    def text(self, tokens):
+        start = self._rng.randrange(len(self._ids) - tokens)
+        return self._tokenizer.decode(self._ids[start : start + tokens]).strip()
+
+
+def make_steps(tokenizer, text, count):
+    """Also gives the ids of one whole conversation."""
+    rng, steps, whole = random.Random(0), [], tokenizer.encode(json.dumps([TOOLS, OPENING])).ids
     for _ in range(count):
         reasoning, result = text(REASONING), text(RESULT)
         arguments = json.dumps({"command": " ".join(text(COMMAND).split())})
         call = f'<tool_call>\n{{"name": "run", "arguments": {arguments}}}\n</tool_call>'
         ids = tokenizer.encode(f"<think>\n{reasoning}\n</think>\n\n{call}<|im_end|>").ids
-        steps.append(Step(reasoning, arguments, result, ids, [-rng.expovariate(3) for _ in ids], len(whole)))
+        steps.append(Step(reasoning, arguments, ids, [-rng.expovariate(3) for _ in ids], len(whole)))
         answer = f"\n<|im_start|>user\n<tool_response>\n{result}\n</tool_response><|im_end|>\n<|im_start|>assistant\n"
         whole += ids + tokenizer.encode(answer).ids
-    return tokenizer, steps, whole
+    return steps, whole
 
 
 class PlaybackEngine:
     """An ASGI app with SGLang's route for us, and vLLM's two for the peers. Streams have an event for each token."""
 
     def __init__(self, folder, turns):
-        self.tokenizer, self.steps, self.whole = make_steps(folder, turns)
+        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self.corpus = Corpus(self.tokenizer)
+        self.steps, self.whole = make_steps(self.tokenizer, self.corpus.text, turns)
         self.result_token = b",%d," % self.tokenizer.token_to_id("</tool_response>")
         self.before_reply = None
         self._replies = {}
@@ -123,14 +129,14 @@ class PlaybackEngine:
 class Agent:
     """A harness that only appends. It checks that each reply has the call which the engine wrote."""
 
-    def __init__(self, session, base_url, key, steps, stream):
-        self._session, self._url, self._steps, self._stream = session, f"{base_url}/chat/completions", steps, stream
+    def __init__(self, session, base_url, key, engine, stream):
+        self._session, self._url, self._engine, self._stream = session, f"{base_url}/chat/completions", engine, stream
         self._headers = {"authorization": f"Bearer {key}", "content-type": "application/json"}
         self._messages = list(OPENING)
         self.body_bytes = 0
 
     async def call(self):
-        step = self._steps[len(self._messages) // 2 - 1]
+        step = self._engine.steps[len(self._messages) // 2 - 1]
         body = msgspec.json.encode(
             {"model": "policy", "messages": self._messages, "tools": TOOLS, "stream": self._stream}
         )
@@ -141,7 +147,8 @@ class Agent:
         message = _assembled(data) if self._stream else msgspec.json.decode(data)["choices"][0]["message"]
         [call] = message["tool_calls"]
         assert json.loads(call["function"]["arguments"]) == json.loads(step.arguments)
-        self._messages += [message, {"role": "tool", "tool_call_id": call["id"], "content": step.result}]
+        result = self._engine.corpus.text(RESULT)
+        self._messages += [message, {"role": "tool", "tool_call_id": call["id"], "content": result}]
 
 
 def _assembled(data):

@@ -18,7 +18,10 @@ from longrein.telemetry.metrics import Metrics
 @contextmanager
 def showing(file: TextIO) -> Iterator[Progress]:
     console, spinner = Console(file=file, highlight=False, soft_wrap=True), Spinner("dots")
-    progress = Progress(on_line=lambda line: console.print(Text(step_line(progress, line))))
+    progress = Progress(
+        on_line=lambda line: console.print(Text(step_line(progress, line))),
+        on_gateway=lambda url: console.print(Text(f"Learning from the episodes that agents open at {url}")),
+    )
     if not (file.isatty() and console.is_interactive):
         yield progress
         return
@@ -37,7 +40,8 @@ def step_line(progress: Progress, line: Metrics) -> str:
     if "train/reward" in line:
         parts += [f"reward {line['train/reward']:.3f}", f"staleness {line['train/staleness_max']:.0f}"]
         parts += [f"delta {line['weights/delta_bytes'] / 1e6:.2f} MB"]
-        parts += [f"faults {line['train/faults']:.0f}"] if line["train/faults"] else []
+        parts += [f"faults {line['train/faults']:.0f}"] if line.get("train/faults") else []
+        parts += [f"too stale {line['train/dropped_stale']:.0f}"] if line.get("train/dropped_stale") else []
     if "eval/reward" in line:
         parts.append(f"held-out {line['eval/reward']:.3f}")
     return "  ".join(parts + _outlook(progress))
@@ -48,11 +52,12 @@ def status_line(progress: Progress) -> str:
     if "train/reward" in progress.latest:
         latest = progress.latest
         parts += [f"reward {latest['train/reward']:.2f}", f"staleness {latest['train/staleness_max']:.0f}"]
-    return " · ".join([*parts, *_outlook(progress), progress.activity])
+    activity = progress.activity or (progress.stream.activity if progress.stream else "")
+    return " · ".join([*parts, *_outlook(progress), activity])
 
 
 def _outlook(progress: Progress) -> list[str]:
-    parts = [f"{progress.runner.running} running"] if progress.runner else []
+    parts = [f"{source.running} running"] if (source := progress.stream or progress.runner) else []
     if (seconds := progress.seconds_left) is not None and progress.step < progress.steps:
         minutes, seconds = divmod(round(seconds), 60)
         parts.append(f"{minutes // 60}h{minutes % 60:02} left" if minutes >= 60 else f"{minutes}m{seconds:02} left")

@@ -12,11 +12,13 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from longrein.cli.running import Interrupted, print_json, run, say
+from longrein.cli import harness
+from longrein.cli.running import AsJson, Interrupted, print_json, run, say
 from longrein.core.errors import LongreinError, first_cause
 from longrein.telemetry.logs import configure_logs
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.add_typer(harness.app, name="harness")
 
 ConfigFile = Annotated[Path, Argument(metavar="CONFIG.toml", help="The run's config.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[key=value]...", help="Such as rollout.group_size=4.")]
@@ -24,7 +26,6 @@ RunDir = Annotated[Path, Argument(help="The folder of a train, eval or serve.")]
 Model = Annotated[str, Option(metavar="NAME_OR_DIR", help="A Hugging Face hub name or folder.")]
 Host = Annotated[str, Option(help="The address to listen on.")]
 Port = Annotated[int, Option(min=0, max=65535, metavar="N", help="0 picks a free port.")]
-AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
 def _print_version(asked: bool) -> None:
@@ -99,8 +100,11 @@ def serve(
     keep_gb: Annotated[
         float | None, Option(min=1e-4, metavar="GB", help="Delete the oldest episodes and log lines beyond this.")
     ] = None,
+    expire_after: Annotated[
+        float | None, Option(min=0.1, metavar="SECONDS", help="End episodes that get no call or reward for so long.")
+    ] = None,
 ) -> None:
-    """Serve an OpenAI-compatible gateway that records the exact tokens of every call."""
+    """Serve OpenAI's, Anthropic's and Gemini's APIs, and record the exact tokens of every call."""
     from longrein.core.run_folder import ADMIN_KEY_VARIABLE
     from longrein.runs.serve import ServeOptions, serve
 
@@ -110,7 +114,34 @@ def serve(
     def on_ready(url: str) -> None:
         print(f"Serving {model} at {url}/v1\nEpisodes go to {folder}. The admin key is in {key}.", flush=True)
 
-    run(serve(ServeOptions(model, folder, host, port, sglang or (), chat_template, history, keep_gb), on_ready))
+    options = ServeOptions(model, folder, host, port, sglang or (), chat_template, history, keep_gb, expire_after)
+    run(serve(options, on_ready))
+
+
+@app.command("run", context_settings={"allow_interspersed_args": False})
+def run_command(
+    command: Annotated[list[str], Argument(metavar="-- COMMAND...", help="Any agent.")],
+    gateway: Annotated[str | None, Option(metavar="URL", show_default="the one that serves under ./runs")] = None,
+    verify: Annotated[
+        str | None, Option(metavar="SHELL", help="Runs afterwards. The reward is 1 if it exits with 0, or else 0.")
+    ] = None,
+    task: Annotated[str | None, Option(metavar="ID", help="A label for the episode.")] = None,
+    group: Annotated[str | None, Option(metavar="ID", help="In online training, episodes to compare it with.")] = None,
+) -> None:
+    """Run a command as one episode, with its model calls going to a gateway. Exits as the command does."""
+    import subprocess
+
+    from longrein.gateway.episode_handle import Episode
+    from longrein.runs.around import run_in
+
+    with Episode(gateway, task=task, group=group) as episode:
+        code = run_in(episode, command)
+    if verify is None:
+        say(f"Episode {episode.id} is recorded. Its reward goes to {episode.gateway}/episodes/{episode.id}/finish")
+    else:
+        episode.finish(reward := float(subprocess.run(verify, shell=True).returncode == 0))
+        say(f"Episode {episode.id} is recorded, with the reward {reward:g}.")
+    raise typer.Exit(code)
 
 
 @app.command()

@@ -1,9 +1,11 @@
 """Reports as text."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 
 from longrein.reports.audit import Audit
 from longrein.reports.branches import Branch
+from longrein.reports.harness import HarnessReport
 
 _SHOWN, _SHOWN_BRANCHES = 10, 3
 
@@ -26,6 +28,33 @@ def audit_text(report: Audit) -> str:
     if len(report.problems) > _SHOWN:
         lines.append(f"  and {len(report.problems) - _SHOWN} more, which --json lists")
     return "\n".join([*lines, "The audit passed." if report.passed else "The audit FAILED."])
+
+
+def harness_text(report: HarnessReport) -> str:
+    def counted(counts: Mapping[str, int]) -> str:
+        return ", ".join(f"{name} ({count})" for name, count in counts.items()) or "none"
+
+    side = f", of which {report.side_calls} are side calls" if report.side_calls else ""
+    lines = [
+        f"Routes called: {counted(report.routes)}.",
+        f"Turns: {report.turns}{side}. Sequences: {report.sequences}.",
+        f"Tools that the model called: {counted(Counter(report.tools_called))}.",
+        "The harness carried out the model's command."
+        if report.tool_ran
+        else "The model's command was NOT carried out.",
+        *_branch_lines(report.branches),
+        *report.problems,
+    ]
+    if report.passed:
+        return "\n".join([*lines, "The check passed."])
+    for name in ("stdout", "stderr"):
+        if end := report.logs.get(name, "").strip().splitlines()[-_SHOWN:]:
+            lines += [f"The end of its {name}:", *(f"  {line[:300]}" for line in end)]
+    if report.turns and not report.tools_called:
+        lines.append(
+            "The model found no shell tool, and wrote a bash block. Give the harness's own syntax with --reply."
+        )
+    return "\n".join([*lines, "The check FAILED."])
 
 
 def _branch_lines(branches: list[Branch]) -> list[str]:

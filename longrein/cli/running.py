@@ -5,11 +5,13 @@ import json
 import signal
 import sys
 from collections.abc import Coroutine
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import uvloop
+from typer import Option
 
 T = TypeVar("T")
+AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
 class Interrupted(Exception):

@@ -4,8 +4,10 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-Status = Literal["open", "closed", "finished", "failed"]
-"""A closed episode's key is revoked and its reward is still to come. A failed one never gets a reward."""
+from longrein.core.side_calls import SideRule, check_rule
+
+Status = Literal["open", "closed", "finished", "failed", "expired"]
+"""A closed episode's key is revoked and its reward is still to come. A failed or expired one never gets any."""
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 
 
@@ -21,6 +23,15 @@ class EpisodeSettings(msgspec.Struct, frozen=True, omit_defaults=True, forbid_un
     max_tokens: Positive | None = None
     """The most tokens in one reply."""
     max_turns: Positive | None = None
+    side_calls: tuple[SideRule, ...] = ()
+    side_model: str | None = None
+    """A litellm model that answers the side calls in the policy's place."""
+
+    def __post_init__(self) -> None:
+        for rule in self.side_calls:
+            check_rule(rule)
+        if self.side_model and not self.side_calls:
+            raise ValueError("a side_model needs side_calls, the rules that say which calls it gets")
 
 
 class Outcome(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -48,9 +59,18 @@ class Episode(msgspec.Struct, frozen=True):
         return msgspec.structs.asdict(fields.pop("settings")) | msgspec.structs.asdict(fields.pop("outcome")) | fields
 
 
-class Group(msgspec.Struct, frozen=True):
-    """The scored episodes of one task, whose rewards are compared with each other."""
+class Member(msgspec.Struct, frozen=True):
+    """What one reward is for: a turn, or else all of an episode's turns that have no reward of their own."""
 
-    id: str
-    task: str
-    episodes: tuple[str, ...]
+    episode: str
+    turn: int | None = None
+
+    def reward(self, outcome: Outcome) -> float | None:
+        return outcome.reward if self.turn is None else outcome.turn_rewards.get(self.turn)
+
+    def covers(self, turn: int, outcome: Outcome) -> bool:
+        return turn not in outcome.turn_rewards if self.turn is None else turn == self.turn
+
+
+Group = tuple[Member, ...]
+"""Members whose rewards are compared with each other, such as the episodes of one task."""

@@ -29,7 +29,7 @@ Part = Text | Reasoning | ToolCall
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 
 
-class Message(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
+class Message(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True, weakref=True):
     role: Role
     parts: tuple[Part, ...] = ()
     call_id: str | None = None

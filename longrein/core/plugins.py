@@ -34,14 +34,19 @@ class Plugin(Config):
         folder = Path() if isinstance(kind, FromCommandLine) else (info.context or {}).get("folder", Path())
         kind = anchored(kind, folder)
         try:
-            chosen = find(cls.entry_points, kind)
+            chosen = cls.class_for(kind, find(cls.entry_points, kind))
         except LongreinError as error:
             raise ValueError(str(error)) from error
-        if not (isinstance(chosen, type) and issubclass(chosen, cls)):
-            raise ValueError(f"{kind!r} must be a subclass of longrein.{cls.__name__}")
         if missing := sorted(getattr(chosen, "__abstractmethods__", ())):
             raise ValueError(f"{kind!r} must define {', '.join(missing)}")
         return chosen.model_validate({**table, "kind": kind}, context=info.context)
+
+    @classmethod
+    def class_for(cls, kind: str, found: Any) -> Any:
+        """The class that validates the table, given what its kind names."""
+        if not (isinstance(found, type) and issubclass(found, cls)):
+            raise ValueError(f"{kind!r} must be a subclass of longrein.{cls.__name__}")
+        return found
 
 
 def find(group: str, name: str) -> Any:

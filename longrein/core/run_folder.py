@@ -2,10 +2,12 @@
 
 import os
 import secrets
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, Self
+from urllib.parse import urlsplit
 
 import msgspec
 from filelock import FileLock, Timeout
@@ -88,6 +90,19 @@ class RunFolder:
         finally:
             remove(self.scratch)
             lock.release()
+
+    def announce(self, gateway_url: str) -> None:
+        """Lets programs on this machine find the gateway, for as long as the folder is locked."""
+        (self.scratch / "gateway.url").write_text(gateway_url)
+
+    def gateway_url(self) -> str | None:
+        try:
+            url = (self.scratch / "gateway.url").read_text()
+            address = urlsplit(url)
+            socket.create_connection((address.hostname, address.port or 80), 5).close()  # `kill -9` leaves the file.
+        except OSError:
+            return None
+        return url
 
     def admin_key(self) -> str:
         if key := os.environ.get(ADMIN_KEY_VARIABLE):

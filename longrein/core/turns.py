@@ -77,20 +77,27 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Turn(msgspec.Struct, frozen=True, kw_only=True, eq=False):
-    """A node of an episode's token tree. Its prompt is `shared` tokens of its parent, then `prompt_tail`."""
+    """A node of an episode's token tree. Its prompt is `shared` tokens of its parent, then the start of `run`."""
 
     episode: str
     number: int
+    call: str
+    """The id of the request, which the id of its reply ends with."""
+    choice: int
+    """Which of that request's replies this is."""
     policy: str
+    side: bool
+    """Whether it is a side call, such as for a title."""
     parent: int | None
     shared: int
-    prompt_tail: Ids
+    run: Ids
+    """The rest of its prompt, and then what it sampled."""
     prompt_hash: str
     """Of the ids that went to the engine."""
     prefill: Ids
     """The end of the prompt that is the start of the reply, such as the opening of a required call."""
-    sampled: Ids
     logprobs: NDArray[np.float64]
+    """One for each sampled token."""
     versions: Ids
     sampled_hash: str
     """Of the ids, logprobs and versions that came back."""
@@ -106,26 +113,32 @@ class Turn(msgspec.Struct, frozen=True, kw_only=True, eq=False):
 
     @property
     def prompt_length(self) -> int:
-        return self.shared + len(self.prompt_tail)
+        return self.length - len(self.logprobs)
 
     @property
     def length(self) -> int:
-        return self.prompt_length + len(self.sampled)
+        return self.shared + len(self.run)
+
+    @property
+    def sampled(self) -> Ids:
+        return self.run[len(self.run) - len(self.logprobs) :]
 
     @property
     def body(self) -> Ids:
         """The ids of the reply, without the token that ended it."""
-        return np.concatenate([self.prefill, self.sampled[:-1] if self.finish_reason == "end" else self.sampled])
+        said = self.sampled[:-1] if self.finish_reason == "end" else self.sampled
+        return np.concatenate([self.prefill, said]) if len(self.prefill) else said
 
     @property
     def trainable(self) -> bool:
-        return self.delivered and not self.sampling.greedy and not self.sampling.steered
+        return self.delivered and not (self.side or self.sampling.greedy or self.sampling.steered)
 
     def summary(self) -> dict[str, Any]:
         """As the episode routes and exports give it."""
         return {
             "number": self.number,
             "policy": self.policy,
+            "side": self.side,
             "parent": self.parent,
             "shared_tokens": self.shared,
             "prompt_tokens": self.prompt_length,

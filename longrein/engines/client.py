@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 import aiohttp
 import msgspec
+import orjson
 
 from longrein.core.errors import Fault, RequestError
 from longrein.core.turns import FinishReason, Ids, Sampling
@@ -37,6 +39,10 @@ class EngineInfo:
     """The most tokens that a prompt and its reply can have together."""
     dtype: str
     version: int
+
+
+class _Busy(Fault):
+    """The engine's queue is full."""
 
 
 class _Span(msgspec.Struct):
@@ -89,19 +95,30 @@ class EngineClient:
     ) -> Generation:
         """Streams if `on_tokens` is given. Cancelling closes the connection, on which the engine aborts."""
         body = {
-            "rid": secrets.token_hex(16),
-            "input_ids": prompt.tolist(),
+            "input_ids": prompt,
             "sampling_params": _sampling_params(sampling, stop_ids),
             "return_logprob": True,
             "top_logprobs_num": alternatives,
             "stream": on_tokens is not None,
         }
-        generation = Generation()
+        pause, deadline = 0.1, time.monotonic() + SILENCE_SECONDS
+        while True:
+            generation = Generation()
+            try:
+                return await self._generate(body | {"rid": secrets.token_hex(16)}, generation, on_tokens)
+            except _Busy:  # The queue is then ours. Passing a 429 on would end some harnesses.
+                if generation.ids or time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(pause := min(2 * pause, 2))
+
+    async def _generate(
+        self, body: dict[str, Any], generation: Generation, on_tokens: Callable[[Generation], Awaitable[None]] | None
+    ) -> Generation:
+        # orjson writes an array without making a Python int of each id, which was a fifth of a long call's cost.
+        data = orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
         try:
-            async with self._session.post(
-                f"{self.url}/generate", data=msgspec.json.encode(body), headers=self._headers
-            ) as response:
-                del body
+            async with self._session.post(f"{self.url}/generate", data=data, headers=self._headers) as response:
+                del data
                 if response.status != 200:
                     raise self._refusal(response.status, await response.text())
                 if on_tokens is None:
@@ -206,7 +223,8 @@ class EngineClient:
     def _refusal(self, status: int, text: str) -> Fault | RequestError:
         if status == 400:
             return RequestError(f"The engine refused the request: {text[:500]}")
-        return Fault(f"The engine at {self.url} failed with {status}: {text[:500]}")
+        kind = _Busy if status in (429, 503) else Fault
+        return kind(f"The engine at {self.url} failed with {status}: {text[:500]}")
 
 
 def _sampling_params(sampling: Sampling, stop_ids: list[int]) -> dict[str, Any]:

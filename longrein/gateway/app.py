@@ -1,20 +1,27 @@
 """The gateway's routes, and who may call each."""
 
 import math
+import re
 from typing import Any
 
 import msgspec
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.routing import Route
 
 from longrein.core.episodes import Episode, EpisodeSettings, Outcome
 from longrein.core.errors import LongreinError, RequestError
 from longrein.core.serving import bearer, same_key
+from longrein.engines.hosted import require_litellm
 from longrein.gateway.calls import Gateway
-from longrein.gateway.model_routes import PROTOCOLS, ModelRoute, ModelRoutes
-from longrein.gateway.wire import error_body, read_json
+from longrein.gateway.model_routes import ModelRoutes
+from longrein.gateway.protocols.openai import error_body
+from longrein.gateway.wire import read_json, status_of
+
+
+class _Reward(msgspec.Struct, forbid_unknown_fields=True):
+    reward: float
+    choice: int = 0
 
 
 def create_app(gateway: Gateway, *, admin_key: str | None, any_key: bool = False) -> FastAPI:
@@ -22,11 +29,7 @@ def create_app(gateway: Gateway, *, admin_key: str | None, any_key: bool = False
     app = FastAPI(openapi_url=None)
     app.add_exception_handler(LongreinError, _error_response)
     app.add_exception_handler(HTTPException, _error_response)
-    routes = ModelRoutes(gateway, any_key)
-    for prefix in ("", "/e/{key}"):
-        for path, shape in PROTOCOLS.items():
-            app.routes.append(Route(prefix + path, ModelRoute(routes, shape), methods=["POST"]))
-        app.get(f"{prefix}/v1/models")(routes.list_models)
+    app.routes.extend(ModelRoutes(gateway, any_key).routes())
     if admin_key is None:
         return app
     app.include_router(_episode_routes(gateway, admin_key))
@@ -60,7 +63,10 @@ def _episode_routes(gateway: Gateway, admin_key: str) -> APIRouter:
 
     @router.post("/episodes")
     async def open_episode(request: Request) -> Response:
-        episode, key = await episodes.open(await read_json(request, EpisodeSettings))
+        settings = await read_json(request, EpisodeSettings)
+        if settings.side_model:
+            require_litellm(settings.side_model)
+        episode, key = await episodes.open(settings)
         return _json({"id": episode.record.id, "api_key": key, "base_url": f"{request.base_url}v1"})
 
     @router.get("/episodes/{episode_id}/status")
@@ -78,11 +84,12 @@ def _episode_routes(gateway: Gateway, admin_key: str) -> APIRouter:
         outcome = await read_json(request, Outcome)
         if (outcome.reward is None) == (outcome.fault is None) or not math.isfinite(outcome.reward or 0):
             raise RequestError('Give either a "reward", which is a number, or a "fault", which is its cause.')
-        if outcome.turn_rewards:
-            turns = len((await episodes.shard.read(lambda stored: stored.tree(episode_id))).turns)
-            if unknown := outcome.turn_rewards.keys() - range(turns):
-                raise RequestError(f"There is no turn {min(unknown)}: this episode has {turns}, counted from 0.")
         return _json(summary(await episodes.finish(episode_id, outcome)))
+
+    @router.post("/completions/{completion_id}/reward")
+    async def reward_completion(completion_id: str, request: Request) -> Response:
+        given, call_id = await read_json(request, _Reward), re.split("[-_]", completion_id)[-1]
+        return _json(summary(await episodes.reward_call(call_id, given.choice, given.reward)))
 
     @router.get("/episodes/{episode_id}")
     async def read_episode(episode_id: str) -> Response:
@@ -100,5 +107,4 @@ def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = RequestError(f"{error.detail}: {request.method} {request.url.path}", status=error.status_code)
     assert isinstance(error, LongreinError)
-    status, body = error_body(error)
-    return _json(body, status)
+    return _json(error_body(error), status_of(error))

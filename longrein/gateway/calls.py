@@ -11,11 +11,13 @@ from msgspec.structs import replace
 
 from longrein.core.episodes import Outcome
 from longrein.core.errors import Fault, RequestError, first_cause
-from longrein.core.messages import Part
-from longrein.core.turns import DEFAULT_POLICY, Ids, Request, Sampling, Turn, as_ids, hash_arrays
+from longrein.core.messages import Conversation, Part
+from longrein.core.turns import DEFAULT_POLICY, FinishReason, Ids, Request, Sampling, Turn, as_ids, hash_arrays
 from longrein.engines.client import EngineClient, Generation
-from longrein.gateway.asks import Ask
-from longrein.gateway.episodes import Episodes, LiveEpisode
+from longrein.engines.hosted import ask_hosted
+from longrein.gateway.asks import Answer, Ask
+from longrein.gateway.episodes import Episodes
+from longrein.gateway.live import LiveEpisode
 from longrein.gateway.metrics import GatewayMetrics
 from longrein.gateway.prompting import Prompted, build_prompt, check_fit, sampling_for
 from longrein.tokenizer_alignment.chat_model import ChatModel
@@ -31,6 +33,7 @@ OnParts = Callable[[int, list[Part], Generation], Awaitable[None]]
 class Call:
     """A request that has been checked and aligned, and the turns that have answered it so far."""
 
+    id: str
     episode: LiveEpisode
     ask: Ask
     prompt: Prompted
@@ -39,14 +42,9 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Answer:
-    turn: Turn
-    generation: Generation
-
-
-@dataclass(frozen=True)
 class Gateway:
     name: str
+    url: str
     model: ChatModel
     engines: Sequence[EngineClient]
     context_length: int
@@ -54,12 +52,12 @@ class Gateway:
     metrics: GatewayMetrics
 
     @asynccontextmanager
-    async def call(self, episode: LiveEpisode, ask: Ask) -> AsyncIterator[Call]:
+    async def call(self, episode: LiveEpisode, call_id: str, ask: Ask) -> AsyncIterator[Call]:
         """Spans a call until its reply has been sent. If the block is cut short, its turns were not delivered."""
         call, result = None, "abandoned"
         try:
             async with episode.calling():
-                call = await self._prepare(episode, ask)
+                call = await self._prepare(episode, call_id, ask)
                 yield call
             result = "delivered"
         except RequestError:
@@ -86,7 +84,13 @@ class Gateway:
             raise first_cause(errors) from None
         return [task.result() for task in tasks]
 
+    async def count_tokens(self, episode: LiveEpisode, ask: Ask) -> int:
+        # Counting is how a harness learns that it has too much, so the bound is only against absurd requests.
+        return len((await build_prompt(self.model, episode, ask, max(4 * self.context_length, 2**20))).ids)
+
     async def _answer(self, call: Call, index: int, on_parts: OnParts | None) -> Answer:
+        if side_model := _side_model(call.episode, call.ask):
+            return await self._answer_elsewhere(side_model, call.ask, index, on_parts)
         started, prompt, sampling = time.time(), call.prompt, call.sampling
         if index and sampling.seed is not None:
             sampling = replace(sampling, seed=sampling.seed + index)
@@ -113,25 +117,47 @@ class Gateway:
         ended = generation.finish_reason == "end"
         parts = [*opening, *parser.feed(detokenizer.finish(generation.ids[:-1] if ended else generation.ids))]
         parts += parser.finish(cut_short=not ended)
-        turn = self._record(call, sampling, generation, parser, detokenizer.stopped, started)
+        turn = self._record(call, index, sampling, generation, parser, bool(detokenizer.stopped), started)
         await self.episodes.shard.add_turn(turn)
         if on_parts is not None:
             await on_parts(index, parts, generation)
-        return Answer(turn, generation)
+        return Answer(
+            turn.reply, turn.finish_reason, turn.prompt_length, len(turn.sampled), generation, detokenizer.stopped
+        )
 
-    async def _prepare(self, episode: LiveEpisode, ask: Ask) -> Call:
+    async def _answer_elsewhere(self, model: str, ask: Ask, index: int, on_parts: OnParts | None) -> Answer:
+        assert isinstance(ask.prompt, Conversation)
+        choice = {"type": "function", "function": {"name": ask.forced_tool}} if ask.forced_tool else ask.calls
+        hosted = await ask_hosted(model, ask.prompt, ask.sampling, choice)
+        self.metrics.hosted_calls.inc()
+        if on_parts is not None:
+            await on_parts(index, list(hosted.message.parts), Generation())
+        reason: FinishReason = "length" if hosted.cut_short else "end"
+        return Answer(hosted.message, reason, hosted.prompt_tokens, hosted.completion_tokens, Generation())
+
+    async def _prepare(self, episode: LiveEpisode, call_id: str, ask: Ask) -> Call:
         settings = episode.record.settings
         if (
             settings.max_turns
             and len(episode.tree.turns) + episode.calls_under_way + ask.replies - 1 > settings.max_turns
         ):
             raise RequestError(f"This episode has used its {settings.max_turns} model calls.", code="turn_limit")
+        if _side_model(episode, ask):
+            return Call(call_id, episode, ask, Prompted(as_ids([])), ask.sampling)
         prompt = await build_prompt(self.model, episode, ask, self.context_length)
         check_fit(len(prompt.ids), self.context_length)
-        return Call(episode, ask, prompt, sampling_for(ask.sampling, settings, self.context_length - len(prompt.ids)))
+        sampling = sampling_for(ask.sampling, settings, self.context_length - len(prompt.ids))
+        return Call(call_id, episode, ask, prompt, sampling)
 
     def _record(
-        self, call: Call, sampling: Sampling, generation: Generation, parser: ReplyParser, stopped: bool, started: float
+        self,
+        call: Call,
+        index: int,
+        sampling: Sampling,
+        generation: Generation,
+        parser: ReplyParser,
+        stopped: bool,
+        started: float,
     ) -> Turn:
         episode, tree, prompt, node = call.episode, call.episode.tree, call.prompt.ids, call.prompt.node
         sampled, versions = as_ids(generation.ids), as_ids(generation.versions)
@@ -142,13 +168,15 @@ class Gateway:
         turn = Turn(
             episode=episode.record.id,
             number=len(tree.turns),
+            call=call.id,
+            choice=index,
             policy=DEFAULT_POLICY,
+            side=call.ask.side,
             parent=parent,
             shared=shared,
-            prompt_tail=prompt[shared:].copy(),
+            run=np.concatenate([prompt[shared:], sampled]),
             prompt_hash=hash_arrays(prompt),
             prefill=prompt[len(prompt) - call.prompt.prefill_length :].copy(),
-            sampled=sampled,
             logprobs=logprobs,
             versions=versions,
             sampled_hash=hash_arrays(sampled, logprobs, versions),
@@ -166,6 +194,10 @@ class Gateway:
         call.turns.append(turn)
         self.metrics.count_turn(turn, generation.cached_tokens, parser.malformed)
         return turn
+
+
+def _side_model(episode: LiveEpisode, ask: Ask) -> str | None:
+    return episode.record.settings.side_model if ask.side else None
 
 
 def _check_versions(episode: LiveEpisode, versions: Ids, started: float) -> None:

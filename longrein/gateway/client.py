@@ -19,6 +19,7 @@ class OpenedEpisode(msgspec.Struct, frozen=True):
 
 class TurnSummary(msgspec.Struct, frozen=True):
     delivered: bool
+    side: bool
     reply: dict[str, Any]
 
 

@@ -6,7 +6,8 @@ from longrein.core.config import Config
 
 
 class GatewayConfig(Config):
+    host: str = "127.0.0.1"
     port: int = Field(0, ge=0, le=65535)
-    """On loopback. 0 picks a free port."""
+    """0 picks a free port."""
     keep_gb: PositiveFloat | None = None
     """The disk that episodes and logs may take, beyond which the oldest go. By default all are kept."""

@@ -2,22 +2,19 @@
 
 import asyncio
 import hashlib
+import math
 import secrets
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 
-import numpy as np
 from msgspec.structs import replace
 
-from longrein.core.episodes import Episode, EpisodeSettings, Outcome
+from longrein.core.episodes import Episode, EpisodeSettings, Member, Outcome
 from longrein.core.errors import RequestError
-from longrein.core.messages import Conversation
-from longrein.core.turns import Turn
-from longrein.tokenizer_alignment.aligner import Aligner
+from longrein.gateway.asks import Ask
+from longrein.gateway.live import LiveEpisode, episode_of
 from longrein.tokenizer_alignment.chat_model import ChatModel
-from longrein.tokenizer_alignment.history import HistoryMode, Node
-from longrein.tokenizer_alignment.raw_text import RawTexts
+from longrein.tokenizer_alignment.history import HistoryMode
 from longrein.trajectories.shard import Shard
 from longrein.trajectories.tree import TokenTree
 
@@ -26,74 +23,13 @@ KEYLESS_EPISODES = 256
 """How many episodes without a key can still be continued. Older ones stay in the store, and can be finished."""
 
 
-class LiveEpisode:
-    """An episode in memory."""
-
-    def __init__(self, record: Episode, key_hash: str | None, model: ChatModel, mode: HistoryMode) -> None:
-        self.record = record
-        self.key_hash = key_hash
-        self.tree = TokenTree()
-        self.aligner = Aligner(model, mode, record.opened)
-        self.raw_texts = RawTexts(model.vocabulary, self.tree)
-        self.unread = False
-        """Whether the store has turns of it, from before a restart, that are not in memory yet."""
-        self.lock = asyncio.Lock()
-        self._calls: set[asyncio.Timeout] = set()
-        self._waited = self._waiting_since = 0.0
-
-    @property
-    def model_seconds(self) -> float:
-        """How long at least one model call has been under way. An agent's clock stops for this time."""
-        return self._waited + (time.monotonic() - self._waiting_since if self._calls else 0)
-
-    @property
-    def calls_under_way(self) -> int:
-        return len(self._calls)
-
-    def add(self, node: Node | None, turn: Turn) -> None:
-        self.tree.add(turn)
-        if node is not None:
-            self.aligner.history.record(node, turn)
-
-    def continued_by(self, prompt: Conversation | str | list[int]) -> int:
-        """0 if the prompt does not continue this episode, and otherwise more for a better match."""
-        if isinstance(prompt, Conversation):
-            return self.aligner.history.continued_by(prompt)
-        if isinstance(prompt, str):
-            return found[0] if (found := self.raw_texts.continued(prompt)) else 0
-        shared = self.tree.shared_with(np.array(prompt).clip(-1, 2**31 - 1).astype("<i4"))
-        return max((n for turn, n in zip(self.tree.turns, shared, strict=True) if n == turn.length), default=0)
-
-    @asynccontextmanager
-    async def calling(self) -> AsyncIterator[None]:
-        """Spans one model call, which is cut short if the episode closes."""
-        closed = RequestError("This episode has ended, and its key is revoked.", status=401)
-        if self.record.status != "open":
-            raise closed
-        try:
-            async with asyncio.timeout(None) as call:
-                if not self._calls:
-                    self._waiting_since = time.monotonic()
-                self._calls.add(call)
-                try:
-                    yield
-                finally:
-                    self._calls.remove(call)
-                    if not self._calls:
-                        self._waited += time.monotonic() - self._waiting_since
-        except TimeoutError:
-            raise closed from None
-
-    def cut_calls(self) -> None:
-        for call in self._calls:
-            if not call.expired():
-                call.reschedule(0)
-
-
 class Episodes:
     def __init__(self, shard: Shard, model: ChatModel, mode: HistoryMode) -> None:
         self.shard = shard
         self.live: dict[str, LiveEpisode] = {}
+        self.adjust: Callable[[EpisodeSettings], EpisodeSettings] = lambda settings: settings
+        """Lays a run's own settings over those that an episode is opened with."""
+        self.on_reward: Callable[[Episode, Member], None] = lambda record, member: None
         self._model = model
         self._mode: HistoryMode = mode
         self._by_key: dict[str, LiveEpisode] = {}
@@ -103,7 +39,7 @@ class Episodes:
 
     async def open(self, settings: EpisodeSettings) -> tuple[LiveEpisode, str]:
         key = KEY_PREFIX + secrets.token_urlsafe(24)
-        return await self._open(settings, _hash(key)), key
+        return await self._open(self.adjust(settings), _hash(key)), key
 
     async def with_key(self, key: str) -> LiveEpisode | None:
         episode = self._by_key.get(_hash(key))
@@ -112,15 +48,26 @@ class Episodes:
         await self._catch_up(episode)
         return episode
 
-    async def join(self, prompt: Conversation | str | list[int]) -> LiveEpisode:
-        """For a call without an episode's key: the keyless episode that it continues, or else a new one."""
+    def unstored(self) -> LiveEpisode:
+        """An episode to build a prompt in, when nothing is to be sampled."""
+        return LiveEpisode(Episode("", time.time()), None, self._model, self._mode)
+
+    async def continued(self, ask: Ask) -> LiveEpisode | None:
+        """The keyless episode that a request continues best."""
         best, best_score = None, 0
         for episode in list(self._keyless.values()):
             await self._catch_up(episode)
-            score = episode.continued_by(prompt)
+            score = (
+                episode_of(ask.follows.call) == episode.record.id if ask.follows else episode.continued_by(ask.prompt)
+            )
             if score and score >= best_score and episode.record.status == "open":
                 best, best_score = episode, score
-        if best is None:
+        return best
+
+    async def join(self, ask: Ask) -> LiveEpisode:
+        """For a call without an episode's key: the keyless episode that it continues, or else a new one."""
+        if (best := await self.continued(ask)) is None:
+            self.unstored().completed(ask)  # Raises if it names a response that is gone.
             return await self._open(EpisodeSettings(), None)
         self._keyless.pop(best.record.id, None)
         self._keyless[best.record.id] = best
@@ -138,16 +85,51 @@ class Episodes:
         record = await self.get(episode_id)
         return await self._update(replace(record, status="closed")) if record.status == "open" else record
 
+    async def tree(self, episode_id: str) -> TokenTree:
+        if (episode := self.live.get(episode_id)) and not episode.unread:
+            return episode.tree
+        return await self.shard.read(lambda stored: stored.tree(episode_id))
+
     async def finish(self, episode_id: str, outcome: Outcome) -> Episode:
+        if outcome.turn_rewards:
+            turns = len((await self.tree(episode_id)).turns)
+            if unknown := outcome.turn_rewards.keys() - range(turns):
+                raise RequestError(f"There is no turn {min(unknown)}: this episode has {turns}, counted from 0.")
         record = await self.get(episode_id)
-        if record.status == "failed":
-            raise RequestError(f"This episode failed, so it takes no reward: {record.outcome.fault}", status=409)
-        if record.status == "finished":
-            if record.outcome == outcome:
-                return record
-            raise RequestError(f"This episode already has the reward {record.outcome.reward}.", status=409)
+        outcome = replace(outcome, turn_rewards=_with_rewards(record, outcome.turn_rewards))
+        if record.status == "finished" and record.outcome == outcome:
+            return record
+        _check_takes_rewards(record)
         status = "finished" if outcome.fault is None else "failed"
-        return await self._update(replace(record, status=status, outcome=outcome, ended=time.time()))
+        return await self._score(record, replace(record, status=status, outcome=outcome, ended=time.time()))
+
+    async def reward_call(self, call_id: str, choice: int, reward: float) -> Episode:
+        """Scores one reply. Its episode stays open."""
+        turns = (await self.tree(episode_of(call_id))).turns
+        if not (found := [turn.number for turn in turns if (turn.call, turn.choice) == (call_id, choice)]):
+            raise RequestError(f"There is no such completion, or it has no choice {choice}.", status=404)
+        record = await self.get(episode_of(call_id))
+        rewards = _with_rewards(record, {found[0]: reward})
+        if rewards == record.outcome.turn_rewards:
+            return record
+        _check_takes_rewards(record)
+        return await self._score(record, replace(record, outcome=replace(record.outcome, turn_rewards=rewards)))
+
+    async def expire(self, seconds: float | None) -> None:
+        """Until it is cancelled, ends each episode that has had neither a call nor its reward for so long."""
+        while seconds is not None:
+            await asyncio.sleep(min(seconds / 4, 10))
+            for episode in list(self.live.values()):
+                if episode.idle_seconds > seconds and episode.record.ended is None:
+                    await self._update(replace(episode.record, status="expired", ended=time.time()))
+
+    async def _score(self, before: Episode, record: Episode) -> Episode:
+        await self._update(record)
+        for turn in record.outcome.turn_rewards.keys() - before.outcome.turn_rewards.keys():
+            self.on_reward(record, Member(record.id, turn))
+        if record.status == "finished":
+            self.on_reward(record, Member(record.id))
+        return record
 
     async def _open(self, settings: EpisodeSettings, key_hash: str | None) -> LiveEpisode:
         record = Episode(secrets.token_hex(8), time.time(), settings)
@@ -191,6 +173,27 @@ class Episodes:
                         None if turn.request.raw else episode.aligner.history.find(tree.conversation(turn)), turn
                     )
                 episode.unread = False
+
+
+def _with_rewards(record: Episode, new: dict[int, float]) -> dict[int, float]:
+    """A reward may have been trained on already, so it can be sent again and never changed."""
+    held = record.outcome.turn_rewards
+    for turn, reward in new.items():
+        if not math.isfinite(reward):
+            raise RequestError("A reward must be a finite number.")
+        if held.get(turn, reward) != reward:
+            raise RequestError(f"Turn {turn} already has the reward {held[turn]}.", status=409)
+    return held | new
+
+
+def _check_takes_rewards(record: Episode) -> None:
+    reasons = {
+        "finished": f"already has the reward {record.outcome.reward}.",
+        "failed": f"failed, so it takes no reward: {record.outcome.fault}",
+        "expired": "has expired. Send rewards sooner, or raise expire_after.",
+    }
+    if record.status in reasons:
+        raise RequestError(f"This episode {reasons[record.status]}", status=409)
 
 
 def _hash(key: str) -> str:

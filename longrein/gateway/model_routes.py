@@ -1,32 +1,42 @@
 """The routes that a harness calls, and the keys that open them."""
 
+import dataclasses
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any
 
-import msgspec
 from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse
+from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from longrein.core.errors import LongreinError, RequestError
+from longrein.core.messages import Conversation, Part
 from longrein.core.serving import bearer, unless_disconnected
+from longrein.core.side_calls import is_side_call
+from longrein.engines.client import Generation
 from longrein.gateway.asks import Ask
-from longrein.gateway.calls import Call, Gateway
-from longrein.gateway.episodes import KEY_PREFIX, LiveEpisode
-from longrein.gateway.protocols.chat_completions import ChatRequest
-from longrein.gateway.protocols.completions import CompletionRequest
-from longrein.gateway.wire import Reply, decode, error_body, read_body
-from longrein.telemetry.logs import warn_once
+from longrein.gateway.calls import Gateway
+from longrein.gateway.episodes import KEY_PREFIX
+from longrein.gateway.live import LiveEpisode
+from longrein.gateway.protocols import anthropic, chat_completions, completions, gemini, responses
+from longrein.gateway.protocols.protocol import Dialect, Head, Writer
+from longrein.gateway.reply import Reply
+from longrein.gateway.wire import read_body, status_of
 
-
-class WireRequest(Protocol):
-    __struct_fields__: ClassVar[tuple[str, ...]]
-
-    def ask(self) -> Ask: ...
-
-    async def respond(self, gateway: Gateway, call: Call, reply: Reply) -> None: ...
-
-
-PROTOCOLS: dict[str, type[WireRequest]] = {"/v1/chat/completions": ChatRequest, "/v1/completions": CompletionRequest}
+_GEMINI = "/{version}/models/{model:path}"
+_COUNTING: dict[str, tuple[Dialect, Callable[[int], Any]]] = {
+    "/v1/responses/input_tokens": (responses, responses.token_count),
+    "/v1/messages/count_tokens": (anthropic, anthropic.token_count),
+    f"{_GEMINI}:countTokens": (gemini, gemini.token_count),
+}
+_CALLING: dict[str, Dialect] = {
+    "/v1/chat/completions": chat_completions,
+    "/v1/completions": completions,
+    "/v1/responses": responses,
+    "/v1/messages": anthropic,
+    f"{_GEMINI}:{{action}}": gemini,
+}
 
 
 @dataclass(frozen=True)
@@ -34,54 +44,112 @@ class ModelRoutes:
     gateway: Gateway
     any_key: bool
 
-    async def list_models(self, request: Request) -> Any:
-        await self.episode(request)
-        name, length = self.gateway.name, self.gateway.context_length
-        model = {"id": name, "object": "model", "created": 0, "owned_by": "longrein", "max_model_len": length}
-        return {"object": "list", "data": [model]}
+    def routes(self) -> Iterator[Route]:
+        for prefix in ("", "/e/{key}"):
+            for path, (dialect, count) in _COUNTING.items():
+                yield Route(prefix + path, _CountRoute(self, path, dialect, count), methods=["POST"])
+            for path, dialect in _CALLING.items():
+                yield Route(prefix + path, _CallRoute(self, path, dialect), methods=["POST"])
+            for path in ("/v1/models", "/v1beta/models"):
+                yield Route(prefix + path, self._list_models)
 
     async def episode(self, request: Request) -> LiveEpisode | None:
         """The key's episode, or None where a call needs no such key."""
-        key = request.path_params.get("key") or bearer(request)
-        if episode := await self.gateway.episodes.with_key(key):
-            return episode
-        if key.startswith(KEY_PREFIX):
+        headers = request.headers
+        given = [
+            request.path_params.get("key"),
+            bearer(request),
+            headers.get("x-api-key"),
+            headers.get("x-goog-api-key"),
+        ]
+        # A client may send a provider's key as well as ours.
+        ours = (key for key in (*given, request.query_params.get("key")) if key and key.startswith(KEY_PREFIX))
+        if key := next(ours, None):
+            if episode := await self.gateway.episodes.with_key(key):
+                return episode
             raise RequestError("This key's episode has ended, or is on another gateway.", status=401)
         if not self.any_key:
             raise RequestError("Use the `api_key` that POST /episodes gives.", status=401, code="invalid_api_key")
         return None
 
+    async def _list_models(self, request: Request) -> JSONResponse:
+        """One body with the fields of all three providers."""
+        await self.episode(request)
+        name, length = self.gateway.name, self.gateway.context_length
+        model = {"id": name, "object": "model", "created": 0, "owned_by": "longrein", "max_model_len": length}
+        model |= {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
+        if "/v1beta/" in request.url.path:
+            return JSONResponse(
+                {"models": [{"name": f"models/{name}", "displayName": name, "inputTokenLimit": length}]}
+            )
+        return JSONResponse({"object": "list", "data": [model], "has_more": False})
+
 
 @dataclass(frozen=True)
-class ModelRoute:
+class _CallRoute:
     """One protocol's route, as a plain ASGI app, since it writes its reply itself."""
 
     routes: ModelRoutes
-    shape: type[WireRequest]
+    path: str
+    dialect: Dialect
+
+    @property
+    def label(self) -> str:
+        return self.path.replace(_GEMINI, "/v1beta/models/MODEL").replace("{action}", "generateContent")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, reply = Request(scope, receive), Reply(send)
+        self.routes.gateway.metrics.requests.labels(self.label).inc()
         try:
-            episode = await self.routes.episode(request)
-            wire = self._decode(await read_body(request))
-            ask = wire.ask()
-            episode = episode or await self.routes.gateway.episodes.join(ask.prompt)
-            reply.headers["x-longrein-episode"] = episode.record.id
-            await unless_disconnected(request, self._respond(episode, wire, ask, reply))
+            await self.answer(request, await self.routes.episode(request), reply)
         except ClientDisconnect:
             pass
         except LongreinError as error:
-            status, problem = error_body(error)
-            await (reply.events(problem, end=b"") if reply.streaming else reply.json(problem, status))
+            await reply.json(self.dialect.error_body(error), status_of(error))
 
-    def _decode(self, body: bytes) -> WireRequest:
-        wire = decode(body, self.shape)
-        # Refusing these would end most harnesses, each of which sends something that only one provider knows.
-        for name, value in decode(body, dict[str, msgspec.Raw]).items():
-            if name not in self.shape.__struct_fields__ and bytes(value) != b"null":
-                warn_once(f"A request has the field {name!r:.80}, which is unknown here and has no effect.")
-        return wire
+    async def answer(self, request: Request, episode: LiveEpisode | None, reply: Reply) -> None:
+        gateway = self.routes.gateway
+        wire = self.dialect.read(await read_body(request), {**request.query_params, **request.path_params})
+        ask = wire.ask()
+        episode = episode or await gateway.episodes.join(ask)
+        ask = episode.completed(ask)
+        if (rules := episode.record.settings.side_calls) and isinstance(ask.prompt, Conversation):
+            ask = dataclasses.replace(ask, side=is_side_call(rules, ask.prompt, str(wire.model), request.headers))
+        head = Head(episode.new_call_id(), gateway.name, gateway.model.vocabulary)
+        reply.headers["x-longrein-episode"] = episode.record.id
+        respond, writer = self._stream if wire.stream else self._plain, wire.writer(head)
+        del wire  # A thousand calls may be waiting, each with its whole history.
+        await unless_disconnected(request, respond(episode, head.call, ask, writer, reply))
 
-    async def _respond(self, episode: LiveEpisode, wire: WireRequest, ask: Ask, reply: Reply) -> None:
-        async with self.routes.gateway.call(episode, ask) as call:
-            await wire.respond(self.routes.gateway, call, reply)
+    async def _plain(self, episode: LiveEpisode, call_id: str, ask: Ask, writer: Writer, reply: Reply) -> None:
+        async with self.routes.gateway.call(episode, call_id, ask) as call:
+            with reply.kept_alive(None):
+                answers = await self.routes.gateway.answer(call)
+            await reply.json(writer.whole(answers))
+
+    async def _stream(self, episode: LiveEpisode, call_id: str, ask: Ask, writer: Writer, reply: Reply) -> None:
+        async def send(index: int, parts: list[Part], generation: Generation) -> None:
+            await reply.write(writer.pieces(index, parts, generation))
+
+        try:
+            async with self.routes.gateway.call(episode, call_id, ask) as call:
+                await reply.start_events()
+                await reply.write(writer.opening(len(call.prompt.ids)))
+                with reply.kept_alive(writer.keep_alive):
+                    answers = await self.routes.gateway.answer(call, send)
+                await reply.write(writer.closing(answers), last=True)
+        except LongreinError as error:
+            if not reply.started:
+                raise
+            await reply.write(writer.failure(error), last=True)
+
+
+@dataclass(frozen=True)
+class _CountRoute(_CallRoute):
+    count: Callable[[int], Any]
+
+    async def answer(self, request: Request, episode: LiveEpisode | None, reply: Reply) -> None:
+        gateway = self.routes.gateway
+        ask = self.dialect.read(await read_body(request), request.path_params).ask()
+        episode = episode or await gateway.episodes.continued(ask) or gateway.episodes.unstored()
+        await reply.json(self.count(await gateway.count_tokens(episode, episode.completed(ask))))

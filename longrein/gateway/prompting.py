@@ -12,7 +12,7 @@ from longrein.core.errors import RequestError
 from longrein.core.messages import Conversation
 from longrein.core.turns import Ids, Sampling, as_ids
 from longrein.gateway.asks import Ask
-from longrein.gateway.episodes import LiveEpisode
+from longrein.gateway.live import LiveEpisode
 from longrein.tokenizer_alignment.aligner import NotQuick, TooLong
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.tokenizer_alignment.history import Node
@@ -91,7 +91,7 @@ async def _from_conversation(
     except RecursionError as error:
         raise RequestError("A tool or a tool call is nested too deeply.") from error
     variables, end, prefill = aligner.variables(node.framing), prompt.text[-PROMPT_END:], ""
-    tools = None if ask.calls == "none" else variables["tools"]
+    tools = None if ask.calls == "none" else variables["tools"] and [*variables["tools"], *ask.found_tools]
     if ask.calls == "required":
         prefill = call_opening(model, variables, end, ask.forced_tool)
     elif ask.sampling.json_schema is not None:

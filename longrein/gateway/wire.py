@@ -1,16 +1,19 @@
-"""What the routes share: reading a JSON body, and writing JSON and server-sent events."""
+"""Reading a request's JSON body, within limits."""
 
+import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import msgspec
 from starlette.requests import Request
-from starlette.types import Send
 
 from longrein.core.errors import LongreinError, RequestError
+from longrein.telemetry.logs import warn_once
 
 T = TypeVar("T")
+S = TypeVar("S", bound=msgspec.Struct)
 MAX_BODY_BYTES = 128 * 2**20
 MAX_MESSAGES = 200_000
 MAX_NESTING = 100
@@ -32,16 +35,43 @@ async def read_json(request: Request, shape: type[T]) -> T:
     return decode(await read_body(request), shape)
 
 
-def decode(body: bytes, shape: type[T]) -> T:
-    try:
+def decode_request(body: bytes, shape: type[S]) -> S:
+    with suppress(ValueError, RecursionError):  # Only a request that has something wrong with it is read twice.
+        return msgspec.json.decode(body, type=_strict(shape))  # type: ignore[no-any-return]
+    request = decode(body, shape)
+    warn_of_unknown(decode(body, dict[str, msgspec.Raw]), shape)
+    return request
+
+
+@functools.cache
+def _strict(shape: type[msgspec.Struct]) -> Any:
+    return msgspec.defstruct(shape.__name__, [], bases=(shape,), forbid_unknown_fields=True)
+
+
+def warn_of_unknown(fields: Mapping[str, Any], shape: type[msgspec.Struct]) -> None:
+    """Refusing these would end most harnesses, each of which sends something that only one provider knows."""
+    for name in fields.keys() - shape.__struct_encode_fields__:
+        if fields[name] != msgspec.Raw(b"null"):
+            warn_once(f"A request has the field {name!r:.80}, which is unknown here and has no effect.")
+
+
+def decode(body: bytes, shape: type[T], at: str = "") -> T:
+    with bad_input(at):
         try:
             return msgspec.json.decode(body, type=shape)
         except msgspec.ValidationError:
             raise
         except (msgspec.DecodeError, UnicodeDecodeError):
             return msgspec.json.decode(mend_json(body), type=shape)
+
+
+@contextmanager
+def bad_input(at: str = "") -> Iterator[None]:
+    """`at` names the part of a request that is being read."""
+    try:
+        yield
     except msgspec.ValidationError as error:
-        raise RequestError(f"Invalid request: {error}") from error
+        raise RequestError(f"Invalid {at or 'request'}: {error}") from error
     except RecursionError as error:
         raise RequestError(f"The request is nested more than {MAX_NESTING} levels deep.") from error
     except ValueError as error:
@@ -67,36 +97,5 @@ def mend_json(body: bytes) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def error_body(error: LongreinError) -> tuple[int, dict[str, Any]]:
-    """The status and body of an error, in OpenAI's shape."""
-    if not isinstance(error, RequestError):
-        return 502, {"error": {"message": str(error), "type": "server_error", "param": None, "code": None}}
-    kind = "authentication_error" if error.status == 401 else "invalid_request_error"
-    return error.status, {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
-
-
-class Reply:
-    """An HTTP response that is written as it is made."""
-
-    def __init__(self, send: Send) -> None:
-        self.headers: dict[str, str] = {}
-        self.streaming = False
-        self._send = send
-
-    async def json(self, body: Any, status: int = 200) -> None:
-        data = msgspec.json.encode(body)
-        await self._start(status, {"content-type": "application/json", "content-length": str(len(data))})
-        await self._send({"type": "http.response.body", "body": data})
-
-    async def start_events(self) -> None:
-        self.streaming = True
-        await self._start(200, {"content-type": "text/event-stream", "cache-control": "no-cache"})
-
-    async def events(self, *bodies: Any, end: bytes | None = None) -> None:
-        """Sends events. `end` is the protocol's last words, after which the response is over."""
-        data = b"".join([b"data: %s\n\n" % msgspec.json.encode(body) for body in bodies]) + (end or b"")
-        await self._send({"type": "http.response.body", "body": data, "more_body": end is None})
-
-    async def _start(self, status: int, headers: Mapping[str, str]) -> None:
-        pairs = [(name.encode(), value.encode()) for name, value in {**headers, **self.headers}.items()]
-        await self._send({"type": "http.response.start", "status": status, "headers": pairs})
+def status_of(error: LongreinError) -> int:
+    return error.status if isinstance(error, RequestError) else 502

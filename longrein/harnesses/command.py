@@ -1,4 +1,4 @@
-"""Any command as a harness."""
+"""Any command as a harness, described by a TOML table."""
 
 import re
 from functools import cached_property
@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pydantic import Field, field_validator
 
+from longrein.core.clients import client_environment
 from longrein.core.config import ConfigPath
 from longrein.harnesses.harness import FOLDER, Assignment, Harness, Launch
 from longrein.sandboxes.bundles import Bundle
@@ -15,10 +16,14 @@ class CommandHarness(Harness):
     command: list[str] = Field(min_length=1)
     """The program and its arguments. No shell reads them, so a prompt stays text."""
     env: dict[str, str] = {}
+    stdin: str = ""
     files: list[ConfigPath] = []
     """Files and folders to copy into `{files}`."""
+    write: dict[str, str] = {}
+    """Files to write into `{files}`, by name, such as a config that holds `{base_url}`."""
+    logs: list[str] = []
     install: list[str] = []
-    """PyPI packages for `{python}`."""
+    """Packages from PyPI, or after `npm:` or `conda:` from those."""
 
     @field_validator("files")
     @classmethod
@@ -30,24 +35,43 @@ class CommandHarness(Harness):
             raise ValueError("two of these have the same name, and they go into one folder")
         return paths
 
+    @field_validator("write")
+    @classmethod
+    def _keep_prompt_out(cls, texts: dict[str, str]) -> dict[str, str]:
+        if any("{prompt}" in text for text in texts.values()):
+            raise ValueError("a prompt's quotes would break out of the file's syntax. Use {prompt_file}")
+        return texts
+
     def bundle(self) -> Bundle:
-        return Bundle(tuple(self.install))
+        npm, conda = (
+            [p.removeprefix(source) for p in self.install if p.startswith(source)] for source in ("npm:", "conda:")
+        )
+        pip = [package for package in self.install if not package.startswith(("npm:", "conda:"))]
+        if (
+            npm
+            and not pip
+            and "{python}" in self.command
+            and not any(package.startswith("python") for package in conda)
+        ):
+            conda.append("python=3.12")
+        return Bundle(tuple(pip), tuple(npm), tuple(conda))
 
     def launch(self, assignment: Assignment) -> Launch:
-        prompt_file = f"{FOLDER}.prompt"
-        values = {
-            **vars(assignment),
-            "python": self.bundle().python,
-            "files": FOLDER,
-            "prompt_file": prompt_file,
-        }
+        bundle, prompt_file = self.bundle(), f"{FOLDER}.prompt"
+        places = {"python": bundle.python, "bin": bundle.bin, "files": FOLDER, "prompt_file": prompt_file}
+        values = vars(assignment) | places | {"root_url": assignment.root_url}
 
         def fill(text: str) -> str:
-            return re.sub(r"\{(\w+)\}", lambda match: values.get(match[1], match[0]), text)
+            return re.sub(r"\{(\w+)\}", lambda match: str(values.get(match[1], match[0])), text)
 
-        env = {"OPENAI_BASE_URL": assignment.base_url, "OPENAI_API_KEY": assignment.api_key}
-        env |= {name: fill(value) for name, value in self.env.items()}
-        return Launch(list(map(fill, self.command)), env, {**self._contents, prompt_file: assignment.prompt})
+        written = {f"{FOLDER}/{name}": fill(text) for name, text in self.write.items()}
+        return Launch(
+            list(map(fill, self.command)),
+            client_environment(assignment.base_url, assignment.api_key) | {k: fill(v) for k, v in self.env.items()},
+            {**self._contents, **written, prompt_file: assignment.prompt},
+            fill(self.stdin),
+            list(map(fill, self.logs)),
+        )
 
     @cached_property
     def _contents(self) -> dict[str, bytes]:

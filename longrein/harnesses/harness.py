@@ -1,15 +1,20 @@
 """A harness says how to start an agent, with nothing but a URL, a key and the agent's own settings."""
 
+import inspect
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import AfterValidator, model_validator
 
 from longrein.core.plugins import Plugin
+from longrein.core.side_calls import SideRule, check_rule
 from longrein.sandboxes.bundles import Bundle
 
 FOLDER = "/tmp/harness"
 """Where a harness's own files go in the sandbox, clear of the task's."""
+Rules = list[Annotated[SideRule, AfterValidator(check_rule)]]
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,15 @@ class Assignment:
     """Ends in /v1."""
     api_key: str
     model: str
+    context_window: int
+    """The most tokens in a prompt and its reply. A harness that knows this compacts in time."""
+    max_tokens: int
+    """How much of the window to keep free for a reply."""
+
+    @property
+    def root_url(self) -> str:
+        """Without /v1, as Anthropic's and Google's clients take it."""
+        return self.base_url.removesuffix("/v1")
 
 
 @dataclass(frozen=True)
@@ -27,11 +41,43 @@ class Launch:
     env: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[str, str | bytes] = field(default_factory=dict)
     """By their path in the sandbox."""
+    stdin: str = ""
+    logs: Sequence[str] = ()
+    """Glob patterns of the harness's own logs, which are kept with the episode."""
 
 
-class Harness(Plugin):
+class AnyHarness(Plugin):
+    """The `[harness]` table, whose kind is a `Harness` or an async function."""
+
     entry_points: ClassVar[str] = "longrein.harnesses"
     default_kind: ClassVar[str] = "command"
+
+    side_calls: Rules = []
+    """Calls that are not trained. Setting it replaces an adapter's own rules."""
+    side_model: str | None = None
+    """A litellm model to answer those calls in the policy's place."""
+
+    @model_validator(mode="after")
+    def _model_needs_rules(self) -> Self:
+        if self.side_model and not self.side_calls:
+            raise ValueError("side_model would get no calls, as there are no side_calls rules")
+        return self
+
+    @classmethod
+    def class_for(cls, kind: str, found: Any) -> Any:
+        if inspect.iscoroutinefunction(found):
+            return FunctionHarness
+        if not (isinstance(found, type) and issubclass(found, Harness)):
+            raise ValueError(f"{kind!r} must be a subclass of longrein.Harness, or an `async def` function")
+        return found
+
+
+class FunctionHarness(AnyHarness):
+    """`async def agent(task, base_url)`, which runs in the controller with no sandbox."""
+
+
+class Harness(AnyHarness):
+    """A program that runs in a sandbox."""
 
     def bundle(self) -> Bundle | None:
         """What to install, once, for it to run in any image."""

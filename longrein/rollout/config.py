@@ -1,4 +1,4 @@
-"""The `[rollout]` table."""
+"""The `[rollout]` and `[online]` tables."""
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -23,3 +23,8 @@ class RolloutConfig(Config):
     """Seconds that the agent has, not counting its waits for the model."""
     retries: NonNegativeInt = 2
     """How often an episode is tried again after a fault."""
+
+
+class OnlineConfig(Config):
+    expire_after: PositiveFloat = 3600
+    """Seconds that an episode may go without a call or its reward, and that a short group waits for more."""

@@ -1,17 +1,17 @@
-"""Running one episode: sandbox, harness, verifier."""
+"""Running one episode: agent, verifier, outcome."""
 
 import asyncio
 from dataclasses import dataclass
-from pathlib import Path
 
-from longrein.core.episodes import EpisodeSettings, Outcome
+from longrein.core.episodes import EpisodeSettings, Member, Outcome
 from longrein.core.errors import Fault, LongreinError
 from longrein.gateway.client import GatewayClient, OpenedEpisode
-from longrein.harnesses.harness import Assignment, Harness
+from longrein.harnesses.harness import AnyHarness
+from longrein.rollout.agents import Agent
 from longrein.rollout.config import RolloutConfig
-from longrein.sandboxes.base import Sandboxes
-from longrein.sandboxes.sandbox import CommandResult, Sandbox, SandboxError
+from longrein.sandboxes.sandbox import CommandResult, SandboxError
 from longrein.tasks.task import Attempt, Task
+from longrein.tasks.verifiers import as_score
 from longrein.telemetry.logs import log
 
 FAULTS_IN_A_ROW = 25
@@ -20,36 +20,25 @@ FAULTS_IN_A_ROW = 25
 
 @dataclass(frozen=True)
 class Scored:
-    episode: str
+    member: Member
     reward: float
     metrics: dict[str, float]
 
 
 class EpisodeRunner:
-    def __init__(
-        self,
-        config: RolloutConfig,
-        harness: Harness,
-        sandboxes: Sandboxes,
-        gateway: GatewayClient,
-        socket_folder: Path,
-        model: str,
-    ) -> None:
+    def __init__(self, config: RolloutConfig, harness: AnyHarness, agent: Agent, gateway: GatewayClient) -> None:
         self.config = config
         self.running = self._faults = 0
         self.slots = asyncio.Semaphore(config.concurrency)
         self._harness = harness
-        self._sandboxes = sandboxes
+        self._agent = agent
         self._gateway = gateway
-        self._socket_folder = socket_folder
-        self._model = model
         self._recent_faults: list[str] = []
 
     async def run(self, task: Task, *, temperature: float, group: str | None) -> Scored | None:
         """None if every try ended in a fault. An episode without a group is for evaluation."""
-        settings = EpisodeSettings(
-            task.id, group, group is None, temperature, self.config.max_tokens, self.config.max_turns
-        )
+        limits, side = (self.config.max_tokens, self.config.max_turns), tuple(self._harness.side_calls)
+        settings = EpisodeSettings(task.id, group, group is None, temperature, *limits, side, self._harness.side_model)
         self.running += 1
         try:
             for _ in range(1 + self.config.retries):
@@ -57,12 +46,13 @@ class EpisodeRunner:
                 try:
                     outcome = await self._play(task, episode)
                 except Fault as fault:
-                    await self._fail(task, episode, str(fault))
+                    outcome = Outcome(fault=str(fault))
+                if outcome.reward is None:
+                    await self._fail(task, episode, outcome)
                     continue
                 await self._gateway.finish(episode.id, outcome)
                 self._recent_faults.clear()
-                assert outcome.reward is not None
-                return Scored(episode.id, outcome.reward, outcome.metrics)
+                return Scored(Member(episode.id), outcome.reward, outcome.metrics)
             return None
         finally:
             self.running -= 1
@@ -73,44 +63,35 @@ class EpisodeRunner:
         return count
 
     async def _play(self, task: Task, episode: OpenedEpisode) -> Outcome:
-        bundles = list(filter(None, [self._harness.bundle()]))
-        async with self._sandboxes.open(image=task.image, bundles=bundles, gateway=self._socket_folder) as sandbox:
-            result = await self._run_harness(task, episode, sandbox)
-            state = await self._gateway.close(episode.id)
+        async def model_seconds() -> float:
+            return (await self._gateway.status(episode.id)).model_seconds or 0
+
+        async with self._agent.run(task, episode, self.config.timeout, model_seconds) as ended:
+            result, state = ended.result, await self._gateway.close(episode.id)
+            logs = {"stdout": result.stdout, "stderr": result.stderr, **ended.logs}
+            turns = [turn for turn in state.turns if not turn.side]
             if state.fault is not None:
-                raise Fault(state.fault)
-            if not state.turns:
+                return Outcome(fault=state.fault)
+            if not turns:
                 # The model has said nothing, so nothing that happened is its doing.
                 how = f"hit its {result.limit} limit" if result.limit else f"exited with code {result.exit_code}"
-                raise Fault(f"The harness {how} before any reply from the model. {_last_output(result)}")
-            logs = {"stdout": result.stdout, "stderr": result.stderr}
-            metrics = {"turns": float(len(state.turns)), "hit_limit": float(result.limit is not None)}
-            replies = tuple(turn.reply["content"] for turn in state.turns if turn.delivered)
+                cause = f"The harness {how} before any reply from the model. {_last_output(result)}"
+                return Outcome(fault=cause, logs=logs)
+            metrics = {"turns": float(len(turns)), "hit_limit": float(result.limit is not None)}
+            replies = tuple(turn.reply["content"] for turn in turns if turn.delivered)
             try:
-                score = await task.verifier.score(Attempt(task, sandbox, result, replies))
+                if task.verifier is None:
+                    score = as_score(ended.returned, "The task has no verifier, and the harness")
+                else:
+                    score = await task.verifier.score(Attempt(task, ended.sandbox, result, replies))
             except SandboxError as error:
                 return Outcome(0.0, metrics=metrics, logs=logs | {"verifier": str(error)})
             return Outcome(score.reward, metrics=metrics | dict(score.metrics), logs=logs | {"verifier": score.log})
 
-    async def _run_harness(self, task: Task, episode: OpenedEpisode, sandbox: Sandbox) -> CommandResult:
-        async def model_seconds() -> float:
-            return (await self._gateway.status(episode.id)).model_seconds or 0
-
-        launch = self._harness.launch(
-            Assignment(task.prompt, f"{sandbox.gateway_url}/v1", episode.api_key, self._model)
-        )
-        try:
-            await sandbox.write({**task.files, **launch.files})
-        except SandboxError as error:
-            raise Fault(f"The task's files cannot be put in the sandbox: {error}") from error
-        try:
-            return await sandbox.run(launch.command, env=launch.env, timeout=self.config.timeout, excused=model_seconds)
-        except SandboxError as error:
-            return CommandResult(137, "", str(error), "memory")
-
-    async def _fail(self, task: Task, episode: OpenedEpisode, cause: str) -> None:
+    async def _fail(self, task: Task, episode: OpenedEpisode, outcome: Outcome) -> None:
         if (await self._gateway.close(episode.id)).status != "failed":
-            await self._gateway.finish(episode.id, Outcome(fault=cause))
+            await self._gateway.finish(episode.id, outcome)
+        cause = str(outcome.fault)
         self._faults += 1
         if cause not in self._recent_faults:
             log.warning("An episode failed, and is not scored", task=task.id, cause=cause)

@@ -5,39 +5,70 @@ import secrets
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 from statistics import fmean
+from typing import Protocol
 
-from longrein.core.episodes import Group
 from longrein.core.errors import LongreinError
+from longrein.core.versions import Version
 from longrein.rollout.episodes import EpisodeRunner, Scored
-from longrein.rollout.order import TaskOrder
+from longrein.rollout.order import Position, TaskOrder
 from longrein.rollout.staleness import StalenessWindow
 from longrein.tasks.task import Task
 from longrein.telemetry.logs import log
 from longrein.telemetry.metrics import Metrics
 
 
-@dataclass(frozen=True)
-class ScoredGroup:
-    group: Group
-    episodes: list[Scored]
+class Stream(Protocol):
+    """Where a training loop gets its groups."""
+
+    @property
+    def position(self) -> Position: ...
+
+    @property
+    def running(self) -> int:
+        """How many episodes are."""
+
+    @property
+    def activity(self) -> str:
+        """What a step that waits is waiting for."""
+
+    def needed_since(self) -> float:
+        """When the oldest episode that is still to be trained began."""
+
+    def take_metrics(self) -> Metrics:
+        """Of what has happened since the last time."""
+
+    async def next_batch(self) -> list[list[Scored]]: ...
+
+    async def engines_reached(self, version: Version) -> None: ...
 
 
 class GroupStream:
+    activity = "waiting for episodes"
+
     def __init__(self, runner: EpisodeRunner, order: TaskOrder, *, step: int, last_step: int) -> None:
-        self.order = order
+        self._order = order
         self._runner = runner
         self._config = config = runner.config
-        self._window = StalenessWindow[ScoredGroup](
+        self._window = StalenessWindow[list[Scored]](
             batch=config.groups_per_step, max_staleness=config.max_staleness, step=step, last_step=last_step
         )
         self._changed = asyncio.Condition()
         self._started: dict[int, float] = {}
         self._in_training: list[int] = []
 
+    @property
+    def position(self) -> Position:
+        return self._order.position
+
+    @property
+    def running(self) -> int:
+        return self._runner.running
+
+    def take_metrics(self) -> Metrics:
+        return {"train/faults": self._runner.take_fault_count()}
+
     def needed_since(self) -> float:
-        """When the oldest group that is still to be trained began."""
         return min(self._started.values(), default=time.time())
 
     async def produce(self) -> None:
@@ -48,7 +79,7 @@ class GroupStream:
                     await self._changed.wait_for(lambda: self._window.has_room)
                 # A group is as old as the weights when its first episode gets a slot, not when it began to wait.
                 await self._runner.slots.acquire()
-                ticket, task = self.order.issue()
+                ticket, task = self._order.issue()
                 self._window.admit(ticket)
                 self._started[ticket] = time.time()
                 group_id, episodes = secrets.token_hex(8), []
@@ -58,38 +89,35 @@ class GroupStream:
                     episodes.append(
                         groups.create_task(_in_slot(self._runner, task, self._config.temperature, group_id))
                     )
-                groups.create_task(self._collect(ticket, task, group_id, episodes))
+                groups.create_task(self._collect(ticket, task, episodes))
 
-    async def next_batch(self) -> list[ScoredGroup]:
+    async def next_batch(self) -> list[list[Scored]]:
         for ticket in self._in_training:
             del self._started[ticket]
         async with self._changed:
             while (batch := self._window.take()) is None:
                 await self._changed.wait()
         for ticket in batch:
-            self.order.settle(ticket)
+            self._order.settle(ticket)
         self._in_training = list(batch)
         return list(batch.values())
 
-    async def engines_reached(self, step: int) -> None:
+    async def engines_reached(self, version: Version) -> None:
         async with self._changed:
-            self._window.sampling_step = step
+            self._window.sampling_step = version.step
             self._changed.notify_all()
 
-    async def _collect(
-        self, ticket: int, task: Task, group_id: str, episodes: list[asyncio.Task[Scored | None]]
-    ) -> None:
+    async def _collect(self, ticket: int, task: Task, episodes: list[asyncio.Task[Scored | None]]) -> None:
         await asyncio.wait(episodes)
         survivors = [scored for e in episodes if not e.cancelled() and not e.exception() and (scored := e.result())]
         async with self._changed:
             if len(survivors) >= 2:
-                group = Group(group_id, task.id, tuple(scored.episode for scored in survivors))
-                self._window.complete(ticket, ScoredGroup(group, survivors))
+                self._window.complete(ticket, survivors)
             else:
                 log.warning("A group is left out, as fewer than two of its episodes were scored", task=task.id)
                 self._window.discard(ticket)
                 del self._started[ticket]
-                self.order.settle(ticket)
+                self._order.settle(ticket)
             self._changed.notify_all()
 
 

@@ -3,7 +3,7 @@
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, TypeVar
 
 from pydantic import (
     Field,
@@ -13,6 +13,7 @@ from pydantic import (
     ValidationError,
     ValidationInfo,
     field_validator,
+    model_validator,
 )
 
 from longrein.core.config import Config, ConfigPath, FromCommandLine, describe, optional_table
@@ -20,12 +21,22 @@ from longrein.core.errors import LongreinError
 from longrein.core.files import read_text
 from longrein.engines.kinds import Engine
 from longrein.gateway.config import GatewayConfig
-from longrein.harnesses.harness import Harness
-from longrein.rollout.config import RolloutConfig
+from longrein.harnesses.harness import AnyHarness
+from longrein.rollout.config import OnlineConfig, RolloutConfig
 from longrein.sandboxes.base import Sandboxes
 from longrein.tasks.task import TaskSuite
 from longrein.tokenizer_alignment.history import HistoryMode
 from longrein.trainer.config import TrainerConfig
+
+C = TypeVar("C", bound=Config)
+
+
+class HarnessConfig(Config):
+    """The part of a run's config that `harness check` uses."""
+
+    harness: AnyHarness
+    sandbox: Sandboxes = optional_table()
+    history: HistoryMode = "sent"
 
 
 class EvalConfig(Config):
@@ -50,7 +61,9 @@ class RunConfig(Config):
     history: HistoryMode = "sent"
     tasks: TaskSuite | None = None
     eval: EvalConfig | None = None
-    harness: Harness
+    online: OnlineConfig | None = None
+    """In place of tasks: learn from agents that run elsewhere."""
+    harness: AnyHarness | None = None
     sandbox: Sandboxes = optional_table()
     engine: Engine = optional_table()
     gateway: GatewayConfig = optional_table()
@@ -72,36 +85,56 @@ class RunConfig(Config):
                     return str(path.resolve())
         return name
 
+    @model_validator(mode="after")
+    def _check_parts(self) -> Self:
+        if self.online and self.tasks:
+            raise ValueError("give either [tasks] or [online], not both")
+        if self.harness is None and (self.tasks or self.eval):
+            raise ValueError("harness: tasks need a [harness] table. `longrein harness list` names the kinds")
+        if self.harness and self.online and not self.eval:
+            raise ValueError("with [online] the agents run elsewhere, so a [harness] is only for [eval.tasks]")
+        return self
+
     def as_table(self) -> dict[str, Any]:
         """With every default filled in and every path absolute."""
         return self.model_dump(mode="json", exclude_none=True, serialize_as_any=True)
 
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
+    return _validate(RunConfig, _read(path), overrides, path)
+
+
+def load_harness(name: str, overrides: Sequence[str]) -> HarnessConfig:
+    """From a kind, or from a file that may be a whole run's config."""
+    if not name.lower().endswith(".toml"):
+        return _validate(HarnessConfig, {"harness": {"kind": FromCommandLine(name)}}, overrides, None)
+    others = RunConfig.model_fields.keys() - HarnessConfig.model_fields.keys()
+    table = {key: value for key, value in _read(Path(name)).items() if key not in others}
+    return _validate(HarnessConfig, table, overrides, Path(name))
+
+
+def _read(path: Path) -> dict[str, Any]:
     try:
-        table = tomllib.loads(read_text(path, "config file"))
+        return tomllib.loads(read_text(path, "config file"))
     except tomllib.TOMLDecodeError as error:
         raise LongreinError(f"{path} is not valid TOML: {error}") from error
+
+
+def _validate(shape: type[C], table: dict[str, Any], overrides: Sequence[str], path: Path | None) -> C:
     for override in overrides:
         _apply(table, override)
     try:
-        return RunConfig.model_validate(table, context={"folder": path.parent})
+        return shape.model_validate(table, context={"folder": path.parent if path else Path()})
     except ValidationError as error:
-        where = f"{path} with its overrides" if overrides else path
-        raise LongreinError(f"{where}: {describe(error)}") from error
+        where = f"{path}{' with its overrides' if overrides else ''}: " if path else ""
+        raise LongreinError(where + describe(error)) from error
 
 
 def load_engine(settings: Sequence[str]) -> Engine:
     """The `[engine]` table alone, from `key=value` arguments."""
-    table: dict[str, Any] = {}
-    for setting in settings:
-        _apply(table, setting)
-    if "url" in table:
+    if any(setting.partition("=")[0].strip() == "url" for setting in settings):
         raise LongreinError("url names a running `longrein engine`, so it belongs in a run's config.")
-    try:
-        return Engine.model_validate(table)
-    except ValidationError as error:
-        raise LongreinError(describe(error)) from error
+    return _validate(Engine, {}, settings, None)  # type: ignore[type-abstract]
 
 
 def _apply(table: dict[str, Any], override: str) -> None:
@@ -117,8 +150,8 @@ def _apply(table: dict[str, Any], override: str) -> None:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         value = text  # A shell has taken the quotes off, or there were none.
-    # Environments and paths are text, even where they look like numbers.
-    if not isinstance(value, str) and (parents[-1:] == ["env"] or key in ("run_dir", "model")):
+    # Environments, paths and versions are text, even where they look like numbers.
+    if not isinstance(value, str) and (parents[-1:] == ["env"] or key in ("run_dir", "model", "harness.version")):
         value = text
     table[last] = _from_command_line(value)
 

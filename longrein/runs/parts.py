@@ -59,9 +59,10 @@ async def start_gateway(
     episodes = Episodes(stack.enter_context(Shard(run.trajectories / "gateway-0.sqlite")), model, record.history)
     context_length = min(info.context_length for info in infos)
     name = Path(record.model).name if Path(record.model).is_absolute() else record.model
-    gateway = Gateway(name, model, engines, context_length, episodes, GatewayMetrics())
+    gateway = Gateway(name, url_of(listener), model, engines, context_length, episodes, GatewayMetrics())
     app = create_app(gateway, admin_key=run.admin_key(), any_key=any_key)
     await stack.enter_async_context(serving(app, listener))
+    run.announce(url_of(listener))
     return gateway
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from longrein.rollout.episodes import EpisodeRunner
-from longrein.rollout.stream import evaluate
+from longrein.rollout.stream import Stream, evaluate
 from longrein.tasks.task import Task
 from longrein.telemetry.metrics import Metrics
 
@@ -14,13 +14,17 @@ from longrein.telemetry.metrics import Metrics
 class Progress:
     on_line: Callable[[Metrics], None] = lambda _: None
     """Gets each line of `metrics.jsonl`."""
-    activity: str = "checking the config"
+    on_gateway: Callable[[str], None] = lambda _: None
+    """Gets the URL for agents that run elsewhere."""
+    activity: str | None = "checking the config"
+    """None while the run waits for its stream."""
     step: int = 0
     steps: int = 0
     saved_step: int | None = None
     """Where a resume would start. None before there is a run to resume."""
     latest: Metrics = field(default_factory=dict)
     runner: EpisodeRunner | None = None
+    stream: Stream | None = None
     _step_ends: list[float] = field(default_factory=list)
     _evaluation_seconds: float = 0
 

@@ -34,6 +34,7 @@ class ServeOptions:
     chat_template: Path | None = None
     history: HistoryMode = "sent"
     keep_gb: float | None = None
+    expire_after: float | None = None
 
 
 async def serve(options: ServeOptions, on_ready: Callable[[str], None]) -> None:
@@ -56,7 +57,8 @@ async def serve(options: ServeOptions, on_ready: Callable[[str], None]) -> None:
             engines = [await host.engine()]
         gateway = await start_gateway(stack, run, model, engines, listener, any_key=is_loopback(listener))
         await stack.enter_async_context(alongside(retain(gateway.episodes, run.logs, options.keep_gb)))
-        on_ready(url_of(listener))
+        await stack.enter_async_context(alongside(gateway.episodes.expire(options.expire_after)))
+        on_ready(gateway.url)
         await asyncio.Future()
 
 

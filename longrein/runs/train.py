@@ -10,8 +10,9 @@ from longrein.core.errors import LongreinError, require_torch
 from longrein.core.processes import alongside, torch_environment
 from longrein.core.run_folder import RunFolder
 from longrein.engines.remote import RemoteHost
+from longrein.rollout.online import OnlineStream
 from longrein.rollout.order import TaskOrder
-from longrein.rollout.stream import GroupStream, averages
+from longrein.rollout.stream import GroupStream, Stream, averages
 from longrein.runs.checkpoints import Checkpoint, Checkpoints
 from longrein.runs.claim import claim, keep_config
 from longrein.runs.config import RunConfig
@@ -42,7 +43,7 @@ class _Loop:
     config: RunConfig
     run: RunFolder
     held_out: list[Task]
-    stream: GroupStream
+    stream: Stream
     trainer: Trainer
     host: RemoteHost
     progress: Progress
@@ -60,25 +61,24 @@ class _Loop:
 
     async def _step(self) -> Checkpoint:
         store, started = WeightStore(self.run.weights), time.monotonic()
-        self.progress.activity = "waiting for episodes"
+        self.progress.activity = None
         batch = await self.stream.next_batch()
         waited = time.monotonic() - started
         self.progress.activity = "training"
-        version, metrics = await self.trainer.step([scored.group for scored in batch])
+        version, metrics = await self.trainer.step([tuple(scored.member for scored in group) for group in batch])
         self.progress.activity = "updating the engine"
         pause = await self.host.update(store, version.number)
-        await self.stream.engines_reached(version.step)
-        assert self.progress.runner is not None
-        metrics |= averages("train", [episode for scored in batch for episode in scored.episodes]) | {
-            "train/groups_with_signal": sum(len({e.reward for e in scored.episodes}) > 1 for scored in batch),
-            "train/faults": self.progress.runner.take_fault_count(),
+        await self.stream.engines_reached(version)
+        metrics |= averages("train", [scored for group in batch for scored in group]) | self.stream.take_metrics()
+        metrics |= {
+            "train/groups_with_signal": sum(len({scored.reward for scored in group}) > 1 for group in batch),
             "weights/version": version.number,
             "weights/delta_bytes": store.delta(version.number).stat().st_size,
             "weights/pause_seconds": pause,
             "time/wait": waited,
             "time/step": time.monotonic() - started,
         }
-        return Checkpoint(version.step, version.number, self.stream.order.position, metrics)
+        return Checkpoint(version.step, version.number, self.stream.position, metrics)
 
     async def _save(self, state: Checkpoint) -> None:
         self.progress.activity = "saving a checkpoint"
@@ -98,9 +98,12 @@ class _Loop:
 
 async def train(config: RunConfig, progress: Progress) -> Trained:
     require_torch("Training")
-    if config.tasks is None:
-        raise LongreinError('Training needs tasks. Add a [tasks] table, with source = "your-tasks.jsonl".')
-    tasks, held_out = config.tasks.load(), config.eval.tasks.load() if config.eval else []
+    if config.tasks is None and config.online is None:
+        raise LongreinError(
+            'Training needs tasks. Add a [tasks] table, with source = "your-tasks.jsonl", or an [online] table to '
+            "learn from agents that run elsewhere."
+        )
+    tasks, held_out = config.tasks.load() if config.tasks else [], config.eval.tasks.load() if config.eval else []
     if config.eval and not config.eval.allow_overlap:
         refuse_overlap(tasks, held_out)
     run = RunFolder(config.run_dir)
@@ -149,9 +152,19 @@ async def _start_and_loop(
         version, engine = await trainer.ready(), await host.engine()
         await host.update(store, version.number)
         progress.runner, gateway = await plan.start_rollout(stack, run, engine)
-        order = TaskOrder(tasks, config.seed, state.position)
-        stream = GroupStream(progress.runner, order, step=state.step, last_step=config.steps)
-        await stack.enter_async_context(alongside(stream.produce()))
+        stream: Stream
+        if config.online:
+            stream = OnlineStream(gateway.episodes, store, config.rollout, config.online)
+            work = gateway.episodes.expire(config.online.expire_after)
+            progress.on_gateway(gateway.url)
+        else:
+            assert progress.runner is not None
+            order = TaskOrder(tasks, config.seed, state.position)
+            stream = GroupStream(progress.runner, order, step=state.step, last_step=config.steps)
+            work = stream.produce()
+        progress.stream = stream
+        await stream.engines_reached(version)
+        await stack.enter_async_context(alongside(work))
         await stack.enter_async_context(
             alongside(retain(gateway.episodes, run.logs, config.gateway.keep_gb, stream.needed_since))
         )

@@ -95,7 +95,7 @@ class Sandboxes(Plugin):
                     reader, writer = await _first_call(calls, running)
                     server.close()  # Before anything else runs inside, so only the supervisor ever connects.
                     try:
-                        yield await _greet(reader, writer, running)
+                        yield await _greet(reader, writer, running, bundles)
                     finally:
                         writer.close()
             finally:
@@ -114,11 +114,15 @@ async def _first_call(
     raise Fault(f"The sandbox did not start within {START_SECONDS} s.")
 
 
-async def _greet(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, running: Running) -> Sandbox:
+async def _greet(
+    reader: asyncio.StreamReader, writer: asyncio.StreamWriter, running: Running, bundles: Collection[Bundle]
+) -> Sandbox:
     try:
         greeting = json.loads(await asyncio.wait_for(reader.readuntil(), START_SECONDS))
     except (asyncio.IncompleteReadError, ConnectionError, TimeoutError) as error:
         await asyncio.sleep(0.5)  # It is still exiting.
         raise Fault(f"The sandbox could not start: {await running.last_words()}") from error
-    greeting["env"]["PATH"] = f"{greeting['env'].get('PATH', '/usr/bin:/bin')}:{RUNTIME.mount}/bin"
+    # Last, so that the image's own programs win.
+    folders = [greeting["env"].get("PATH", "/usr/bin:/bin"), *(bundle.bin for bundle in (RUNTIME, *bundles))]
+    greeting["env"]["PATH"] = ":".join(dict.fromkeys(folders))
     return Sandbox(reader, writer, greeting, running.out_of_memory)

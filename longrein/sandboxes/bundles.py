@@ -1,8 +1,10 @@
-"""Bundles: a Python and some packages, built once and mounted read-only into any glibc image."""
+"""Bundles: a Python or a Node and some packages, built once and mounted read-only into any glibc image."""
 
 import asyncio
 import hashlib
 import os
+import re
+import shlex
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,8 +16,10 @@ from longrein.core.files import atomically
 from longrein.telemetry.logs import log
 
 FORMAT = 1
-_GLIBC = "2.17"
+_PYTHON, _NODE = "python=3.12", "nodejs=24"
+_GLIBC, _GLIBC_FOR_NODE = "2.17", "2.28"
 """The oldest that task images may have."""
+_SHEBANG = re.compile(rb"\A#!(?:/bin/sh\n'''exec' .*\n' '''|\S*python[\d.]*)\n")
 
 
 def cache_folder() -> Path:
@@ -25,14 +29,18 @@ def cache_folder() -> Path:
 
 @dataclass(frozen=True)
 class Bundle:
+    """It has a Node if it has npm packages, and a Python unless it has only those."""
+
     pip: tuple[str, ...] = ()
     """Requirements, from PyPI."""
-    conda: tuple[str, ...] = ("python=3.12",)
-    """Packages from conda-forge."""
+    npm: tuple[str, ...] = ()
+    conda: tuple[str, ...] = ()
+    """Packages from conda-forge, which may name another `python` or `nodejs`."""
 
     @property
     def name(self) -> str:
-        return hashlib.sha256(repr((FORMAT, self.conda, self.pip, os.uname().machine)).encode()).hexdigest()[:12]
+        recipe = (FORMAT, self._conda_packages, self.pip, self.npm, os.uname().machine)
+        return hashlib.sha256(repr(recipe).encode()).hexdigest()[:12]
 
     @property
     def folder(self) -> Path:
@@ -43,9 +51,19 @@ class Bundle:
         return f"/opt/longrein/{self.name}"
 
     @property
+    def bin(self) -> str:
+        """Inside a sandbox, the folder with the packages' commands."""
+        return f"{self.mount}/bin"
+
+    @property
     def python(self) -> str:
-        """Inside a sandbox."""
-        return f"{self.mount}/bin/python"
+        return f"{self.bin}/python"
+
+    @property
+    def _conda_packages(self) -> tuple[str, ...]:
+        runtimes = [_PYTHON] * bool(self.pip or not self.npm) + [_NODE] * bool(self.npm)
+        named = {re.split(r"[^\w.-]", spec)[0] for spec in self.conda}
+        return (*(spec for spec in runtimes if spec.partition("=")[0] not in named), *self.conda)
 
     async def build(self) -> None:
         if self.folder.exists():
@@ -54,46 +72,61 @@ class Bundle:
         async with AsyncFileLock(self.folder.with_suffix(".lock")):
             if self.folder.exists():
                 return
-            log.info("Building a bundle, once", packages=" ".join(self.conda + self.pip), folder=str(self.folder))
+            log.info(f"Building a bundle, once: {' '.join(self._conda_packages + self.pip + self.npm)}")
             with atomically(self.folder) as draft:
                 await self._install_conda(draft)
-                await self._install_pip(draft)
+                if (draft / "bin/python").exists():
+                    await self._install_pip(draft)
+                if self.npm:
+                    await self._install_npm(draft)
+                await _run(["chmod", "-R", "a+rX", str(draft)], "Cannot make the bundle readable")
 
     async def _install_conda(self, prefix: Path) -> None:
         import rattler
 
-        system = rattler.VirtualPackage.detect(rattler.VirtualPackageOverrides(libc=rattler.Override.string(_GLIBC)))
+        glibc = rattler.Override.string(_GLIBC_FOR_NODE if self.npm else _GLIBC)
+        system = rattler.VirtualPackage.detect(rattler.VirtualPackageOverrides(libc=glibc))
         try:
-            records = await rattler.solve(["conda-forge"], self.conda, virtual_packages=system)
+            records = await rattler.solve(["conda-forge"], self._conda_packages, virtual_packages=system)
             await rattler.install(records, prefix, show_progress=False, alternative_target_prefix=self.mount)
         except Exception as error:  # rattler's errors share no base class.
             raise LongreinError(
-                f"Cannot install {' '.join(self.conda)} from conda-forge: {error}. A bundle needs the network once; "
-                f"without one, copy {cache_folder()} from a machine that has it."
+                f"Cannot install {' '.join(self._conda_packages)} from conda-forge: {error}. A bundle needs the "
+                f"network once; without one, copy {cache_folder()} from a machine that has it."
             ) from error
 
     async def _install_pip(self, prefix: Path) -> None:
         from uv import find_uv_bin
 
-        python = str(prefix / "bin/python")
+        python, before = str(prefix / "bin/python"), set((prefix / "bin").iterdir())
         if self.pip:
-            install = [
-                "pip",
-                "install",
-                "--quiet",
-                "--python",
-                python,
-                "--link-mode",
-                "copy",
-                "--",
-                *self.pip,
-            ]
+            install = ["pip", "install", "--quiet", "--python", python, "--link-mode", "copy", "--", *self.pip]
             await _run([find_uv_bin(), *install], f"Cannot install {' '.join(self.pip)}")
+        for script in filter(Path.is_file, set((prefix / "bin").iterdir()) - before):
+            # It names the build folder. -I keeps the task's own modules and PYTHONPATH out of the harness.
+            script.write_bytes(_SHEBANG.sub(f"#!{self.python} -I\n".encode(), script.read_bytes()))
         # The mount is read-only, so what is not compiled now is compiled again in every episode. Some packages
         # ship files that are not meant to compile, so the exit code says nothing.
         compile_all = f"import compileall; compileall.compile_dir({str(prefix / 'lib')!r}, quiet=2, workers=0)"
         await _run([python, "-I", "-W", "ignore", "-c", compile_all], "The bundle's Python does not run")
-        await _run(["chmod", "-R", "a+rX", str(prefix)], "Cannot make the bundle readable")
+
+    async def _install_npm(self, prefix: Path) -> None:
+        npm = [
+            "env",
+            f"PATH={prefix}/bin:{os.environ['PATH']}",
+            "node",
+            f"{prefix}/lib/node_modules/npm/bin/npm-cli.js",
+        ]
+        install = ["install", "--global", f"--prefix={prefix}", "--no-audit", "--no-fund", "--loglevel=error"]
+        await _run([*npm, *install, "--", *self.npm], f"Cannot install {' '.join(self.npm)}")
+        for link in filter(Path.is_symlink, list((prefix / "bin").iterdir())):
+            with link.open("rb") as file:
+                shebang = re.match(rb"#!/usr/bin/env (?:-S )?node(.*)", file.readline(200))
+            if shebang:  # `env` would find the image's own Node, or none.
+                script = shlex.quote(f"{self.mount}/{link.resolve().relative_to(prefix)}")
+                link.unlink()
+                link.write_text(f'#!/bin/sh\nexec {self.bin}/node{shebang[1].decode().rstrip()} {script} "$@"\n')
+                link.chmod(0o755)
 
 
 RUNTIME = Bundle()

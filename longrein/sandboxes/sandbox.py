@@ -2,12 +2,12 @@
 
 import asyncio
 import base64
-import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import msgspec
 
+from longrein.core.clock import Excused, done_within
 from longrein.core.errors import Fault, LongreinError
 
 ANSWER_SECONDS = 120
@@ -49,17 +49,15 @@ class Sandbox:
         *,
         timeout: float,
         env: Mapping[str, str] | None = None,
-        excused: Callable[[], Awaitable[float]] | None = None,
+        stdin: str = "",
+        excused: Excused | None = None,
     ) -> CommandResult:
         """Runs a command in the work folder. `excused` gives the seconds that do not count against `timeout`."""
         async with self._lock:
-            started = time.monotonic()
-            answer = asyncio.ensure_future(self._ask("run", command=list(command), env={**self.env, **(env or {})}))
+            env = {**self.env, **(env or {})}
+            answer = asyncio.ensure_future(self._ask("run", command=list(command), env=env, stdin=stdin))
             try:
-                left = timeout
-                while left > 0 and not (await asyncio.wait([answer], timeout=max(left, 0.1)))[0]:
-                    left = timeout + (await excused() if excused else 0) - (time.monotonic() - started)
-                if not answer.done():
+                if not await done_within(answer, timeout, excused):
                     self._writer.write(b"\n")
                 return msgspec.convert(await self._in_time(answer), CommandResult)
             finally:
@@ -77,6 +75,11 @@ class Sandbox:
     async def read(self, path: str) -> bytes:
         async with self._lock:
             return base64.b64decode((await self._in_time(self._ask("read", path=path)))["data"])
+
+    async def read_logs(self, patterns: Sequence[str]) -> dict[str, str]:
+        """The start and the end of the first few files that match."""
+        async with self._lock:
+            return dict((await self._in_time(self._ask("logs", patterns=list(patterns))))["texts"])
 
     async def _in_time(self, answer: Awaitable[dict[str, Any]]) -> dict[str, Any]:
         try:

@@ -8,6 +8,7 @@ reason, this process exits, and the kernel ends everything else in the sandbox.
 import binascii
 import contextlib
 import ctypes
+import io
 import json
 import os
 import resource
@@ -21,19 +22,22 @@ import time
 
 OUTPUT_BYTES = 32 * 1024
 """Of each stream, this much is kept from the start and this much from the end."""
+LOG_BYTES, LOG_FILES = 256 * 1024, 8
+"""The same, for each of a harness's own logs."""
 READ_BYTES = 16 * 2**20
 _PR_SET_DUMPABLE = 4
 _CHECK_SECONDS = 0.25
 
 
 class Output:
-    def __init__(self) -> None:
+    def __init__(self, limit: int = OUTPUT_BYTES) -> None:
+        self.limit = limit
         self.head, self.tail, self.size = b"", b"", 0
 
     def add(self, data: bytes) -> None:
-        room = OUTPUT_BYTES - len(self.head)
+        room = self.limit - len(self.head)
         self.head += data[:room]
-        self.tail = (self.tail + data[room:])[-OUTPUT_BYTES:]
+        self.tail = (self.tail + data[room:])[-self.limit :]
         self.size += len(data)
 
     def text(self) -> str:
@@ -48,13 +52,13 @@ class Supervisor:
         self.memory = memory
         self.memory_folders = memory_folders
 
-    def run(self, command: list[str], env: dict[str, str]) -> dict[str, object]:
+    def run(self, command: list[str], env: dict[str, str], stdin: str) -> dict[str, object]:
         """Runs until the command exits or the host interrupts. What it leaves running goes on."""
         try:
             process = subprocess.Popen(
                 command,
                 env=env,
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE if stdin else subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 start_new_session=True,
@@ -64,6 +68,8 @@ class Supervisor:
         with contextlib.suppress(OSError), open(f"/proc/{process.pid}/oom_score_adj", "w") as score:
             score.write("1000")  # When memory runs out, the kernel is to end the command and not us.
         assert process.stdout and process.stderr
+        if process.stdin:
+            threading.Thread(target=_feed, args=[process.stdin, stdin.encode()], daemon=True).start()
         streams = {pipe.fileno(): Output() for pipe in (process.stdout, process.stderr)}
         limit = self._follow(process, streams)
         for pipe in (process.stdout, process.stderr):
@@ -98,6 +104,20 @@ class Supervisor:
         if len(data) > READ_BYTES:
             raise OSError(f"{path} is larger than {READ_BYTES >> 20} MiB")
         return {"data": binascii.b2a_base64(data, newline=False).decode()}
+
+    def logs(self, patterns: list[str]) -> dict[str, object]:
+        import glob
+
+        found = sorted({path for each in patterns for path in glob.glob(os.path.expanduser(each), recursive=True)})
+        texts = {}
+        for path in list(filter(os.path.isfile, found))[:LOG_FILES]:
+            with contextlib.suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+                output = Output(LOG_BYTES)
+                output.add(file.read(LOG_BYTES))
+                output.size = file.seek(max(output.size, os.path.getsize(path) - LOG_BYTES))
+                output.add(file.read(LOG_BYTES))
+                texts[os.fsencode(path).decode(errors="replace")] = output.text()
+        return {"texts": texts}
 
     def _follow(self, process: subprocess.Popen[bytes], streams: dict[int, Output]) -> str | None:
         limit, watched, checked = None, [self.control.fileno(), *streams], time.monotonic()
@@ -141,6 +161,11 @@ def _reap_orphans(spared: int) -> None:
     with contextlib.suppress(ChildProcessError):
         while (child := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)) and child.si_pid != spared:
             os.waitpid(child.si_pid, 0)
+
+
+def _feed(pipe: io.BufferedWriter, data: bytes) -> None:
+    with contextlib.suppress(OSError), pipe:
+        pipe.write(data)
 
 
 def _discard(stream: int) -> None:
@@ -189,6 +214,7 @@ def main() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0)
     os.makedirs(settings["workdir"], exist_ok=True)
     os.chdir(settings["workdir"])
+    os.environ["PWD"] = settings["workdir"]  # opencode believes this over its real folder.
     listener = socket.create_server(("127.0.0.1", 0))
     threading.Thread(target=_relay, args=[listener, settings["gateway"]], daemon=True).start()
     supervisor = Supervisor(control, settings.get("memory"), settings.get("memory_folders", []))

@@ -41,7 +41,7 @@ class _VerifierRow(Config):
 class _Row(Config):
     id: str | int | None = None
     prompt: str = Field(pattern=r"\S")
-    verifier: _VerifierRow
+    verifier: _VerifierRow | None = None
     files: _Files = {}
     image: str | None = None
     metadata: dict[str, Any] = {}
@@ -86,7 +86,8 @@ class JsonlTasks(TaskSuite):
         except UnicodeEncodeError as error:
             raise LongreinError("it has half of a surrogate pair, which is not text. Remove it.") from error
         task_id = f"{self.source.stem}:{number}" if row.id is None else str(row.id)
-        return Task(task_id, row.prompt, self._verifier(row.verifier), row.files, row.image, row.metadata)
+        verifier = self._verifier(row.verifier) if row.verifier else None
+        return Task(task_id, row.prompt, verifier, row.files, row.image, row.metadata)
 
     def _verifier(self, row: _VerifierRow) -> Verifier:
         if row.command is not None:

@@ -21,8 +21,10 @@ class Attempt:
     """An episode whose harness has exited and whose key is revoked."""
 
     task: "Task"
-    sandbox: Sandbox
+    sandbox: Sandbox | None
+    """None if the harness is a function."""
     harness: CommandResult
+    """What a function returned is its `stdout`."""
     replies: tuple[str, ...]
     """The text of each reply that the model gave."""
 
@@ -36,7 +38,8 @@ class Verifier(Protocol):
 class Task:
     id: str
     prompt: str
-    verifier: Verifier
+    verifier: Verifier | None = None
+    """Without one, the harness is a function that returns the reward."""
     files: Mapping[str, str] = field(default_factory=dict)
     """Put in the sandbox before the harness starts."""
     image: str | None = None

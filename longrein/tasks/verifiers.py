@@ -21,6 +21,7 @@ class CommandVerifier:
     timeout: float
 
     async def score(self, attempt: Attempt) -> Score:
+        assert attempt.sandbox is not None
         await attempt.sandbox.write(self.files)
         result = await attempt.sandbox.run(["/bin/sh", "-c", self.command], timeout=self.timeout)
         log = result.stdout + result.stderr + (f"\n[ended by its {result.limit} limit]" if result.limit else "")
@@ -44,8 +45,12 @@ class FunctionVerifier:
             raise
         except Exception as error:  # The function is the user's, and its bug must not become a reward.
             raise Fault(f"The verifier {self.name} failed: {error!r}") from error
-        score = result if isinstance(result, Score) else Score(result)
-        for value in (score.reward, *score.metrics.values()):
-            if not isinstance(value, Real) or not math.isfinite(value):
-                raise Fault(f"The verifier {self.name} returned {value!r}, which is not a finite number.")
-        return Score(float(score.reward), {name: float(v) for name, v in score.metrics.items()}, score.log)
+        return as_score(result, f"The verifier {self.name}")
+
+
+def as_score(result: Any, who: str) -> Score:
+    score = result if isinstance(result, Score) else Score(result)
+    for value in (score.reward, *score.metrics.values()):
+        if not isinstance(value, Real) or not math.isfinite(value):
+            raise Fault(f"{who} returned {value!r:.200}, which is not a finite number.")
+    return Score(float(score.reward), {name: float(v) for name, v in score.metrics.items()}, score.log)

@@ -1,5 +1,6 @@
 """All that the gateway knows of a model: its vocabulary, its template's habits and its response format."""
 
+import functools
 import json
 from pathlib import Path
 from typing import Any, Self
@@ -83,6 +84,10 @@ class ChatModel:
 
     def variables(self, framing: Framing, moment: float) -> dict[str, Any]:
         """What the template gets besides the messages."""
+        return {**self._read_framing(framing), "strftime_now": clock_at(moment)}
+
+    @functools.lru_cache(64)  # noqa: B019  # A run's episodes share their tools, which can be most of a prompt.
+    def _read_framing(self, framing: Framing) -> dict[str, Any]:
         given, tools = json.loads(framing.template_kwargs), json.loads(framing.tools)
         if reserved := given.keys() & _RESERVED:
             raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}.", param="chat_template_kwargs")
@@ -98,7 +103,7 @@ class ChatModel:
             )
         if tools and not self.habits.shows_tools:
             warn_once("This model's chat template does not show `tools`. Describe them in the system prompt.")
-        return {**self.vocabulary.escape({**given, "tools": tools}), "strftime_now": clock_at(moment)}
+        return dict(self.vocabulary.escape({**given, "tools": tools}))
 
     def chat(self, message: Message) -> Chat:
         """The message as the template takes it, with control spellings escaped."""

@@ -11,7 +11,8 @@ class Detokenizer:
 
     def __init__(self, vocabulary: Vocabulary, stops: tuple[str, ...], after: Ids | None = None) -> None:
         """`after` is text that the reply carries on. Without it, some tokenizers drop a leading space."""
-        self.stopped = False
+        self.stopped: str | None = None
+        """The stop string that ended the text."""
         self._vocabulary = vocabulary
         self._stops = stops
         self._lead = [] if after is None else after[-1:].tolist()
@@ -35,9 +36,9 @@ class Detokenizer:
         if self.stopped:
             return ""
         text = self._held + text
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(found)]
+        if found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            end, self.stopped = min(found)
+            return text[:end]
         partial = [n for stop in self._stops for n in range(1, len(stop)) if text.endswith(stop[:n])]
         cut = len(text) - (0 if final else max(partial, default=0))
         self._held = text[cut:]

@@ -19,6 +19,7 @@ Chat = dict[str, Any]
 """A message as templates take it."""
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_plain_json = json.JSONEncoder(ensure_ascii=False).encode
 _HARMLESS_METHODS = {
     str: frozenset(name for name in dir(str) if name[0] != "_" and not name.startswith("format")),
     dict: frozenset({"get", "items", "keys", "values"}),
@@ -88,6 +89,8 @@ def _tojson(
     separators: Any = None,
     sort_keys: bool = False,
 ) -> str:
+    if not (ensure_ascii or sort_keys) and indent is separators is None:
+        return _plain_json(value)
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 

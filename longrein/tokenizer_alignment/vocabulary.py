@@ -1,6 +1,5 @@
 """Text to ids and back, such that only a template can produce a control token."""
 
-import functools
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, normalizers
 
 from longrein.core.turns import Ids, as_ids, common_prefix
+from longrein.tokenizer_alignment.words import Words, byte_alphabet
 
 # Marks are pairs of Unicode noncharacters that begin with LEAD. `tokenizers` splits added tokens out before it
 # normalizes, so a control spelling with BREAK inside, which our normalizer deletes, is encoded as plain text.
@@ -16,6 +16,7 @@ LEAD = "\ufdd0"
 BREAK = LEAD + "\ufdd1"
 _LITERAL_LEAD = LEAD + "\ufdd2"
 _SPELLED_LEAD = "\\ufdd0"
+_BYTES = {character: byte for byte, character in byte_alphabet().items()}
 _SPELLED_MARK = re.compile(r"\\ufdd0\\u(fdd[1-9a-f])")
 
 
@@ -59,8 +60,10 @@ class Vocabulary:
         self._cut_at_breaks = any(added[token_id].normalized for token_id in self.controls.values())
         steps: list[Any] = [normalizers.Replace(BREAK, ""), normalizers.Replace(_LITERAL_LEAD, LEAD)]
         self._marked = Tokenizer.from_str(tokenizer.to_str())
+        self._marked.model = tokenizer.model  # Shared, as it can take 100 MB.
         self._marked.normalizer = normalizers.Sequence(steps + [tokenizer.normalizer] * bool(tokenizer.normalizer))
         self.tokenizer = tokenizer
+        self._words = Words.of(tokenizer, any_of(token.content for token in added.values()))
         # A normalizer can fold up to four characters into one.
         self.longest_token = 4 * max(map(len, tokenizer.get_vocab()))
         """No token stands for more characters than this."""
@@ -77,6 +80,8 @@ class Vocabulary:
 
     def encode(self, rendered: str) -> Ids:
         """Encodes what a template made of escaped messages."""
+        if self._words is not None and (ids := self._words.encode(rendered)) is not None:
+            return as_ids(ids)
         if LEAD not in rendered:
             return as_ids(self.tokenizer.encode_batch_fast([rendered], add_special_tokens=False)[0].ids)
         texts = rendered.split(BREAK) if self._cut_at_breaks else [rendered]
@@ -92,11 +97,8 @@ class Vocabulary:
         piece = self.tokenizer.id_to_token(token) or ""
         if piece in self.controls:
             return piece.encode()
-        if (
-            isinstance(self.tokenizer.decoder, decoders.ByteLevel)
-            and set(piece) <= (alphabet := _byte_alphabet()).keys()
-        ):
-            return bytes(alphabet[character] for character in piece)
+        if isinstance(self.tokenizer.decoder, decoders.ByteLevel) and set(piece) <= _BYTES.keys():
+            return bytes(_BYTES[character] for character in piece)
         if fallback := re.fullmatch("<0x([0-9A-F]{2})>", piece):
             return bytes.fromhex(fallback[1])
         return piece.replace("▁", " ").encode()
@@ -106,11 +108,3 @@ class Vocabulary:
             return _LITERAL_LEAD
         # The rest is searched again, since one control spelling can hold another.
         return spelling if spelling in keep else spelling[0] + BREAK + self.escape(spelling[1:])
-
-
-@functools.cache
-def _byte_alphabet() -> dict[str, int]:
-    """Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100 on."""
-    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    others = [byte for byte in range(256) if byte not in printable]
-    return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}

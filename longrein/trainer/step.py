@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from longrein.core.episodes import Group
+from longrein.core.episodes import Episode, Group, Member, Outcome
 from longrein.core.errors import LongreinError
 from longrein.telemetry.metrics import Metrics
 from longrein.trainer.backends.policy import Policy
@@ -16,23 +16,28 @@ from longrein.trajectories.reader import Trajectories
 
 
 def read_samples(stored: Trajectories, groups: Sequence[Group], config: TrainerConfig) -> list[Sample]:
-    samples = []
+    episodes = {member.episode: stored.episode(member.episode) for group in groups for member in group}
+    trees = {episode_id: stored.tree(episode_id) for episode_id in episodes}
+    advantages: dict[str, dict[int, float]] = {episode_id: {} for episode_id in episodes}
     for group in groups:
-        rewards = []
-        for episode_id in group.episodes:
-            episode = stored.episode(episode_id)
-            if episode is None or episode.outcome.reward is None or episode.settings.evaluation:
-                raise LongreinError(f"The episode {episode_id} is not a scored training episode.")
-            rewards.append(episode.outcome.reward)
-        advantages = config.advantage(torch.tensor(rewards, dtype=torch.float64)).tolist()
-        for episode_id, advantage in zip(group.episodes, advantages, strict=True):
-            samples += samples_of(stored.tree(episode_id), advantage)
+        outcomes = [_outcome(episodes[member.episode], member) for member in group]
+        rewards = torch.tensor(list(map(Member.reward, group, outcomes)), dtype=torch.float64)
+        for member, outcome, advantage in zip(group, outcomes, config.advantage(rewards).tolist(), strict=True):
+            turns = range(len(trees[member.episode].turns))
+            advantages[member.episode] |= {turn: advantage for turn in turns if member.covers(turn, outcome)}
+    samples = [sample for episode_id, tree in trees.items() for sample in samples_of(tree, advantages[episode_id])]
     if not samples:
         raise LongreinError(
             "No turn of this step's episodes can be trained. A reply that the harness hung up on, or that a "
             "response_format constrained, is context only: check the harness's time-outs and settings."
         )
     return samples
+
+
+def _outcome(episode: Episode | None, member: Member) -> Outcome:
+    if episode is None or member.reward(episode.outcome) is None or episode.settings.evaluation:
+        raise LongreinError(f"The episode {member.episode} is not a scored training episode.")
+    return episode.outcome
 
 
 def accumulate(policy: Policy, samples: Sequence[Sample], config: TrainerConfig) -> Metrics:

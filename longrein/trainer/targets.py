@@ -1,6 +1,6 @@
 """Targets: one for each sampled token that is trained. They are never merged, though their nodes may be."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -42,10 +42,11 @@ class Sample:
     targets: Targets
 
 
-def samples_of(tree: TokenTree, advantage: float) -> list[Sample]:
+def samples_of(tree: TokenTree, advantages: Mapping[int, float]) -> list[Sample]:
+    """`advantages` has the turns to train, by number."""
     samples = []
     for branch in tree.branches():
-        if trained := [turn for turn in branch if turn.trainable and len(turn.sampled)]:
+        if trained := [turn for turn in branch if turn.number in advantages and turn.trainable and len(turn.sampled)]:
             parts = [
                 Targets(
                     positions=torch.arange(turn.prompt_length - 1, turn.length - 1),
@@ -53,7 +54,7 @@ def samples_of(tree: TokenTree, advantage: float) -> list[Sample]:
                     logprobs=torch.tensor(turn.logprobs, dtype=torch.float32),
                     temperatures=torch.full([len(turn.sampled)], turn.sampling.temperature, dtype=torch.float32),
                     versions=torch.tensor(turn.versions),
-                    advantages=torch.full([len(turn.sampled)], advantage, dtype=torch.float32),
+                    advantages=torch.full([len(turn.sampled)], advantages[turn.number], dtype=torch.float32),
                 )
                 for turn in trained
             ]

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
+import zstandard
 
 from longrein.core.episodes import Episode, EpisodeSettings, Outcome
 from longrein.core.errors import Fault
@@ -25,11 +26,12 @@ CREATE TABLE episodes (
 );
 CREATE INDEX episodes_by_status ON episodes (status, opened);
 CREATE TABLE turns (
-    episode TEXT NOT NULL, number INTEGER NOT NULL, policy TEXT NOT NULL,
+    episode TEXT NOT NULL, number INTEGER NOT NULL, call TEXT NOT NULL, choice INTEGER NOT NULL,
+    policy TEXT NOT NULL, side INTEGER NOT NULL,
     parent INTEGER, shared INTEGER NOT NULL, prompt_tail BLOB NOT NULL, prompt_hash TEXT NOT NULL,
     prefill BLOB NOT NULL,
     sampled BLOB NOT NULL, logprobs BLOB NOT NULL, versions BLOB NOT NULL, sampled_hash TEXT NOT NULL,
-    request TEXT NOT NULL, reply TEXT NOT NULL, sampling TEXT NOT NULL, finish_reason TEXT NOT NULL,
+    request BLOB NOT NULL, reply TEXT NOT NULL, sampling TEXT NOT NULL, finish_reason TEXT NOT NULL,
     trimmed INTEGER NOT NULL, started REAL NOT NULL, ended REAL NOT NULL, delivered INTEGER NOT NULL,
     PRIMARY KEY (episode, number)
 );
@@ -45,15 +47,22 @@ _JSON: dict[str, Any] = {
     "settings": EpisodeSettings,
     "outcome": Outcome,
 }
+_COMPRESSED = ("request", "versions")
+"""With zstd. The one repeats the prompt as text, and the other is mostly one number."""
 
 
-def to_row(record: Episode | Turn) -> dict[str, Any]:
+def to_row(record: Episode | Turn, compressor: zstandard.ZstdCompressor) -> dict[str, Any]:
     row = msgspec.structs.asdict(record)
+    if isinstance(record, Turn):
+        row |= {"prompt_tail": row.pop("run")[: record.prompt_length - record.shared], "sampled": record.sampled}
     for column, value in row.items():
         if column in _ARRAYS:
             row[column] = np.asarray(value, _ARRAYS[column]).tobytes()
         elif column in _JSON:
-            row[column] = msgspec.json.encode(value).decode()
+            text = msgspec.json.encode(value)
+            row[column] = text if column in _COMPRESSED else text.decode()
+        if column in _COMPRESSED:
+            row[column] = compressor.compress(row[column])
     return row
 
 
@@ -62,17 +71,22 @@ def episode_from(row: sqlite3.Row) -> Episode:
 
 
 def turn_from(row: sqlite3.Row) -> Turn:
-    return Turn(**_fields(row, Turn.__struct_fields__))
+    fields = _fields(row, tuple(row.keys()))
+    if len(fields["sampled"]) != len(fields["logprobs"]):
+        raise ValueError(f"turn {row['number']} of {row['episode']} does not have a logprob for each token")
+    return Turn(run=np.concatenate([fields.pop("prompt_tail"), fields.pop("sampled")]), **fields)
 
 
 def _fields(row: sqlite3.Row, columns: tuple[str, ...]) -> dict[str, Any]:
     fields = {column: row[column] for column in columns}
     for column, value in fields.items():
+        if column in _COMPRESSED:
+            value = zstandard.decompress(value)
         if column in _ARRAYS:
             fields[column] = np.frombuffer(value, _ARRAYS[column])
         elif column in _JSON:
             fields[column] = msgspec.json.decode(value, type=_JSON[column])
-        elif column in ("delivered", "trimmed"):
+        elif column in ("delivered", "trimmed", "side"):
             fields[column] = bool(value)
     return fields
 
@@ -81,5 +95,5 @@ def _fields(row: sqlite3.Row, columns: tuple[str, ...]) -> dict[str, Any]:
 def storage_errors(path: Path) -> Iterator[None]:
     try:
         yield
-    except (sqlite3.Error, ValueError) as error:
+    except (sqlite3.Error, ValueError, zstandard.ZstdError) as error:
         raise Fault(f"The trajectory store {path} failed: {error}.") from error

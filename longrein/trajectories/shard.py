@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+import zstandard
+
 from longrein.core.episodes import Episode
 from longrein.core.files import check_format
 from longrein.core.turns import Turn
@@ -33,6 +35,7 @@ class Shard:
             self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
             self._db.execute("PRAGMA journal_size_limit = 4194304")
         self._thread = ThreadPoolExecutor(1, "shard")
+        self._compressor = zstandard.ZstdCompressor(level=1)
 
     def unfinished(self) -> list[tuple[Episode, str | None]]:
         """The episodes that a stopped gateway left, each with the hash of its key."""
@@ -40,14 +43,14 @@ class Shard:
         return [(schema.episode_from(row), row["key_hash"]) for row in rows]
 
     def add_episode(self, episode: Episode, key_hash: str | None) -> asyncio.Future[None]:
-        return self._insert("episodes", schema.to_row(episode) | {"key_hash": key_hash})
+        return self._insert("episodes", schema.to_row(episode, self._compressor) | {"key_hash": key_hash})
 
     def update_episode(self, episode: Episode) -> asyncio.Future[None]:
         statement = "UPDATE episodes SET status = :status, outcome = :outcome, ended = :ended WHERE id = :id"
-        return self._write(statement, schema.to_row(episode))
+        return self._write(statement, schema.to_row(episode, self._compressor))
 
     def add_turn(self, turn: Turn) -> asyncio.Future[None]:
-        return self._insert("turns", schema.to_row(turn))
+        return self._insert("turns", schema.to_row(turn, self._compressor))
 
     def mark_undelivered(self, turn: Turn) -> asyncio.Future[None]:
         statement = "UPDATE turns SET delivered = 0 WHERE episode = :episode AND number = :number"

@@ -25,7 +25,6 @@ class Sequence:
 class TokenTree:
     def __init__(self, turns: Iterable[Turn] = ()) -> None:
         self.turns: list[Turn] = []
-        self._runs: list[Ids] = []
         for turn in turns:
             self.add(turn)
 
@@ -33,7 +32,6 @@ class TokenTree:
         if turn.number != len(self.turns) or not (turn.parent is None or 0 <= turn.parent < turn.number):
             raise Fault(f"Turn {turn.number} does not follow from the stored turns before it.")
         self.turns.append(turn)
-        self._runs.append(np.concatenate([turn.prompt_tail, turn.sampled]))
 
     def locate(self, prompt: Ids) -> tuple[int | None, int]:
         """The turn that shares the longest token prefix with a prompt, and that prefix's length."""
@@ -43,19 +41,19 @@ class TokenTree:
     def shared_with(self, ids: Ids) -> list[int]:
         """For each turn, how many leading ids its prompt and reply have in common with these."""
         shared: list[int] = []
-        for turn, run in zip(self.turns, self._runs, strict=True):
+        for turn in self.turns:
             inherited = 0 if turn.parent is None else shared[turn.parent]
             if inherited < turn.shared:
                 shared.append(inherited)
             else:
-                shared.append(turn.shared + common_prefix(run, ids[turn.shared :]))
+                shared.append(turn.shared + common_prefix(turn.run, ids[turn.shared :]))
         return shared
 
     def ids(self, turn: Turn) -> Ids:
         """The turn's prompt, then what it sampled."""
         runs, end = [], turn.length
         while True:
-            runs.append(self._runs[turn.number][: max(0, end - turn.shared)])
+            runs.append(turn.run[: max(0, end - turn.shared)])
             if turn.parent is None:
                 return np.concatenate(runs[::-1])
             end, turn = min(end, turn.shared), self.turns[turn.parent]

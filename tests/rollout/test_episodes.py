@@ -9,6 +9,7 @@ import pytest
 from longrein.core.errors import LongreinError
 from longrein.gateway.client import GatewayClient
 from longrein.harnesses.command import CommandHarness
+from longrein.rollout.agents import SandboxedAgent
 from longrein.rollout.config import RolloutConfig
 from longrein.rollout.episodes import EpisodeRunner
 from longrein.rollout.order import Position, TaskOrder
@@ -34,7 +35,8 @@ async def runner_for(rig):
 
         def make(command=RUN_AGENT, **settings):
             harness = CommandHarness(command=command, files=[AGENT])
-            return EpisodeRunner(RolloutConfig(**settings), harness, sandboxes, client, sockets, "policy")
+            agent = SandboxedAgent(harness, sandboxes, sockets, 4096, None)
+            return EpisodeRunner(RolloutConfig(**settings), harness, agent, client)
 
         yield make
 
@@ -63,7 +65,9 @@ async def test_the_harness_gets_a_url_a_key_and_nothing_else_of_ours(rig, runner
     report = "import json, os, sys, importlib.util as u; print(json.dumps([sorted(os.environ), bool(u.find_spec('longrein')), open(sys.argv[1]).read()]))"  # noqa: E501
     await play(runner_for(after_the_agent(f'$1 -c "{report}" $2')))
     names, can_import, source = json.loads(outcomes(rig)[0].logs["stdout"].splitlines()[-1])
-    assert set(names) - {"HOME", "LANG", "PATH", "PWD", "USER", "SHLVL", "_"} == {"OPENAI_API_KEY", "OPENAI_BASE_URL"}
+    urls = {"OPENAI_BASE_URL", "OPENAI_API_BASE", "ANTHROPIC_BASE_URL", "GOOGLE_GEMINI_BASE_URL"}
+    keys = {"OPENAI_API_KEY", "ANTHROPIC_API_KEY", "GEMINI_API_KEY"}
+    assert set(names) - {"HOME", "LANG", "PATH", "PWD", "USER", "SHLVL", "_"} == urls | keys
     assert not can_import and source == AGENT.read_text()
 
 
@@ -122,4 +126,4 @@ async def test_a_group_trains_with_two_survivors_and_is_replaced_with_fewer(runn
     producing = asyncio.create_task(stream.produce())
     [group] = await stream.next_batch()
     producing.cancel()
-    assert [episode.reward for episode in group.episodes] == [1, 0] and not verdicts
+    assert [episode.reward for episode in group] == [1, 0] and not verdicts

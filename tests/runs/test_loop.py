@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow.parquet
 import pytest
 import torch
+from zstandard import compress, decompress
 
 from longrein.core.turns import hash_arrays
 from longrein.trajectories.reader import Trajectories
@@ -69,9 +70,8 @@ def tamper(run, column, change, rehash=False):
         row = dict(db.execute("SELECT rowid, * FROM turns WHERE length(sampled) > 20 LIMIT 1").fetchone())
         row[column] = change(row[column])
         if rehash:
-            row["sampled_hash"] = hash_arrays(
-                *(np.frombuffer(row[c], "u1") for c in ("sampled", "logprobs", "versions"))
-            )
+            arrays = (row["sampled"], row["logprobs"], decompress(row["versions"]))
+            row["sampled_hash"] = hash_arrays(*(np.frombuffer(array, "u1") for array in arrays))
         db.execute(f"UPDATE turns SET {column} = :{column}, sampled_hash = :sampled_hash WHERE rowid = :rowid", row)
         return row["episode"]
 
@@ -86,7 +86,7 @@ def another_token(blob):
         ("sampled", another_token, False, "are not the engine's (promise 1)"),
         ("prompt_tail", another_token, False, "not the one that went to the engine (promise 1)"),
         ("sampled", another_token, True, "from the stored one (promise 1)"),
-        ("request", lambda text: text.replace("a shell", "a snail"), False, "(promise 2)"),
+        ("request", lambda blob: compress(decompress(blob).replace(b"a shell", b"a snail")), False, "(promise 2)"),
     ],
 )
 def test_the_audit_exits_1_when_one_stored_token_is_changed(copied, column, change, rehash, words):

@@ -42,7 +42,8 @@ async def play(folder, run_dir):
                 messages += rng.choice([[], [assistant(reply), user("so")], [assistant(reply[:-1]), user("so")]])
             calls += [(exchange, advantage) for exchange in rig.engine.log[first:]]
             with Trajectories.in_folder(rig.run.trajectories) as stored:
-                samples += samples_of(stored.tree(episode["id"]), advantage)
+                tree = stored.tree(episode["id"])
+                samples += samples_of(tree, dict.fromkeys(range(len(tree.turns)), advantage))
     return calls, samples
 
 

@@ -1,20 +1,26 @@
 """OpenAI's chat completions."""
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
+from weakref import WeakValueDictionary
 
 import msgspec
+import xxhash
 from msgspec import Meta
-from msgspec.structs import replace
 
 from longrein.core.errors import RequestError
-from longrein.core.messages import Conversation, Framing, Message, Part, Reasoning, Role, Text, ToolCall
+from longrein.core.messages import Message, Part, Reasoning, Role, Text, ToolCall
 from longrein.engines.client import Generation
-from longrein.gateway.asks import Ask
-from longrein.gateway.calls import Answer, Call, Gateway
-from longrein.gateway.protocols import openai
-from longrein.gateway.wire import MAX_MESSAGES, Reply, json_text
+from longrein.gateway.asks import Answer, Ask, CallChoice
+from longrein.gateway.protocols import asking, openai
+from longrein.gateway.protocols.protocol import Head
+from longrein.gateway.wire import MAX_MESSAGES, decode, decode_request, json_text
 from longrein.tokenizer_alignment.vocabulary import Vocabulary
+
+error_body = openai.error_body
+_known = WeakValueDictionary[bytes, Message]()
+"""The messages that open episodes hold, by a hash of their JSON. Each request repeats them, and they are read once."""
 
 
 class _ContentPart(msgspec.Struct):
@@ -59,13 +65,13 @@ class _ResponseFormat(msgspec.Struct):
     json_schema: _Schema | None = None
 
 
-class ChatRequest(openai.CompletionFields, kw_only=True):
-    messages: Annotated[list[_Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
+class _Request(openai.CompletionFields, kw_only=True):
+    messages: Annotated[list[msgspec.Raw], Meta(min_length=1, max_length=MAX_MESSAGES)]
     tools: list[dict[str, Any]] | None = None
-    tool_choice: Literal["auto", "none", "required"] | _NamedChoice | None = None
+    tool_choice: CallChoice | _NamedChoice | None = None
     parallel_tool_calls: bool | None = None
     response_format: _ResponseFormat | None = None
-    max_completion_tokens: openai.Count | None = None
+    max_completion_tokens: asking.Count | None = None
     logprobs: bool | None = None
     top_logprobs: openai.Alternatives | None = None
     chat_template_kwargs: dict[str, Any] | None = None
@@ -77,7 +83,7 @@ class ChatRequest(openai.CompletionFields, kw_only=True):
     continue_final_message: Any = None
 
     def ask(self) -> Ask:
-        openai.refuse(
+        asking.refuse(
             audio=self.audio,
             modalities=set(self.modalities or ()) - {"text"},
             functions=self.functions,
@@ -86,85 +92,73 @@ class ChatRequest(openai.CompletionFields, kw_only=True):
         )
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
-        settings = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
-        framing = Framing(json_text(self.tools or None), json_text(settings | (self.chat_template_kwargs or {})))
-        sampling = replace(
-            self.sampling(), max_tokens=self.max_completion_tokens or self.max_tokens, json_schema=self._schema()
-        )
-        calls, forced = self._choice()
-        if calls == "required" and sampling.json_schema is not None:
-            raise RequestError("A reply cannot be both a required call and a response_format.", param="tool_choice")
-        return Ask(
-            Conversation(tuple(map(_message, self.messages)), framing),
-            sampling,
-            replies=self.n or 1,
-            calls=calls,
-            forced_tool=forced,
-            parallel_calls=self.parallel_tool_calls is not False and forced is None,
-            alternatives=self.top_logprobs or 0,
-        )
-
-    async def respond(self, gateway: Gateway, call: Call, reply: Reply) -> None:
-        vocabulary = gateway.model.vocabulary if self.logprobs else None
-        if not self.stream:
-            answers = await gateway.answer(call)
-            choices = [_choice(index, answer, vocabulary) for index, answer in enumerate(answers)]
-            head = openai.envelope("chatcmpl", "chat.completion", gateway.name)
-            return await reply.json({**head, "choices": choices, "usage": openai.usage(answers)})
-        chunks = _Chunks(reply, openai.envelope("chatcmpl", "chat.completion.chunk", gateway.name), vocabulary)
-        await reply.start_events()
-        await reply.events(*(chunks.of(i, {"role": "assistant", "content": ""}) for i in range(call.ask.replies)))
-        answers = await gateway.answer(call, chunks.send)
-        last = [chunks.of(i, {}, finish_reason=openai.finish_reason(answer.turn)) for i, answer in enumerate(answers)]
-        if self.wants_usage:
-            last.append({**chunks.head, "choices": [], "usage": openai.usage(answers)})
-        return await reply.events(*last, end=openai.DONE)
-
-    def _choice(self) -> tuple[Literal["auto", "none", "required"], str | None]:
-        names = []
         for index, tool in enumerate(self.tools or ()):
             if not (isinstance(function := tool.get("function"), dict) and isinstance(function.get("name"), str)):
                 raise RequestError(
                     f"tools[{index}] is not a function with a name, and only those can be called.", param="tools"
                 )
-            names.append(function["name"])
-        if isinstance(self.tool_choice, _NamedChoice):
-            if (name := self.tool_choice.function.name) not in names:
-                raise RequestError(f"tool_choice names {name!r}, which is not in tools.", param="tool_choice")
-            return "required", name
-        if self.tool_choice == "required" and not names:
-            raise RequestError("tool_choice is required, but there are no tools.", param="tool_choice")
-        return self.tool_choice or "auto", None
+        choice = self.tool_choice
+        return asking.conversation_ask(
+            _messages(self.messages),
+            self.tools or (),
+            asking.reasoning_settings(self.reasoning_effort) | (self.chat_template_kwargs or {}),
+            self.sampling(self.max_completion_tokens or self.max_tokens, self._schema()),
+            calls=choice if isinstance(choice, str) else "auto",
+            forced_tool=choice.function.name if isinstance(choice, _NamedChoice) else None,
+            parallel_calls=self.parallel_tool_calls is not False,
+            replies=self.n or 1,
+            alternatives=self.top_logprobs or 0,
+        )
+
+    def writer(self, head: Head) -> "_Writer":
+        return _Writer(head, self)
 
     def _schema(self) -> str | None:
         wanted = self.response_format
         if wanted is None or wanted.type == "text":
             return None
         if wanted.type == "json_object":
-            return '{"type":"object"}'
+            return asking.ANY_OBJECT
         if wanted.json_schema is None or wanted.json_schema.schema is None:
             raise RequestError("response_format needs json_schema.schema.", param="response_format")
         return json_text(wanted.json_schema.schema)
 
 
-class _Chunks:
-    def __init__(self, reply: Reply, head: dict[str, Any], vocabulary: Vocabulary | None) -> None:
-        self.head = head
-        self._reply = reply
-        self._vocabulary = vocabulary
+def read(body: bytes, address: Mapping[str, str]) -> _Request:
+    return decode_request(body, _Request)
+
+
+class _Writer(openai.ChoicesWriter):
+    def __init__(self, head: Head, request: _Request) -> None:
+        super().__init__(head, request, "chatcmpl", "chat.completion.chunk" if request.stream else "chat.completion")
+        self._replies = request.n or 1
+        self._vocabulary = head.vocabulary if request.logprobs else None
         self._calls_sent, self._tokens_sent = Counter[int](), Counter[int]()
 
-    def of(self, index: int, delta: dict[str, Any], **fields: Any) -> dict[str, Any]:
-        return {**self.head, "choices": [{"index": index, "delta": delta, "finish_reason": None, **fields}]}
+    def choice(self, index: int, answer: Answer) -> dict[str, Any]:
+        message = answer.reply.as_chat()
+        if "tool_calls" in message:
+            message["content"] = message["content"] or None
+        logprobs = self._vocabulary and _logprobs(self._vocabulary, answer.generation, 0)
+        return {"index": index, "message": message, "logprobs": logprobs, "finish_reason": openai.finish_reason(answer)}
 
-    async def send(self, index: int, parts: list[Part], generation: Generation) -> None:
-        chunks = [self.of(index, self._delta(index, part)) for part in parts]
+    def opening(self, prompt_tokens: int) -> bytes:
+        return self.chunks(*(_chunk(index, {"role": "assistant", "content": ""}) for index in range(self._replies)))
+
+    def pieces(self, index: int, parts: list[Part], generation: Generation) -> bytes:
+        chunks = [_chunk(index, self._delta(index, part)) for part in parts]
         if self._vocabulary and (found := _logprobs(self._vocabulary, generation, self._tokens_sent[index]))["content"]:
             self._tokens_sent[index] += len(found["content"])
-            chunks = chunks or [self.of(index, {})]
-            chunks[-1]["choices"][0]["logprobs"] = found
-        if chunks:
-            await self._reply.events(*chunks)
+            chunks = chunks or [_chunk(index, {})]
+            chunks[-1]["logprobs"] = found
+        return self.chunks(*chunks)
+
+    def keep_alive(self) -> bytes:
+        """Qwen Code does not count a comment."""
+        return self.chunks(_chunk(0, {}))
+
+    def last_chunk(self, index: int, answer: Answer) -> dict[str, Any]:
+        return _chunk(index, {}, openai.finish_reason(answer))
 
     def _delta(self, index: int, part: Part) -> dict[str, Any]:
         if not isinstance(part, ToolCall):
@@ -173,17 +167,8 @@ class _Chunks:
         return {"tool_calls": [{"index": self._calls_sent[index] - 1, **part.as_chat()}]}
 
 
-def _choice(index: int, answer: Answer, vocabulary: Vocabulary | None) -> dict[str, Any]:
-    message = answer.turn.reply.as_chat()
-    if "tool_calls" in message:
-        message["content"] = message["content"] or None
-    logprobs = vocabulary and _logprobs(vocabulary, answer.generation, 0)
-    return {
-        "index": index,
-        "message": message,
-        "logprobs": logprobs,
-        "finish_reason": openai.finish_reason(answer.turn),
-    }
+def _chunk(index: int, delta: dict[str, Any], finish_reason: str | None = None) -> dict[str, Any]:
+    return {"index": index, "delta": delta, "finish_reason": finish_reason}
 
 
 def _logprobs(vocabulary: Vocabulary, generation: Generation, start: int) -> dict[str, Any]:
@@ -198,9 +183,19 @@ def _logprobs(vocabulary: Vocabulary, generation: Generation, start: int) -> dic
     return {"content": content}
 
 
+def _messages(spellings: list[msgspec.Raw]) -> list[Message]:
+    keys = list(map(xxhash.xxh3_128_digest, spellings))
+    messages: list[Any] = list(map(_known.get, keys))
+    for index, message in enumerate(messages):
+        if message is None:
+            wire = decode(bytes(spellings[index]), _Message, at=f"messages[{index}]")
+            messages[index] = _known[keys[index]] = _message(wire)
+    return messages
+
+
 def _message(wire: _Message) -> Message:
     if wire.function_call:
-        openai.refuse(function_call=True)
+        asking.refuse(function_call=True)
     reasoning = wire.reasoning_content or wire.reasoning
     parts: list[Part] = [Reasoning(reasoning)] if reasoning else []
     text = wire.content if isinstance(wire.content, str) else "".join(map(_text, wire.content or ()))
@@ -208,12 +203,12 @@ def _message(wire: _Message) -> Message:
         parts.append(Text(text))
     for call in wire.tool_calls or ():
         arguments = call.function.arguments
-        spelled = arguments if isinstance(arguments, str) else json_text(arguments or {})
+        spelled = arguments if isinstance(arguments, str) else asking.spelled(arguments or {})
         parts.append(ToolCall(call.id or "", call.function.name, spelled))
     return Message(wire.role, tuple(parts), wire.tool_call_id, wire.name)
 
 
 def _text(part: _ContentPart) -> str:
     if part.type not in ("text", "refusal"):
-        raise RequestError(f"This model takes only text, and a message has a {part.type!r} part.", param="messages")
+        asking.refuse_part(part.type)
     return part.text or part.refusal

@@ -1,23 +1,23 @@
 """OpenAI's text completions: a prompt as text or ids, with no template and no parsing."""
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
-
-from msgspec.structs import replace
 
 from longrein.core.errors import RequestError
 from longrein.core.messages import Message, Part
 from longrein.engines.client import Generation
-from longrein.gateway.asks import Ask
-from longrein.gateway.calls import Call, Gateway
-from longrein.gateway.protocols import openai
-from longrein.gateway.wire import Reply
+from longrein.gateway.asks import Answer, Ask
+from longrein.gateway.protocols import asking, openai
+from longrein.gateway.protocols.protocol import Head
+from longrein.gateway.wire import decode_request
 from longrein.tokenizer_alignment.vocabulary import Vocabulary
 
+error_body = openai.error_body
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's.
 
 
-class CompletionRequest(openai.CompletionFields, kw_only=True):
+class _Request(openai.CompletionFields, kw_only=True):
     prompt: str | list[int | str | list[int]]
     logprobs: openai.Alternatives | None = None
     echo: bool | None = None
@@ -25,46 +25,53 @@ class CompletionRequest(openai.CompletionFields, kw_only=True):
     best_of: int | None = None
 
     def ask(self) -> Ask:
-        openai.refuse(echo=self.echo, suffix=self.suffix, best_of=self.best_of not in (None, self.n or 1))
+        asking.refuse(echo=self.echo, suffix=self.suffix, best_of=self.best_of not in (None, self.n or 1))
         prompt: Any = self.prompt
         if isinstance(prompt, list) and not all(isinstance(item, int) for item in prompt):
             if len(prompt) > 1:
                 raise RequestError("Send one prompt in each request.", param="prompt")
             prompt = prompt[0]
-        sampling = replace(self.sampling(), max_tokens=self.max_tokens or _DEFAULT_MAX_TOKENS)
+        sampling = self.sampling(self.max_tokens or _DEFAULT_MAX_TOKENS)
         return Ask(prompt, sampling, replies=self.n or 1, alternatives=self.logprobs or 0)
 
-    async def respond(self, gateway: Gateway, call: Call, reply: Reply) -> None:
-        head, sent, offsets = openai.envelope("cmpl", "text_completion", gateway.name), Counter[int](), Counter[int]()
+    def writer(self, head: Head) -> "_Writer":
+        return _Writer(head, self)
 
-        def choice(index: int, text: str, generation: Generation, reason: str | None) -> dict[str, Any]:
-            logprobs = None
-            if self.logprobs is not None:
-                logprobs, offsets[index] = _logprobs(gateway.model.vocabulary, generation, sent[index], offsets[index])
-                sent[index] += len(logprobs["tokens"])
-            return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason}
 
-        async def send(index: int, parts: list[Part], generation: Generation) -> None:
-            if parts:
-                text = Message("assistant", tuple(parts)).text
-                await reply.events({**head, "choices": [choice(index, text, generation, None)]})
+def read(body: bytes, address: Mapping[str, str]) -> _Request:
+    return decode_request(body, _Request)
 
-        if self.stream:
-            await reply.start_events()
-        answers = await gateway.answer(call, send if self.stream else None)
-        choices = [
-            choice(
-                index,
-                "" if self.stream else answer.turn.reply.text,
-                answer.generation,
-                openai.finish_reason(answer.turn),
+
+class _Writer(openai.ChoicesWriter):
+    def __init__(self, head: Head, request: _Request) -> None:
+        super().__init__(head, request, "cmpl", "text_completion")
+        self._vocabulary = None if request.logprobs is None else head.vocabulary
+        self._sent, self._offsets = Counter[int](), Counter[int]()
+
+    def choice(self, index: int, answer: Answer) -> dict[str, Any]:
+        return self._chunk(index, answer.reply.text, answer.generation, openai.finish_reason(answer))
+
+    def opening(self, prompt_tokens: int) -> bytes:
+        return b""
+
+    def pieces(self, index: int, parts: list[Part], generation: Generation) -> bytes:
+        text = Message("assistant", tuple(parts)).text
+        return self.chunks(self._chunk(index, text, generation, None)) if text else b""
+
+    def keep_alive(self) -> bytes:
+        return self.chunks({"index": 0, "text": "", "logprobs": None, "finish_reason": None})
+
+    def last_chunk(self, index: int, answer: Answer) -> dict[str, Any]:
+        return self._chunk(index, "", answer.generation, openai.finish_reason(answer))
+
+    def _chunk(self, index: int, text: str, generation: Generation, reason: str | None) -> dict[str, Any]:
+        logprobs = None
+        if self._vocabulary:
+            logprobs, self._offsets[index] = _logprobs(
+                self._vocabulary, generation, self._sent[index], self._offsets[index]
             )
-            for index, answer in enumerate(answers)
-        ]
-        if not self.stream:
-            return await reply.json({**head, "choices": choices, "usage": openai.usage(answers)})
-        usage = [{**head, "choices": [], "usage": openai.usage(answers)}] if self.wants_usage else []
-        return await reply.events(*({**head, "choices": [each]} for each in choices), *usage, end=openai.DONE)
+            self._sent[index] += len(logprobs["tokens"])
+        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason}
 
 
 def _logprobs(vocabulary: Vocabulary, generation: Generation, start: int, offset: int) -> tuple[dict[str, Any], int]:

@@ -1,44 +1,31 @@
-"""What OpenAI's chat and text completions share: sampling fields, usage and the shape of a reply."""
+"""What OpenAI's protocols share: the shape of an error, and the fields and chunks of chat and text completions."""
 
-import secrets
 import time
+from abc import ABC, abstractmethod
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
 
-from longrein.core.errors import RequestError
-from longrein.core.turns import Sampling, Turn
+from longrein.core.errors import LongreinError, RequestError
+from longrein.core.turns import Sampling
 from longrein.engines.client import Generation
-from longrein.gateway.calls import Answer
+from longrein.gateway.asks import Answer
+from longrein.gateway.protocols import asking
+from longrein.gateway.protocols.protocol import Head, data_events
 
-DONE = b"data: [DONE]\n\n"
-MAX_STOPS, MAX_STOP_LENGTH = 64, 1000
-Count = Annotated[int, Meta(ge=1)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
-_Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 
 class _StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
 
 
-class CompletionFields(msgspec.Struct, kw_only=True):
+class Fields(msgspec.Struct, kw_only=True):
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
-    n: Annotated[int, Meta(ge=1, le=128)] | None = None
-    max_tokens: Count | None = None
-    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
-    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
-    top_k: Annotated[int, Meta(ge=-1, lt=2**30)] | None = None
-    seed: int | None = None
-    stop: str | Annotated[list[str], Meta(max_length=MAX_STOPS)] | None = None
-    presence_penalty: _Penalty | None = None
-    frequency_penalty: _Penalty | None = None
-    logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] | None = None
-    # Other servers' settings, which would change the reply.
-    min_p: float | None = None
-    repetition_penalty: float | None = None
+    temperature: asking.Temperature | None = None
+    top_p: asking.TopP | None = None
     # These have no bearing on a reply.
     model: Any = None
     user: Any = None
@@ -49,55 +36,91 @@ class CompletionFields(msgspec.Struct, kw_only=True):
     prompt_cache_retention: Any = None
     safety_identifier: Any = None
 
-    @property
-    def wants_usage(self) -> bool:
-        return bool(self.stream_options and self.stream_options.include_usage)
 
-    def sampling(self) -> Sampling:
-        refuse(min_p=self.min_p, repetition_penalty=self.repetition_penalty not in (None, 1))
-        stop = tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or ()))
-        if any(len(each) > MAX_STOP_LENGTH for each in stop):
-            raise RequestError(f"A stop string may have at most {MAX_STOP_LENGTH} characters.", param="stop")
-        # Engines decode greedily below this temperature, and a top_p of 0 leaves one token.
-        greedy = self.top_p == 0 or (self.temperature is not None and self.temperature < 1e-6)
-        return Sampling(
-            max_tokens=self.max_tokens,
-            temperature=0.0 if greedy else self.temperature or 1.0,
-            top_p=self.top_p or 1.0,
-            top_k=self.top_k if self.top_k and self.top_k > 0 else None,
-            seed=None if self.seed is None else self.seed % 2**62,
-            stop=stop,
-            presence_penalty=self.presence_penalty or 0.0,
-            frequency_penalty=self.frequency_penalty or 0.0,
-            logit_bias=self.logit_bias or None,
+class CompletionFields(Fields, kw_only=True):
+    n: asking.Replies | None = None
+    max_tokens: asking.Count | None = None
+    top_k: asking.TopK | None = None
+    seed: int | None = None
+    stop: str | asking.Stops | None = None
+    presence_penalty: asking.Penalty | None = None
+    frequency_penalty: asking.Penalty | None = None
+    logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] | None = None
+    # Other servers' settings, which would change the reply.
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+
+    def sampling(self, max_tokens: int | None, json_schema: str | None = None) -> Sampling:
+        asking.refuse(min_p=self.min_p, repetition_penalty=self.repetition_penalty not in (None, 1))
+        return asking.sampling(
+            max_tokens,
+            self.temperature,
+            self.top_p,
+            self.top_k,
+            [self.stop] if isinstance(self.stop, str) else self.stop,
+            seed=self.seed,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            logit_bias=self.logit_bias,
+            json_schema=json_schema,
         )
 
 
-def refuse(**fields: object) -> None:
-    """Raises for the first of these that is set."""
-    for name, value in fields.items():
-        if value:
-            raise RequestError(f"`{name}` cannot be honoured by this gateway. Leave it out.", param=name)
+class ChoicesWriter(ABC):
+    """A reply that is a list of choices."""
+
+    def __init__(self, head: Head, fields: CompletionFields, prefix: str, kind: str) -> None:
+        self.envelope = {
+            "id": f"{prefix}-{head.call}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": head.model,
+        }
+        self._wants_usage = bool(fields.stream_options and fields.stream_options.include_usage)
+
+    @abstractmethod
+    def choice(self, index: int, answer: Answer) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def last_chunk(self, index: int, answer: Answer) -> dict[str, Any]: ...
+
+    def whole(self, answers: list[Answer]) -> Any:
+        choices = [self.choice(index, answer) for index, answer in enumerate(answers)]
+        return {**self.envelope, "choices": choices, "usage": _usage(answers)}
+
+    def chunks(self, *choices: dict[str, Any]) -> bytes:
+        return data_events(*({**self.envelope, "choices": [choice]} for choice in choices))
+
+    def closing(self, answers: list[Answer]) -> bytes:
+        last = self.chunks(*(self.last_chunk(index, answer) for index, answer in enumerate(answers)))
+        usage = data_events({**self.envelope, "choices": [], "usage": _usage(answers)}) if self._wants_usage else b""
+        return last + usage + b"data: [DONE]\n\n"
+
+    def failure(self, error: LongreinError) -> bytes:
+        return data_events(error_body(error))
 
 
-def envelope(prefix: str, kind: str, model: str) -> dict[str, Any]:
-    return {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind, "created": int(time.time()), "model": model}
+def error_body(error: LongreinError) -> dict[str, Any]:
+    if not isinstance(error, RequestError):
+        return {"error": {"message": str(error), "type": "server_error", "param": None, "code": None}}
+    kind = "authentication_error" if error.status == 401 else "invalid_request_error"
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
 
-def finish_reason(turn: Turn) -> str:
-    return "length" if turn.finish_reason == "length" else "tool_calls" if turn.reply.calls else "stop"
+def finish_reason(answer: Answer) -> str:
+    return "length" if answer.finish_reason == "length" else "tool_calls" if answer.reply.calls else "stop"
 
 
-def usage(answers: list[Answer]) -> dict[str, Any]:
-    prompt, sampled = answers[0].turn.prompt_length, sum(len(answer.turn.sampled) for answer in answers)
+def visible_length(generation: Generation) -> int:
+    """The tokens that have logprobs in a reply: all but the one that ended it."""
+    return len(generation.ids) - (generation.finish_reason == "end")
+
+
+def _usage(answers: list[Answer]) -> dict[str, Any]:
+    prompt, sampled = answers[0].prompt_tokens, sum(answer.completion_tokens for answer in answers)
     return {
         "prompt_tokens": prompt,
         "completion_tokens": sampled,
         "total_tokens": prompt + sampled,
         "prompt_tokens_details": {"cached_tokens": answers[0].generation.cached_tokens},
     }
-
-
-def visible_length(generation: Generation) -> int:
-    """The tokens that have logprobs in a reply: all but the one that ended it."""
-    return len(generation.ids) - (generation.finish_reason == "end")

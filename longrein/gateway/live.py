@@ -1,0 +1,113 @@
+"""An episode in a gateway's memory."""
+
+import asyncio
+import dataclasses
+import secrets
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import numpy as np
+
+from longrein.core.episodes import Episode
+from longrein.core.errors import RequestError
+from longrein.core.messages import Conversation
+from longrein.core.turns import Turn
+from longrein.gateway.asks import Ask
+from longrein.tokenizer_alignment.aligner import Aligner
+from longrein.tokenizer_alignment.chat_model import ChatModel
+from longrein.tokenizer_alignment.history import HistoryMode, Node
+from longrein.tokenizer_alignment.raw_text import RawTexts
+from longrein.trajectories.tree import TokenTree
+
+_CALL_DIGITS = 12
+
+
+def episode_of(call_id: str) -> str:
+    return call_id[:-_CALL_DIGITS]
+
+
+class LiveEpisode:
+    def __init__(self, record: Episode, key_hash: str | None, model: ChatModel, mode: HistoryMode) -> None:
+        self.record = record
+        self.key_hash = key_hash
+        self.tree = TokenTree()
+        self.aligner = Aligner(model, mode, record.opened)
+        self.raw_texts = RawTexts(model.vocabulary, self.tree)
+        self.unread = False
+        """Whether the store has turns of it, from before a restart, that are not in memory yet."""
+        self.lock = asyncio.Lock()
+        self._calls: set[asyncio.Timeout] = set()
+        self._waited = self._waiting_since = 0.0
+        self._last_used = time.monotonic()
+
+    @property
+    def model_seconds(self) -> float:
+        """How long at least one model call has been under way. An agent's clock stops for this time."""
+        return self._waited + (time.monotonic() - self._waiting_since if self._calls else 0)
+
+    @property
+    def calls_under_way(self) -> int:
+        return len(self._calls)
+
+    @property
+    def idle_seconds(self) -> float:
+        return 0 if self._calls else time.monotonic() - self._last_used
+
+    def new_call_id(self) -> str:
+        """It starts with the episode's, so that a reply's id is enough to find its turn."""
+        return self.record.id + secrets.token_hex(_CALL_DIGITS // 2)
+
+    def completed(self, ask: Ask) -> Ask:
+        """With the part of its conversation that it left to us."""
+        if (follows := ask.follows) is None:
+            return ask
+        assert isinstance(ask.prompt, Conversation)
+        turn = next((turn for turn in reversed(self.tree.turns) if turn.call == follows.call), None)
+        if turn is None or turn.request.raw:
+            raise RequestError(
+                "previous_response_id names no response of this episode.", code="previous_response_not_found"
+            )
+        earlier, new = (*self.tree.conversation(turn).messages[follows.dropped :], turn.reply), ask.prompt.messages
+        whole = Conversation((*new[: follows.at], *earlier, *new[follows.at :]), ask.prompt.framing)
+        return dataclasses.replace(ask, prompt=whole, follows=None)
+
+    def add(self, node: Node | None, turn: Turn) -> None:
+        self.tree.add(turn)
+        if node is not None:
+            self.aligner.history.record(node, turn)
+
+    def continued_by(self, prompt: Conversation | str | list[int]) -> int:
+        """0 if the prompt does not continue this episode, and otherwise more for a better match."""
+        if isinstance(prompt, Conversation):
+            return self.aligner.history.continued_by(prompt)
+        if isinstance(prompt, str):
+            return found[0] if (found := self.raw_texts.continued(prompt)) else 0
+        shared = self.tree.shared_with(np.array(prompt).clip(-1, 2**31 - 1).astype("<i4"))
+        return max((n for turn, n in zip(self.tree.turns, shared, strict=True) if n == turn.length), default=0)
+
+    @asynccontextmanager
+    async def calling(self) -> AsyncIterator[None]:
+        """Spans one model call, which is cut short if the episode closes."""
+        closed = RequestError("This episode has ended, and its key is revoked.", status=401)
+        if self.record.status != "open":
+            raise closed
+        try:
+            async with asyncio.timeout(None) as call:
+                if not self._calls:
+                    self._waiting_since = time.monotonic()
+                self._calls.add(call)
+                try:
+                    yield
+                finally:
+                    self._calls.remove(call)
+                    self._last_used = time.monotonic()
+                    if not self._calls:
+                        self._waited += time.monotonic() - self._waiting_since
+        except TimeoutError:
+            raise closed from None
+
+    def cut_calls(self) -> None:
+        for call in self._calls:
+            if not call.expired():
+                call.reschedule(0)

@@ -1,0 +1,1 @@
+"""The built-in adapters. Each uses only settings that its harness documents."""

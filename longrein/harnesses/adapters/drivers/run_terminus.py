@@ -1,0 +1,48 @@
+"""Starts terminus-2 with the sandbox that it runs in as its environment, on the bundle's Python."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from harbor.agents.terminus_2.terminus_2 import Terminus2
+from harbor.environments.base import ExecResult
+from harbor.models.agent.context import AgentContext
+
+
+class Here:
+    """The part of Harbor's environment interface that the agent uses."""
+
+    default_user = None
+    session_id = "task"
+
+    async def exec(
+        self,
+        command: str,
+        cwd: str | None = None,
+        env: dict[str, str] | None = None,
+        timeout_sec: float | None = None,
+        user: object = None,
+    ) -> ExecResult:
+        done = await asyncio.to_thread(
+            lambda: subprocess.run(
+                ["bash", "-c", command], cwd=cwd, env=os.environ | (env or {}), timeout=timeout_sec, capture_output=True
+            )
+        )
+        stdout, stderr = (output.decode(errors="replace") for output in (done.stdout, done.stderr))
+        return ExecResult(stdout=stdout, stderr=stderr, return_code=done.returncode)
+
+    async def is_dir(self, path: str, user: object = None) -> bool:
+        return Path(path).is_dir()
+
+
+async def main() -> None:
+    prompt, settings = json.load(sys.stdin)
+    agent, here = Terminus2(Path(settings.pop("logs_dir")), **settings), Here()
+    await agent.setup(here)
+    await agent.run(prompt, here, AgentContext())
+
+
+asyncio.run(main())

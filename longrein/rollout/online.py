@@ -1,0 +1,127 @@
+"""Groups for the trainer from agents that run elsewhere, as their rewards arrive."""
+
+import asyncio
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from longrein.core.episodes import Episode, EpisodeSettings, Member
+from longrein.core.versions import Version
+from longrein.gateway.episodes import Episodes
+from longrein.rollout.config import OnlineConfig, RolloutConfig
+from longrein.rollout.episodes import Scored
+from longrein.rollout.order import Position
+from longrein.telemetry.logs import warn_once
+from longrein.telemetry.metrics import Metrics
+from longrein.weights.store import WeightStore
+
+
+@dataclass(frozen=True)
+class _Waiting:
+    scored: Scored
+    group: str | None
+    versions: frozenset[int]
+    opened: float
+    rewarded: float
+
+
+class OnlineStream:
+    """No one here starts the episodes, so the staleness bound is kept by leaving out what has become too old."""
+
+    position = Position()
+
+    def __init__(self, episodes: Episodes, store: WeightStore, config: RolloutConfig, online: OnlineConfig) -> None:
+        self._episodes, self._store, self._config, self._online = episodes, store, config, online
+        self._arrived: list[tuple[Episode, Member, float]] = []
+        self._changed = asyncio.Event()
+        self._waiting: list[_Waiting] = []
+        self._in_training: list[_Waiting] = []
+        self._fresh: set[int] = set()
+        self._stale = 0
+        episodes.adjust, episodes.on_reward = self._adjust, self._note
+
+    @property
+    def running(self) -> int:
+        return len(self._episodes.live)
+
+    @property
+    def activity(self) -> str:
+        ready, size = sum(map(len, self._ready())), self._config.group_size
+        short = f" ({count} more are in groups short of {size})" if (count := len(self._waiting) - ready) > 1 else ""
+        return f"waiting for rewards, {ready} of {size * self._config.groups_per_step}{short}"
+
+    def needed_since(self) -> float:
+        opened = [each.opened for each in self._waiting + self._in_training] + [e.opened for e, *_ in self._arrived]
+        return min(opened, default=time.time())
+
+    def take_metrics(self) -> Metrics:
+        count, self._stale = self._stale, 0
+        return {"train/dropped_stale": count}
+
+    async def engines_reached(self, version: Version) -> None:
+        """Going by parents also leaves out the versions that a resume has rolled back."""
+        self._fresh = {version.number}
+        while version.parent is not None and len(self._fresh) <= self._config.max_staleness:
+            version = self._store.version(version.parent)
+            self._fresh.add(version.number)
+
+    async def next_batch(self) -> list[list[Scored]]:
+        while True:
+            self._changed.clear()
+            await self._admit()
+            if batch := self._take():
+                self._in_training = [each for group in batch for each in group]
+                self._waiting = [each for each in self._waiting if each not in self._in_training]
+                return [[each.scored for each in group] for group in batch]
+            # Time alone can make a short group ready.
+            timer = asyncio.get_running_loop().call_later(min(self._online.expire_after, 10), self._changed.set)
+            await self._changed.wait()
+            timer.cancel()
+
+    def _adjust(self, settings: EpisodeSettings) -> EpisodeSettings:
+        limit = min(filter(None, [settings.max_tokens, self._config.max_tokens]), default=None)
+        temperature = settings.temperature if settings.evaluation else self._config.temperature
+        return replace(settings, temperature=temperature, max_tokens=limit)
+
+    def _note(self, episode: Episode, member: Member) -> None:
+        if not episode.settings.evaluation:
+            self._arrived.append((episode, member, time.time()))
+            self._changed.set()
+
+    async def _admit(self) -> None:
+        while self._arrived:
+            episode, member, rewarded = self._arrived[0]
+            outcome, turns = episode.outcome, (await self._episodes.tree(episode.id)).turns
+            trained = [turn for turn in turns if turn.trainable and member.covers(turn.number, outcome)]
+            if versions := frozenset(version for turn in trained for version in turn.versions.tolist()):
+                scored = Scored(member, member.reward(outcome) or 0.0, outcome.metrics)
+                self._waiting.append(_Waiting(scored, episode.settings.group, versions, episode.opened, rewarded))
+            del self._arrived[0]
+        fresh = [each for each in self._waiting if each.versions <= self._fresh]
+        if stale := len(self._waiting) - len(fresh):
+            warn_once(
+                "A reward is not trained on, as its tokens are more than rollout.max_staleness steps old. "
+                "train/dropped_stale counts these."
+            )
+        self._waiting, self._stale = fresh, self._stale + stale
+
+    def _ready(self) -> list[list[_Waiting]]:
+        """The named groups that are whole or have waited long enough, and last all that have no group."""
+        groups: dict[str | None, list[_Waiting]] = defaultdict(list)
+        for each in self._waiting:
+            groups[each.group].append(each)
+        loose, overdue = groups.pop(None, []), time.time() - self._online.expire_after
+        ready = [g for g in groups.values() if len(g) >= self._config.group_size or g[-1].rewarded < overdue]
+        loose += [group[0] for group in ready if len(group) == 1]
+        return [group for group in (*ready, loose) if len(group) > 1]
+
+    def _take(self) -> list[list[_Waiting]] | None:
+        batch, room = [], self._config.group_size * self._config.groups_per_step
+        for group in self._ready():
+            named = group[0].group is not None and group[0].group == group[-1].group
+            batch.append(group if named else group[: max(room, 2)])
+            if (room := room - len(batch[-1])) <= 0:
+                return batch
+        return None

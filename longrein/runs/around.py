@@ -1,0 +1,28 @@
+"""`longrein run`: one episode around a command on this machine."""
+
+import os
+import signal
+import subprocess
+from collections.abc import Sequence
+
+from longrein.core.errors import LongreinError
+from longrein.core.run_folder import ADMIN_KEY_VARIABLE
+from longrein.gateway.episode_handle import Episode
+
+_WITHHELD = (ADMIN_KEY_VARIABLE, "GOOGLE_API_KEY", "ANTHROPIC_AUTH_TOKEN")
+"""The agent may not set its own reward, and clients would prefer the other two to the episode's key."""
+
+
+def run_in(episode: Episode, command: Sequence[str]) -> int:
+    """Gives the command's exit code. It has the terminal, so Ctrl-C is its own to handle."""
+    env = {name: value for name, value in os.environ.items() if name not in _WITHHELD}
+    try:
+        process = subprocess.Popen(command, env=env | episode.env | {"LONGREIN_EPISODE": episode.id})
+    except OSError as error:
+        raise LongreinError(f"Cannot run {command[0]}: {error.strerror}.") from error
+    interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    terminate = signal.signal(signal.SIGTERM, lambda number, _: process.send_signal(number))
+    code = process.wait()
+    signal.signal(signal.SIGINT, interrupt)
+    signal.signal(signal.SIGTERM, terminate)
+    return code if code >= 0 else 128 - code
