@@ -3,6 +3,7 @@ import pytest
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.gateway import gateway_rig  # noqa: E402
+from tests.support.materials import Family  # noqa: E402
 from tests.support.models import byte_tokenizer, write_model, write_tokenizer  # noqa: E402
 from tests.support.real import docker_daemon, offline, sglang_env, smol  # noqa: E402, F401
 
@@ -25,7 +26,7 @@ def pytest_runtest_makereport(item):
 
 @pytest.fixture(autouse=True)
 def _no_keys_from_outside(monkeypatch):
-    for name in ("LONGREIN_ADMIN_KEY", "LONGREIN_ENGINE_KEY"):
+    for name in ("LONGREIN_ADMIN_KEY", "LONGREIN_ENGINE_KEY", "LONGREIN_GATEWAY"):
         monkeypatch.delenv(name, raising=False)
 
 
@@ -43,6 +44,18 @@ def chatml(tmp_path_factory):
 @pytest.fixture
 async def rig(chatml, tmp_path):
     async with gateway_rig(chatml, tmp_path / "run") as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def qwen3(tmp_path_factory):
+    """Qwen3's template, over a small vocabulary."""
+    return Family.named("qwen3").write(tmp_path_factory.mktemp("qwen3"))
+
+
+@pytest.fixture
+async def qwen_rig(qwen3, tmp_path):
+    async with gateway_rig(qwen3, tmp_path / "qwen-run", any_key=True) as running:
         yield running
 
 

@@ -50,10 +50,10 @@ def harness_text(report: HarnessReport) -> str:
     for name in ("stdout", "stderr"):
         if end := report.logs.get(name, "").strip().splitlines()[-_SHOWN:]:
             lines += [f"The end of its {name}:", *(f"  {line[:300]}" for line in end)]
-    if report.turns and not report.tools_called:
-        lines.append(
-            "The model found no shell tool, and wrote a bash block. Give the harness's own syntax with --reply."
-        )
+    if report.cut_short:
+        lines.append("Its max_tokens cut a reply short. This model's tokens are bytes, so it needs a few hundred.")
+    elif report.turns and not report.tools_called:
+        lines.append("The model called no tool. If the harness reads commands from text, give its syntax with --reply.")
     return "\n".join([*lines, "The check FAILED."])
 
 

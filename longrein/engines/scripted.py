@@ -48,6 +48,8 @@ class ScriptedEngine:
     incremental: bool = True
     before_token: Callable[[Exchange], Awaitable[None]] | None = None
     """Can slow a reply, stall it, or change `version` in the middle of it."""
+    queue_full: int = 0
+    """How many requests to turn away, as SGLang does beyond --max-queued-requests."""
     log: list[Exchange] = field(default_factory=list)
     running: int = 0
 
@@ -68,6 +70,12 @@ class ScriptedEngine:
         return Response(msgspec.json.encode(whole), media_type="application/json")
 
     async def _chunks(self, body: _Request) -> AsyncIterator[dict[str, Any]]:
+        if self.queue_full:
+            self.queue_full -= 1
+            yield {
+                "meta_info": {"finish_reason": {"type": "abort", "status_code": 503, "message": "The queue is full."}}
+            }
+            return
         exchange = Exchange(body.input_ids, body.sampling_params)
         self.log.append(exchange)
         self.running += 1

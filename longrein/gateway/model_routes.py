@@ -78,11 +78,8 @@ class ModelRoutes:
         name, length = self.gateway.name, self.gateway.context_length
         model = {"id": name, "object": "model", "created": 0, "owned_by": "longrein", "max_model_len": length}
         model |= {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
-        if "/v1beta/" in request.url.path:
-            return JSONResponse(
-                {"models": [{"name": f"models/{name}", "displayName": name, "inputTokenLimit": length}]}
-            )
-        return JSONResponse({"object": "list", "data": [model], "has_more": False})
+        for_gemini = {"name": f"models/{name}", "displayName": name, "inputTokenLimit": length}
+        return JSONResponse({"object": "list", "data": [model], "has_more": False, "models": [for_gemini]})
 
 
 @dataclass(frozen=True)

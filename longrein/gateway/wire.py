@@ -71,11 +71,16 @@ def bad_input(at: str = "") -> Iterator[None]:
     try:
         yield
     except msgspec.ValidationError as error:
-        raise RequestError(f"Invalid {at or 'request'}: {error}") from error
+        raise RequestError(f"Invalid request: {_located(str(error), at)}") from error
     except RecursionError as error:
         raise RequestError(f"The request is nested more than {MAX_NESTING} levels deep.") from error
     except ValueError as error:
         raise RequestError(f"The request body is not valid JSON: {error}") from error
+
+
+def _located(problem: str, at: str) -> str:
+    words, _, path = problem.partition(" - at `$")
+    return f"{words} - at `$.{at}{path or '`'}" if at else problem
 
 
 def json_text(value: Any) -> str:

@@ -15,6 +15,8 @@ class HarnessReport:
     routes: dict[str, int]
     turns: int
     side_calls: int
+    cut_short: int
+    """Replies that the harness's own limit on tokens ended."""
     tools_called: list[str]
     tool_ran: bool
     sequences: int
@@ -35,6 +37,7 @@ def harness_report(
         routes,
         turns=len(tree.turns),
         side_calls=sum(turn.side for turn in tree.turns),
+        cut_short=sum(turn.finish_reason == "length" for turn in tree.turns),
         tools_called=[call.name for turn in tree.turns for call in turn.reply.calls],
         tool_ran=episode.outcome.reward == 1,
         sequences=len(tree.branches()),

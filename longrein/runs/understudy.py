@@ -53,7 +53,7 @@ def shell(command: str) -> Call:
 def _keys(step: int, keystrokes: str | None) -> str:
     commands = [{"keystrokes": keystrokes + "\n", "duration": 0.5}] if keystrokes else []
     return json.dumps(
-        {"analysis": f"Step {step}.", "plan": "Go on.", "commands": commands, "task_complete": not commands}
+        {"analysis": f"Check step {step}.", "plan": "Go on.", "commands": commands, "task_complete": not commands}
     )
 
 
@@ -92,8 +92,8 @@ class Understudy:
 
     def __call__(self, exchange: Exchange) -> list[int]:
         prompt = self.model.vocabulary.decode(exchange.prompt)
-        step = 1 + max(map(int, re.findall(r"Step (\d+)\.", prompt)), default=0)
-        return self.say(prompt, self.lines[min(step, len(self.lines)) - 1], f"Step {step}.")
+        step = 1 + max(map(int, re.findall(r"Check step (\d+)\.", prompt)), default=0)
+        return self.say(prompt, self.lines[min(step, len(self.lines)) - 1], f"Check step {step}.")
 
     def say(self, prompt: str, line: Line, label: str) -> list[int]:
         tools = [json.loads(text)["function"] for text in re.findall(r'(?m)^\{"type": "function", .*\}$', prompt)]
@@ -104,7 +104,7 @@ class Understudy:
             text = thought + (line if label in line else f"{label}\n\n{line}")
         elif tool := next((tool for tool in tools if re.search(line.tool, tool["name"])), None):
             call, opened = _spelled(tool, line.arguments, label), prompt.rpartition(_TURN)[2]
-            text = call.removeprefix(opened) if opened else f"{thought}{label}\n{call}"
+            text = call.removeprefix(opened.lstrip()) if opened else f"{thought}{label}\n{call}"
         else:
             language = "mswea_bash_command" if "```mswea_bash_command" in prompt else "bash"
             text = f"{thought}{label}\n\n```{language}\n{line.arguments.get('command')}\n```"

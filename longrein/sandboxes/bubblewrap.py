@@ -14,6 +14,7 @@ from longrein.core.errors import Fault, LongreinError
 from longrein.sandboxes.base import Box, Running, Sandboxes
 
 _HOST_PATHS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")
+_TO_BECOME_A_USER = ("CAP_SETUID", "CAP_SETGID", "CAP_CHOWN")
 _HOME = "/home/agent"
 _ENV = {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": _HOME, "USER": "agent", "LANG": "C.UTF-8"}
 
@@ -72,7 +73,7 @@ class BubblewrapSandboxes(Sandboxes):
         # The process limit is counted for each user in each user namespace, and never binds root. So under root
         # the sandbox becomes a user of its own, and under anyone else it gets a namespace of its own.
         uid = 2**30 + secrets.randbelow(2**30) if os.geteuid() == 0 else None
-        command += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"] if uid else ["--unshare-user"]
+        command += [word for right in _TO_BECOME_A_USER for word in ("--cap-add", right)] if uid else ["--unshare-user"]
         for path in map(Path, _HOST_PATHS):
             if path.is_symlink():
                 command += ["--symlink", str(path.readlink()), str(path)]

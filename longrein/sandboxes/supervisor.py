@@ -204,6 +204,8 @@ def main() -> None:
     control = socket.socket(socket.AF_UNIX)
     control.connect(settings["control"])
     if uid := settings.get("uid"):
+        for folder in (settings["workdir"], os.environ["HOME"]):
+            os.chown(folder, uid, uid)  # git refuses to work in someone else's folder.
         os.setgroups([])
         os.setgid(uid)
         os.setuid(uid)

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,6 +23,7 @@ from longrein.tokenizer_alignment.template import Chat, ChatTemplate, clock_at
 from longrein.tokenizer_alignment.vocabulary import Vocabulary, any_of, shared_length
 
 _SPECIAL_TOKENS = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+_HALF_A_TAG = re.compile(r"[<\[][\w|\uff5c]*\Z")
 _RESERVED = ("messages", "tools", "add_generation_prompt", "strftime_now", "raise_exception", "namespace")
 
 
@@ -174,7 +176,7 @@ def turn_in(asked: str, answered: str) -> str:
     """What a rendering has from the start of a reply on, given the prompt that asked for that reply."""
     same = shared_length(asked, answered)
     # Where a generation prompt has more than the rendered turn does, the two may still share the start of a tag.
-    return answered[same if same == len(asked) else len(asked[:same].rstrip("<|｜[")) :]  # noqa: RUF001
+    return answered[same if same == len(asked) else len(_HALF_A_TAG.sub("", asked[:same])) :]
 
 
 def _template_source(files: ModelFiles, config: dict[str, Any], override: Path | None) -> str:

@@ -124,6 +124,8 @@ class History:
 
 def _echoes(message: Message, turn: Turn, mode: HistoryMode) -> bool:
     reply = turn.reply
+    if mode == "sampled" and reply.calls and all(call.id in message.text for call in reply.calls):
+        return True  # Some harnesses print the calls into the text.
     if message.text.strip() != reply.text.strip():
         return False
     if mode == "sampled":

@@ -33,6 +33,10 @@ def refusal(*arguments, **options):
         ("tasks.source=absent.jsonl", "absent.jsonl: No such file"),
         ("eval.tasks.source=train.jsonl", "eval.allow_overlap"),
         ('engine={kind="sglang", program="absent"}', "engine.program"),
+        ("online={}", "either [tasks] or [online]"),
+        ('harness.side_calls=[{sytem="title"}]', "Did you mean 'system'?"),
+        ("harness.side_model=openai/other", "no side_calls rules"),
+        ('harness={kind="judge.py:letters"}', "or an `async def` function"),
         ("sandbox.kind=docker", "No Docker daemon answers"),
         ("sandbox.workdir=/usr/absent/work", "The sandbox could not start"),
     ],
@@ -43,10 +47,17 @@ def test_a_bad_setting(config, tmp_path, override, words):
     assert not (tmp_path / "run").exists()
 
 
-def test_a_broken_task_row(config, tmp_path):
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [
+        ("{}", "train.jsonl, line 7: prompt: this key is required"),
+        ('{"prompt": "x"}', "'train:7' needs a \"verifier\""),
+    ],
+)
+def test_a_broken_task_row(config, tmp_path, row, words):
     with (tmp_path / "train.jsonl").open("a") as file:
-        file.write('{"prompt": "x"}\n')
-    assert "train.jsonl, line 7: verifier: this key is required" in refusal("train", config)
+        file.write(row + "\n")
+    assert words in refusal("train", config)
 
 
 def test_a_port_in_use(config, tiny_model, tmp_path):

@@ -116,7 +116,9 @@ async def test_the_memory_limit_holds(sandbox):
 async def test_the_process_limit_holds(sandbox):
     seconds = unique_seconds()
     await sh(sandbox, f"for i in $(seq 100); do sleep {seconds} & done")
-    assert 20 < len(running_with(seconds)) < 40
+    await until(lambda: len(running_with(seconds)) > 20)  # A child takes a moment to become `sleep`.
+    await asyncio.sleep(0.5)
+    assert len(running_with(seconds)) < 40
 
 
 async def test_a_flood_of_output_keeps_its_start_and_end(sandbox):

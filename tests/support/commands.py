@@ -83,5 +83,15 @@ def survivors(processes, seconds=5):
     return left
 
 
+def assert_page_has(page, marker, lines, request):
+    """A generated part of the docs, which runs from the marker to the next heading or the end."""
+    head, _, rest = page.read_text().partition(marker)
+    _, heading, tail = rest.partition("\n## ")
+    text = head + marker + "\n" + "\n".join(lines) + "\n" + heading + tail
+    if request.config.getoption("write_docs"):
+        page.write_text(text)
+    assert page.read_text() == text
+
+
 def read_lines(path):
     return [json.loads(line) for line in path.read_text().split("\n") if line]

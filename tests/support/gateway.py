@@ -49,6 +49,9 @@ class Rig:
         assert status == 200, record
         return record
 
+    async def turns(self, episode):
+        return (await self.read(episode))["turns"]
+
     def client(self, episode):
         return openai.AsyncOpenAI(base_url=episode["base_url"], api_key=episode["api_key"], max_retries=0)
 

@@ -25,7 +25,7 @@ def test_a_file_loads_as_people_save_it(tmp_path, layout, encoding):
     [
         (b'{"prompt": "a", "verifier": "true"', "column"),
         (b'{"promt": "a", "verifier": "true"}', "Did you mean 'prompt'"),
-        (b'{"prompt": "a"}', "verifier: this key is required"),
+        (b'{"verifier": "true"}', "prompt: this key is required"),
         (b'{"prompt": " ", "verifier": "true"}', "prompt"),
         (b'{"prompt": "a", "verifier": "true", "files": {"../x": ""}}', r"no '\.\.'"),
         (b'{"prompt": "a", "verifier": {"function": "absent.py:f"}}', "absent.py"),

@@ -11,7 +11,7 @@ from longrein.reports.prompt_check import wrong_prompts
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.tokenizer_alignment.window import window_is_exact
 from longrein.trajectories.reader import Trajectories
-from tests.support.commands import REPOSITORY
+from tests.support.commands import REPOSITORY, assert_page_has
 from tests.support.gateway import gateway_rig
 from tests.support.materials import MORE_TEMPLATES, Family, trl_templates
 from tests.support.writer import Writer
@@ -105,8 +105,4 @@ async def test_every_template_keeps_promises_1_and_2_and_the_docs_say_how(tmp_pa
     ]
     lines += ["| templates | reasoning | calls | tool loop | user turns | notes |", "|---|---|---|---|---|---|"]
     lines += [f"| {', '.join(names)} | {' | '.join(cells)} |" for cells, names in rows.items()]
-    page = REPOSITORY / "docs/models.md"
-    text = page.read_text().partition(MARKER)[0] + MARKER + "\n" + "\n".join(lines) + "\n"
-    if request.config.getoption("write_docs"):
-        page.write_text(text)
-    assert page.read_text() == text
+    assert_page_has(REPOSITORY / "docs/models.md", MARKER, lines, request)

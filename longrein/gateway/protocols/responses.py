@@ -65,7 +65,6 @@ class _TextSettings(msgspec.Struct):
 
 class _ReasoningSettings(msgspec.Struct):
     effort: str | None = None
-    summary: str | None = None
 
 
 class _Request(openai.Fields, kw_only=True):
@@ -121,8 +120,7 @@ class _Request(openai.Fields, kw_only=True):
             "tool_choice": self.tool_choice or "auto",
             "parallel_tool_calls": self.parallel_tool_calls is not False,
         }
-        summary = bool(self.reasoning and self.reasoning.summary not in (None, "none"))
-        return ResponsesWriter(head, echoed, callees, as_summary=summary)
+        return ResponsesWriter(head, echoed, callees)
 
     def _items(self) -> list[_Item]:
         return [_Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input

@@ -32,16 +32,15 @@ class Callee:
 class _Writing:
     """How one kind of running text is spelled."""
 
-    item_type: str
     field: str
     part_type: str
     part_event: str
     text_event: str
 
 
-_TEXT = _Writing("message", "content", "output_text", "content_part", "output_text")
-_REASONING = _Writing("reasoning", "content", "reasoning_text", "content_part", "reasoning_text")
-_SUMMARY = _Writing("reasoning", "summary", "summary_text", "reasoning_summary_part", "reasoning_summary_text")
+_TEXT = _Writing("content", "output_text", "content_part", "output_text")
+_REASONING = _Writing("summary", "summary_text", "reasoning_summary_part", "reasoning_summary_text")
+"""All of it goes in the summary, which is the one part that every client shows and sends back."""
 
 
 def earlier_call(response_id: str) -> tuple[str, int]:
@@ -52,10 +51,9 @@ def earlier_call(response_id: str) -> tuple[str, int]:
 
 
 class ResponsesWriter:
-    def __init__(self, head: Head, echoed: dict[str, Any], callees: dict[str, Callee], *, as_summary: bool) -> None:
+    def __init__(self, head: Head, echoed: dict[str, Any], callees: dict[str, Callee]) -> None:
         self._call = head.call
         self._callees = callees
-        self._reasoning = _SUMMARY if as_summary else _REASONING
         self._items: list[dict[str, Any]] = []
         self._response = {
             "id": f"resp_{int(bool(echoed['instructions']))}_{head.call}",
@@ -115,7 +113,7 @@ class ResponsesWriter:
 
     def _add(self, parts: Sequence[Part]) -> _Events:
         for part in parts:
-            writing = {Text: _TEXT, Reasoning: self._reasoning}.get(type(part))
+            writing = {Text: _TEXT, Reasoning: _REASONING}.get(type(part))
             if writing is not self._open:
                 yield from self._end_text()
             if isinstance(part, ToolCall):
@@ -134,7 +132,7 @@ class ResponsesWriter:
             part["annotations"] = []
             yield self._begin_item("msg", type="message", role="assistant", content=[])
         else:
-            yield self._begin_item("rs", type="reasoning", **{"summary": [], writing.field: []})
+            yield self._begin_item("rs", type="reasoning", summary=[])
         self._items[-1][writing.field].append(part)
         yield self._part_event(f"{writing.part_event}.added", writing, part=part)
 

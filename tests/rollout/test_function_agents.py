@@ -1,0 +1,42 @@
+import asyncio
+
+import openai
+
+from longrein.core.errors import Fault
+from longrein.gateway.client import GatewayClient
+from longrein.harnesses.harness import FunctionHarness
+from longrein.rollout.agents import FunctionAgent
+from longrein.rollout.config import RolloutConfig
+from longrein.rollout.episodes import EpisodeRunner
+from longrein.tasks.task import Task
+from longrein.tasks.verifiers import FunctionVerifier
+from tests.support.gateway import user
+
+
+def play(rig, then, verifier=None, **settings):
+    async def agent(task, base_url):
+        # A blocking call, as libraries without async make it.
+        openai.OpenAI(base_url=base_url, api_key="any").chat.completions.create(model="x", messages=[user(task.prompt)])
+        return await then()
+
+    client = GatewayClient(rig.session, rig.url, rig.run.admin_key())
+    runner = EpisodeRunner(RolloutConfig(retries=0, **settings), FunctionHarness(), FunctionAgent(agent), client)
+    return runner.run(Task("t", "Go.", verifier), temperature=1.0, group="g")
+
+
+async def raising(error):
+    raise error
+
+
+async def test_what_it_returns_is_the_reward_or_else_goes_to_the_verifier(rig):
+    assert (await play(rig, lambda: asyncio.sleep(0, 0.25))).reward == 0.25
+    judge = FunctionVerifier("judge", lambda attempt: attempt.harness.stdout == "42", 30)
+    assert (await play(rig, lambda: asyncio.sleep(0, 42), judge)).reward == 1
+    assert await play(rig, lambda: asyncio.sleep(0, "no number")) is None
+
+
+async def test_a_crash_or_a_time_out_is_scored_and_a_fault_is_not(rig):
+    crashed = await play(rig, lambda: raising(KeyError("tool")))
+    assert crashed.reward == 0 and "KeyError" in (await rig.read({"id": crashed.member.episode}))["logs"]["stderr"]
+    assert (await play(rig, asyncio.Future, timeout=2)).metrics["hit_limit"] == 1
+    assert await play(rig, lambda: raising(Fault("The judge is down."))) is None

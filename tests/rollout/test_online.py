@@ -1,0 +1,105 @@
+"""Rewards that come from outside: which are trained, with which others, and on which tokens."""
+
+import asyncio
+
+import pytest
+
+from longrein.core.episodes import Member
+from longrein.core.versions import Version
+from longrein.rollout.config import OnlineConfig, RolloutConfig
+from longrein.rollout.online import OnlineStream
+from longrein.trainer.config import TrainerConfig
+from longrein.trainer.step import read_samples
+from longrein.trajectories.reader import Trajectories
+from longrein.weights.store import WeightStore
+from tests.support.gateway import assistant, until, user
+
+
+async def start(rig, parents=(None,), expire_after=60):
+    store = WeightStore(rig.run.weights)
+    for number, parent in enumerate(parents):
+        store.add(Version("policy", number, parent, "", 0), None)
+    config = RolloutConfig(group_size=2, groups_per_step=2, temperature=0.7, max_tokens=50)
+    stream = OnlineStream(rig.gateway.episodes, store, config, OnlineConfig(expire_after=expire_after))
+    await stream.engines_reached(store.version(len(parents) - 1))
+    return stream
+
+
+async def scored(rig, reward, **settings):
+    episode = await rig.open(**settings)
+    await rig.chat(episode, [user("Go.")], temperature=0, top_k=3)
+    assert (await rig.request("POST", f"/episodes/{episode['id']}/finish", {"reward": reward}))[0] == 200
+    return episode
+
+
+def rewards(batch):
+    return [[each.reward for each in group] for group in batch]
+
+
+async def test_a_group_is_compared_within_itself_and_the_rest_with_each_other(rig):
+    stream = await start(rig)
+    for reward, group in ((1, "a"), (2, None), (3, "short"), (4, "a"), (5, None), (6, None)):
+        await scored(rig, reward, group=group)
+    await scored(rig, 7, evaluation=True)
+    assert rewards(await stream.next_batch()) == [[1, 4], [2, 5]]
+    assert {exchange.params["temperature"] for exchange in rig.engine.log[:6]} == {0.7}
+    for reward in (8, 9, 10):
+        await scored(rig, reward)
+    assert rewards(await stream.next_batch()) == [[6, 8, 9, 10]]
+
+
+async def test_a_group_that_stays_short_is_trained_in_the_end(rig):
+    stream = await start(rig, expire_after=0.3)
+    for reward in range(4):
+        await scored(rig, reward, group=f"g{reward}")
+    assert rewards(await stream.next_batch()) == [[0, 1, 2, 3]]
+
+
+async def test_tokens_that_are_too_old_or_rolled_back_are_left_out_and_counted(rig):
+    stream = await start(rig, parents=(None, 0, 1, 1))  # A resume has rolled version 2 back.
+    for version in (0, 1, 1, 2, 3, 3):
+        rig.engine.version = version
+        await scored(rig, version)
+    assert rewards(await stream.next_batch()) == [[1, 1, 3, 3]]
+    assert stream.take_metrics() == {"train/dropped_stale": 2}
+
+
+async def test_a_completions_reward_trains_that_turn_and_the_episodes_trains_the_others(rig):
+    stream, episode, messages, ids = await start(rig), await rig.open(), [], []
+    rig.replies += ["a", "bb", "ccc", "dddd"]
+    for _ in range(4):
+        messages.append(user("Go."))
+        _, reply = await rig.chat(episode, messages)
+        messages.append(assistant(reply["choices"][0]["message"]["content"]))
+        ids.append(reply["id"])
+    for turn, reward in ((1, 1), (1, 1), (3, 2)):
+        assert (await rig.request("POST", f"/completions/{ids[turn]}/reward", {"reward": reward}))[0] == 200
+    assert (await rig.request("POST", f"/completions/{ids[1]}/reward", {"reward": 5}))[0] == 409
+    assert (await rig.request("POST", f"/completions/{ids[0]}/reward", {"reward": 5}, episode["api_key"]))[0] == 401
+    assert (await rig.request("POST", "/completions/chatcmpl-0/reward", {"reward": 5}))[0] == 404
+    await rig.request("POST", f"/episodes/{episode['id']}/finish", {"reward": 9, "turn_rewards": {"2": 4}})
+    [group] = await stream.next_batch()
+    assert [each.member for each in group] == [Member(episode["id"], turn) for turn in (1, 3, 2, None)]
+    with Trajectories.in_folder(rig.run.trajectories) as stored:
+        [sample] = read_samples(stored, [tuple(each.member for each in group)], TrainerConfig.model_validate({}))
+    lengths = [len(exchange.output) for exchange in rig.engine.log]
+    assert sample.targets.advantages.tolist() == [
+        a for a, n in zip((5, -3, 0, -2), lengths, strict=True) for _ in range(n)
+    ]
+
+
+@pytest.mark.parametrize("closed", [False, True])
+async def test_an_episode_that_is_never_scored_expires_and_one_that_waits_for_the_model_does_not(rig, closed):
+    idle, busy = await rig.open(), await rig.open()
+    await rig.request("POST", f"/episodes/{idle['id']}/close") if closed else None
+    rig.engine.before_token = lambda _: asyncio.Future()
+    calling = asyncio.create_task(rig.chat(busy, [user("Go.")]))
+    await until(lambda: rig.engine.running)
+    expiring = asyncio.create_task(rig.gateway.episodes.expire(0.2))
+    await until(lambda: idle["id"] not in rig.gateway.episodes.live)
+    await asyncio.sleep(0.4)
+    assert [(await rig.read(episode))["status"] for episode in (idle, busy)] == ["expired", "open"]
+    assert (await rig.chat(idle, [user("Go.")]))[0] == 401
+    assert (await rig.request("POST", f"/episodes/{idle['id']}/finish", {"reward": 1}))[0] == 409
+    for task in (calling, expiring):
+        task.cancel()

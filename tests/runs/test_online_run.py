@@ -1,0 +1,46 @@
+import asyncio
+import json
+import sys
+from statistics import fmean
+
+import openai
+import pytest
+
+import longrein as package
+from tests.support.commands import REPOSITORY, in_background, longrein, read_lines
+from tests.support.gateway import user
+
+EXAMPLE = REPOSITORY / "examples/online"
+
+
+async def test_a_run_with_no_tasks_trains_on_the_rewards_that_arrive(tiny_model, tmp_path):
+    overrides = [f"run_dir={tmp_path}/run", f"model={tiny_model}", "steps=2", "rollout.groups_per_step=1"]
+    env = {"LONGREIN_ADMIN_KEY": "admin", "CUDA_VISIBLE_DEVICES": ""}
+    with in_background("train", EXAMPLE / "online.toml", *overrides, log=tmp_path / "log", env=env) as training:
+        url = training.wait_for(r"open at (\S+)")[1]
+        with pytest.raises(openai.AuthenticationError):
+            await openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="any").models.list()
+        for reward in range(16):
+            with package.Episode(url, admin_key="admin") as episode:
+                client = openai.AsyncOpenAI(base_url=episode.base_url, api_key=episode.api_key)
+                await client.chat.completions.create(model="policy", messages=[user("Go.")])
+                episode.reward = reward
+        assert await asyncio.to_thread(training.process.wait) == 0, training.log.read_text()
+    lines = read_lines(tmp_path / "run/metrics.jsonl")
+    assert [(line["train/reward"], line["train/grad_norm"] > 0) for line in lines] == [(3.5, True), (11.5, True)]
+    longrein("audit", tmp_path / "run")
+
+
+@pytest.mark.real(area="harnesses")
+def test_the_online_examples_reward_rises(smol, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with in_background("train", EXAMPLE / "online.toml", log=tmp_path / "train.log") as training:
+        training.wait_for("open at")
+        with in_background(EXAMPLE / "users.py", program=sys.executable, log=tmp_path / "users.log") as users:
+            assert users.process.wait() == 0, users.log.read_text()
+        assert training.process.wait(120) == 0
+    print(training.log.read_text())
+    lines = read_lines(tmp_path / "runs/online/metrics.jsonl")
+    rewards = [line["train/reward"] for line in lines]
+    assert fmean(rewards[-3:]) > fmean(rewards[:3]) + 0.2 and max(line["train/staleness_max"] for line in lines) <= 2
+    print(json.loads(longrein("audit", "runs/online", "--json").stdout))
