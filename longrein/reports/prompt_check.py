@@ -27,7 +27,9 @@ def wrong_prompts(model: ChatModel, episode: Episode, tree: TokenTree) -> Iterat
             continue
         node = history.find(tree.conversation(turn))
         history.record(node, turn)
-        expected, actual = _render(model, node, episode.opened), vocabulary.decode(tree.prompt(turn))
+        # A prefill is the start of the reply, which `tool_choice` or a response format asked for.
+        prompt = tree.prompt(turn)[: turn.prompt_length - len(turn.prefill)]
+        expected, actual = _render(model, node, episode.opened), vocabulary.decode(prompt)
         own = [vocabulary.decode(step.own.body) for step in node.since() if step.own is not None]
         # Some tokenizers normalise text or add spaces, and then no ids at all decode to the rendering itself.
         problem = _difference(model, expected, actual, own) and _difference(

@@ -62,6 +62,7 @@ class Bundle:
     @property
     def _conda_packages(self) -> tuple[str, ...]:
         runtimes = [_PYTHON] * bool(self.pip or not self.npm) + [_NODE] * bool(self.npm)
+        runtimes += ["libstdcxx"] * bool(self.pip)  # Wheels count on the system for it, and a small image has none.
         named = {re.split(r"[^\w.-]", spec)[0] for spec in self.conda}
         return (*(spec for spec in runtimes if spec.partition("=")[0] not in named), *self.conda)
 
