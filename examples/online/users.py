@@ -21,7 +21,7 @@ async def ask_once(client: openai.AsyncOpenAI) -> None:
     country, capital = random.choice(list(CAPITALS.items()))
     async with longrein.Episode(task=country) as episode:
         policy = client.with_options(base_url=episode.base_url, api_key=episode.api_key)
-        question = {"role": "user", "content": f"I am going to {country}. Which city is its capital?"}
+        question = {"role": "user", "content": f"What is the capital of {country}?"}
         reply = await policy.chat.completions.create(model="policy", messages=[question])
     answer = reply.choices[0].message.content or ""
     await asyncio.sleep(random.random())  # The user reads it, and the reward comes later.
