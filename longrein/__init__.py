@@ -7,45 +7,48 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from longrein.core.errors import Fault, LongreinError
-    from longrein.engines.kinds import Engine
-    from longrein.gateway.episode_handle import Episode
-    from longrein.harnesses.harness import Assignment, Harness, Launch
-    from longrein.sandboxes.base import Sandboxes
-    from longrein.sandboxes.bundles import Bundle
-    from longrein.tasks.task import Attempt, Score, Task, TaskSuite
-    from longrein.trainer.algorithms.advantages import Advantage
-    from longrein.trainer.algorithms.losses import Loss
-
-__all__ = [
-    "Advantage",
-    "Assignment",
-    "Attempt",
-    "Bundle",
-    "Engine",
-    "Episode",
-    "Fault",
-    "Harness",
-    "Launch",
-    "LongreinError",
-    "Loss",
-    "Sandboxes",
-    "Score",
-    "Task",
-    "TaskSuite",
-]
+    from longrein.core.config import ConfigPath as ConfigPath
+    from longrein.core.errors import Fault as Fault
+    from longrein.core.errors import LongreinError as LongreinError
+    from longrein.engines.kinds import Engine as Engine
+    from longrein.gateway.episode_handle import Episode as Episode
+    from longrein.harnesses.harness import Assignment as Assignment
+    from longrein.harnesses.harness import Harness as Harness
+    from longrein.harnesses.harness import Launch as Launch
+    from longrein.sandboxes.base import Sandboxes as Sandboxes
+    from longrein.sandboxes.bundles import Bundle as Bundle
+    from longrein.sandboxes.sandbox import Running as Running
+    from longrein.sandboxes.spec import SandboxSpec as SandboxSpec
+    from longrein.tasks.envs.env import Env as Env
+    from longrein.tasks.envs.env import Step as Step
+    from longrein.tasks.envs.env import tool as tool
+    from longrein.tasks.samplers import Sampler as Sampler
+    from longrein.tasks.suite import TaskSuite as TaskSuite
+    from longrein.tasks.task import Attempt as Attempt
+    from longrein.tasks.task import Score as Score
+    from longrein.tasks.task import Solution as Solution
+    from longrein.tasks.task import Task as Task
+    from longrein.trainer.algorithms.advantages import Advantage as Advantage
+    from longrein.trainer.algorithms.losses import Loss as Loss
 
 _MODULES = {
+    "core.config": ("ConfigPath",),
     "core.errors": ("Fault", "LongreinError"),
     "engines.kinds": ("Engine",),
     "gateway.episode_handle": ("Episode",),
     "harnesses.harness": ("Assignment", "Harness", "Launch"),
     "sandboxes.base": ("Sandboxes",),
     "sandboxes.bundles": ("Bundle",),
-    "tasks.task": ("Attempt", "Score", "Task", "TaskSuite"),
+    "sandboxes.sandbox": ("Running",),
+    "sandboxes.spec": ("SandboxSpec",),
+    "tasks.envs.env": ("Env", "Step", "tool"),
+    "tasks.samplers": ("Sampler",),
+    "tasks.suite": ("TaskSuite",),
+    "tasks.task": ("Attempt", "Score", "Solution", "Task"),
     "trainer.algorithms.advantages": ("Advantage",),
     "trainer.algorithms.losses": ("Loss",),
 }
+__all__ = [name for names in _MODULES.values() for name in names]
 
 
 def __getattr__(name: str) -> Any:

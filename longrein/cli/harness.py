@@ -42,10 +42,11 @@ def check(
     from longrein.reports.harness import harness_report
     from longrein.runs.config import load_harness
     from longrein.runs.harness_check import check_harness
+    from longrein.runs.understudy import PROMPT
 
     config = load_harness(name, overrides or ())
     seen = run(check_harness(config, reply or ()))
-    report = harness_report(seen.model, seen.episode, seen.tree, seen.routes, config.history)
+    report = harness_report(seen.model, seen.episode, seen.tree, seen.routes, config.history, PROMPT)
     if as_json:
         print_json({"passed": report.passed, **dataclasses.asdict(report)})
     else:

@@ -12,16 +12,15 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from longrein.cli import harness
-from longrein.cli.running import AsJson, Interrupted, print_json, run, say
+from longrein.cli import harness, tasks
+from longrein.cli.running import AsJson, ConfigFile, Interrupted, Overrides, print_json, run, say
 from longrein.core.errors import LongreinError, first_cause
 from longrein.telemetry.logs import configure_logs
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(harness.app, name="harness")
+app.add_typer(tasks.app, name="tasks")
 
-ConfigFile = Annotated[Path, Argument(metavar="CONFIG.toml", help="The run's config.")]
-Overrides = Annotated[list[str] | None, Argument(metavar="[key=value]...", help="Such as rollout.group_size=4.")]
 RunDir = Annotated[Path, Argument(help="The folder of a train, eval or serve.")]
 Model = Annotated[str, Option(metavar="NAME_OR_DIR", help="A Hugging Face hub name or folder.")]
 Host = Annotated[str, Option(help="The address to listen on.")]
@@ -66,8 +65,9 @@ def train(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = Fal
 
 @app.command("eval")
 def evaluate(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Run the config's held-out tasks on its model, with no trainer."""
+    """Run the config's held-out tasks on its model, with no trainer. Goes on with one that was stopped."""
     from longrein.cli.display import showing
+    from longrein.cli.reports import evaluation_text
     from longrein.runs.config import load_config
     from longrein.runs.evaluate import evaluate
 
@@ -77,8 +77,7 @@ def evaluate(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = 
     metrics = result.metrics
     if as_json:
         return print_json({"run_dir": result.run_dir, "model": result.model, **metrics})
-    faults = f" ({metrics['eval/faults']:.0f} more failed, and are not counted)" if metrics["eval/faults"] else ""
-    print(f"{result.model}: reward {metrics['eval/reward']:.3f} on {metrics['eval/episodes']:.0f} tasks{faults}.")
+    print(evaluation_text(result.model, metrics))
     print(f"The episodes are in {_short(result.run_dir)}")
     return None
 
@@ -129,17 +128,18 @@ def run_command(
     group: Annotated[str | None, Option(metavar="ID", help="In online training, episodes to compare it with.")] = None,
 ) -> None:
     """Run a command as one episode, with its model calls going to a gateway. Exits as the command does."""
-    import subprocess
-
     from longrein.gateway.episode_handle import Episode
-    from longrein.runs.around import run_in
+    from longrein.runs.around import run_in, verified
 
     with Episode(gateway, task=task, group=group) as episode:
         code = run_in(episode, command)
-    if verify is None:
+    if not episode.close():
+        say(f"The command made no model call to {episode.gateway}, so episode {episode.id} is empty and is not scored.")
+        code = code or int(verify is not None)
+    elif verify is None:
         say(f"Episode {episode.id} is recorded. Its reward goes to {episode.gateway}/episodes/{episode.id}/finish")
     else:
-        episode.finish(reward := float(subprocess.run(verify, shell=True).returncode == 0))
+        episode.finish(reward := verified(verify))
         say(f"Episode {episode.id} is recorded, with the reward {reward:g}.")
     raise typer.Exit(code)
 

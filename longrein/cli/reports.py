@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from longrein.reports.audit import Audit
 from longrein.reports.branches import Branch
 from longrein.reports.harness import HarnessReport
+from longrein.runs.tasks_check import TaskVerdict
+from longrein.telemetry.metrics import Metrics
 
 _SHOWN, _SHOWN_BRANCHES = 10, 3
 
@@ -28,6 +30,34 @@ def audit_text(report: Audit) -> str:
     if len(report.problems) > _SHOWN:
         lines.append(f"  and {len(report.problems) - _SHOWN} more, which --json lists")
     return "\n".join([*lines, "The audit passed." if report.passed else "The audit FAILED."])
+
+
+def evaluation_text(model: str, metrics: Metrics) -> str:
+    lines = [f"{model}: reward {metrics['eval/reward']:.3f} over {metrics['eval/episodes']:.0f} episodes."]
+    for key in filter(lambda key: f"{key}_low" in metrics, metrics):
+        low, high = metrics[f"{key}_low"], metrics[f"{key}_high"]
+        lines.append(f"  {key.removeprefix('eval/'):<8} {metrics[key]:6.1%}  (95% interval {low:.1%} to {high:.1%})")
+    others = {
+        key.removeprefix("eval/"): value for key, value in metrics.items() if key.startswith("eval/") and "@" not in key
+    }
+    lines.append(
+        "  " + ", ".join(f"{k} {v:.3g}" for k, v in others.items() if k not in ("reward", "episodes", "faults"))
+    )
+    if faults := metrics["eval/faults"]:
+        lines.append(f"{faults:.0f} more ended in faults, and are not counted. The same command tries them again.")
+    return "\n".join(lines)
+
+
+def tasks_text(verdicts: list[TaskVerdict]) -> str:
+    lines, unsound = [], [verdict for verdict in verdicts if verdict.problem]
+    for verdict in unsound:
+        lines += [
+            f"{verdict.task}: {verdict.problem}",
+            *(f"    {line[:200]}" for line in verdict.log.strip().splitlines()[-5:]),
+        ]
+    bare = sum(verdict.solution is None and not verdict.problem for verdict in verdicts)
+    note = f" {bare} of those have no reference solution, and were only tried with doing nothing." if bare else ""
+    return "\n".join([*lines, f"{len(verdicts) - len(unsound)} of {len(verdicts)} tasks are sound.{note}"])
 
 
 def harness_text(report: HarnessReport) -> str:

@@ -5,12 +5,15 @@ import json
 import signal
 import sys
 from collections.abc import Coroutine
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import uvloop
-from typer import Option
+from typer import Argument, Option
 
 T = TypeVar("T")
+ConfigFile = Annotated[Path, Argument(metavar="CONFIG.toml", help="The run's config.")]
+Overrides = Annotated[list[str] | None, Argument(metavar="[key=value]...", help="Such as rollout.group_size=4.")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 

@@ -33,14 +33,14 @@ class FromCommandLine(str):
     """A value given as `key=value`. As a path, it is relative to where the command was typed."""
 
 
-def _resolve(value: Any, info: ValidationInfo) -> Any:
+def resolve_path(value: Any, info: ValidationInfo) -> Any:
     if not isinstance(value, str | Path):
         return value
     folder = Path() if isinstance(value, FromCommandLine) else (info.context or {}).get("folder", Path())
     return (folder / Path(value).expanduser()).resolve()
 
 
-ConfigPath = Annotated[Path, BeforeValidator(_resolve)]
+ConfigPath = Annotated[Path, BeforeValidator(resolve_path)]
 """A path that is relative to the config file."""
 
 

@@ -41,6 +41,7 @@ class Outcome(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     fault: str | None = None
     """The cause, in place of a reward, when the episode failed through no doing of the agent's."""
     turn_rewards: dict[int, float] = {}
+    token_rewards: dict[int, list[float]] = {}
     metrics: dict[str, float] = {}
     logs: dict[str, str] = {}
 
@@ -60,16 +61,16 @@ class Episode(msgspec.Struct, frozen=True):
 
 
 class Member(msgspec.Struct, frozen=True):
-    """What one reward is for: a turn, or else all of an episode's turns that have no reward of their own."""
+    """What one reward is for: a whole episode, one turn, or the rest: the turns with no reward of their own."""
 
     episode: str
-    turn: int | None = None
+    turn: int | Literal["all", "rest"] = "all"
 
     def reward(self, outcome: Outcome) -> float | None:
-        return outcome.reward if self.turn is None else outcome.turn_rewards.get(self.turn)
+        return outcome.reward if isinstance(self.turn, str) else outcome.turn_rewards.get(self.turn)
 
     def covers(self, turn: int, outcome: Outcome) -> bool:
-        return turn not in outcome.turn_rewards if self.turn is None else turn == self.turn
+        return turn not in outcome.turn_rewards if self.turn == "rest" else self.turn in ("all", turn)
 
 
 Group = tuple[Member, ...]

@@ -130,8 +130,13 @@ class Turn(msgspec.Struct, frozen=True, kw_only=True, eq=False):
         return np.concatenate([self.prefill, said]) if len(self.prefill) else said
 
     @property
+    def hosted(self) -> bool:
+        """Whether a hosted model answered. Then there are no tokens, and `policy` is that model's name."""
+        return self.length == 0
+
+    @property
     def trainable(self) -> bool:
-        return self.delivered and not (self.side or self.sampling.greedy or self.sampling.steered)
+        return self.delivered and not (self.hosted or self.side or self.sampling.greedy or self.sampling.steered)
 
     def summary(self) -> dict[str, Any]:
         """As the episode routes and exports give it."""

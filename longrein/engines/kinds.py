@@ -81,3 +81,13 @@ class SGLangEngine(Engine):
         if host not in ("127.0.0.1", "::1", "localhost"):
             command += ["--api-key", key]  # Only where it is needed: SGLang takes this one as a flag alone.
         return [*command, *self.args], {"SGLANG_ADMIN_API_KEY": key}
+
+
+class HostedEngine(Engine):
+    """For `longrein eval` alone: `model` is a litellm name, and someone else runs it."""
+
+    context_window: PositiveInt = 128_000
+    """What harnesses are told."""
+
+    def launch(self, model: Path, host: str, port: int, key: str, seed: int) -> tuple[list[str], dict[str, str]]:
+        raise LongreinError('An engine of kind "litellm" gives no tokens, so it can only be used by `longrein eval`.')

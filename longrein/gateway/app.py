@@ -1,5 +1,6 @@
 """The gateway's routes, and who may call each."""
 
+import asyncio
 import math
 import re
 from typing import Any
@@ -11,8 +12,8 @@ from starlette.exceptions import HTTPException
 
 from longrein.core.episodes import Episode, EpisodeSettings, Outcome
 from longrein.core.errors import LongreinError, RequestError
+from longrein.core.hosted import require_litellm
 from longrein.core.serving import bearer, same_key
-from longrein.engines.hosted import require_litellm
 from longrein.gateway.calls import Gateway
 from longrein.gateway.model_routes import ModelRoutes
 from longrein.gateway.protocols.openai import error_body
@@ -67,7 +68,8 @@ def _episode_routes(gateway: Gateway, admin_key: str) -> APIRouter:
         if settings.side_model:
             require_litellm(settings.side_model)
         episode, key = await episodes.open(settings)
-        return _json({"id": episode.record.id, "api_key": key, "base_url": f"{request.base_url}v1"})
+        root = request.base_url.replace(scheme=request.headers.get("x-forwarded-proto", "http"))
+        return _json({"id": episode.record.id, "api_key": key, "base_url": f"{root}v1"})
 
     @router.get("/episodes/{episode_id}/status")
     async def read_status(episode_id: str) -> Response:
@@ -75,9 +77,19 @@ def _episode_routes(gateway: Gateway, admin_key: str) -> APIRouter:
 
     @router.post("/episodes/{episode_id}/close")
     async def close_episode(episode_id: str) -> Response:
-        record = await episodes.close(episode_id)
-        tree = await episodes.shard.read(lambda stored: stored.tree(episode_id))
-        return _json({**summary(record), "turns": [turn.summary() for turn in tree.turns]})
+        live, record = episodes.live.get(episode_id), await episodes.close(episode_id)
+        await asyncio.sleep(0)  # For the calls that were cut to mark their turns as not delivered.
+        turns = [turn.summary() for turn in (await episodes.tree(episode_id)).turns]
+        return _json({**summary(record), "turns": turns, "refusal": live and live.refusal})
+
+    @router.get("/episodes/{episode_id}/turns/{number:int}")
+    async def read_turn(episode_id: str, number: int) -> Response:
+        if number >= len((tree := await episodes.tree(episode_id)).turns):
+            raise RequestError(f"There is no turn {number} of the episode {episode_id!r}.", status=404)
+        turn, spelled = tree.turns[number], gateway.model.vocabulary.token_bytes
+        messages = [message.as_chat() for message in (*tree.conversation(turn).messages, turn.reply)]
+        tokens = [spelled(token).decode(errors="replace") for token in turn.sampled.tolist()]
+        return _json({"messages": messages, "tokens": tokens})
 
     @router.post("/episodes/{episode_id}/finish")
     async def finish_episode(episode_id: str, request: Request) -> Response:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,15 +11,16 @@ from msgspec.structs import replace
 
 from longrein.core.episodes import Outcome
 from longrein.core.errors import Fault, RequestError, first_cause
-from longrein.core.messages import Conversation, Part
-from longrein.core.turns import DEFAULT_POLICY, FinishReason, Ids, Request, Sampling, Turn, as_ids, hash_arrays
+from longrein.core.hosted import ask_hosted
+from longrein.core.messages import Conversation, Message, Part
+from longrein.core.turns import DEFAULT_POLICY, Ids, Request, Sampling, Turn, as_ids, hash_arrays
 from longrein.engines.client import EngineClient, Generation
-from longrein.engines.hosted import ask_hosted
 from longrein.gateway.asks import Answer, Ask
 from longrein.gateway.episodes import Episodes
 from longrein.gateway.live import LiveEpisode
 from longrein.gateway.metrics import GatewayMetrics
 from longrein.gateway.prompting import Prompted, build_prompt, check_fit, sampling_for
+from longrein.telemetry.logs import log
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.tokenizer_alignment.detokenizer import Detokenizer
 from longrein.tokenizer_alignment.formats import PLAIN
@@ -50,6 +51,8 @@ class Gateway:
     context_length: int
     episodes: Episodes
     metrics: GatewayMetrics
+    hosted: str | None = None
+    """A litellm model that answers every call, in place of the engines."""
 
     @asynccontextmanager
     async def call(self, episode: LiveEpisode, call_id: str, ask: Ask) -> AsyncIterator[Call]:
@@ -59,15 +62,20 @@ class Gateway:
             async with episode.calling():
                 call = await self._prepare(episode, call_id, ask)
                 yield call
-            result = "delivered"
-        except RequestError:
+            result, episode.refusal = "delivered", None
+        except RequestError as error:
             result = "refused"
+            if error.code in ("turn_limit", "context_length_exceeded") and not ask.side:
+                episode.refusal = str(error)
             raise
-        except Fault as fault:
-            result = "fault"
-            if episode.record.ended is None:
+        except Exception as error:  # noqa: BLE001  # A bug of ours must not become the agent's low reward.
+            result, fault = "fault", error
+            if not isinstance(error, Fault):
+                log.exception("A call failed in the gateway")
+                fault = Fault(f"The gateway failed: {error!r}")
+            with suppress(RequestError):  # Another call has ended it already.
                 await self.episodes.finish(episode.record.id, Outcome(fault=str(fault)))
-            raise
+            raise fault from None
         finally:
             self.metrics.calls.labels(result).inc()
             if call is not None and result != "delivered":
@@ -85,12 +93,14 @@ class Gateway:
         return [task.result() for task in tasks]
 
     async def count_tokens(self, episode: LiveEpisode, ask: Ask) -> int:
+        if self.hosted:  # Its tokenizer is not known. `model` counts bytes, of which a token has about four.
+            return len((await build_prompt(self.model, episode, ask, 2**31)).ids) // 4
         # Counting is how a harness learns that it has too much, so the bound is only against absurd requests.
         return len((await build_prompt(self.model, episode, ask, max(4 * self.context_length, 2**20))).ids)
 
     async def _answer(self, call: Call, index: int, on_parts: OnParts | None) -> Answer:
-        if side_model := _side_model(call.episode, call.ask):
-            return await self._answer_elsewhere(side_model, call.ask, index, on_parts)
+        if hosted := self._hosted_for(call.episode, call.ask):
+            return await self._answer_elsewhere(hosted, call, index, on_parts)
         started, prompt, sampling = time.time(), call.prompt, call.sampling
         if index and sampling.seed is not None:
             sampling = replace(sampling, seed=sampling.seed + index)
@@ -114,10 +124,14 @@ class Gateway:
             alternatives=call.ask.alternatives,
             on_tokens=on_parts and on_tokens,
         )
+        if not 0 <= min(generation.ids, default=0) <= max(generation.ids, default=0) < self.model.size:
+            raise Fault(f"The engine at {engine.url} gave a token id that this model lacks. Is it the same model?")
         ended = generation.finish_reason == "end"
         parts = [*opening, *parser.feed(detokenizer.finish(generation.ids[:-1] if ended else generation.ids))]
         parts += parser.finish(cut_short=not ended)
-        turn = self._record(call, index, sampling, generation, parser, bool(detokenizer.stopped), started)
+        trimmed = bool(detokenizer.stopped or parser.surplus)
+        turn = self._record(call, index, DEFAULT_POLICY, sampling, generation, parser.message(), trimmed, started)
+        self.metrics.count_turn(turn, generation.cached_tokens, parser.malformed)
         await self.episodes.shard.add_turn(turn)
         if on_parts is not None:
             await on_parts(index, parts, generation)
@@ -125,25 +139,33 @@ class Gateway:
             turn.reply, turn.finish_reason, turn.prompt_length, len(turn.sampled), generation, detokenizer.stopped
         )
 
-    async def _answer_elsewhere(self, model: str, ask: Ask, index: int, on_parts: OnParts | None) -> Answer:
+    async def _answer_elsewhere(self, model: str, call: Call, index: int, on_parts: OnParts | None) -> Answer:
+        ask, started = call.ask, time.time()
         assert isinstance(ask.prompt, Conversation)
         choice = {"type": "function", "function": {"name": ask.forced_tool}} if ask.forced_tool else ask.calls
-        hosted = await ask_hosted(model, ask.prompt, ask.sampling, choice)
+        hosted = await ask_hosted(model, ask.prompt, call.sampling, choice)
+        nothing = Generation(finish_reason="length" if hosted.cut_short else "end")
+        turn = self._record(call, index, model, call.sampling, nothing, hosted.message, True, started)
         self.metrics.hosted_calls.inc()
+        await self.episodes.shard.add_turn(turn)
         if on_parts is not None:
-            await on_parts(index, list(hosted.message.parts), Generation())
-        reason: FinishReason = "length" if hosted.cut_short else "end"
-        return Answer(hosted.message, reason, hosted.prompt_tokens, hosted.completion_tokens, Generation())
+            await on_parts(index, list(turn.reply.parts), Generation())
+        return Answer(turn.reply, turn.finish_reason, hosted.prompt_tokens, hosted.completion_tokens, Generation())
+
+    def _hosted_for(self, episode: LiveEpisode, ask: Ask) -> str | None:
+        return (episode.record.settings.side_model if ask.side else None) or self.hosted
 
     async def _prepare(self, episode: LiveEpisode, call_id: str, ask: Ask) -> Call:
         settings = episode.record.settings
-        if (
-            settings.max_turns
-            and len(episode.tree.turns) + episode.calls_under_way + ask.replies - 1 > settings.max_turns
-        ):
-            raise RequestError(f"This episode has used its {settings.max_turns} model calls.", code="turn_limit")
-        if _side_model(episode, ask):
-            return Call(call_id, episode, ask, Prompted(as_ids([])), ask.sampling)
+        if settings.max_turns:  # Side calls have as many again, and use up none of the agent's.
+            used = sum(turn.side == ask.side for turn in episode.tree.turns) + episode.calls_under_way - 1
+            if used + ask.replies > settings.max_turns:
+                raise RequestError(f"This episode has used its {settings.max_turns} model calls.", code="turn_limit")
+        if self._hosted_for(episode, ask):
+            if not isinstance(ask.prompt, Conversation):
+                raise RequestError("A hosted model takes only messages.", param="prompt")
+            prompt = Prompted(as_ids([]), episode.aligner.history.find(ask.prompt))
+            return Call(call_id, episode, ask, prompt, sampling_for(ask.sampling, settings, None))
         prompt = await build_prompt(self.model, episode, ask, self.context_length)
         check_fit(len(prompt.ids), self.context_length)
         sampling = sampling_for(ask.sampling, settings, self.context_length - len(prompt.ids))
@@ -153,10 +175,11 @@ class Gateway:
         self,
         call: Call,
         index: int,
+        policy: str,
         sampling: Sampling,
         generation: Generation,
-        parser: ReplyParser,
-        stopped: bool,
+        reply: Message,
+        trimmed: bool,
         started: float,
     ) -> Turn:
         episode, tree, prompt, node = call.episode, call.episode.tree, call.prompt.ids, call.prompt.node
@@ -170,7 +193,7 @@ class Gateway:
             number=len(tree.turns),
             call=call.id,
             choice=index,
-            policy=DEFAULT_POLICY,
+            policy=policy,
             side=call.ask.side,
             parent=parent,
             shared=shared,
@@ -181,8 +204,8 @@ class Gateway:
             versions=versions,
             sampled_hash=hash_arrays(sampled, logprobs, versions),
             request=episode.aligner.history.request_at(node) if node else Request((), raw=True),
-            reply=parser.message(),
-            trimmed=stopped or bool(parser.surplus),
+            reply=reply,
+            trimmed=trimmed,
             sampling=sampling,
             finish_reason=generation.finish_reason,
             started=started,
@@ -192,19 +215,14 @@ class Gateway:
         if isinstance(call.ask.prompt, str):
             episode.raw_texts.record(call.ask.prompt, turn)
         call.turns.append(turn)
-        self.metrics.count_turn(turn, generation.cached_tokens, parser.malformed)
         return turn
-
-
-def _side_model(episode: LiveEpisode, ask: Ask) -> str | None:
-    return episode.record.settings.side_model if ask.side else None
 
 
 def _check_versions(episode: LiveEpisode, versions: Ids, started: float) -> None:
     # Calls that overlap can end in any order, so only those that ended before this one began set a floor.
-    earlier = next((turn for turn in reversed(episode.tree.turns) if turn.ended <= started), None)
+    earlier = next((turn for turn in reversed(episode.tree.turns) if turn.ended <= started and not turn.hosted), None)
     seen = versions if earlier is None else np.concatenate([earlier.versions[-1:], versions])
     if (seen[1:] < seen[:-1]).any():
         raise Fault(f"The engine's weight version went down, from {seen.max()} to {seen[-1]}.")
-    if episode.record.settings.evaluation and seen[0] != seen[-1]:
+    if episode.record.settings.evaluation and len(seen) and seen[0] != seen[-1]:
         raise Fault(f"The weights changed from version {seen[0]} to {seen[-1]} during an evaluation episode.")

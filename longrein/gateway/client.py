@@ -18,6 +18,8 @@ class OpenedEpisode(msgspec.Struct, frozen=True):
 
 
 class TurnSummary(msgspec.Struct, frozen=True):
+    number: int
+    completion_tokens: int
     delivered: bool
     side: bool
     reply: dict[str, Any]
@@ -28,6 +30,7 @@ class EpisodeState(msgspec.Struct, frozen=True):
     fault: str | None
     model_seconds: float | None
     turns: list[TurnSummary] = []
+    refusal: str | None = None
 
 
 class GatewayClient:
@@ -47,6 +50,9 @@ class GatewayClient:
 
     async def finish(self, episode_id: str, outcome: Outcome) -> EpisodeState:
         return await self._call("POST", f"/episodes/{episode_id}/finish", outcome, EpisodeState)
+
+    async def turn(self, episode_id: str, number: int, shape: type[T]) -> T:
+        return await self._call("GET", f"/episodes/{episode_id}/turns/{number}", None, shape)
 
     async def _call(self, method: str, route: str, body: object, shape: type[T]) -> T:
         data = None if body is None else msgspec.json.encode(body)

@@ -37,6 +37,10 @@ class Episode:
         """What points OpenAI's, Anthropic's and Google's clients at this episode."""
         return client_environment(self.base_url, self.api_key)
 
+    def close(self) -> int:
+        """Revokes the key, and says how many model calls were made with it."""
+        return len(self._post(f"/episodes/{self.id}/close", {})["turns"])
+
     def finish(self, reward: float, metrics: Mapping[str, float] | None = None) -> None:
         """Gives the reward now, inside the block or at any time after it."""
         self._post(
@@ -57,7 +61,7 @@ class Episode:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         try:
             if self.reward is None:
-                self._post(f"/episodes/{self.id}/close", {})
+                self.close()
             else:
                 self.finish(self.reward)
         except LongreinError:

@@ -27,6 +27,10 @@ class Episodes:
     def __init__(self, shard: Shard, model: ChatModel, mode: HistoryMode) -> None:
         self.shard = shard
         self.live: dict[str, LiveEpisode] = {}
+        self.closed: dict[str, float] = {}
+        """The episodes that only wait for their reward, and since when. They are in the store alone."""
+        self._changing = asyncio.Lock()
+        self._expiring = False
         self.adjust: Callable[[EpisodeSettings], EpisodeSettings] = lambda settings: settings
         """Lays a run's own settings over those that an episode is opened with."""
         self.on_reward: Callable[[Episode, Member], None] = lambda record, member: None
@@ -35,7 +39,14 @@ class Episodes:
         self._by_key: dict[str, LiveEpisode] = {}
         self._keyless: dict[str, LiveEpisode] = {}
         for record, key_hash in shard.unfinished():
-            self._hold(record, key_hash).unread = True
+            if record.status == "open":
+                self._hold(record, key_hash).unread = True
+            else:
+                self.closed[record.id] = time.monotonic()
+
+    def needed(self) -> set[str]:
+        """What may not be deleted. Without expiry, closed episodes would pile up for ever."""
+        return self.live.keys() | (self.closed.keys() if self._expiring else set())
 
     async def open(self, settings: EpisodeSettings) -> tuple[LiveEpisode, str]:
         key = KEY_PREFIX + secrets.token_urlsafe(24)
@@ -82,8 +93,9 @@ class Episodes:
 
     async def close(self, episode_id: str) -> Episode:
         """Revokes the key and ends the calls under way. The reward can come later."""
-        record = await self.get(episode_id)
-        return await self._update(replace(record, status="closed")) if record.status == "open" else record
+        async with self._changing:
+            record = await self.get(episode_id)
+            return await self._update(replace(record, status="closed")) if record.status == "open" else record
 
     async def tree(self, episode_id: str) -> TokenTree:
         if (episode := self.live.get(episode_id)) and not episode.unread:
@@ -95,40 +107,45 @@ class Episodes:
             turns = len((await self.tree(episode_id)).turns)
             if unknown := outcome.turn_rewards.keys() - range(turns):
                 raise RequestError(f"There is no turn {min(unknown)}: this episode has {turns}, counted from 0.")
-        record = await self.get(episode_id)
-        outcome = replace(outcome, turn_rewards=_with_rewards(record, outcome.turn_rewards))
-        if record.status == "finished" and record.outcome == outcome:
-            return record
-        _check_takes_rewards(record)
-        status = "finished" if outcome.fault is None else "failed"
-        return await self._score(record, replace(record, status=status, outcome=outcome, ended=time.time()))
+        async with self._changing:
+            record = await self.get(episode_id)
+            outcome = replace(outcome, turn_rewards=_with_rewards(record, outcome.turn_rewards))
+            if record.status == "finished" and record.outcome == outcome:
+                return record
+            _check_takes_rewards(record)
+            status = "finished" if outcome.fault is None else "failed"
+            return await self._score(record, replace(record, status=status, outcome=outcome, ended=time.time()))
 
     async def reward_call(self, call_id: str, choice: int, reward: float) -> Episode:
         """Scores one reply. Its episode stays open."""
         turns = (await self.tree(episode_of(call_id))).turns
         if not (found := [turn.number for turn in turns if (turn.call, turn.choice) == (call_id, choice)]):
             raise RequestError(f"There is no such completion, or it has no choice {choice}.", status=404)
-        record = await self.get(episode_of(call_id))
-        rewards = _with_rewards(record, {found[0]: reward})
-        if rewards == record.outcome.turn_rewards:
-            return record
-        _check_takes_rewards(record)
-        return await self._score(record, replace(record, outcome=replace(record.outcome, turn_rewards=rewards)))
+        async with self._changing:
+            record = await self.get(episode_of(call_id))
+            rewards = _with_rewards(record, {found[0]: reward})
+            if rewards == record.outcome.turn_rewards:
+                return record
+            _check_takes_rewards(record)
+            return await self._score(record, replace(record, outcome=replace(record.outcome, turn_rewards=rewards)))
 
     async def expire(self, seconds: float | None) -> None:
         """Until it is cancelled, ends each episode that has had neither a call nor its reward for so long."""
+        self._expiring = seconds is not None
         while seconds is not None:
             await asyncio.sleep(min(seconds / 4, 10))
-            for episode in list(self.live.values()):
-                if episode.idle_seconds > seconds and episode.record.ended is None:
-                    await self._update(replace(episode.record, status="expired", ended=time.time()))
+            idle = [name for name, episode in self.live.items() if episode.idle_seconds > seconds]
+            for name in idle + [name for name, since in self.closed.items() if time.monotonic() - since > seconds]:
+                async with self._changing:
+                    if (record := await self.get(name)).ended is None:
+                        await self._update(replace(record, status="expired", ended=time.time()))
 
     async def _score(self, before: Episode, record: Episode) -> Episode:
         await self._update(record)
         for turn in record.outcome.turn_rewards.keys() - before.outcome.turn_rewards.keys():
             self.on_reward(record, Member(record.id, turn))
         if record.status == "finished":
-            self.on_reward(record, Member(record.id))
+            self.on_reward(record, Member(record.id, "rest"))
         return record
 
     async def _open(self, settings: EpisodeSettings, key_hash: str | None) -> LiveEpisode:
@@ -156,9 +173,13 @@ class Episodes:
     async def _update(self, record: Episode) -> Episode:
         if episode := self.live.get(record.id):
             episode.record = record
-            episode.cut_calls()
-            if record.ended is not None:
+            if record.status != "open":
+                episode.cut_calls()
                 self._release(episode)
+        if record.status == "closed":
+            self.closed.setdefault(record.id, time.monotonic())
+        else:
+            self.closed.pop(record.id, None)
         await self.shard.update_episode(record)
         return record
 

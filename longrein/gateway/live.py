@@ -36,6 +36,8 @@ class LiveEpisode:
         self.raw_texts = RawTexts(model.vocabulary, self.tree)
         self.unread = False
         """Whether the store has turns of it, from before a restart, that are not in memory yet."""
+        self.refusal: str | None = None
+        """The limit on turns or context that its last call met."""
         self.lock = asyncio.Lock()
         self._calls: set[asyncio.Timeout] = set()
         self._waited = self._waiting_since = 0.0

@@ -11,9 +11,7 @@ class GatewayMetrics:
         self.calls = Counter("longrein_calls", "Model calls, by how they ended.", ["result"], registry=registry)
         self.requests = Counter("longrein_requests", "Requests from harnesses.", ["route"], registry=registry)
         self.episodes = Gauge("longrein_episodes_open", "Episodes with no outcome yet.", registry=registry)
-        self.hosted_calls = Counter(
-            "longrein_hosted_calls", "Side calls that a side_model answered.", registry=registry
-        )
+        self.hosted_calls = Counter("longrein_hosted_calls", "Calls that a hosted model answered.", registry=registry)
         tokens = Counter("longrein_tokens", "Prompt, cached and sampled tokens.", ["kind"], registry=registry)
         self._prompt, self._cached, self._sampled = map(tokens.labels, ("prompt", "cached", "sampled"))
         self._malformed = Counter(

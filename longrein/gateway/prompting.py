@@ -67,9 +67,9 @@ def check_fit(tokens: int, context_length: int) -> None:
         )
 
 
-def sampling_for(asked: Sampling, settings: EpisodeSettings, room: int) -> Sampling:
+def sampling_for(asked: Sampling, settings: EpisodeSettings, room: int | None) -> Sampling:
     """Harnesses ask for tens of thousands of tokens as a matter of course, so the limit is clamped."""
-    max_tokens = min(limit for limit in (asked.max_tokens, settings.max_tokens, room) if limit is not None)
+    max_tokens = min(filter(None, (asked.max_tokens, settings.max_tokens, room)), default=None)
     if settings.temperature is None:
         return replace(asked, max_tokens=max_tokens)
     return Sampling(max_tokens, settings.temperature, stop=asked.stop, json_schema=asked.json_schema)

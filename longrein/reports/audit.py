@@ -93,7 +93,7 @@ def _sound_turns(
         return sound
     report.branches += branches_of(model, tree, History(mode))
     if mode == "sent":  # The other mode gives up promise 2.
-        report.prompts_checked += sum(not turn.request.raw for turn in sound)
+        report.prompts_checked += sum(not (turn.request.raw or turn.hosted) for turn in sound)
         for turn, difference in wrong_prompts(model, episode, tree):
             report.blame(turn, f"{difference} (promise 2)")
     return sound

@@ -30,12 +30,13 @@ class Branch:
 def branches_of(model: ChatModel, tree: TokenTree, history: History) -> Iterator[Branch]:
     """Each turn, after the first, whose prompt does not hold all of an earlier turn."""
     nodes: dict[int, Node] = {}
-    for turn in tree.turns:
+    previous: Turn | None = None
+    for turn in (turn for turn in tree.turns if not turn.hosted):
         if not turn.request.raw:
             nodes[turn.number] = history.find(tree.conversation(turn))
             history.record(nodes[turn.number], turn)
-        earlier = tree.turns[turn.number - 1 if turn.parent is None else turn.parent]
-        if turn.number == 0 or turn.shared == earlier.length:
+        earlier, previous = previous if turn.parent is None else tree.turns[turn.parent], turn
+        if earlier is None or turn.shared == earlier.length:
             continue
         start = max(0, turn.shared - 8)
         was, now = (

@@ -34,8 +34,10 @@ def export(run: RunFolder, kind: ExportFormat, output: Path, min_reward: float |
     """Returns how many rows it wrote."""
 
     def wanted(episode: Episode) -> bool:
-        reward = episode.outcome.reward
-        return min_reward is None or (reward is not None and reward >= min_reward)
+        rewards = (
+            [episode.outcome.reward] if episode.outcome.reward is not None else episode.outcome.turn_rewards.values()
+        )
+        return min_reward is None or any(reward >= min_reward for reward in rewards)
 
     if output.is_dir():
         raise LongreinError(f"{output} is a folder. Name a file, such as {output / kind.file_name}.")
@@ -45,7 +47,7 @@ def export(run: RunFolder, kind: ExportFormat, output: Path, min_reward: float |
             episodes = ((episode, stored.tree(episode.id)) for episode in stored.episodes() if wanted(episode))
             if kind == ExportFormat.PARQUET:
                 return _write_parquet(_sequences(episodes), draft)
-            return _write_lines(_chats(episodes) if kind == ExportFormat.SFT else _whole(episodes), draft)
+            return _write_lines(_chats(episodes, min_reward) if kind == ExportFormat.SFT else _whole(episodes), draft)
     except OSError as error:
         raise LongreinError(f"Cannot write {output}: {error.strerror or error}.") from error
 
@@ -61,17 +63,25 @@ def _sequences(episodes: _Episodes) -> Iterator[dict[str, Any]]:
             yield {**episode.summary(), "episode": episode.id, **sequence}
 
 
-def _chats(episodes: _Episodes) -> Iterator[dict[str, Any]]:
+def _chats(episodes: _Episodes, min_reward: float | None) -> Iterator[dict[str, Any]]:
     """Each conversation that no other one continues. Held-out and failed episodes are no examples to learn from."""
     for episode, tree in episodes:
         if episode.settings.evaluation or episode.status == "failed":
             continue
         for branch in tree.branches():
-            if last := next((turn for turn in reversed(branch) if turn.delivered and not turn.request.raw), None):
-                asked = tree.conversation(last)
-                chat = {"messages": [message.as_chat() for message in (*asked.messages, last.reply)]}
-                tools = {"tools": found} if (found := json.loads(asked.framing.tools)) else {}
-                yield {**chat, **tools, "episode": episode.id, "reward": episode.outcome.reward}
+            usable = (turn for turn in reversed(branch) if turn.delivered and not (turn.request.raw or turn.side))
+            for last in usable:
+                reward = (
+                    episode.outcome.turn_rewards.get(last.number)
+                    if episode.outcome.reward is None
+                    else episode.outcome.reward
+                )
+                if min_reward is None or (reward is not None and reward >= min_reward):
+                    asked = tree.conversation(last)
+                    chat = {"messages": [message.as_chat() for message in (*asked.messages, last.reply)]}
+                    tools = {"tools": found} if (found := json.loads(asked.framing.tools)) else {}
+                    yield {**chat, **tools, "episode": episode.id, "reward": reward}
+                    break
 
 
 def _write_lines(rows: Iterator[dict[str, Any]], path: Path) -> int:

@@ -30,9 +30,11 @@ class HarnessReport:
 
 
 def harness_report(
-    model: ChatModel, episode: Episode, tree: TokenTree, routes: dict[str, int], history: HistoryMode
+    model: ChatModel, episode: Episode, tree: TokenTree, routes: dict[str, int], history: HistoryMode, prompt: str
 ) -> HarnessReport:
     wrong = wrong_prompts(model, episode, tree) if history == "sent" else ()
+    told = not tree.turns or any(prompt in m.text for turn in tree.turns for m in tree.conversation(turn).messages)
+    problems = [episode.outcome.fault, None if told else "The task's prompt is in none of its requests."]
     return HarnessReport(
         routes,
         turns=len(tree.turns),
@@ -42,6 +44,6 @@ def harness_report(
         tool_ran=episode.outcome.reward == 1,
         sequences=len(tree.branches()),
         branches=list(branches_of(model, tree, History(history))),
-        problems=[*filter(None, [episode.outcome.fault]), *(f"Turn {turn.number}: {text}" for turn, text in wrong)],
+        problems=[*filter(None, problems), *(f"Turn {turn.number}: {text}" for turn, text in wrong)],
         logs=episode.outcome.logs,
     )

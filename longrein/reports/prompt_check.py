@@ -23,7 +23,7 @@ def wrong_prompts(model: ChatModel, episode: Episode, tree: TokenTree) -> Iterat
     """Each turn whose prompt is not what the harness sent, with the text where they part."""
     history, vocabulary = History("sent"), model.vocabulary
     for turn in tree.turns:
-        if turn.request.raw:
+        if turn.request.raw or turn.hosted:
             continue
         node = history.find(tree.conversation(turn))
         history.record(node, turn)

@@ -1,39 +1,44 @@
 """The two ways in which an agent runs: as a program in a sandbox, or as a function in this process."""
 
 import asyncio
-import functools
 import threading
 import traceback
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
 from longrein.core.clock import Excused, done_within
-from longrein.core.errors import Fault
+from longrein.core.errors import Fault, LongreinError
 from longrein.core.turns import DEFAULT_POLICY
 from longrein.gateway.client import OpenedEpisode
 from longrein.harnesses.harness import Assignment, Harness
 from longrein.sandboxes.base import Sandboxes
 from longrein.sandboxes.sandbox import CommandResult, Sandbox, SandboxError
-from longrein.tasks.task import Task
+from longrein.tasks.staging import staged
+from longrein.tasks.task import Score, Task
 from longrein.telemetry.logs import warn_once
 
 
 @dataclass(frozen=True)
 class Ended:
     result: CommandResult
-    sandbox: Sandbox | None = None
     logs: dict[str, str] = field(default_factory=dict)
     returned: Any = None
 
 
 class Agent(Protocol):
-    def run(
-        self, task: Task, episode: OpenedEpisode, timeout: float, excused: Excused
-    ) -> AbstractAsyncContextManager[Ended]:
-        """Runs the agent to its end. What it leaves stays, for the verifier, until the block is over."""
+    @property
+    def sandboxes(self) -> Sandboxes | None: ...
+
+    def prepare(self, task: Task) -> AbstractAsyncContextManager[Sandbox | None]:
+        """All that can be done before the episode has a slot."""
+
+    async def run(
+        self, task: Task, sandbox: Sandbox | None, episode: OpenedEpisode, timeout: float, excused: Excused
+    ) -> Ended: ...
 
 
 @dataclass(frozen=True)
@@ -44,58 +49,81 @@ class SandboxedAgent:
     context_window: int
     max_tokens: int | None
 
-    @asynccontextmanager
-    async def run(self, task: Task, episode: OpenedEpisode, timeout: float, excused: Excused) -> AsyncIterator[Ended]:
-        bundles = list(filter(None, [self.harness.bundle()]))
-        async with self.sandboxes.open(image=task.image, bundles=bundles, gateway=self.socket_folder) as sandbox:
-            reply = min(self.max_tokens or 32_000, self.context_window // 4)
-            # Not the model's real name, from which harnesses guess prompts, limits and providers.
-            url, key = f"{sandbox.gateway_url}/v1", episode.api_key
+    def prepare(self, task: Task) -> AbstractAsyncContextManager[Sandbox]:
+        return staged(self.sandboxes, task, list(filter(None, [self.harness.bundle()])), self.socket_folder)
+
+    async def run(
+        self, task: Task, sandbox: Sandbox | None, episode: OpenedEpisode, timeout: float, excused: Excused
+    ) -> Ended:
+        assert sandbox is not None
+        reply = min(self.max_tokens or 32_000, self.context_window // 4)
+        # Not the model's real name, from which harnesses guess prompts, limits and providers.
+        url, key, user = f"{sandbox.gateway_url}/v1", episode.api_key, task.sandbox.user
+        try:
             launch = self.harness.launch(Assignment(task.prompt, url, key, DEFAULT_POLICY, self.context_window, reply))
-            try:
-                await sandbox.write({**task.files, **launch.files})
-            except SandboxError as error:
-                raise Fault(f"The task's files cannot be put in the sandbox: {error}") from error
-            logs = {}
-            try:
-                result = await sandbox.run(
-                    launch.command, env=launch.env, stdin=launch.stdin, timeout=timeout, excused=excused
-                )
-            except SandboxError as error:
-                result = CommandResult(137, "", str(error), "memory")
-            with suppress(SandboxError):  # The agent can have filled the memory.
-                logs = await sandbox.read_logs(launch.logs) if launch.logs else {}
-            yield Ended(result, sandbox, logs)
+        except Exception as error:  # It may be the user's own class.
+            raise LongreinError(f"launch() of the harness {self.harness.kind} failed: {error!r}") from error
+        try:
+            await sandbox.write(launch.files, user=user)
+        except SandboxError as error:
+            raise Fault(f"The harness's files cannot be put in the sandbox: {error}") from error
+        try:
+            result = await sandbox.run(
+                launch.command, env=launch.env, stdin=launch.stdin, user=user, timeout=timeout, excused=excused
+            )
+        except SandboxError as error:
+            result = CommandResult(137, "", str(error), "memory")
+        with suppress(SandboxError):  # The agent can have filled the memory.
+            return Ended(result, await sandbox.read_logs(launch.logs) if launch.logs else {})
+        return Ended(result)
 
 
 @dataclass(frozen=True)
 class FunctionAgent:
+    """Each episode has a thread and an event loop of its own, so a blocking call holds up nothing else."""
+
     function: Callable[[Task, str], Awaitable[Any]]
+    sandboxes = None
 
-    @asynccontextmanager
-    async def run(self, task: Task, episode: OpenedEpisode, timeout: float, excused: Excused) -> AsyncIterator[Ended]:
-        async def call() -> Ended:
-            try:
-                returned = await self.function(task, f"{episode.base_url.removesuffix('/v1')}/e/{episode.api_key}/v1")
-            except Fault:
-                raise
-            except (Exception, SystemExit) as error:  # noqa: BLE001
-                # It counts as a program that exits with 1, since agent libraries raise on a reply that they dislike.
-                warn_once(f"The harness raised {type(error).__name__}. The episode's stderr has the traceback.")
-                return Ended(CommandResult(1, "", traceback.format_exc()), returned=0.0)
-            return Ended(CommandResult(0, "" if returned is None else str(returned), ""), returned=returned)
+    def prepare(self, task: Task) -> AbstractAsyncContextManager[None]:
+        return nullcontext()
 
-        running = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call(), _agents_loop()))
+    async def run(
+        self, task: Task, sandbox: Sandbox | None, episode: OpenedEpisode, timeout: float, excused: Excused
+    ) -> Ended:
+        ended, loop = Future[Ended](), asyncio.new_event_loop()
+        calling = loop.create_task(self._call(task, f"{episode.base_url.removesuffix('/v1')}/e/{episode.api_key}/v1"))
+
+        def work() -> None:
+            with asyncio.Runner(loop_factory=lambda: loop) as runner:
+                try:
+                    ended.set_result(runner.get_loop().run_until_complete(calling))
+                except (Fault, asyncio.CancelledError) as error:
+                    ended.set_exception(error)
+
+        ended.set_running_or_notify_cancel()
+        threading.Thread(target=work, name="agent", daemon=True).start()
+        running = asyncio.wrap_future(ended)
         try:
             in_time = await done_within(running, timeout, excused)
         finally:
             running.cancel()
-        yield running.result() if in_time else Ended(CommandResult(137, "", "", "time"), returned=0.0)
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(calling.cancel, _OUR_CANCEL)
+        return running.result() if in_time else Ended(CommandResult(137, "", "", "time"), returned=0.0)
+
+    async def _call(self, task: Task, base_url: str) -> Ended:
+        try:
+            returned = await self.function(task, base_url)
+        except Fault:
+            raise
+        except (Exception, SystemExit, asyncio.CancelledError) as error:  # noqa: BLE001
+            # It counts as a program that exits with 1, since agent libraries raise on a reply that they dislike.
+            if error.args != (_OUR_CANCEL,):
+                warn_once(f"The harness raised {type(error).__name__}. The episode's stderr has the traceback.")
+            return Ended(CommandResult(1, "", traceback.format_exc()), returned=0.0)
+        printed = "" if returned is None or isinstance(returned, Score) else str(returned)
+        return Ended(CommandResult(0, printed, ""), returned=returned)
 
 
-@functools.cache
-def _agents_loop() -> asyncio.AbstractEventLoop:
-    """Not the gateway's, on which a function that made a blocking call would wait for ever."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="agents", daemon=True).start()
-    return loop
+_OUR_CANCEL = "The episode is over."

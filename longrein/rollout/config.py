@@ -14,6 +14,8 @@ class RolloutConfig(Config):
     """How many steps may pass between sampling a token and training on it. 0 is synchronous."""
     concurrency: PositiveInt = 32
     """Episodes at one time."""
+    prepare_ahead: PositiveInt | None = None
+    """Sandboxes that wait, ready, for a slot. By default as many as `concurrency`."""
     temperature: PositiveFloat = 1.0
     max_tokens: PositiveInt | None = None
     """In one reply. The harness's own limit and the context also hold."""

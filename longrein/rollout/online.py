@@ -39,7 +39,7 @@ class OnlineStream:
         self._waiting: list[_Waiting] = []
         self._in_training: list[_Waiting] = []
         self._fresh: set[int] = set()
-        self._stale = 0
+        self._stale = self._untrainable = 0
         episodes.adjust, episodes.on_reward = self._adjust, self._note
 
     @property
@@ -57,14 +57,14 @@ class OnlineStream:
         return min(opened, default=time.time())
 
     def take_metrics(self) -> Metrics:
-        count, self._stale = self._stale, 0
-        return {"train/dropped_stale": count}
+        metrics: Metrics = {"train/dropped_stale": self._stale, "train/dropped_untrainable": self._untrainable}
+        self._stale = self._untrainable = 0
+        return metrics
 
     async def engines_reached(self, version: Version) -> None:
         """Going by parents also leaves out the versions that a resume has rolled back."""
-        self._fresh = {version.number}
-        while version.parent is not None and len(self._fresh) <= self._config.max_staleness:
-            version = self._store.version(version.parent)
+        self._fresh, oldest = {version.number}, version.step - self._config.max_staleness
+        while version.parent is not None and (version := self._store.version(version.parent)).step >= oldest:
             self._fresh.add(version.number)
 
     async def next_batch(self) -> list[list[Scored]]:
@@ -83,7 +83,8 @@ class OnlineStream:
     def _adjust(self, settings: EpisodeSettings) -> EpisodeSettings:
         limit = min(filter(None, [settings.max_tokens, self._config.max_tokens]), default=None)
         temperature = settings.temperature if settings.evaluation else self._config.temperature
-        return replace(settings, temperature=temperature, max_tokens=limit)
+        turns = min(settings.max_turns or self._config.max_turns, self._config.max_turns)
+        return replace(settings, temperature=temperature, max_tokens=limit, max_turns=turns)
 
     def _note(self, episode: Episode, member: Member) -> None:
         if not episode.settings.evaluation:
@@ -98,6 +99,12 @@ class OnlineStream:
             if versions := frozenset(version for turn in trained for version in turn.versions.tolist()):
                 scored = Scored(member, member.reward(outcome) or 0.0, outcome.metrics)
                 self._waiting.append(_Waiting(scored, episode.settings.group, versions, episode.opened, rewarded))
+            elif any(member.covers(turn.number, outcome) for turn in turns):
+                self._untrainable += 1
+                warn_once(
+                    "A reward is not trained on, as its turns were side calls, not delivered, or constrained by a "
+                    "response format. train/dropped_untrainable counts these."
+                )
             del self._arrived[0]
         fresh = [each for each in self._waiting if each.versions <= self._fresh]
         if stale := len(self._waiting) - len(fresh):
@@ -113,7 +120,11 @@ class OnlineStream:
         for each in self._waiting:
             groups[each.group].append(each)
         loose, overdue = groups.pop(None, []), time.time() - self._online.expire_after
-        ready = [g for g in groups.values() if len(g) >= self._config.group_size or g[-1].rewarded < overdue]
+        ready = [
+            g
+            for g in groups.values()
+            if len({e.scored.member.episode for e in g}) >= self._config.group_size or g[-1].rewarded < overdue
+        ]
         loose += [group[0] for group in ready if len(group) == 1]
         return [group for group in (*ready, loose) if len(group) > 1]
 

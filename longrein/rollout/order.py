@@ -1,46 +1,50 @@
 """The order in which tasks are issued, and the position in it that a checkpoint keeps."""
 
-import random
+import itertools
+from typing import Any
 
 import msgspec
 
+from longrein.core.errors import LongreinError
+from longrein.tasks.samplers import Sampler
 from longrein.tasks.task import Task
 
 
 class Position(msgspec.Struct, frozen=True):
-    issued: int = 0
-    owed: tuple[int, ...] = ()
-    """Tickets that were issued and not yet trained. A resumed run issues them first."""
+    sampler: dict[str, Any] = {}
+    owed: tuple[str, ...] = ()
+    """The tasks that were issued and not yet trained. A resumed run issues them first."""
 
 
 class TaskOrder:
-    """Each epoch has every task once, shuffled by the seed. A ticket is a place in that endless order."""
+    """A ticket stands for one issue of a task."""
 
-    def __init__(self, tasks: list[Task], seed: int, position: Position) -> None:
+    def __init__(self, tasks: list[Task], sampler: Sampler, seed: int, position: Position) -> None:
         self._tasks = tasks
-        self._seed = seed
-        self._issued = position.issued
-        self._again = list(position.owed)
-        self._out: set[int] = set()
-        self._epoch: tuple[int, list[Task]] = (-1, [])
+        self._sampler = sampler
+        self._state = {"seed": seed} | _copy(position.sampler)
+        by_id = {task.id: task for task in tasks}
+        self._again = [by_id[task_id] for task_id in position.owed if task_id in by_id]
+        self._out: dict[int, Task] = {}
+        self._tickets = itertools.count()
 
     @property
     def position(self) -> Position:
-        return Position(self._issued, tuple(sorted([*self._out, *self._again])))
+        return Position(_copy(self._state), tuple(task.id for task in (*self._out.values(), *self._again)))
 
     def issue(self) -> tuple[int, Task]:
-        if not self._again:
-            self._again.append(self._issued)
-            self._issued += 1
-        ticket = self._again.pop(0)
-        self._out.add(ticket)
-        epoch, place = divmod(ticket, len(self._tasks))
-        if self._epoch[0] != epoch:
-            self._epoch = (
-                epoch,
-                random.Random(f"{self._seed}/{epoch}").sample(self._tasks, len(self._tasks)),
-            )
-        return ticket, self._epoch[1][place]
+        task = self._again.pop(0) if self._again else self._sampler.next(self._tasks, self._state)
+        self._out[ticket := next(self._tickets)] = task
+        return ticket, task
 
-    def settle(self, ticket: int) -> None:
-        self._out.remove(ticket)
+    def settle(self, ticket: int, rewards: list[float] | None = None) -> None:
+        task = self._out.pop(ticket)
+        if rewards:
+            self._sampler.observe(task, rewards, self._state)
+
+
+def _copy(state: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(msgspec.json.encode(state), type=dict[str, Any])
+    except TypeError as error:
+        raise LongreinError(f"The sampler's state must hold only JSON values: {error}") from error

@@ -1,14 +1,11 @@
-"""Groups for the trainer, made while it trains; and evaluation, on the same slots."""
+"""Groups for the trainer, made while it trains."""
 
 import asyncio
+import functools
 import secrets
 import time
-from collections import defaultdict
-from collections.abc import Callable
-from statistics import fmean
 from typing import Protocol
 
-from longrein.core.errors import LongreinError
 from longrein.core.versions import Version
 from longrein.rollout.episodes import EpisodeRunner, Scored
 from longrein.rollout.order import Position, TaskOrder
@@ -43,6 +40,26 @@ class Stream(Protocol):
     async def engines_reached(self, version: Version) -> None: ...
 
 
+class Lookahead:
+    """Starts episodes early, so that their sandboxes are ready when a slot comes free."""
+
+    def __init__(self, runner: EpisodeRunner, tasks: asyncio.TaskGroup) -> None:
+        self._runner, self._tasks = runner, tasks
+        self._places = asyncio.Semaphore(runner.config.prepare_ahead or runner.config.concurrency)
+
+    async def start(
+        self, task: Task, temperature: float, group: str | None = None, admitted: asyncio.Event | None = None
+    ) -> asyncio.Task[Scored | None]:
+        await self._places.acquire()
+        leave = functools.cache(self._places.release)  # Once: at its first slot, or at its end if it never got one.
+        work = self._runner.run(
+            task, temperature=temperature, group=group, admitted=admitted.wait if admitted else None, on_slot=leave
+        )
+        episode = self._tasks.create_task(work)
+        episode.add_done_callback(lambda _: leave())
+        return episode
+
+
 class GroupStream:
     activity = "waiting for episodes"
 
@@ -54,6 +71,7 @@ class GroupStream:
             batch=config.groups_per_step, max_staleness=config.max_staleness, step=step, last_step=last_step
         )
         self._changed = asyncio.Condition()
+        self._turnstile = asyncio.Lock()
         self._started: dict[int, float] = {}
         self._in_training: list[int] = []
 
@@ -66,30 +84,34 @@ class GroupStream:
         return self._runner.running
 
     def take_metrics(self) -> Metrics:
-        return {"train/faults": self._runner.take_fault_count()}
+        return {"train/faults": self._runner.faults.take_count()}
 
     def needed_since(self) -> float:
         return min(self._started.values(), default=time.time())
 
     async def produce(self) -> None:
-        """Starts groups for as long as there is room for them. Runs until it is cancelled."""
+        """Prepares groups ahead, and lets each begin when there is room for it. Runs until it is cancelled."""
         async with asyncio.TaskGroup() as groups:
+            ahead = Lookahead(self._runner, groups)
             while True:
-                async with self._changed:
-                    await self._changed.wait_for(lambda: self._window.has_room)
-                # A group is as old as the weights when its first episode gets a slot, not when it began to wait.
-                await self._runner.slots.acquire()
-                ticket, task = self._order.issue()
+                (ticket, task), admitted, group_id = self._order.issue(), asyncio.Event(), secrets.token_hex(8)
+                admission = groups.create_task(self._admit(ticket, admitted))
+                episodes = [
+                    await ahead.start(task, self._config.temperature, group_id, admitted)
+                    for _ in range(self._config.group_size)
+                ]
+                groups.create_task(self._collect(ticket, task, [admission, *episodes]))
+
+    async def _admit(self, ticket: int, admitted: asyncio.Event) -> None:
+        async with self._turnstile:
+            async with self._changed:
+                await self._changed.wait_for(lambda: self._window.has_room)
+            # A group is as old as the weights when a slot is free for it, not when it began to wait.
+            async with self._runner.slots:
                 self._window.admit(ticket)
                 self._started[ticket] = time.time()
-                group_id, episodes = secrets.token_hex(8), []
-                for place in range(self._config.group_size):
-                    if place:
-                        await self._runner.slots.acquire()
-                    episodes.append(
-                        groups.create_task(_in_slot(self._runner, task, self._config.temperature, group_id))
-                    )
-                groups.create_task(self._collect(ticket, task, episodes))
+                admitted.set()
+            await asyncio.sleep(0)  # Its episodes queue for their slots before the next group looks for one.
 
     async def next_batch(self) -> list[list[Scored]]:
         for ticket in self._in_training:
@@ -97,8 +119,8 @@ class GroupStream:
         async with self._changed:
             while (batch := self._window.take()) is None:
                 await self._changed.wait()
-        for ticket in batch:
-            self._order.settle(ticket)
+        for ticket, group in batch.items():
+            self._order.settle(ticket, [scored.reward for scored in group])
         self._in_training = list(batch)
         return list(batch.values())
 
@@ -107,7 +129,9 @@ class GroupStream:
             self._window.sampling_step = version.step
             self._changed.notify_all()
 
-    async def _collect(self, ticket: int, task: Task, episodes: list[asyncio.Task[Scored | None]]) -> None:
+    async def _collect(
+        self, ticket: int, task: Task, episodes: list[asyncio.Task[Scored | None] | asyncio.Task[None]]
+    ) -> None:
         await asyncio.wait(episodes)
         survivors = [scored for e in episodes if not e.cancelled() and not e.exception() and (scored := e.result())]
         async with self._changed:
@@ -119,34 +143,3 @@ class GroupStream:
                 del self._started[ticket]
                 self._order.settle(ticket)
             self._changed.notify_all()
-
-
-async def evaluate(
-    runner: EpisodeRunner, tasks: list[Task], temperature: float, on_done: Callable[[], None]
-) -> Metrics:
-    """One episode of each task. The caller keeps the weights still meanwhile."""
-    episodes = []
-    async with asyncio.TaskGroup() as running:
-        for task in tasks:
-            await runner.slots.acquire()
-            episodes.append(running.create_task(_in_slot(runner, task, temperature, None)))
-            episodes[-1].add_done_callback(lambda _: on_done())
-    scored = [result for episode in episodes if (result := episode.result())]
-    if not scored:
-        raise LongreinError("Every evaluation episode failed. The warnings above give the causes.")
-    return averages("eval", scored) | {"eval/faults": len(tasks) - len(scored)}
-
-
-def averages(prefix: str, episodes: list[Scored]) -> Metrics:
-    values = defaultdict(list)
-    for episode in episodes:
-        for name, value in (episode.metrics | {"reward": episode.reward}).items():
-            values[name].append(value)
-    return {f"{prefix}/{name}": fmean(each) for name, each in values.items()} | {f"{prefix}/episodes": len(episodes)}
-
-
-async def _in_slot(runner: EpisodeRunner, task: Task, temperature: float, group: str | None) -> Scored | None:
-    try:
-        return await runner.run(task, temperature=temperature, group=group)
-    finally:
-        runner.slots.release()

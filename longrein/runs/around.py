@@ -15,9 +15,8 @@ _WITHHELD = (ADMIN_KEY_VARIABLE, "GOOGLE_API_KEY", "ANTHROPIC_AUTH_TOKEN")
 
 def run_in(episode: Episode, command: Sequence[str]) -> int:
     """Gives the command's exit code. It has the terminal, so Ctrl-C is its own to handle."""
-    env = {name: value for name, value in os.environ.items() if name not in _WITHHELD}
     try:
-        process = subprocess.Popen(command, env=env | episode.env | {"LONGREIN_EPISODE": episode.id})
+        process = subprocess.Popen(command, env=_without(_WITHHELD) | episode.env | {"LONGREIN_EPISODE": episode.id})
     except OSError as error:
         raise LongreinError(f"Cannot run {command[0]}: {error.strerror}.") from error
     interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -26,3 +25,12 @@ def run_in(episode: Episode, command: Sequence[str]) -> int:
     signal.signal(signal.SIGINT, interrupt)
     signal.signal(signal.SIGTERM, terminate)
     return code if code >= 0 else 128 - code
+
+
+def verified(shell_command: str) -> float:
+    """It may run code that the agent wrote, so it does not get the admin key either."""
+    return float(subprocess.run(shell_command, shell=True, env=_without([ADMIN_KEY_VARIABLE])).returncode == 0)
+
+
+def _without(names: Sequence[str]) -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name not in names}

@@ -16,7 +16,7 @@ from longrein.telemetry.logs import log
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.tokenizer_alignment.history import HistoryMode
 
-_IDENTITY = ("seed", "tasks.kind", "tasks.source", "harness.kind")
+_IDENTITY = ("seed", "tasks.kind", "tasks.source", "sampler.kind", "harness.kind")
 """With the record's fields, what makes a run this run. Any other setting may change at a resume."""
 
 

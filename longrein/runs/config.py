@@ -24,10 +24,12 @@ from longrein.gateway.config import GatewayConfig
 from longrein.harnesses.harness import AnyHarness
 from longrein.rollout.config import OnlineConfig, RolloutConfig
 from longrein.sandboxes.base import Sandboxes
-from longrein.tasks.task import TaskSuite
+from longrein.tasks.samplers import Sampler
+from longrein.tasks.suite import TaskSuite
 from longrein.tokenizer_alignment.history import HistoryMode
 from longrein.trainer.config import TrainerConfig
 
+_OWN_EPISODES = {"concurrency", "prepare_ahead", "timeout", "retries"}
 C = TypeVar("C", bound=Config)
 
 
@@ -40,13 +42,24 @@ class HarnessConfig(Config):
 
 
 class EvalConfig(Config):
-    tasks: TaskSuite
+    tasks: TaskSuite | None = None
+    """`longrein eval` takes `[tasks]` if there are none."""
+    samples: PositiveInt = 1
+    """Episodes of each task."""
+    pass_mark: float = 1.0
+    """The reward at which an episode passes."""
     every: PositiveInt | None = None
     """Steps between evaluations. There is always one at step 0 and one at the end."""
     temperature: NonNegativeFloat = 0.0
     """0 is greedy."""
     allow_overlap: bool = False
     """Whether a task may be in both sets."""
+
+    @model_validator(mode="after")
+    def _samples_differ(self) -> Self:
+        if self.samples > 1 and "temperature" not in self.model_fields_set:
+            raise ValueError("several samples need a temperature, or each is the same greedy episode")
+        return self
 
 
 class RunConfig(Config):
@@ -60,6 +73,7 @@ class RunConfig(Config):
     """A Jinja file to use in place of the model's own."""
     history: HistoryMode = "sent"
     tasks: TaskSuite | None = None
+    sampler: Sampler = optional_table()
     eval: EvalConfig | None = None
     online: OnlineConfig | None = None
     """In place of tasks: learn from agents that run elsewhere."""
@@ -89,8 +103,12 @@ class RunConfig(Config):
     def _check_parts(self) -> Self:
         if self.online and self.tasks:
             raise ValueError("give either [tasks] or [online], not both")
-        if self.harness is None and (self.tasks or self.eval):
-            raise ValueError("harness: tasks need a [harness] table. `longrein harness list` names the kinds")
+        if (
+            self.online
+            and not self.eval
+            and (unused := self.rollout.model_dump(exclude_defaults=True).keys() & _OWN_EPISODES)
+        ):
+            raise ValueError(f"rollout.{min(unused)} has no effect with [online], where the agents run elsewhere")
         if self.harness and self.online and not self.eval:
             raise ValueError("with [online] the agents run elsewhere, so a [harness] is only for [eval.tasks]")
         return self

@@ -1,19 +1,32 @@
 """`longrein eval`: the same episodes as in training, with no trainer."""
 
+import tomllib
+from collections import defaultdict
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from longrein.core.episodes import Episode, Member
 from longrein.core.errors import LongreinError
 from longrein.core.processes import alongside
 from longrein.core.run_folder import RunFolder
+from longrein.rollout.episodes import Scored
 from longrein.runs.claim import claim, keep_config
-from longrein.runs.config import RunConfig
+from longrein.runs.config import EvalConfig, RunConfig
 from longrein.runs.parts import start_engine
 from longrein.runs.plan import Plan
 from longrein.runs.progress import Progress
 from longrein.runs.retention import retain
+from longrein.telemetry.logs import log
 from longrein.telemetry.metrics import Metrics, MetricsFile
+from longrein.trajectories.reader import Trajectories
+
+_PACE = {
+    "rollout": ("concurrency", "prepare_ahead", "retries"),
+    "sandbox": ("starts", "images_gb"),
+    "gateway": ("port",),
+}
+"""Settings that change no score, so an evaluation can go on under other values of them."""
 
 
 @dataclass(frozen=True)
@@ -24,23 +37,56 @@ class Evaluated:
 
 
 async def evaluate(config: RunConfig, progress: Progress) -> Evaluated:
-    """Runs `[eval.tasks]`, or else `[tasks]`, in a new run folder under `run_dir/evals`."""
-    suite = config.eval.tasks if config.eval else config.tasks
-    if suite is None:
+    """Runs `[eval.tasks]`, or else `[tasks]`, in a run folder under `run_dir/evals`."""
+    held_out = config.eval or EvalConfig()
+    if (suite := held_out.tasks or config.tasks) is None:
         raise LongreinError('There are no tasks. Add an [eval.tasks] table, with source = "your-tasks.jsonl".')
-    tasks = suite.load()
+    tasks = suite.chosen()
     async with AsyncExitStack() as stack:
         plan = await Plan.check(stack, config, tasks, weights=config.engine.url is None)
-        evals = RunFolder(config.run_dir).evals
-        number = 1 + max((int(path.name) for path in evals.glob("*") if path.name.isdecimal()), default=0)
-        run = RunFolder(evals / f"{number:03}")
+        run = _folder_for(config)
         stack.enter_context(run.locked())
         claim(run, "eval", config.model, plan.files, plan.model, config.history)
         keep_config(run, config)
-        progress.activity = "loading the model"
-        host = await start_engine(stack, config.engine, plan.files, run, config.seed, {})
-        progress.runner, gateway = await plan.start_rollout(stack, run, await host.engine())
-        await stack.enter_async_context(alongside(retain(gateway.episodes, run.logs, config.gateway.keep_gb)))
-        metrics = await progress.evaluate(tasks, config.eval.temperature if config.eval else 0.0)
+        progress.activity, engine = "loading the model", None
+        if plan.hosted is None:
+            engine = await (
+                await start_engine(stack, config.engine, plan.files, run, config.seed + len(_finished(run)), {})
+            ).engine()
+        progress.runner, gateway = await plan.start_rollout(stack, run, engine)
+        # Every episode is still needed: for a resume, and for the benchmark's own files.
+        await stack.enter_async_context(
+            alongside(retain(gateway.episodes, run.logs, config.gateway.keep_gb, lambda: 0))
+        )
+        earlier: dict[str, list[Scored]] = defaultdict(list)
+        for episode in _finished(run):
+            earlier[str(episode.settings.task)].append(
+                Scored(Member(episode.id), episode.outcome.reward or 0, episode.outcome.metrics)
+            )
+        if earlier:
+            log.info(f"Going on with {run.path}, which has {sum(map(len, earlier.values()))} scored episodes.")
+        metrics = await progress.evaluate(tasks, held_out, earlier)
+        suite.write_results(_finished(run), config.model, run.path)
         line = MetricsFile(run.metrics).append(0, metrics)
     return Evaluated(run.path, config.model, line)
+
+
+def _finished(run: RunFolder) -> list[Episode]:
+    with Trajectories.in_folder(run.trajectories) as stored:
+        return [episode for episode in stored.episodes() if episode.status == "finished"]
+
+
+def _folder_for(config: RunConfig) -> RunFolder:
+    """The last evaluation with these settings, if it was stopped or had faults. Otherwise a new one."""
+    evals = RunFolder(config.run_dir).evals
+    numbers = sorted(int(path.name) for path in evals.glob("*") if path.name.isdecimal())
+    for run in (RunFolder(evals / f"{number:03}") for number in reversed(numbers)):
+        if run.config.exists() and _scoring(tomllib.loads(run.config.read_text())) == _scoring(config.as_table()):
+            if not (lines := MetricsFile(run.metrics).read()) or lines[-1]["eval/faults"]:
+                return run
+            break
+    return RunFolder(evals / f"{max(numbers, default=0) + 1:03}")
+
+
+def _scoring(table: dict[str, dict[str, object]]) -> dict[str, object]:
+    return {**table, **{name: {k: v for k, v in table[name].items() if k not in keys} for name, keys in _PACE.items()}}

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
-from contextlib import AsyncExitStack, chdir
+from contextlib import AsyncExitStack, ExitStack, chdir
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from longrein.core.run_folder import RunFolder
 from longrein.core.serving import listen, serving, url_of
 from longrein.engines.client import EngineClient, engine_session
 from longrein.engines.scripted import ScriptedEngine
+from longrein.harnesses.harness import Harness
 from longrein.rollout.config import RolloutConfig
 from longrein.runs import understudy
 from longrein.runs.claim import claim
@@ -43,7 +44,9 @@ class _WroteTheFile:
 
 
 async def check_harness(config: HarnessConfig, replies: Sequence[str]) -> Rehearsal:
-    with tempfile.TemporaryDirectory(prefix="longrein-") as scratch, chdir(scratch):
+    with tempfile.TemporaryDirectory(prefix="longrein-") as scratch, ExitStack() as stack:
+        if not isinstance(config.harness, Harness):  # A function writes where it runs.
+            stack.enter_context(chdir(scratch))
         files = ModelFiles(understudy.write_model(Path(scratch, "model")))
         model = ChatModel.load(files)
         script = understudy.Understudy(model, replies or understudy.script_for(config.harness.kind))

@@ -52,14 +52,25 @@ async def start_gateway(
     listener: socket.socket,
     *,
     any_key: bool = False,
+    hosted: tuple[str, int] | None = None,
 ) -> Gateway:
+    """`hosted` is a litellm model and its context window, in place of engines."""
     record, infos = run.record(), [await engine.info() for engine in engines]
     dtypes = {*record.engine_dtypes, *(info.dtype for info in infos)}
     run.write_record(replace(record, engine_dtypes=tuple(sorted(dtypes))))
     episodes = Episodes(stack.enter_context(Shard(run.trajectories / "gateway-0.sqlite")), model, record.history)
-    context_length = min(info.context_length for info in infos)
+    context_length = hosted[1] if hosted else min(info.context_length for info in infos)
     name = Path(record.model).name if Path(record.model).is_absolute() else record.model
-    gateway = Gateway(name, url_of(listener), model, engines, context_length, episodes, GatewayMetrics())
+    gateway = Gateway(
+        name,
+        url_of(listener),
+        model,
+        engines,
+        context_length,
+        episodes,
+        GatewayMetrics(),
+        hosted[0] if hosted else None,
+    )
     app = create_app(gateway, admin_key=run.admin_key(), any_key=any_key)
     await stack.enter_async_context(serving(app, listener))
     run.announce(url_of(listener))

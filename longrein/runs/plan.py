@@ -1,29 +1,35 @@
 """Everything that can be checked before the long work of `train` and `eval`, and then the rollout it allows."""
 
 import socket
+import tempfile
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 from longrein.core.episodes import Outcome
 from longrein.core.errors import LongreinError
+from longrein.core.hosted import require_litellm
 from longrein.core.models import ModelFiles
 from longrein.core.plugins import find
 from longrein.core.run_folder import RunFolder
 from longrein.core.serving import listen
 from longrein.engines.client import EngineClient, engine_session
-from longrein.engines.hosted import require_litellm
+from longrein.engines.kinds import HostedEngine
 from longrein.gateway.calls import Gateway
 from longrein.gateway.client import GatewayClient
 from longrein.harnesses.harness import AnyHarness, Harness
 from longrein.rollout.agents import Agent, FunctionAgent, SandboxedAgent
 from longrein.rollout.config import RolloutConfig
 from longrein.rollout.episodes import EpisodeRunner
+from longrein.runs import understudy
 from longrein.runs.config import RunConfig
 from longrein.runs.parts import offer_to_sandboxes, start_gateway
 from longrein.sandboxes.base import Sandboxes
+from longrein.sandboxes.spec import SandboxSpec
+from longrein.tasks.staging import specs_of
 from longrein.tasks.task import Task
-from longrein.tasks.verifiers import CommandVerifier
+from longrein.tasks.verifiers import needs_sandbox
 from longrein.tokenizer_alignment.chat_model import ChatModel
 
 
@@ -34,25 +40,52 @@ class Plan:
     model: ChatModel
     sandboxes: Sandboxes | None
     listener: socket.socket
+    harness: AnyHarness | None
 
     @classmethod
     async def check(cls, stack: AsyncExitStack, config: RunConfig, tasks: list[Task], *, weights: bool) -> Self:
         """The quick checks come first, and downloads last."""
         listener = stack.enter_context(listen(config.gateway.host, config.gateway.port))
         config.engine.check()
-        model = ChatModel.load(ModelFiles.find(config.model, weights=False), config.chat_template)
-        sandboxes = await prepare_harness(config.harness, config.sandbox, tasks) if config.harness else None
-        return cls(config, ModelFiles.find(config.model, weights=weights), model, sandboxes, listener)
+        if isinstance(config.engine, HostedEngine):
+            require_litellm(config.model)
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="longrein-")))
+            name, weights = str(understudy.write_model(scratch / "model")), False  # No token of it is ever stored.
+        else:
+            name = config.model
+        model = ChatModel.load(ModelFiles.find(name, weights=False), config.chat_template)
+        harness = _harness_for(config, tasks)
+        sandboxes = await prepare_harness(harness, config.sandbox, tasks) if harness else None
+        return cls(config, ModelFiles.find(name, weights=weights), model, sandboxes, listener, harness)
+
+    @property
+    def hosted(self) -> tuple[str, int] | None:
+        """The model and its context window, if someone else runs it."""
+        engine = self.config.engine
+        return (self.config.model, engine.context_window) if isinstance(engine, HostedEngine) else None
 
     async def start_rollout(
-        self, stack: AsyncExitStack, run: RunFolder, engine: EngineClient
+        self, stack: AsyncExitStack, run: RunFolder, engine: EngineClient | None
     ) -> tuple[EpisodeRunner | None, Gateway]:
-        config, gateway = self.config, await start_gateway(stack, run, self.model, [engine], self.listener)
-        for abandoned in [] if config.online else list(gateway.episodes.live):  # Others' agents are still there.
-            await gateway.episodes.finish(abandoned, Outcome(fault="The run was stopped."))
-        if config.harness is None:
+        config, engines = self.config, [engine] if engine else []
+        gateway = await start_gateway(stack, run, self.model, engines, self.listener, hosted=self.hosted)
+        if not config.online:  # There, the agents are someone else's, and are still running.
+            for abandoned in [*gateway.episodes.live, *gateway.episodes.closed]:
+                await gateway.episodes.finish(abandoned, Outcome(fault="The run was stopped."))
+        if self.harness is None:
             return None, gateway
-        return await start_runner(stack, config.harness, self.sandboxes, config.rollout, gateway, run), gateway
+        return await start_runner(stack, self.harness, self.sandboxes, config.rollout, gateway, run), gateway
+
+
+def _harness_for(config: RunConfig, tasks: list[Task]) -> AnyHarness | None:
+    environments = sum(task.env is not None for task in tasks)
+    if environments and (environments < len(tasks) or isinstance(config.harness, Harness)):
+        raise LongreinError("Text environments are played by the built-in agent. Leave out [harness], and other tasks.")
+    if config.harness is None and environments:
+        return AnyHarness.model_validate({"kind": "env"})
+    if tasks and (config.harness is None or (config.harness.kind == "env" and not environments)):
+        raise LongreinError("These tasks need a [harness] table. `longrein harness list` names the kinds.")
+    return config.harness
 
 
 async def prepare_harness(harness: AnyHarness, sandboxes: Sandboxes, tasks: list[Task]) -> Sandboxes | None:
@@ -61,7 +94,7 @@ async def prepare_harness(harness: AnyHarness, sandboxes: Sandboxes, tasks: list
         require_litellm(harness.side_model)
     if not isinstance(harness, Harness):
         for task in tasks:
-            if task.image or isinstance(task.verifier, CommandVerifier):
+            if task.sandbox != SandboxSpec() or needs_sandbox(task.verifier):
                 raise LongreinError(
                     f"The task {task.id!r} has an image or a verifier command, and a harness that is a function has "
                     "no sandbox for them. Use a verifier function, or have the harness return the reward."
@@ -69,8 +102,8 @@ async def prepare_harness(harness: AnyHarness, sandboxes: Sandboxes, tasks: list
         return None
     if unscored := next((task for task in tasks if task.verifier is None), None):
         raise LongreinError(f'The task {unscored.id!r} needs a "verifier", such as a shell command that exits with 0.')
-    sandboxes = await sandboxes.prepare({task.image for task in tasks})
-    async with sandboxes.open(image=tasks[0].image):
+    sandboxes = await sandboxes.prepare(specs_of(tasks))
+    async with sandboxes.open(tasks[0].sandbox):
         pass
     if bundle := harness.bundle():
         await bundle.build()
@@ -97,7 +130,7 @@ async def start_runner(
 
 def refuse_overlap(training: list[Task], held_out: list[Task]) -> None:
     def content(task: Task) -> object:
-        return task.prompt, task.image, tuple(sorted(task.files.items()))
+        return task.prompt, task.sandbox.image, tuple(sorted(task.files.items()))
 
     trained = {content(task): task for task in training}
     if same := [(task, trained[content(task)]) for task in held_out if content(task) in trained]:

@@ -1,11 +1,13 @@
 """How far a run has come. The run writes it, and a display reads it."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from longrein.rollout.episodes import EpisodeRunner
-from longrein.rollout.stream import Stream, evaluate
+from longrein.rollout.episodes import EpisodeRunner, Scored
+from longrein.rollout.evaluation import run_all, summary
+from longrein.rollout.stream import Stream
+from longrein.runs.config import EvalConfig
 from longrein.tasks.task import Task
 from longrein.telemetry.metrics import Metrics
 
@@ -40,16 +42,23 @@ class Progress:
         self.step = step
         self._step_ends.append(time.monotonic())
 
-    async def evaluate(self, tasks: list[Task], temperature: float) -> Metrics:
+    async def evaluate(
+        self, tasks: list[Task], config: EvalConfig, earlier: Mapping[str, list[Scored]] = {}
+    ) -> Metrics:
+        """`earlier` has the episodes that a stopped evaluation has scored already."""
         assert self.runner is not None
-        started, done = time.monotonic(), -1
+        todo = [task for sample in range(config.samples) for task in tasks if sample >= len(earlier.get(task.id, ()))]
+        started, wanted = time.monotonic(), len(tasks) * config.samples
+        done = wanted - len(todo) - 1
 
         def count() -> None:
             nonlocal done
             done += 1
-            self.activity = f"evaluating, {done} of {len(tasks)}"
+            self.activity = f"evaluating, {done} of {wanted}"
 
         count()
-        metrics = await evaluate(self.runner, tasks, temperature, count)
+        new = await run_all(self.runner, todo, config.temperature, count)
+        scored = {task.id: [*earlier.get(task.id, ()), *new.get(task.id, ())] for task in tasks}
+        metrics = summary(scored, wanted, config.samples, config.pass_mark)
         self._evaluation_seconds = time.monotonic() - started
         return metrics | {"time/eval": self._evaluation_seconds}

@@ -15,15 +15,13 @@ LOG_SHARE = 0.05
 async def retain(
     episodes: Episodes, logs: Path, keep_gb: float | None, needed_since: Callable[[], float] = time.time
 ) -> None:
-    """Deletes the oldest episodes, until cancelled. Those in memory, or opened at `needed_since` or later, stay."""
+    """Deletes the oldest episodes, until cancelled. Those in use, or opened at `needed_since` or later, stay."""
     while keep_gb is not None:
         await asyncio.sleep(CHECK_SECONDS)
         files = list(logs.glob("*.log"))
         for path in files:
             await asyncio.to_thread(_keep_end, path, int(keep_gb * 1e9 * LOG_SHARE / len(files)))
-        while await episodes.shard.drop_oldest(
-            int(keep_gb * 1e9 * (1 - LOG_SHARE)), needed_since(), set(episodes.live)
-        ):
+        while await episodes.shard.drop_oldest(int(keep_gb * 1e9 * (1 - LOG_SHARE)), needed_since(), episodes.needed()):
             pass
 
 

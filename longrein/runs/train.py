@@ -9,10 +9,12 @@ from pathlib import Path
 from longrein.core.errors import LongreinError, require_torch
 from longrein.core.processes import alongside, torch_environment
 from longrein.core.run_folder import RunFolder
+from longrein.engines.kinds import HostedEngine
 from longrein.engines.remote import RemoteHost
+from longrein.rollout.evaluation import averages
 from longrein.rollout.online import OnlineStream
 from longrein.rollout.order import TaskOrder
-from longrein.rollout.stream import GroupStream, Stream, averages
+from longrein.rollout.stream import GroupStream, Stream
 from longrein.runs.checkpoints import Checkpoint, Checkpoints
 from longrein.runs.claim import claim, keep_config
 from longrein.runs.config import RunConfig
@@ -88,8 +90,12 @@ class _Loop:
     async def _report(self, state: Checkpoint) -> None:
         """Evaluates if that is due, while the weights stand still, and writes the step's line."""
         metrics, held_out = state.metrics, self.config.eval
-        if held_out and (state.step in (0, self.config.steps) or (held_out.every and state.step % held_out.every == 0)):
-            metrics = metrics | await self.progress.evaluate(self.held_out, held_out.temperature)
+        if (
+            held_out
+            and self.held_out
+            and (state.step in (0, self.config.steps) or (held_out.every and state.step % held_out.every == 0))
+        ):
+            metrics = metrics | await self.progress.evaluate(self.held_out, held_out)
         if metrics:
             line = MetricsFile(self.run.metrics).append(state.step, metrics)
             self.progress.latest |= line
@@ -103,7 +109,12 @@ async def train(config: RunConfig, progress: Progress) -> Trained:
             'Training needs tasks. Add a [tasks] table, with source = "your-tasks.jsonl", or an [online] table to '
             "learn from agents that run elsewhere."
         )
-    tasks, held_out = config.tasks.load() if config.tasks else [], config.eval.tasks.load() if config.eval else []
+    if isinstance(config.engine, HostedEngine):
+        raise LongreinError('An engine of kind "litellm" gives no tokens to train on. It is for `longrein eval`.')
+    if config.eval and config.eval.tasks is None:
+        raise LongreinError("[eval] needs its own [eval.tasks] in training. `part` splits one source in two.")
+    tasks = config.tasks.chosen() if config.tasks else []
+    held_out = config.eval.tasks.chosen() if config.eval and config.eval.tasks else []
     if config.eval and not config.eval.allow_overlap:
         refuse_overlap(tasks, held_out)
     run = RunFolder(config.run_dir)
@@ -159,7 +170,7 @@ async def _start_and_loop(
             progress.on_gateway(gateway.url)
         else:
             assert progress.runner is not None
-            order = TaskOrder(tasks, config.seed, state.position)
+            order = TaskOrder(tasks, config.sampler, config.seed, state.position)
             stream = GroupStream(progress.runner, order, step=state.step, last_step=config.steps)
             work = stream.produce()
         progress.stream = stream

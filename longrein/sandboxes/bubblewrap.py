@@ -11,7 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from longrein.core.errors import Fault, LongreinError
-from longrein.sandboxes.base import Box, Running, Sandboxes
+from longrein.sandboxes.base import Box, Sandboxes
+from longrein.sandboxes.sandbox import Running
+from longrein.sandboxes.spec import SandboxSpec
 
 _HOST_PATHS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")
 _TO_BECOME_A_USER = ("CAP_SETUID", "CAP_SETGID", "CAP_CHOWN")
@@ -20,12 +22,16 @@ _ENV = {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": _HOME, "USER": "agent", 
 
 
 class BubblewrapSandboxes(Sandboxes):
-    async def prepare(self, images: Collection[str | None]) -> Sandboxes:
-        if image := next(filter(None, images), None):
+    async def prepare(self, specs: Collection[SandboxSpec]) -> Sandboxes:
+        if self.agent_network or self.verifier_network:
+            raise LongreinError('Only `[sandbox] kind = "docker"` can give a sandbox a network.')
+        if any(spec.user or spec.cpus for spec in specs if not spec.image):
+            raise LongreinError('A task names a user or a number of CPUs, which needs `[sandbox] kind = "docker"`.')
+        if image := next((spec.image for spec in specs if spec.image), None):
             raise LongreinError(f'A task needs the image {image}, and only `[sandbox] kind = "docker"` runs images.')
         if shutil.which("bwrap") is None:
             raise LongreinError("bubblewrap is not installed. Run `sudo apt-get install bubblewrap`, or use Docker.")
-        return await super().prepare(images)
+        return await super().prepare(specs)
 
     @asynccontextmanager
     async def start(self, box: Box) -> AsyncIterator[Running]:
@@ -53,23 +59,8 @@ class BubblewrapSandboxes(Sandboxes):
                     process.kill()
 
     def _command(self, box: Box) -> list[str]:
-        command = [
-            "bwrap",
-            "--die-with-parent",
-            "--new-session",
-            "--as-pid-1",
-            "--clearenv",
-            "--cap-drop",
-            "ALL",
-        ]
-        command += [
-            "--unshare-pid",
-            "--unshare-net",
-            "--unshare-ipc",
-            "--unshare-uts",
-            "--hostname",
-            "sandbox",
-        ]
+        command = ["bwrap", "--die-with-parent", "--new-session", "--as-pid-1", "--clearenv", "--cap-drop", "ALL"]
+        command += ["--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts", "--hostname", "sandbox"]
         # The process limit is counted for each user in each user namespace, and never binds root. So under root
         # the sandbox becomes a user of its own, and under anyone else it gets a namespace of its own.
         uid = 2**30 + secrets.randbelow(2**30) if os.geteuid() == 0 else None
@@ -84,12 +75,12 @@ class BubblewrapSandboxes(Sandboxes):
             (box.scratch / name).chmod(0o644)
             command += _mount("--ro-bind", str(box.scratch / name), f"/etc/{name}")
         command += ["--proc", "/proc", "--dev", "/dev"]
-        memory, writable = (
-            self.memory_mb * 2**20,
-            list(dict.fromkeys(["/tmp", "/dev/shm", _HOME, self.workdir])),
-        )
+        for device in Path("/dev").glob("nvidia*") if box.spec.gpus else ():
+            command += ["--dev-bind", str(device), str(device)]
+        memory, disk = ((limit or 0) * 2**20 for limit in (box.spec.memory_mb, box.spec.disk_mb))
+        writable = list(dict.fromkeys(["/tmp", "/dev/shm", _HOME, box.spec.workdir or self.workdir]))
         for folder in writable:
-            command += _mount("--size", str(memory), "--perms", "0777", "--tmpfs", folder)
+            command += _mount("--size", str(min(memory, disk)), "--perms", "0777", "--tmpfs", folder)
         for inside, outside in box.mounts.items():
             command += _mount("--ro-bind", str(outside), inside)
         command += ["--remount-ro", "/dev", "--remount-ro", "/"]
@@ -112,7 +103,7 @@ def _etc_files(uid: int) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class _Running:
+class _Running(Running):
     process: asyncio.subprocess.Process
     log: Path
 
@@ -123,6 +114,3 @@ class _Running:
         if "namespace" in words or "uid map" in words or "RTM_NEWADDR" in words:
             words += ' (bubblewrap needs the right to make namespaces: allow that, or set kind = "docker")'
         return words
-
-    async def out_of_memory(self) -> bool:
-        return False  # The supervisor keeps this limit itself.

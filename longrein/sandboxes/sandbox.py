@@ -2,28 +2,61 @@
 
 import asyncio
 import base64
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Collection, Mapping, Sequence
 from typing import Any, Literal
 
 import msgspec
 
 from longrein.core.clock import Excused, done_within
 from longrein.core.errors import Fault, LongreinError
+from longrein.sandboxes.spec import SandboxSpec
 
 ANSWER_SECONDS = 120
 """How long the supervisor may take over anything but a command."""
+DISK_CHECK_SECONDS = 1
 
 
 class CommandResult(msgspec.Struct, frozen=True):
     exit_code: int
     stdout: str
     stderr: str
-    limit: Literal["time", "memory"] | None = None
+    limit: Literal["time", "memory", "disk"] | None = None
     """The limit that ended it, and with it every process in the sandbox."""
+
+    @property
+    def succeeded(self) -> bool:
+        return self.exit_code == 0 and self.limit is None
+
+    @property
+    def output(self) -> str:
+        return self.stdout + self.stderr + (f"\n[ended by its {self.limit} limit]" if self.limit else "")
+
+
+class Executable(bytes):
+    """A file's content, to be written with the right to run it."""
 
 
 class SandboxError(LongreinError):
     """Something that what ran in the sandbox can bring about, such as a full disk or a missing file."""
+
+
+class Running(ABC):
+    """What only the backend knows of a sandbox."""
+
+    @abstractmethod
+    async def last_words(self) -> str | None:
+        """What process 1 printed, or None if it still runs."""
+
+    async def out_of_memory(self) -> bool:
+        """Whether the kernel ended process 1 for the sandbox's memory limit."""
+        return False
+
+    async def over_disk(self) -> bool:
+        return False
+
+    async def set_network(self, on: bool) -> None:
+        raise Fault("This kind of sandbox cannot have a network.")
 
 
 class Sandbox:
@@ -31,16 +64,20 @@ class Sandbox:
         self,
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
-        greeting: dict[str, Any],
-        out_of_memory: Callable[[], Awaitable[bool]],
+        running: Running,
+        spec: SandboxSpec,
+        env: dict[str, str],
+        port: int,
     ) -> None:
-        self.gateway_url = f"http://127.0.0.1:{greeting['port']}"
+        self.spec = spec
+        self.gateway_url = f"http://127.0.0.1:{port}"
         """The gateway's model routes, as seen from inside."""
-        self.env: dict[str, str] = greeting["env"]
+        self.env = env
         """The image's environment, which every command gets."""
         self._reader = reader
         self._writer = writer
-        self._out_of_memory = out_of_memory
+        self._running = running
+        self._online = False
         self._lock = asyncio.Lock()
 
     async def run(
@@ -50,36 +87,71 @@ class Sandbox:
         timeout: float,
         env: Mapping[str, str] | None = None,
         stdin: str = "",
+        user: str | None = None,
         excused: Excused | None = None,
     ) -> CommandResult:
         """Runs a command in the work folder. `excused` gives the seconds that do not count against `timeout`."""
         async with self._lock:
             env = {**self.env, **(env or {})}
-            answer = asyncio.ensure_future(self._ask("run", command=list(command), env=env, stdin=stdin))
+            answer = asyncio.ensure_future(self._ask("run", command=list(command), env=env, stdin=stdin, user=user))
+            disk = asyncio.ensure_future(self._watch_disk())
             try:
                 if not await done_within(answer, timeout, excused):
                     self._writer.write(b"\n")
-                return msgspec.convert(await self._in_time(answer), CommandResult)
+                result = await self._in_time(answer)
+                full = disk.done() and disk.result() and result.get("limit")
+                return msgspec.convert(result | {"limit": "disk"} if full else result, CommandResult)
             finally:
                 answer.cancel()
+                disk.cancel()
 
-    async def write(self, files: Mapping[str, str | bytes]) -> None:
+    async def write(self, files: Mapping[str, str | bytes], *, user: str | None = None) -> None:
         """Paths are relative to the work folder. A file that starts with `#!` is made executable."""
         encoded = {
-            path: base64.b64encode(data.encode() if isinstance(data, str) else data).decode()
+            path: (
+                base64.b64encode(data.encode() if isinstance(data, str) else data).decode(),
+                isinstance(data, Executable),
+            )
             for path, data in files.items()
         }
-        async with self._lock:
-            await self._in_time(self._ask("write", files=encoded))
+        await self._request("write", files=encoded, user=user)
 
     async def read(self, path: str) -> bytes:
-        async with self._lock:
-            return base64.b64decode((await self._in_time(self._ask("read", path=path)))["data"])
+        return base64.b64decode((await self._request("read", path=path))["data"])
+
+    async def collect(self, paths: Sequence[str], exclude: Collection[str] = ()) -> dict[str, bytes]:
+        """The regular files at or under some paths, ready for another sandbox's `write`."""
+        files = (await self._request("collect", paths=list(paths), exclude=list(exclude)))["files"]
+        return {path: (Executable if runs else bytes)(base64.b64decode(data)) for path, (data, runs) in files.items()}
 
     async def read_logs(self, patterns: Sequence[str]) -> dict[str, str]:
         """The start and the end of the first few files that match."""
+        return dict((await self._request("logs", patterns=list(patterns), user=self.spec.user))["texts"])
+
+    async def clear(self, folders: Sequence[str]) -> None:
+        """Makes each an empty folder that anyone may write to."""
+        await self._request("clear", folders=list(folders))
+
+    async def end_processes(self) -> None:
+        await self._request("end_processes")
+
+    async def enter_phase(self, phase: Literal["agent", "verifier"]) -> None:
+        """Gives it the network that the phase is to have."""
+        wanted = bool(self.spec.agent_network if phase == "agent" else self.spec.verifier_network)
+        if wanted != self._online:
+            await self._running.set_network(wanted)
+            self._online = wanted
+
+    async def _watch_disk(self) -> bool:
+        while True:
+            await asyncio.sleep(DISK_CHECK_SECONDS)
+            if await self._running.over_disk():
+                self._writer.write(b"\n")
+                return True
+
+    async def _request(self, action: str, **arguments: Any) -> dict[str, Any]:
         async with self._lock:
-            return dict((await self._in_time(self._ask("logs", patterns=list(patterns))))["texts"])
+            return await self._in_time(self._ask(action, **arguments))
 
     async def _in_time(self, answer: Awaitable[dict[str, Any]]) -> dict[str, Any]:
         try:
@@ -89,11 +161,11 @@ class Sandbox:
 
     async def _ask(self, action: str, **arguments: Any) -> dict[str, Any]:
         try:
-            if not self._reader.at_eof():
+            if not self._reader.at_eof() and not self._writer.is_closing():
                 self._writer.write(msgspec.json.encode({"do": action, **arguments}) + b"\n")
             answer: dict[str, Any] = msgspec.json.decode(await self._reader.readuntil())
         except (ConnectionError, asyncio.IncompleteReadError) as error:
-            if await self._out_of_memory():
+            if await self._running.out_of_memory():
                 raise SandboxError("The sandbox ran out of memory.") from error
             raise Fault("The sandbox was ended from outside.") from error
         if "error" in answer:

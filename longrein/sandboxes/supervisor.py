@@ -11,6 +11,7 @@ import ctypes
 import io
 import json
 import os
+import pwd
 import resource
 import select
 import signal
@@ -24,7 +25,7 @@ OUTPUT_BYTES = 32 * 1024
 """Of each stream, this much is kept from the start and this much from the end."""
 LOG_BYTES, LOG_FILES = 256 * 1024, 8
 """The same, for each of a harness's own logs."""
-READ_BYTES = 16 * 2**20
+READ_BYTES = 64 * 2**20
 _PR_SET_DUMPABLE = 4
 _CHECK_SECONDS = 0.25
 
@@ -47,17 +48,22 @@ class Output:
 
 
 class Supervisor:
-    def __init__(self, control: socket.socket, memory: int | None, memory_folders: list[str]) -> None:
+    def __init__(self, control: socket.socket, user: str | None, memory: int | None, memory_folders: list[str]) -> None:
         self.control = control
+        self.user = user
         self.memory = memory
         self.memory_folders = memory_folders
 
-    def run(self, command: list[str], env: dict[str, str], stdin: str) -> dict[str, object]:
+    def run(self, command: list[str], env: dict[str, str], stdin: str, user: str | None) -> dict[str, object]:
         """Runs until the command exits or the host interrupts. What it leaves running goes on."""
+        account = self.account(user)
         try:
             process = subprocess.Popen(
                 command,
-                env=env,
+                env=env | ({"HOME": account.pw_dir, "USER": account.pw_name} if account else {}),
+                user=account and account.pw_uid,
+                group=account and account.pw_gid,
+                extra_groups=account and os.getgrouplist(account.pw_name, account.pw_gid),
                 stdin=subprocess.PIPE if stdin else subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -69,7 +75,10 @@ class Supervisor:
             score.write("1000")  # When memory runs out, the kernel is to end the command and not us.
         assert process.stdout and process.stderr
         if process.stdin:
-            threading.Thread(target=_feed, args=[process.stdin, stdin.encode()], daemon=True).start()
+            try:
+                threading.Thread(target=_feed, args=[process.stdin, stdin.encode()], daemon=True).start()
+            except RuntimeError:  # What the agent left running has used up the processes.
+                process.kill()
         streams = {pipe.fileno(): Output() for pipe in (process.stdout, process.stderr)}
         limit = self._follow(process, streams)
         for pipe in (process.stdout, process.stderr):
@@ -85,17 +94,65 @@ class Supervisor:
             "limit": limit,
         }
 
-    def write(self, files: dict[str, str]) -> dict[str, object]:
-        for path, encoded in files.items():
+    def account(self, user: str | None) -> pwd.struct_passwd | None:
+        """As Docker names a user: a name or a number, perhaps with a group. None if there is no one to become."""
+        name, _, group = (user or self.user or "0").partition(":")
+        if os.getuid() != 0 or name in ("0", "root"):
+            return None
+        try:
+            found = pwd.getpwuid(int(name)) if name.isdecimal() else pwd.getpwnam(name)
+        except KeyError:
+            if not name.isdecimal():
+                raise ValueError(f"the image has no user {name}") from None
+            found = pwd.struct_passwd((name, "x", int(name), 0, "", "/", "/bin/sh"))
+        return pwd.struct_passwd((*found[:3], int(group), *found[4:])) if group.isdecimal() else found
+
+    def write(self, files: dict[str, tuple[str, bool]], user: str | None) -> dict[str, object]:
+        account = self.account(user)
+        for path, (encoded, executable) in files.items():
+            made = [path]
+            while (parent := os.path.dirname(made[-1])) and not os.path.lexists(parent):
+                made.append(parent)
             os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)  # It may be a link or a pipe.
             data = binascii.a2b_base64(encoded)
-            with open(
-                os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o755 if data[:2] == b"#!" else 0o644),
-                "wb",
-            ) as file:
+            mode = 0o755 if executable or data[:2] == b"#!" else 0o644
+            with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
                 file.write(data)
+            for each in made if account else ():
+                assert account is not None
+                os.lchown(each, account.pw_uid, account.pw_gid)
+        return {}
+
+    def collect(self, paths: list[str], exclude: list[str]) -> dict[str, object]:
+        import fnmatch
+
+        found = [os.path.join(folder, name) for path in paths for folder, _, names in os.walk(path) for name in names]
+        files, size = {}, 0
+        for path in [*paths, *found]:
+            barred = any(fnmatch.filter([path, *path.split("/")], pattern) for pattern in exclude)
+            if os.path.isfile(path) and not os.path.islink(path) and not barred:
+                if (size := size + os.path.getsize(path) + 100) > READ_BYTES:
+                    raise OSError(f"{', '.join(paths)} is larger than {READ_BYTES >> 20} MiB")
+                files[path.encode().decode()] = (self.read(path)["data"], os.access(path, os.X_OK))
+        return {"files": files}
+
+    def clear(self, folders: list[str]) -> dict[str, object]:
+        import shutil
+
+        for folder in folders:
+            if os.path.isdir(folder) and not os.path.islink(folder):
+                shutil.rmtree(folder)
+            elif os.path.lexists(folder):
+                os.unlink(folder)
+            os.makedirs(folder)
+            os.chmod(folder, 0o777)
+        return {}
+
+    def end_processes(self) -> dict[str, object]:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(-1, signal.SIGKILL)  # Every process in the sandbox but this one.
         return {}
 
     def read(self, path: str) -> dict[str, object]:
@@ -105,10 +162,12 @@ class Supervisor:
             raise OSError(f"{path} is larger than {READ_BYTES >> 20} MiB")
         return {"data": binascii.b2a_base64(data, newline=False).decode()}
 
-    def logs(self, patterns: list[str]) -> dict[str, object]:
+    def logs(self, patterns: list[str], user: str | None) -> dict[str, object]:
         import glob
 
-        found = sorted({path for each in patterns for path in glob.glob(os.path.expanduser(each), recursive=True)})
+        home = account.pw_dir if (account := self.account(user)) else os.path.expanduser("~")
+        patterns = [home + each[1:] if each.startswith("~/") else each for each in patterns]
+        found = sorted({path for each in patterns for path in glob.glob(each, recursive=True)})
         texts = {}
         for path in list(filter(os.path.isfile, found))[:LOG_FILES]:
             with contextlib.suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
@@ -138,8 +197,7 @@ class Supervisor:
                 if limit is None and self.memory is not None and self._memory_used() > self.memory:
                     limit = "memory"
             if limit is not None:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(-1, signal.SIGKILL)  # Every process in the sandbox but this one.
+                self.end_processes()
         for stream, output in streams.items():
             if select.select([stream], [], [], 0)[0]:
                 output.add(os.read(stream, 2**20))
@@ -197,6 +255,21 @@ def _carry(client: socket.socket, gateway: str) -> None:
                 sink.sendall(data)
 
 
+def _settle_in(supervisor: Supervisor, settings: dict[str, str]) -> dict[str, object]:
+    if not os.path.exists(workdir := settings["workdir"]):
+        os.makedirs(workdir)
+        if account := supervisor.account(None):
+            os.chown(workdir, account.pw_uid, account.pw_gid)
+    os.chdir(workdir)
+    os.environ["PWD"] = workdir  # opencode believes this over its real folder.
+    listener = socket.create_server(("127.0.0.1", 0))
+    threading.Thread(target=_relay, args=[listener, settings["gateway"]], daemon=True).start()
+    if entrypoint := settings.get("entrypoint"):  # With the command that Harbor gives it.
+        background = ["sh", "-c", '"$@" sh -c "sleep infinity" > /dev/null 2>&1 &', "sh", *entrypoint]
+        supervisor.run(background, dict(os.environ), "", None)
+    return {"port": listener.getsockname()[1], "env": dict(os.environ)}
+
+
 def main() -> None:
     if os.getpid() != 1:
         sys.exit("The supervisor must be process 1 of a sandbox.")
@@ -214,13 +287,11 @@ def main() -> None:
     # Process 1 takes only the signals that it handles, and no one can trace a process that cannot dump.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0)
-    os.makedirs(settings["workdir"], exist_ok=True)
-    os.chdir(settings["workdir"])
-    os.environ["PWD"] = settings["workdir"]  # opencode believes this over its real folder.
-    listener = socket.create_server(("127.0.0.1", 0))
-    threading.Thread(target=_relay, args=[listener, settings["gateway"]], daemon=True).start()
-    supervisor = Supervisor(control, settings.get("memory"), settings.get("memory_folders", []))
-    answer: dict[str, object] = {"port": listener.getsockname()[1], "env": dict(os.environ)}
+    supervisor = Supervisor(control, settings.get("user"), settings.get("memory"), settings.get("memory_folders", []))
+    try:
+        answer = _settle_in(supervisor, settings)
+    except (OSError, ValueError) as error:
+        answer = {"error": str(error)}
     requests = control.makefile("rb")
     while True:
         control.sendall(json.dumps(answer).encode() + b"\n")

@@ -1,19 +1,40 @@
-"""A task, a suite of them, and what a verifier gets to see."""
+"""A task, and what its verifier gets to see."""
 
-from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
-from longrein.core.plugins import Plugin
+from longrein.core.errors import Fault
+from longrein.sandboxes.base import Sandboxes
 from longrein.sandboxes.sandbox import CommandResult, Sandbox
+from longrein.sandboxes.spec import SandboxSpec
 
 
 @dataclass(frozen=True)
 class Score:
-    reward: float
+    """The episode's reward is the sum of `reward` and of the rewards that are placed on turns and tokens."""
+
+    reward: float = 0.0
     metrics: Mapping[str, float] = field(default_factory=dict)
     log: str = ""
+    turn_rewards: Mapping[int, float] = field(default_factory=dict)
+    token_rewards: Mapping[int, Sequence[float]] = field(default_factory=dict)
+    """By turn, one for each of its tokens."""
+    artifacts: Mapping[str, str] = field(default_factory=dict)
+    """Texts to keep with the episode's logs, such as a patch."""
+
+    @property
+    def total(self) -> float:
+        return self.reward + sum(self.turn_rewards.values()) + sum(map(sum, self.token_rewards.values()))
+
+
+@dataclass(frozen=True)
+class TurnRecord:
+    messages: list[dict[str, Any]]
+    """The request and then the reply, as chat completions spell them."""
+    tokens: list[str]
+    """The text of each token that was sampled."""
 
 
 @dataclass(frozen=True)
@@ -25,8 +46,26 @@ class Attempt:
     """None if the harness is a function."""
     harness: CommandResult
     """What a function returned is its `stdout`."""
-    replies: tuple[str, ...]
-    """The text of each reply that the model gave."""
+    replies: tuple[str, ...] = ()
+    """The text of each reply that the harness got, side calls aside."""
+    turns: tuple[int, ...] = ()
+    """The number of each of those replies' turns."""
+    _read_turn: Callable[[int], Awaitable[TurnRecord]] | None = None
+    _sandboxes: Sandboxes | None = None
+
+    async def turn(self, number: int) -> TurnRecord:
+        if self._read_turn is None:
+            raise Fault("The verifier reads the model's turns, and this attempt had no model.")
+        return await self._read_turn(number)
+
+    @asynccontextmanager
+    async def fresh_sandbox(self) -> AsyncIterator[Sandbox]:
+        """One that the agent has never touched, of the task's `verifier_sandbox` or else like the agent's."""
+        if self._sandboxes is None:
+            raise Fault("The verifier needs a sandbox, and a harness that is a function has none.")
+        async with self._sandboxes.open(self.task.verifier_sandbox or self.task.sandbox) as sandbox:
+            await sandbox.enter_phase("verifier")
+            yield sandbox
 
 
 class Verifier(Protocol):
@@ -35,21 +74,33 @@ class Verifier(Protocol):
 
 
 @dataclass(frozen=True)
+class Solution:
+    """What solves a task, for `longrein tasks check`."""
+
+    command: str = "true"
+    files: Mapping[str, str | bytes] = field(default_factory=dict)
+    env: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Task:
     id: str
     prompt: str
     verifier: Verifier | None = None
     """Without one, the harness is a function that returns the reward."""
-    files: Mapping[str, str] = field(default_factory=dict)
+    files: Mapping[str, str | bytes] = field(default_factory=dict)
     """Put in the sandbox before the harness starts."""
-    image: str | None = None
     metadata: Mapping[str, Any] = field(default_factory=dict)
-
-
-class TaskSuite(Plugin):
-    entry_points: ClassVar[str] = "longrein.tasks"
-    default_kind: ClassVar[str] = "jsonl"
-
-    @abstractmethod
-    def load(self) -> list[Task]:
-        """Every task, checked. A bad one raises `LongreinError`, before the run starts."""
+    sandbox: SandboxSpec = field(default_factory=SandboxSpec)
+    verifier_sandbox: SandboxSpec | None = None
+    setup: Callable[[Sandbox], Awaitable[None]] | None = None
+    """Runs before the harness, after the files are in."""
+    timeout: float | None = None
+    """The agent's, in place of `rollout.timeout`."""
+    solution: Solution | None = None
+    env: Callable[[], Any] | None = None
+    """Makes the text environment that the built-in agent plays."""
+    source: int = 0
+    """Which source of a mix it is from."""
+    weight: float = 1.0
+    """That source's."""

@@ -24,7 +24,17 @@ from longrein.tokenizer_alignment.vocabulary import Vocabulary, any_of, shared_l
 
 _SPECIAL_TOKENS = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 _HALF_A_TAG = re.compile(r"[<\[][\w|\uff5c]*\Z")
-_RESERVED = ("messages", "tools", "add_generation_prompt", "strftime_now", "raise_exception", "namespace")
+_RESERVED = (
+    "self",
+    "template",
+    "chats",
+    "messages",
+    "tools",
+    "add_generation_prompt",
+    "strftime_now",
+    "raise_exception",
+    "namespace",
+)
 
 
 class ChatModel:
@@ -120,7 +130,7 @@ class ChatModel:
     def render(self, chats: list[Chat], variables: dict[str, Any]) -> str:
         return self.template.render(self.habits.arrange(chats), variables)
 
-    def try_render(self, messages: list[Message], **variables: Any) -> str:
+    def try_render(self, messages: list[Message], /, **variables: Any) -> str:
         return probes.attempt(self.template, self.habits.arrange(list(map(self.habits.spell, messages))), **variables)
 
     def _between(self, start: str, end: str, *messages: Message) -> str:

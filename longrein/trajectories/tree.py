@@ -78,7 +78,7 @@ class TokenTree:
 
         Two identical retries cannot take the same positions of one list, so one of them gets its own.
         """
-        branches, placed = [], set[int]()
+        branches, placed = [], {turn.number for turn in self.turns if turn.hosted}
         for leaf in reversed(self.turns):
             if leaf.number in placed:
                 continue

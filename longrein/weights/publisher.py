@@ -1,6 +1,6 @@
 """The trainer's side of a weight store: turning each new state of a policy into a version."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from longrein.core.errors import LongreinError
@@ -31,12 +31,21 @@ class Publisher:
                 f"The trainer's weights are not this run's version {number}: the model or the checkpoint has "
                 "changed since. Put it back, or start a new run with another run_dir."
             )
+        if number < self._store.numbers()[-1]:
+            # Open episodes may have seen the versions that are rolled back, and an episode's versions never go down.
+            self._add(
+                lambda delta: self._replica.write_delta(delta, self._replica.checksum, {}), self._version.step, False
+            )
         return self._version
 
     def publish(self, tensors: Iterable[NamedTensor]) -> Version:
-        number, step = self._store.numbers()[-1] + 1, self._version.step + 1
-        with atomically(self._store.delta(number)) as draft:
-            self._replica.advance(tensors, draft)
-        self._version = Version(self._store.policy, number, self._version.number, self._replica.checksum, step)
-        self._store.add(self._version, None if step % self._snapshot_every else self._path)
+        step = self._version.step + 1
+        self._add(lambda delta: self._replica.advance(tensors, delta), step, step % self._snapshot_every == 0)
         return self._version
+
+    def _add(self, write_delta: Callable[[Path], None], step: int, snapshot: bool) -> None:
+        number = self._store.numbers()[-1] + 1
+        with atomically(self._store.delta(number)) as draft:
+            write_delta(draft)
+        self._version = Version(self._store.policy, number, self._version.number, self._replica.checksum, step)
+        self._store.add(self._version, self._path if snapshot else None)

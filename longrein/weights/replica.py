@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -76,6 +77,9 @@ class Replica:
                 self._hashes[tensor.name] = hash_arrays(tensor.bits)
         if missing := self._layout.keys() - seen:
             raise CorruptWeights(f"The exported weights lack {min(missing)}.")
+        self.write_delta(delta_path, parent, changes)
+
+    def write_delta(self, delta_path: Path, parent: str, changes: dict[str, Any]) -> None:
         header = {"longrein_delta": str(DELTA_FORMAT), "parent": parent, "checksum": self.checksum}
         safetensors.numpy.save_file(changes, delta_path, header)
 

@@ -39,6 +39,7 @@ async def test_the_command_does_not_get_the_admin_key(rig, tmp_path_factory):
     env, elsewhere = os.environ | {"LONGREIN_ADMIN_KEY": rig.run.admin_key()}, tmp_path_factory.mktemp("elsewhere")
     done = await asyncio.to_thread(longrein, "run", "--gateway", f"{rig.url}/v1", "--", "env", env=env, cwd=elsewhere)
     assert "OPENAI_API_KEY=lr-episode-" in done.stdout and rig.run.admin_key() not in done.stdout
+    assert "made no model call" in done.stderr
     refused = await asyncio.to_thread(longrein, "run", "--gateway", rig.url, "--", "env", cwd=elsewhere, code=1)
     assert "LONGREIN_ADMIN_KEY" in refused.stderr
     assert "Cannot run absent" in (await asyncio.to_thread(longrein, "run", "--", "absent", code=1)).stderr

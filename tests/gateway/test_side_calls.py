@@ -36,6 +36,10 @@ async def test_a_side_model_answers_in_the_callers_protocol(qwen_rig, other, kin
     said = await client.ask()
     assert (said.text, said.calls[0][1:]) == ("A title.", ("run", {"command": "ls"}))
     assert "Write a title." in other.decode(other.engine.log[0].prompt) and not qwen_rig.engine.log
+    record = await qwen_rig.read(episode)
+    assert [(turn["policy"], turn["side"]) for turn in record["turns"]] == [("openai/other", True)] and not record[
+        "sequences"
+    ]
 
 
 async def test_a_side_model_that_fails_is_a_fault(rig, other):

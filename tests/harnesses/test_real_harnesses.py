@@ -47,7 +47,7 @@ def play(qwen, docker_daemon, tmp_path_factory):
             engine := ScriptedEngine(script, model.vocabulary.decode, **{"context_length": 131072} | engine_settings)
         )
         seen = await rehearse(config, files, model, engine, tmp_path_factory.mktemp("run"))
-        report = harness_report(model, seen.episode, seen.tree, seen.routes, config.history)
+        report = harness_report(model, seen.episode, seen.tree, seen.routes, config.history, understudy.PROMPT)
         assert report.passed and report.turns > 1, (report.problems, report.logs)  # Promise 2 is among those.
         assert all(exchange.finished for exchange in engine.log) and all(turn.delivered for turn in seen.tree.turns)
         assert [seen.tree.prompt(turn).tolist() for turn in sorted(seen.tree.turns, key=lambda t: t.started)] == [
@@ -77,6 +77,7 @@ async def test_each_harness_keeps_promises_1_and_2_and_the_docs_say_how_it_branc
             causes = "; ".join(dict.fromkeys(branch.cause.removeprefix("the harness ") for branch in sent.branches))
             cells = (name, version, protocol, sent.turns, sent.sequences, sampled.sequences, causes and f"it {causes}")
             lines.append(f"| {' | '.join(map(str, cells))} |")
+    assert len(lines) == 2 + 13
     assert_page_has(REPOSITORY / "docs/harnesses.md", MARKER, lines, request)
 
 

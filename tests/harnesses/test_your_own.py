@@ -15,16 +15,7 @@ from tests.support.tiny_run import write_config
 
 GUIDE = (REPOSITORY / "docs/own-harness.md").read_text()
 BUBBLEWRAP = "sandbox.kind=bubblewrap"
-AGENT = """import json, os, re, subprocess, sys, urllib.request
-url, headers = os.environ["OPENAI_BASE_URL"] + "/chat/completions", {"x-api-key": os.environ["OPENAI_API_KEY"]}
-messages = [{"role": "user", "content": sys.argv[1]}]
-while True:
-    reply = urllib.request.urlopen(urllib.request.Request(url, json.dumps({"messages": messages}).encode(), headers))
-    messages.append(json.load(reply)["choices"][0]["message"])
-    if not (block := re.search("```bash\\n(.*)", messages[-1]["content"])):
-        break
-    messages.append({"role": "user", "content": subprocess.getoutput(block[1])})
-"""
+AGENT = (REPOSITORY / "tests/support/agent.py").read_text()
 
 
 def example(first_line):
@@ -62,7 +53,7 @@ def test_a_package_adds_the_guides_class_by_entry_point(tmp_path, agent):
         "codex": "longrein",
     }.items()
     assert len(code.splitlines()) <= 10
-    assert check("mine", f"harness.script={tmp_path}/agent.py", BUBBLEWRAP, env=env)["tool_ran"]
+    assert check("mine", "harness.script=agent.py", BUBBLEWRAP, env=env, cwd=tmp_path)["tool_ran"]
 
 
 def test_the_guides_function_trains_with_no_sandbox_and_no_verifier(tiny_model, tmp_path):
@@ -83,6 +74,10 @@ def test_a_check_fails_and_shows_why_when_the_harness_does_not_act(tmp_path, age
     (tmp_path / "harness.toml").write_text(example("# harness.toml"))
     printed = longrein("harness", "check", tmp_path / "harness.toml", BUBBLEWRAP, "--reply", "No.", code=1).stdout
     assert "NOT carried out" in printed and "--reply" in printed
+    deaf = check(
+        tmp_path / "harness.toml", BUBBLEWRAP, 'harness.command=["{python}", "{files}/agent.py", "{task}"]', code=1
+    )
+    assert deaf["problems"] == ["The task's prompt is in none of its requests."]
     broken = check("command", 'harness.command=["sh", "-c", "echo no such flag >&2; exit 2"]', BUBBLEWRAP, code=1)
     assert "exited with code 2" in broken["problems"][0] and broken["logs"]["stderr"] == "no such flag\n"
 

@@ -16,10 +16,12 @@ from longrein.rollout.order import Position, TaskOrder
 from longrein.rollout.stream import GroupStream
 from longrein.runs.parts import offer_to_sandboxes
 from longrein.sandboxes.bubblewrap import BubblewrapSandboxes
-from longrein.tasks.task import Task
+from longrein.tasks.samplers import Shuffle
+from longrein.tasks.task import Score, Task
 from longrein.tasks.verifiers import CommandVerifier, FunctionVerifier
 from longrein.trajectories.reader import Trajectories
 from tests.support.commands import REPOSITORY
+from tests.support.gateway import until
 
 AGENT = REPOSITORY / "examples/chores/agent.py"
 RUN_AGENT = ["{python}", "{files}/agent.py", "{prompt}"]
@@ -29,7 +31,7 @@ MAKE_FILE = Task("make", "Make it.", CommandVerifier("test -f made", {}, 30))
 @pytest.fixture
 async def runner_for(rig):
     async with AsyncExitStack() as stack:
-        sandboxes = await BubblewrapSandboxes().prepare([None])
+        sandboxes = await BubblewrapSandboxes().prepare([])
         sockets = await offer_to_sandboxes(stack, rig.gateway)
         client = GatewayClient(rig.session, rig.url, rig.run.admin_key())
 
@@ -121,9 +123,56 @@ async def test_the_agents_clock_stops_while_it_waits_for_the_model(rig, runner_f
 async def test_a_group_trains_with_two_survivors_and_is_replaced_with_fewer(runner_for):
     verdicts = [1, None, None, 1, None, 0]
     task = Task("t", "Go.", FunctionVerifier("judge", lambda _: verdicts.pop(0), 30))
-    runner = runner_for(group_size=3, groups_per_step=1, concurrency=1, retries=0, max_staleness=0)
-    stream = GroupStream(runner, TaskOrder([task], 0, Position()), step=0, last_step=1)
+    runner = runner_for(group_size=3, groups_per_step=1, concurrency=1, prepare_ahead=1, retries=0, max_staleness=0)
+    stream = GroupStream(runner, TaskOrder([task], Shuffle(), 0, Position()), step=0, last_step=1)
     producing = asyncio.create_task(stream.produce())
     [group] = await stream.next_batch()
     producing.cancel()
     assert [episode.reward for episode in group] == [1, 0] and not verdicts
+
+
+async def test_a_bug_in_the_gateway_is_never_a_reward(rig, runner_for, monkeypatch):
+    rig.replies += ["```bash\ntouch made\n```", [10**6]]
+    assert await play(runner_for(retries=0)) is None
+    monkeypatch.setattr("longrein.gateway.calls.sampling_for", lambda *_: 1 / 0)
+    assert await play(runner_for(retries=0)) is None
+    assert ["token id" in outcomes(rig)[0].fault, "ZeroDivisionError" in outcomes(rig)[1].fault] == [True, True]
+
+
+async def test_the_turn_limit_is_the_agents_own(rig, runner_for):
+    rig.replies += ["```bash\ntrue\n```"] * 2
+    scored = await play(runner_for(max_turns=1))
+    assert (scored.reward, scored.metrics["hit_limit"]) == (0, 1)
+
+
+async def test_rewards_on_turns_and_tokens_add_up_and_are_stored(rig, runner_for):
+    async def by_token(attempt):
+        tokens = (await attempt.turn(attempt.turns[0])).tokens
+        return Score(1, turn_rewards={0: 0.5}, token_rewards={0: [0.25 * (token == "!") for token in tokens]})
+
+    rig.replies += ["Yes!", "Yes!"]
+    assert (await play(runner_for(), Task("t", "Go.", FunctionVerifier("judge", by_token, 30)))).reward == 1.75
+    assert outcomes(rig)[0].turn_rewards == {0: 0.5} and outcomes(rig)[0].token_rewards[0][-2:] == [0.25, 0]
+    short = FunctionVerifier("judge", lambda _: Score(token_rewards={0: [1]}), 30)
+    assert await play(runner_for(retries=0), Task("t", "Go.", short)) is None
+
+
+async def test_grading_and_preparing_hold_no_slot(runner_for):
+    set_up, second_ran = [], asyncio.Event()
+
+    async def note(sandbox):
+        set_up.append(runner.slots.locked())
+        await asyncio.sleep(0)
+
+    async def wait_for_the_other(attempt):
+        await second_ran.wait() if attempt.task.id == "first" else second_ran.set()
+        return 1
+
+    runner, verifier = runner_for(concurrency=2), FunctionVerifier("judge", wait_for_the_other, 60)
+    async with runner.slots, runner.slots:
+        playing = [
+            asyncio.create_task(play(runner, Task(name, "Go.", verifier, setup=note))) for name in ("first", "second")
+        ]
+        await until(lambda: len(set_up) == 2)
+    async with runner.slots:  # One slot is left for both, and the first is graded only once the second has run.
+        assert [scored.reward for scored in await asyncio.gather(*playing)] == [1, 1] and all(set_up)

@@ -1,4 +1,5 @@
 import asyncio
+import threading
 
 import openai
 
@@ -40,3 +41,13 @@ async def test_a_crash_or_a_time_out_is_scored_and_a_fault_is_not(rig):
     assert crashed.reward == 0 and "KeyError" in (await rig.read({"id": crashed.member.episode}))["logs"]["stderr"]
     assert (await play(rig, asyncio.Future, timeout=2)).metrics["hit_limit"] == 1
     assert await play(rig, lambda: raising(Fault("The judge is down."))) is None
+    assert (await play(rig, lambda: raising(asyncio.CancelledError()))).reward == 0
+
+
+async def test_one_that_blocks_holds_up_no_other(rig):
+    together = threading.Barrier(3)
+
+    async def meet():
+        return together.wait(30) >= 0
+
+    assert [scored.reward for scored in await asyncio.gather(*(play(rig, meet) for _ in range(3)))] == [1] * 3

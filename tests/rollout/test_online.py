@@ -18,7 +18,7 @@ from tests.support.gateway import assistant, until, user
 async def start(rig, parents=(None,), expire_after=60):
     store = WeightStore(rig.run.weights)
     for number, parent in enumerate(parents):
-        store.add(Version("policy", number, parent, "", 0), None)
+        store.add(Version("policy", number, parent, "", 0 if parent is None else store.version(parent).step + 1), None)
     config = RolloutConfig(group_size=2, groups_per_step=2, temperature=0.7, max_tokens=50)
     stream = OnlineStream(rig.gateway.episodes, store, config, OnlineConfig(expire_after=expire_after))
     await stream.engines_reached(store.version(len(parents) - 1))
@@ -61,7 +61,7 @@ async def test_tokens_that_are_too_old_or_rolled_back_are_left_out_and_counted(r
         rig.engine.version = version
         await scored(rig, version)
     assert rewards(await stream.next_batch()) == [[1, 1, 3, 3]]
-    assert stream.take_metrics() == {"train/dropped_stale": 2}
+    assert stream.take_metrics() == {"train/dropped_stale": 2, "train/dropped_untrainable": 0}
 
 
 async def test_a_completions_reward_trains_that_turn_and_the_episodes_trains_the_others(rig):
@@ -79,7 +79,7 @@ async def test_a_completions_reward_trains_that_turn_and_the_episodes_trains_the
     assert (await rig.request("POST", "/completions/chatcmpl-0/reward", {"reward": 5}))[0] == 404
     await rig.request("POST", f"/episodes/{episode['id']}/finish", {"reward": 9, "turn_rewards": {"2": 4}})
     [group] = await stream.next_batch()
-    assert [each.member for each in group] == [Member(episode["id"], turn) for turn in (1, 3, 2, None)]
+    assert [each.member for each in group] == [Member(episode["id"], turn) for turn in (1, 3, 2, "rest")]
     with Trajectories.in_folder(rig.run.trajectories) as stored:
         [sample] = read_samples(stored, [tuple(each.member for each in group)], TrainerConfig.model_validate({}))
     lengths = [len(exchange.output) for exchange in rig.engine.log]
@@ -96,10 +96,26 @@ async def test_an_episode_that_is_never_scored_expires_and_one_that_waits_for_th
     calling = asyncio.create_task(rig.chat(busy, [user("Go.")]))
     await until(lambda: rig.engine.running)
     expiring = asyncio.create_task(rig.gateway.episodes.expire(0.2))
-    await until(lambda: idle["id"] not in rig.gateway.episodes.live)
+    await until(lambda: idle["id"] not in {*rig.gateway.episodes.live, *rig.gateway.episodes.closed})
     await asyncio.sleep(0.4)
     assert [(await rig.read(episode))["status"] for episode in (idle, busy)] == ["expired", "open"]
     assert (await rig.chat(idle, [user("Go.")]))[0] == 401
     assert (await rig.request("POST", f"/episodes/{idle['id']}/finish", {"reward": 1}))[0] == 409
     for task in (calling, expiring):
         task.cancel()
+
+
+async def test_a_completions_reward_leaves_the_next_call_alone_and_a_group_waits_for_its_episodes(rig):
+    stream, release = await start(rig), asyncio.Event()
+    for episode in (await rig.open(group="g"), await rig.open(group="g")):
+        ids = [(await rig.chat(episode, [user(text)]))[1]["id"] for text in "ab"]
+        release.clear()
+        rig.engine.before_token = lambda _: release.wait()
+        calling = asyncio.create_task(rig.chat(episode, [user("c")]))
+        await until(lambda: rig.engine.running)
+        for name in ids:
+            await rig.request("POST", f"/completions/{name}/reward", {"reward": 1})
+        release.set()
+        assert (await calling)[0] == 200
+    [group] = await stream.next_batch()
+    assert len({each.member.episode for each in group}) == 2

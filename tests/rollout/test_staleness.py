@@ -1,10 +1,13 @@
 import itertools
 import random
 
+import msgspec
 import pytest
 
+from longrein import Sampler, Task
 from longrein.rollout.order import Position, TaskOrder
 from longrein.rollout.staleness import StalenessWindow
+from longrein.tasks.samplers import Shuffle
 
 
 @pytest.mark.parametrize("bound", [0, 1, 3])
@@ -32,12 +35,27 @@ def test_no_group_is_trained_late_or_lost_whatever_the_timing(bound, seed):
 
 
 def test_a_resumed_order_issues_what_was_not_trained_and_then_goes_on():
-    tasks = list("abcdefg")
-    order = TaskOrder(tasks, 0, Position())
-    issued = [order.issue() for _ in range(5)]
+    tasks = [Task(name, name) for name in "abcdefg"]
+    order = TaskOrder(tasks, Shuffle(), 0, Position())
+    issued = [order.issue()[1] for _ in range(5)]
     for ticket in (0, 1, 3):
         order.settle(ticket)
-    resumed = TaskOrder(tasks, 0, order.position)
-    again = [resumed.issue() for _ in range(4)]
+    resumed = TaskOrder(tasks, Shuffle(), 0, order.position)
+    again = [resumed.issue()[1] for _ in range(4)]
     assert again[:2] == [issued[2], issued[4]]
-    assert sorted(task for _, task in issued + again[2:]) == tasks
+    assert sorted(task.id for task in issued + again[2:]) == list("abcdefg")
+
+
+def test_a_curriculum_is_one_class_and_its_state_survives_a_resume():
+    class EasyFirst(Sampler):
+        def next(self, tasks, state):
+            return tasks[state.get("level", 0)]
+
+        def observe(self, task, rewards, state):
+            state["level"] = state.get("level", 0) + (min(rewards) == 1)
+
+    order = TaskOrder(tasks := [Task(name, name) for name in "abc"], EasyFirst(), 0, Position())
+    for rewards in ([0, 1], [1, 1]):
+        order.settle(order.issue()[0], rewards)
+    stored = msgspec.json.decode(msgspec.json.encode(order.position), type=Position)
+    assert TaskOrder(tasks, EasyFirst(), 0, stored).issue()[1].id == "b"

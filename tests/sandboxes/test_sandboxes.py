@@ -16,6 +16,7 @@ from longrein.sandboxes.bubblewrap import BubblewrapSandboxes
 from longrein.sandboxes.bundles import RUNTIME
 from longrein.sandboxes.docker import DockerSandboxes
 from longrein.sandboxes.sandbox import SandboxError
+from longrein.sandboxes.spec import SandboxSpec
 from tests.support.commands import in_background
 from tests.support.gateway import until
 from tests.support.real import IMAGE
@@ -26,10 +27,10 @@ LIMITS = {"memory_mb": 200, "processes": 40}
 @pytest.fixture(params=["bubblewrap", pytest.param("docker", marks=pytest.mark.real(area="loop"))])
 def backend(request):
     if request.param == "bubblewrap":
-        yield asyncio.run(BubblewrapSandboxes(kind="bubblewrap", **LIMITS).prepare([None]))
+        yield asyncio.run(BubblewrapSandboxes(kind="bubblewrap", **LIMITS).prepare([SandboxSpec()]))
         return
     daemon = request.getfixturevalue("docker_daemon")
-    yield asyncio.run(DockerSandboxes(kind="docker", image=IMAGE, **LIMITS).prepare([None]))
+    yield asyncio.run(DockerSandboxes(kind="docker", image=IMAGE, **LIMITS).prepare([SandboxSpec()]))
     asyncio.run(until(lambda: not daemon.containers(all=True)))
 
 
@@ -149,4 +150,4 @@ asyncio.run(main())"""
 
 async def test_bubblewrap_refuses_a_task_that_names_an_image():
     with pytest.raises(LongreinError, match='kind = "docker"'):
-        await BubblewrapSandboxes().prepare(["debian:12"])
+        await BubblewrapSandboxes().prepare([SandboxSpec("debian:12")])

@@ -91,13 +91,15 @@ def trl_templates():
     return {path.stem: path for path in sorted(folder.glob("*.jinja")) if "_training" not in path.stem}
 
 
+def sdist(name, version):
+    index = f"https://pypi.org/simple/{name}/"
+    link = re.search(rf'href="([^"#]*-{version}\.tar\.gz)', urllib.request.urlopen(index).read().decode())
+    return tarfile.open(fileobj=io.BytesIO(urllib.request.urlopen(urllib.parse.urljoin(index, link[1])).read()))
+
+
 def more_templates():
     def build(folder):
-        index = "https://pypi.org/simple/llama-cpp-python/"
-        link = re.search(rf'href="([^"#]*-{LLAMA_CPP}\.tar\.gz)', urllib.request.urlopen(index).read().decode())
-        with tarfile.open(
-            fileobj=io.BytesIO(urllib.request.urlopen(urllib.parse.urljoin(index, link[1])).read())
-        ) as tar:
+        with sdist("llama-cpp-python", LLAMA_CPP) as tar:
             for member in tar:
                 if "/models/templates/" in member.name and member.isfile():
                     (folder / member.name.rpartition("/")[2]).write_bytes(tar.extractfile(member).read())

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import docker
@@ -44,28 +45,47 @@ def sglang_env():
 
 @pytest.fixture(scope="session")
 def docker_daemon():
+    with own_daemon() as api:
+        yield api
+
+
+def debian(name, *flags):
+    """A root file system, as a tar file."""
+
+    def build(folder):
+        sources = [*Path("/etc/apt/sources.list.d").glob("debian.sources"), *Path("/etc/apt").glob("sources.list")]
+        subprocess.run(
+            ["mmdebstrap", "--quiet", "--variant=essential", *flags, "", folder / "base.tar", sources[0]], check=True
+        )
+
+    return cached("image", name, build) / "base.tar"
+
+
+@contextmanager
+def own_daemon():
     """A daemon of our own, with no network, that holds a small Debian image."""
     assert os.geteuid() == 0, "The real tests start a Docker daemon and make network namespaces. Run them as root."
     for program in ("dockerd", "mmdebstrap"):
         assert shutil.which(program), f"{program} is missing. Run `apt-get install docker.io mmdebstrap iproute2`."
 
-    def build(folder):
-        sources = [*Path("/etc/apt/sources.list.d").glob("debian.sources"), *Path("/etc/apt").glob("sources.list")]
-        subprocess.run(
-            ["mmdebstrap", "--quiet", "--variant=essential", "", folder / "base.tar", sources[0]], check=True
-        )
-
-    image = cached("image", "essential", build) / "base.tar"
+    image = debian("essential")
     with tempfile.TemporaryDirectory(prefix="dockerd-") as scratch, pytest.MonkeyPatch.context() as patch:
         address = f"unix://{scratch}/docker.sock"
         flags = [f"--data-root={scratch}/data", f"--exec-root={scratch}/exec", f"--pidfile={scratch}/pid"]
         flags += ["-H", address, "--bridge=none", "--iptables=false", "--ip-forward=false", "--ip-masq=false"]
         command = ["--net", "--mount", "dockerd", *flags]
-        with in_background(*command, program="unshare", log=Path(scratch, "log")) as daemon:
-            daemon.wait_for("API listen on")
+        with ExitStack() as running:
+
+            def restart():
+                running.close()
+                daemon = running.enter_context(in_background(*command, program="unshare", log=Path(scratch, "log")))
+                daemon.wait_for("API listen on")
+
+            restart()
             patch.setenv("DOCKER_HOST", address)
             api = docker.APIClient(address, version="auto")
             api.import_image_from_file(str(image), repository=IMAGE)
+            api.restart_daemon = restart
             yield api
 
 

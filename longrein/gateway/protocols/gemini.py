@@ -20,7 +20,14 @@ from longrein.gateway.protocols.protocol import Head, data_events
 from longrein.gateway.wire import MAX_MESSAGES, bad_input, decode, json_text, status_of, warn_of_unknown
 
 _STATUSES = {401: "UNAUTHENTICATED", 404: "NOT_FOUND", 502: "UNAVAILABLE"}
-_CHOICES: dict[str, CallChoice] = {"ANY": "required", "NONE": "none"}
+_CHOICES: dict[str, CallChoice] = {
+    "ANY": "required",
+    "NONE": "none",
+    "AUTO": "auto",
+    "VALIDATED": "auto",
+    "MODE_UNSPECIFIED": "auto",
+}
+_NAMING = ("properties", "defs", "$defs")
 _USER_DATA = {"args", "response", "parametersJsonSchema", "responseJsonSchema", "default", "example"}
 """The keys under these are the user's own."""
 
@@ -45,7 +52,11 @@ class _Part(msgspec.Struct, rename="camel"):
 
 
 class _Content(msgspec.Struct):
-    role: str | None = None
+    role: Literal["user", "model", "function", "tool", ""] | None = None
+    parts: list[_Part] = []
+
+
+class _Instruction(msgspec.Struct):
     parts: list[_Part] = []
 
 
@@ -91,7 +102,7 @@ class _Settings(msgspec.Struct, rename="camel"):
 
 class _Body(msgspec.Struct, rename="camel"):
     contents: Annotated[list[_Content], Meta(min_length=1, max_length=MAX_MESSAGES)]
-    system_instruction: _Content = msgspec.field(default_factory=_Content)
+    system_instruction: _Instruction = msgspec.field(default_factory=_Instruction)
     tools: list[dict[str, Any]] = []
     tool_config: _ToolConfig = msgspec.field(default_factory=_ToolConfig)
     generation_config: _Settings = msgspec.field(default_factory=_Settings)
@@ -114,6 +125,8 @@ class _Request:
         body, settings = self.body, self.body.generation_config
         calling, thinking = body.tool_config.function_calling_config, settings.thinking_config
         mode, tools, allowed = calling.mode.upper(), list(self._tools()), calling.allowed_function_names
+        if mode not in _CHOICES:
+            raise RequestError(f"The function calling mode {calling.mode!r:.80} is none of AUTO, ANY and NONE.")
         forced = allowed[0] if mode == "ANY" and len(allowed) == 1 else None
         asking.refuse(
             cachedContent=body.cached_content,
@@ -140,7 +153,7 @@ class _Request:
                 frequency_penalty=settings.frequency_penalty,
                 json_schema=json_text(schema) if schema else wants_json,
             ),
-            calls=_CHOICES.get(mode, "auto"),
+            calls=_CHOICES[mode],
             forced_tool=forced,
             replies=settings.candidate_count,
         )
@@ -193,7 +206,7 @@ def _camel_case(value: Any, *, names: bool = False) -> Any:
     renamed = {
         re.sub(r"_([a-z])", lambda m: m[1].upper(), key): item for key, item in value.items() if item is not None
     }
-    return {k: item if k in _USER_DATA else _camel_case(item, names=k == "properties") for k, item in renamed.items()}
+    return {k: item if k in _USER_DATA else _camel_case(item, names=k in _NAMING) for k, item in renamed.items()}
 
 
 def _json_schema(schema: Any) -> Any:
@@ -202,7 +215,10 @@ def _json_schema(schema: Any) -> Any:
         return list(map(_json_schema, schema))
     if not isinstance(schema, dict):
         return schema
-    return {k: v.lower() if k == "type" and isinstance(v, str) else _json_schema(v) for k, v in schema.items()}
+    changed = {key: _json_schema(schema[key]) for key in ("items", "anyOf", "additionalProperties") if key in schema}
+    for key in filter(lambda key: isinstance(schema.get(key), dict), _NAMING):
+        changed[key] = {name: _json_schema(each) for name, each in schema[key].items()}
+    return schema | changed | ({"type": schema["type"].lower()} if isinstance(schema.get("type"), str) else {})
 
 
 def _text(part: _Part) -> str:

@@ -53,6 +53,7 @@ def earlier_call(response_id: str) -> tuple[str, int]:
 class ResponsesWriter:
     def __init__(self, head: Head, echoed: dict[str, Any], callees: dict[str, Callee]) -> None:
         self._call = head.call
+        self._vocabulary = head.vocabulary
         self._callees = callees
         self._items: list[dict[str, Any]] = []
         self._response = {
@@ -165,11 +166,12 @@ class ResponsesWriter:
     def _end(self, answer: Answer) -> _Events:
         status = "incomplete" if answer.finish_reason == "length" else "completed"
         yield from self._end_text(status)
+        reasoning = self._vocabulary.encode(self._vocabulary.escape(answer.reply.reasoning))
         usage = {
             "input_tokens": answer.prompt_tokens,
             "input_tokens_details": {"cached_tokens": answer.generation.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": answer.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": min(len(reasoning), answer.completion_tokens)},
             "total_tokens": answer.prompt_tokens + answer.completion_tokens,
         }
         details = {"reason": "max_output_tokens"} if status == "incomplete" else None

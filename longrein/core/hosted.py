@@ -9,7 +9,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from longrein.core.errors import Fault, LongreinError
+from longrein.core.errors import Fault, LongreinError, RequestError
 from longrein.core.messages import Conversation, Message, Part, Reasoning, Text, ToolCall
 from longrein.core.turns import Sampling
 
@@ -29,7 +29,9 @@ def require_litellm(model: str) -> None:
         )
 
 
-async def ask_hosted(model: str, conversation: Conversation, sampling: Sampling, tool_choice: Any) -> HostedReply:
+async def ask_hosted(
+    model: str, conversation: Conversation, sampling: Sampling, tool_choice: Any = "auto"
+) -> HostedReply:
     """Keys and addresses come from litellm's own environment variables."""
     litellm = await asyncio.to_thread(_litellm)
     request = {"messages": [message.as_chat() for message in conversation.messages]}
@@ -45,6 +47,9 @@ async def ask_hosted(model: str, conversation: Conversation, sampling: Sampling,
         calls = [ToolCall(c.id, c.function.name, c.function.arguments or "{}") for c in choice.message.tool_calls or ()]
         for call in calls:
             json.loads(call.arguments)
+    except litellm.ContextWindowExceededError as error:
+        words = f"prompt is too long: it is over this model's maximum context length. {error}"
+        raise RequestError(words, code="context_length_exceeded", param="messages") from error
     except Exception as error:  # litellm's errors share no base class.
         raise Fault(f"The hosted model {model} failed: {error}") from error
     texts = ((Reasoning, getattr(choice.message, "reasoning_content", None)), (Text, choice.message.content))

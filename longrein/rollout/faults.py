@@ -1,0 +1,42 @@
+"""Telling a fault that passes, such as a daemon's restart, from one that will not."""
+
+import time
+
+from longrein.core.errors import LongreinError
+from longrein.telemetry.logs import log
+
+IN_A_ROW, PATIENCE_SECONDS = 25, 300
+"""That many with no episode scored in between stop the run: at once if none ever was, or else after that long."""
+
+
+class FaultLog:
+    def __init__(self) -> None:
+        self._count = 0
+        self._streak: list[str] = []
+        self._streak_began = 0.0
+        self._has_worked = False
+
+    def take_count(self) -> int:
+        """How many episodes have failed since the last time it was asked."""
+        count, self._count = self._count, 0
+        return count
+
+    def pause(self, tries: int) -> float:
+        """Seconds to wait after so many tries. They grow with the length of the trouble."""
+        troubled = time.monotonic() - self._streak_began if self._streak and self._has_worked else 0
+        return min(30, tries + troubled) if tries and troubled else 0
+
+    def note_success(self) -> None:
+        self._streak.clear()
+        self._has_worked = True
+
+    def note(self, task_id: str, cause: str) -> None:
+        self._count += 1
+        if not self._streak:
+            self._streak_began = time.monotonic()
+        if cause not in self._streak:
+            log.warning("An episode failed, and is not scored", task=task_id, cause=cause)
+        self._streak.append(cause)
+        lasting = not self._has_worked or time.monotonic() - self._streak_began > PATIENCE_SECONDS
+        if len(self._streak) >= IN_A_ROW and lasting:
+            raise LongreinError(f"{len(self._streak)} episodes in a row failed. The first cause: {self._streak[0]}")

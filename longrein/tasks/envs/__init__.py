@@ -1,0 +1,1 @@
+"""Text environments, and the agent that plays them."""

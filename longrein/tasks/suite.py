@@ -1,0 +1,80 @@
+"""A suite of tasks, the keys that choose among them, and mixing several."""
+
+import dataclasses
+import fnmatch
+import hashlib
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field, PositiveFloat, PositiveInt, SerializeAsAny
+
+from longrein.core.config import suggest
+from longrein.core.episodes import Episode
+from longrein.core.errors import LongreinError
+from longrein.core.plugins import Plugin
+from longrein.tasks.task import Task
+
+_Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class TaskSuite(Plugin):
+    entry_points: ClassVar[str] = "longrein.tasks"
+    default_kind: ClassVar[str] = "file"
+
+    include: list[str] = []
+    """Glob patterns of the ids to take."""
+    exclude: list[str] = []
+    where: dict[str, Any] = {}
+    """Values that a task's metadata must have. A list allows any of its items."""
+    part: tuple[_Share, _Share] = (0, 1)
+    """A range of the hash of the id, so that (0, 0.9) and (0.9, 1) split a source for good."""
+    limit: PositiveInt | None = None
+    weight: PositiveFloat = 1.0
+    """In a mix."""
+
+    @abstractmethod
+    def load(self) -> list[Task]:
+        """Every task, checked. A bad one raises `LongreinError`, before the run starts."""
+
+    def write_results(self, episodes: Sequence[Episode], model: str, folder: Path) -> None:
+        """Writes what the benchmark's own tools take, given an evaluation's scored episodes of these tasks."""
+
+    def wants(self, task_id: str) -> bool:
+        """A suite may ask this first, so that a task which it cannot load can be excluded."""
+        share = int.from_bytes(hashlib.sha256(task_id.encode()).digest()[:6]) / 2**48
+        named, barred = (any(fnmatch.fnmatchcase(task_id, p) for p in each) for each in (self.include, self.exclude))
+        return (named or not self.include) and not barred and self.part[0] <= share < self.part[1]
+
+    def chosen(self) -> list[Task]:
+        tasks = [task for task in self.load() if self.wants(task.id)]
+        for key, wanted in self.where.items():
+            known = sorted({name for task in tasks for name in task.metadata})
+            if tasks and key not in known:
+                raise LongreinError(f"`where` has {key!r}, which no task's metadata has. {suggest(key, known)}")
+            allowed = list(map(str, wanted if isinstance(wanted, list) else [wanted]))  # CSV has only text.
+            tasks = [task for task in tasks if str(task.metadata.get(key)) in allowed]
+        if not tasks:
+            raise LongreinError(f"No {self.kind} task is left. Check include, exclude, where and part.")
+        [(twice, count)] = Counter(task.id for task in tasks).most_common(1)
+        if count > 1:
+            raise LongreinError(f"Two tasks have the id {twice!r}. Give each its own.")
+        return tasks[: self.limit]
+
+
+class Mix(TaskSuite):
+    sources: list[SerializeAsAny[TaskSuite]] = Field(min_length=1)
+
+    def load(self) -> list[Task]:
+        return [
+            dataclasses.replace(task, source=number, weight=source.weight)
+            for number, source in enumerate(self.sources)
+            for task in source.chosen()
+        ]
+
+    def write_results(self, episodes: Sequence[Episode], model: str, folder: Path) -> None:
+        for source in self.sources:
+            ids = {task.id for task in source.chosen()}
+            source.write_results([episode for episode in episodes if episode.settings.task in ids], model, folder)

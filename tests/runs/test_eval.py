@@ -1,0 +1,61 @@
+import asyncio
+import json
+import random
+
+import pytest
+
+from longrein.core.episodes import Member
+from longrein.rollout.episodes import Scored
+from longrein.rollout.evaluation import interval, summary
+from tests.support.commands import REPOSITORY, in_background
+from tests.support.gateway import gateway_rig, until
+
+
+def test_pass_at_k_is_the_chance_that_k_samples_hold_a_pass():
+    rewards = {"a": [1, 0, 0, 0], "b": [1, 1, 0.5, 1], "c": [0, 0], "d": []}
+    metrics = summary({task: [Scored(Member("e"), r, {}) for r in each] for task, each in rewards.items()}, 16, 4, 1)
+    assert [metrics[f"eval/pass@{k}"] for k in (1, 2, 4)] == pytest.approx([1 / 3, 1.5 / 3, 1])
+    assert metrics["eval/faults"] == 6
+
+
+def test_the_interval_is_wilsons_and_covers_the_truth():
+    assert interval([1] * 81 + [0] * 182) == pytest.approx((0.2553, 0.3662), abs=1e-4)  # Newcombe (1998), table II.
+    rng, covered = random.Random(0), 0
+    for _ in range(400):
+        low, high = interval(
+            [sum(rng.random() < skill for _ in range(4)) / 4 for skill in (rng.random() for _ in range(40))]
+        )
+        covered += low <= 0.5 <= high
+    assert 0.92 < covered / 400 < 0.99
+
+
+async def test_a_hosted_model_is_evaluated_and_a_stopped_evaluation_goes_on(chatml, tmp_path):
+    rows = [{"id": i, "prompt": f"Make f{i}.", "verifier": "test -f made" if i else "false"} for i in range(3)]
+    (tmp_path / "tasks.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (tmp_path / "eval.toml").write_text(f"""
+run_dir = "{tmp_path}/run"
+model = "openai/hosted"
+tasks.source = "tasks.jsonl"
+eval = {{ samples = 2, temperature = 0.5 }}
+harness.command = ["{{python}}", "{{files}}/agent.py", "{{prompt}}"]
+harness.files = ["{REPOSITORY}/tests/support/agent.py"]
+sandbox.kind = "bubblewrap"
+engine.kind = "litellm"
+""")
+    async with gateway_rig(chatml, tmp_path / "hosted", any_key=True) as hosted:
+        hosted.replies += ["```bash\ntouch made\n```", "Done."] * 7
+        hosted.engine.before_token = lambda _: asyncio.Future() if len(hosted.engine.log) == 9 else asyncio.sleep(0)
+        env, command = (
+            {"OPENAI_BASE_URL": f"{hosted.url}/v1", "OPENAI_API_KEY": "any"},
+            ["eval", tmp_path / "eval.toml"],
+        )
+        with in_background(*command, "rollout.concurrency=1", log=tmp_path / "log", env=env) as stopped:
+            await until(lambda: len(hosted.engine.log) == 9 or stopped.process.poll() is not None, 120)
+            await asyncio.sleep(2)  # The fourth is graded while the fifth runs.
+            assert await asyncio.to_thread(stopped.press_ctrl_c) == 130, stopped.log.read_text()
+        hosted.replies[:] = ["```bash\ntouch made\n```", "Done."] * 2
+        with in_background(*command, "rollout.concurrency=1", log=tmp_path / "log", env=env) as resumed:
+            assert await asyncio.to_thread(resumed.process.wait) == 0, resumed.log.read_text()
+    printed = resumed.log.read_text()
+    assert "has 4 scored episodes" in printed and "reward 0.667 over 6 episodes" in printed and "pass@2" in printed
+    assert len(hosted.engine.log) == 13 and {exchange.params["temperature"] for exchange in hosted.engine.log} == {0.5}

@@ -1,0 +1,51 @@
+"""Real episodes of any tasks and harness, against a scripted model, and a real training step on them."""
+
+import asyncio
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from longrein.core.models import ModelFiles
+from longrein.core.run_folder import RunFolder
+from longrein.harnesses.harness import AnyHarness
+from longrein.rollout.config import RolloutConfig
+from longrein.runs.plan import prepare_harness, start_runner
+from longrein.sandboxes.base import Sandboxes
+from longrein.tasks.suite import TaskSuite
+from longrein.trainer.client import start_trainer
+from longrein.trainer.config import TrainerConfig
+from tests.support.commands import REPOSITORY
+
+SHELL_AGENT = {
+    "command": ["{python}", "{files}/agent.py"],
+    "files": [REPOSITORY / "tests/support/agent.py"],
+    "stdin": "{prompt}",
+}
+
+
+def tasks_of(**table):
+    return TaskSuite.model_validate(table).chosen()
+
+
+@asynccontextmanager
+async def runner_on(rig, tasks, harness=SHELL_AGENT, sandbox=None, **rollout):
+    async with AsyncExitStack() as stack:
+        harness = AnyHarness.model_validate(harness)
+        sandboxes = await prepare_harness(harness, Sandboxes.model_validate(sandbox or {"kind": "bubblewrap"}), tasks)
+        yield await start_runner(
+            stack, harness, sandboxes, RolloutConfig(**{"retries": 0} | rollout), rig.gateway, rig.run
+        )
+
+
+async def play(rig, runner, task, *commands, fence="bash"):
+    """The model runs these in turn. Gives the score, if there is one, and the episode as it is stored."""
+    rig.replies[:] = [f"```{fence}\n{command}\n```" for command in commands]
+    scored = await runner.run(task, temperature=1.0, group="g")
+    episodes = await rig.gateway.episodes.shard.read(lambda stored: list(stored.episodes()))
+    return scored, episodes[-1].outcome
+
+
+async def train_step(rig, model, group):
+    config = TrainerConfig.model_validate({"env": {"CUDA_VISIBLE_DEVICES": ""}, "micro_batch_tokens": 8192})
+    run, folder = RunFolder(rig.run.path), ModelFiles(model).folder
+    async with start_trainer(config, run, folder, checkpoint=None, version=0, env={}) as trainer, asyncio.timeout(600):
+        await trainer.ready()
+        return (await trainer.step([tuple(scored.member for scored in group)]))[1]

@@ -1,0 +1,121 @@
+import csv
+import io
+import json
+from collections import Counter
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from longrein.core.errors import LongreinError
+from longrein.tasks.samplers import Shuffle
+from longrein.tasks.suite import TaskSuite
+
+ROW = json.dumps({"prompt": "café\u2028next", "verifier": "true"}, ensure_ascii=False)
+
+
+def load(tmp_path, data, name="tasks.jsonl", **settings):
+    (tmp_path / name).write_bytes(data)
+    return TaskSuite.model_validate({"source": name, **settings}, context={"folder": tmp_path}).chosen()
+
+
+def as_parquet(rows):
+    sink, names = io.BytesIO(), dict.fromkeys(name for row in rows for name in row)
+    pyarrow.parquet.write_table(pyarrow.table({name: [row.get(name) for row in rows] for name in names}), sink)
+    return sink.getvalue()
+
+
+@pytest.mark.parametrize("layout", ["{0}\n{0}\n", "\ufeff{0}\r\n{0}", "\n{0}\n  \n{0}\n\n", "{0}\r{0}\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_file_loads_as_people_save_it(tmp_path, layout, encoding):
+    tasks = load(tmp_path, layout.format(ROW).removeprefix("\ufeff" * (encoding != "utf-8")).encode(encoding))
+    assert [task.prompt for task in tasks] == ["café\u2028next"] * 2
+
+
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [
+        (b'{"prompt": "a", "verifier": "true"', "column"),
+        (b'{"promt": "a", "verifier": "true"}', "Did you mean 'prompt'"),
+        (b'{"verifier": "true"}', "prompt: this key is required"),
+        (b'{"prompt": " ", "verifier": "true"}', "prompt"),
+        (b'{"prompt": "a", "verifier": "true", "files": {"../x": ""}}', r"no '\.\.'"),
+        (b'{"prompt": "a", "verifier": {"function": "absent.py:f"}}', "absent.py"),
+        (b'{"id": "tasks:1", "prompt": "a", "verifier": "true"}', "earlier row"),
+        (b'{"prompt": "caf\xe9", "verifier": "true"}', "UTF-8"),
+    ],
+)
+def test_a_bad_row_is_named_with_its_line(tmp_path, row, words):
+    with pytest.raises(LongreinError, match=f"line 2: .*{words}"):
+        load(tmp_path, ROW.encode() + b"\n" + row)
+
+
+ROWS = [
+    {"id": "a", "prompt": 'Say "x", then;\ny', "verifier": "[ -f a ]", "files": {"a": "1"}},
+    {"id": "b", "prompt": "{braces}", "verifier": "{ true; }", "files": {"b": ""}, "metadata": {"level": 2}},
+]
+
+
+@pytest.mark.parametrize("form", ["list.json", "pretty.json", "x.parquet", "comma.csv", "semicolon.csv", "tab.tsv"])
+def test_each_format_gives_the_same_tasks(tmp_path, form):
+    text = io.StringIO()
+    writer = csv.DictWriter(text, ROWS[1], delimiter={"s": ";", "t": "\t"}.get(form[0], ","))
+    writer.writeheader()
+    writer.writerows({key: v if isinstance(v, str) else json.dumps(v) for key, v in row.items()} for row in ROWS)
+    texts = {"list.json": json.dumps(ROWS), "pretty.json": "\n".join(json.dumps(row, indent=2) for row in ROWS)}
+    data = as_parquet(ROWS) if "parquet" in form else texts.get(form, f"\ufeff{text.getvalue()}\r\n").encode()
+    assert load(tmp_path, data, form) == load(tmp_path, "\n".join(map(json.dumps, ROWS)).encode())
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('prompt,verifier\n"two\nlines",true\n\n,true\n', "line 5: prompt"),
+        ("prompt,verifier\nOne, two,true\n", "line 2: a value has no column name"),
+        ('prompt,files\nx,"{""a"": }"\n', "line 2: .* is not valid JSON"),
+        ('prompt,verifier\n"open,true\n', "line 2: .*quotes"),
+    ],
+)
+def test_a_bad_csv_row_is_named_with_its_line(tmp_path, text, words):
+    with pytest.raises(LongreinError, match=words):
+        load(tmp_path, text.encode(), "tasks.csv")
+
+
+def test_a_hub_name_gives_the_named_split(tmp_path, monkeypatch):
+    repository = tmp_path / "datasets--someone--tasks"
+    (data := repository / f"snapshots/{'a' * 40}/data").mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("a" * 40)
+    for split, row in zip(("train", "test"), ROWS, strict=True):
+        (data / f"{split}-00000-of-00001.parquet").write_bytes(as_parquet([row]))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert [task.id for task in TaskSuite.model_validate({"source": "someone/tasks", "split": "test"}).chosen()] == [
+        "b"
+    ]
+    with pytest.raises(LongreinError, match="one of test, train"):
+        TaskSuite.model_validate({"source": "someone/tasks"}).chosen()
+
+
+def test_a_source_is_filtered_and_split(tmp_path):
+    data = "\n".join(
+        json.dumps({"id": f"t{i}", "prompt": "x", "metadata": {"level": i % 3}}) for i in range(300)
+    ).encode()
+
+    def ids(**settings):
+        return {task.id for task in load(tmp_path, data, **settings)}
+
+    assert ids(include=["t1?"], exclude=["t13"], where={"level": [1, 2]}, limit=4) == {"t10", "t11", "t14", "t16"}
+    most, rest = ids(part=[0, 0.9]), ids(part=[0.9, 1])
+    assert len(most | rest) == 300 and not most & rest and 15 < len(rest) < 45
+    with pytest.raises(LongreinError, match="Did you mean 'level'"):
+        ids(where={"levl": 1})
+
+
+def test_a_mix_is_drawn_by_weight_and_not_by_size(tmp_path):
+    for name, count in (("small", 2), ("large", 50)):
+        (tmp_path / f"{name}.jsonl").write_text('{"prompt": "x"}\n' * count)
+    table = {"kind": "mix", "sources": [{"source": "small.jsonl", "weight": 3}, {"source": "large.jsonl"}]}
+    tasks, state = TaskSuite.model_validate(table, context={"folder": tmp_path}).chosen(), {"seed": 0}
+    drawn = Counter(Shuffle().next(tasks, state).id for _ in range(200))
+    assert (drawn["small:1"], drawn["small:2"], len(drawn)) == (75, 75, 52)
