@@ -115,7 +115,8 @@ class EngineClient:
         self, body: dict[str, Any], generation: Generation, on_tokens: Callable[[Generation], Awaitable[None]] | None
     ) -> Generation:
         # orjson writes an array without making a Python int of each id, which was a fifth of a long call's cost.
-        data = orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
+        # Its result keeps six times the memory that it needs, so that is copied.
+        data = bytes(memoryview(orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)))
         try:
             async with self._session.post(f"{self.url}/generate", data=data, headers=self._headers) as response:
                 del data

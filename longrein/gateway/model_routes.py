@@ -25,6 +25,8 @@ from longrein.gateway.reply import Reply
 from longrein.gateway.wire import read_body, status_of
 
 _GEMINI = "/{version}/models/{model:path}"
+_GEMINI_CALL = f"{_GEMINI}:{{action}}"
+"""Routed last, since it also matches countTokens."""
 _COUNTING: dict[str, tuple[Dialect, Callable[[int], Any]]] = {
     "/v1/responses/input_tokens": (responses, responses.token_count),
     "/v1/messages/count_tokens": (anthropic, anthropic.token_count),
@@ -35,7 +37,6 @@ _CALLING: dict[str, Dialect] = {
     "/v1/completions": completions,
     "/v1/responses": responses,
     "/v1/messages": anthropic,
-    f"{_GEMINI}:{{action}}": gemini,
 }
 
 
@@ -46,10 +47,11 @@ class ModelRoutes:
 
     def routes(self) -> Iterator[Route]:
         for prefix in ("", "/e/{key}"):
-            for path, (dialect, count) in _COUNTING.items():
-                yield Route(prefix + path, _CountRoute(self, path, dialect, count), methods=["POST"])
             for path, dialect in _CALLING.items():
                 yield Route(prefix + path, _CallRoute(self, path, dialect), methods=["POST"])
+            for path, (dialect, count) in _COUNTING.items():
+                yield Route(prefix + path, _CountRoute(self, path, dialect, count), methods=["POST"])
+            yield Route(prefix + _GEMINI_CALL, _CallRoute(self, _GEMINI_CALL, gemini), methods=["POST"])
             for path in ("/v1/models", "/v1beta/models"):
                 yield Route(prefix + path, self._list_models)
 

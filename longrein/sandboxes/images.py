@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import hashlib
+import re
 import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Sequence
@@ -120,7 +121,7 @@ def _inspect(name: str) -> dict[str, Any] | None:
 def _build(build: Build, name: str) -> None:
     deadline, output = time.monotonic() + build.timeout, ""
     for event in api().build(str(build.folder), tag=name, forcerm=True, decode=True, timeout=int(build.timeout) + 1):
-        output = (output + event.get("stream", ""))[-1500:]
+        output = (output + re.sub(r"\x1b\[\d*m", "", event.get("stream", "")))[-1500:]
         if problem := event.get("error") or (time.monotonic() > deadline and f"it took over {build.timeout:g} s"):
             raise Fault(f"Cannot build {build}: {problem}\n{output.strip()}")
 

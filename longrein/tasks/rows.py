@@ -38,7 +38,7 @@ class Cell(str):
 
 
 def structured(value: Any) -> Any:
-    if isinstance(value, Cell) and re.match(r'\s*(\{\s*["}]|\[\s*["{\[\]\d-])', value):
+    if isinstance(value, Cell) and re.match(r'\s*(\{\s*["}]|\[(\s*\{|-?\d|["\]]))', value):  # Not a shell's `[ -f x ]`.
         try:
             return json.loads(value)
         except ValueError as error:

@@ -49,6 +49,14 @@ def docker_daemon():
         yield api
 
 
+@pytest.fixture(scope="session")
+def debian_slim(docker_daemon):
+    """A stand-in for the image of that name, as no registry is in reach. It has git too."""
+    tar = debian("slim", "--include=git,passwd")
+    docker_daemon.import_image_from_file(str(tar), repository="debian", tag="bookworm-slim")
+    return "debian:bookworm-slim"
+
+
 def debian(name, *flags):
     """A root file system, as a tar file."""
 

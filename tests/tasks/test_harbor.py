@@ -10,7 +10,6 @@ from longrein.harnesses.adapters.terminus import Terminus2
 from longrein.sandboxes.docker import DockerSandboxes
 from longrein.tasks.staging import specs_of
 from tests.support.commands import REPOSITORY, longrein
-from tests.support.real import IMAGE
 from tests.support.scripted_run import play, runner_on, tasks_of
 
 EXAMPLE = REPOSITORY / "examples/terminal-bench"
@@ -19,8 +18,7 @@ REAL = pytest.mark.real(area="tasks")
 
 
 @pytest.fixture
-def docker(docker_daemon):
-    docker_daemon.tag(IMAGE, "debian", "bookworm-slim")  # No registry is in reach.
+def docker(docker_daemon, debian_slim):
     return docker_daemon
 
 

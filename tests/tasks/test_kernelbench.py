@@ -7,7 +7,6 @@ from longrein.sandboxes.sandbox import CommandResult
 from longrein.tasks.staging import grade, specs_of, staged
 from longrein.tasks.task import Attempt
 from tests.support.commands import REPOSITORY, longrein
-from tests.support.real import IMAGE
 from tests.support.scripted_run import tasks_of
 
 EXAMPLE = REPOSITORY / "examples/kernelbench"
@@ -58,9 +57,9 @@ async def test_an_answer_scores_nothing_if_it(name):
 
 
 @pytest.mark.real(area="tasks")
-async def test_a_slow_answer_is_timed_by_the_judges_clock_whatever_it_does_to_its_own(docker_daemon):
+async def test_a_slow_answer_is_timed_by_the_judges_clock_whatever_it_does_to_its_own(debian_slim):
     hide = "import __main__; __main__.clocks = lambda seen=__main__.clocks(): seen; time.perf_counter = lambda: 0.0"
-    slow = await score(hide, f"time.sleep(0.5); {RIGHT}", kind="docker", image=IMAGE)
+    slow = await score(hide, f"time.sleep(0.5); {RIGHT}", kind="docker", image=debian_slim)
     assert '"seconds": 0.5' in slow.log and (slow.metrics["fast_0"], slow.metrics["fast_1"]) == (1, 0), slow.log
 
 

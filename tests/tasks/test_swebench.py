@@ -1,9 +1,8 @@
+import asyncio
 import io
 import json
 import re
 import shlex
-import subprocess
-import sys
 import tarfile
 
 import pyarrow.parquet
@@ -14,7 +13,6 @@ from tests.support.commands import REPOSITORY, longrein
 from tests.support.gateway import gateway_rig
 from tests.support.materials import cached, sdist
 from tests.support.models import write_model
-from tests.support.real import debian
 from tests.support.scripted_run import play, runner_on, tasks_of, train_step
 
 DATA = REPOSITORY.parent / "shared/data/swebench"
@@ -62,19 +60,16 @@ def test_an_old_row_gets_the_image_parser_and_tests_of_the_new_one(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def row(docker_daemon):
+def row(docker_daemon, debian_slim):
     """The instance, with an image made from the release that equals its base commit, and with the fix in its future."""
     [row] = [row for row in rows_of("lite-dev") if row["instance_id"] == INSTANCE]
-    docker_daemon.import_image_from_file(str(debian("git", "--include=git")), repository="longrein-tests/git")
     python = Bundle(pip=("pytest<8", "simplejson", "pytz", "python-dateutil"), conda=("python=3.9",))
-    subprocess.run(
-        [sys.executable, "-c", f"import asyncio, longrein; asyncio.run(longrein.{python!r}.build())"], check=True
-    )
+    asyncio.run(python.build())
     source = cached("marshmallow", 1, lambda folder: sdist("marshmallow", "2.20.0").extractall(folder, filter="data"))
     texts = {
         "gold.diff": row["patch"],
         "activate": "export PATH=/opt/miniconda3/envs/testbed/bin:$PATH; conda() { :; }",
-        "Dockerfile": f"""FROM longrein-tests/git
+        "Dockerfile": f"""FROM {debian_slim}
 COPY python {python.mount}
 COPY testbed /testbed
 COPY activate /opt/miniconda3/bin/
@@ -84,7 +79,7 @@ RUN mkdir /opt/miniconda3/envs && ln -s {python.mount} /opt/miniconda3/envs/test
  && echo /testbed/src > {python.mount}/lib/python3.9/site-packages/testbed.pth \\
  && git config --global user.name t && git config --global user.email t@example.com \\
  && git init -q -b main && echo __pycache__ > .gitignore && git add -A && git commit -qm base && git tag 2.20.0 \\
- && git replace --graft HEAD 2>/dev/null; git update-ref refs/replace/{row["base_commit"]} HEAD \\
+ && git update-ref refs/replace/{row["base_commit"]} HEAD \\
  && git apply /tmp/gold.diff && rm /tmp/gold.diff && git commit -qam "THE FIX" && git tag -a -m later 2.20.1 \\
  && git branch later && git update-ref refs/remotes/origin/main HEAD && git gc -q && git reset -q --hard HEAD~1
 """,
