@@ -48,8 +48,8 @@ async def build_prompt(model: ChatModel, episode: LiveEpisode, ask: Ask, context
         prompted = Prompted(as_ids([min(max(token, -1), model.size) for token in ask.prompt]))
     if not len(prompted.ids):
         raise RequestError("The prompt is empty.")
-    # One id outside the embedding kills SGLang.
-    if prompted.ids.min() < 0 or prompted.ids.max() >= model.size:
+    # One id outside the embedding kills SGLang. Read as unsigned, a negative one is too large.
+    if prompted.ids.view("<u4").max() >= model.size:
         raise RequestError(f"The prompt has a token id outside this model's 0 to {model.size - 1}.", param="prompt")
     if not all(key.isdecimal() and len(key) < 10 and int(key) < model.size for key in ask.sampling.logit_bias or ()):
         raise RequestError(f"The keys of logit_bias must be token ids, from 0 to {model.size - 1}.", param="logit_bias")

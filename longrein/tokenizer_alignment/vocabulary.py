@@ -81,7 +81,7 @@ class Vocabulary:
     def encode(self, rendered: str) -> Ids:
         """Encodes what a template made of escaped messages."""
         if self._words is not None and (ids := self._words.encode(rendered)) is not None:
-            return as_ids(ids)
+            return ids
         if LEAD not in rendered:
             return as_ids(self.tokenizer.encode_batch_fast([rendered], add_special_tokens=False)[0].ids)
         texts = rendered.split(BREAK) if self._cut_at_breaks else [rendered]
@@ -90,7 +90,7 @@ class Vocabulary:
 
     def decode(self, ids: Ids | list[int]) -> str:
         plain = ids if isinstance(ids, list) else ids.tolist()
-        return str(self.tokenizer.decode(plain, skip_special_tokens=False))
+        return str(self.tokenizer.decode(plain, skip_special_tokens=False)) if plain else ""
 
     def token_bytes(self, token: int) -> bytes:
         """What one token stands for, which may be part of a character."""

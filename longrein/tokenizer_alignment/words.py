@@ -7,9 +7,13 @@ import functools
 import itertools
 import json
 import re
+import struct
 from typing import Self
 
+import numpy as np
 from tokenizers import Tokenizer, models
+
+from longrein.core.turns import Ids
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 """What the ByteLevel pre-tokenizer splits by, if it splits."""
@@ -39,12 +43,18 @@ def _for_ascii(pattern: str) -> re.Pattern[str]:
     return re.compile(re.sub(r"\[.*?\]|\\p\{\w+\}", spell, pattern), re.ASCII)
 
 
-class Words(dict[str, tuple[int, ...]]):
+def _packed(ids: list[int]) -> bytes:
+    return struct.pack(f"<{len(ids)}i", *ids)
+
+
+class Words(dict[str, bytes]):
+    """Each word's ids, packed as an array's bytes."""
+
     def __init__(self, tokenizer: Tokenizer, pattern: str, added: re.Pattern[str]) -> None:
         self._model = tokenizer.model
         self._word = _for_ascii(pattern)
         self._added = re.compile(f"({added.pattern})")
-        self._added_ids = {token.content: i for i, token in tokenizer.get_added_tokens_decoder().items()}
+        self._added_ids = {token.content: _packed([i]) for i, token in tokenizer.get_added_tokens_decoder().items()}
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, added: re.Pattern[str]) -> Self | None:
@@ -72,23 +82,25 @@ class Words(dict[str, tuple[int, ...]]):
         except (re.error, KeyError):
             return None
         trial = _TRIAL + " \n".join(sorted(words._added_ids))
-        same = not words._word.groups and words.encode(trial) == tokenizer.encode(trial, add_special_tokens=False).ids
-        return words if same else None
+        ids = None if words._word.groups else words.encode(trial)
+        return (
+            words if ids is not None and ids.tolist() == tokenizer.encode(trial, add_special_tokens=False).ids else None
+        )
 
-    def encode(self, text: str) -> list[int] | None:
+    def encode(self, text: str) -> Ids | None:
         """None where the two regex engines, or a normalizer, could differ: on anything but ASCII."""
-        ids: list[int] = []
+        ids: list[bytes] = []
         for place, piece in enumerate(self._added.split(text)):
             if place % 2:
                 ids.append(self._added_ids[piece])
                 continue
-            if not piece.isascii() or sum(map(len, words := self._word.findall(piece))) != len(piece):
+            if not piece.isascii() or len("".join(words := self._word.findall(piece))) != len(piece):
                 return None
-            ids += itertools.chain.from_iterable(map(self.__getitem__, words))
-        return ids
+            ids += map(self.__getitem__, words)
+        return np.frombuffer(b"".join(ids), "<i4")
 
-    def __missing__(self, word: str) -> tuple[int, ...]:
-        ids = tuple([token.id for token in self._model.tokenize(word.translate(byte_alphabet()))])
+    def __missing__(self, word: str) -> bytes:
+        ids = _packed([token.id for token in self._model.tokenize(word.translate(byte_alphabet()))])
         if len(self) >= _REMEMBERED:
             self.clear()
         if len(word) <= _LONGEST:

@@ -52,7 +52,7 @@ def docker_daemon():
 @pytest.fixture(scope="session")
 def debian_slim(docker_daemon):
     """A stand-in for the image of that name, as no registry is in reach. It has git too."""
-    tar = debian("slim", "--include=git,passwd")
+    tar = debian("slim-with-git", "--include=git,passwd,libstdc++6")
     docker_daemon.import_image_from_file(str(tar), repository="debian", tag="bookworm-slim")
     return "debian:bookworm-slim"
 

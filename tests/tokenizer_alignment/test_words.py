@@ -20,5 +20,5 @@ def test_the_short_cut_gives_the_tokenizers_own_ids(vocabulary, tmp_path):
     pieces = [*map(chr, range(128)), *added, *[" ", "  ", "\n", "\r\n", "'s", "'RE", "the", "The", "007", "<|im_"] * 6]
     texts = ["".join(rng.choices(pieces, k=rng.randrange(40))) for _ in range(5000)] + [inspect.getsource(random)]
     for text in filter(str.isascii, texts):
-        assert words.encode(text) == tokenizer.encode(text, add_special_tokens=False).ids, repr(text)
+        assert words.encode(text).tolist() == tokenizer.encode(text, add_special_tokens=False).ids, repr(text)
     assert words.encode("naïve") is None
