@@ -57,7 +57,7 @@ def load_rows(source: str, split: str | None, make: Callable[[Row, int], T | Non
             if not isinstance(row, dict):
                 raise LongreinError("each row must be one JSON object.")
             json.dumps(row, ensure_ascii=False, default=str).encode()
-            made.append(make(_without_nulls(row), number))
+            made.append(make({key: value for key, value in row.items() if value is not None}, number))
         except ValidationError as error:
             raise LongreinError(f"{place}: {describe(error)}") from error
         except UnicodeEncodeError as error:
@@ -70,7 +70,7 @@ def load_rows(source: str, split: str | None, make: Callable[[Row, int], T | Non
 
 
 def _without_nulls(value: Any) -> Any:
-    """Tools that write tables give a missing value as null, and parquet does so inside objects too."""
+    """A parquet column of objects has every key that any row has, and null where this row has none."""
     if isinstance(value, list):
         return list(map(_without_nulls, value))
     return {k: _without_nulls(v) for k, v in value.items() if v is not None} if isinstance(value, dict) else value
@@ -107,7 +107,12 @@ def _csv(path: Path, text: str) -> _Rows:
     csv.field_size_limit(2**30)
     hint = re.match(r"sep=(.)\n", text)  # Excel's.
     text, heading = text[hint.end() - 1 if hint else 0 :], text.strip().partition("\n")[0]
-    reader = csv.reader(io.StringIO(text), delimiter=hint[1] if hint else max(",;\t", key=heading.count), strict=True)
+    reader = csv.reader(
+        io.StringIO(text),
+        delimiter=hint[1] if hint else max(",;\t", key=heading.count),
+        skipinitialspace=True,
+        strict=True,
+    )
     names, line = list[str](), 1
     try:
         for cells in reader:
@@ -139,7 +144,7 @@ def _parquet(paths: list[Path], name: str) -> _Rows:
         raise LongreinError(f"Cannot read the task file {name}: {why}") from error
     for number, row in enumerate(rows, 1):
         row.pop("__index_level_0__", None)  # pandas adds it.
-        yield f"{name}, row {number}", number, row
+        yield f"{name}, row {number}", number, _without_nulls(row)
 
 
 def _from_hub(name: str, split: str | None) -> _Rows:

@@ -81,6 +81,12 @@ def test_a_bad_csv_row_is_named_with_its_line(tmp_path, text, words):
         load(tmp_path, text.encode(), "tasks.csv")
 
 
+def test_a_csv_file_may_be_typed_loosely_and_json_keeps_its_nulls(tmp_path):
+    [task] = load(tmp_path, b'ID, Prompt\na, "One, two"\n', "tasks.csv")
+    assert (task.id, task.prompt) == ("a", "One, two")
+    assert load(tmp_path, b'{"prompt": "x", "image": null, "metadata": {"a": null}}')[0].metadata == {"a": None}
+
+
 def test_a_hub_name_gives_the_named_split(tmp_path, monkeypatch):
     repository = tmp_path / "datasets--someone--tasks"
     (data := repository / f"snapshots/{'a' * 40}/data").mkdir(parents=True)
