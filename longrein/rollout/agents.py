@@ -1,10 +1,8 @@
 """The two ways in which an agent runs: as a program in a sandbox, or as a function in this process."""
 
 import asyncio
-import threading
 import traceback
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,14 +10,17 @@ from typing import Any, Protocol
 
 from longrein.core.clock import Excused, done_within
 from longrein.core.errors import Fault, LongreinError
+from longrein.core.threads import in_own_thread
 from longrein.core.turns import DEFAULT_POLICY
 from longrein.gateway.client import OpenedEpisode
 from longrein.harnesses.harness import Assignment, Harness
 from longrein.sandboxes.base import Sandboxes
-from longrein.sandboxes.sandbox import CommandResult, Sandbox, SandboxError
+from longrein.sandboxes.sandbox import CommandResult, Sandbox, SandboxError, our_doing
 from longrein.tasks.staging import staged
 from longrein.tasks.task import Score, Task
 from longrein.telemetry.logs import warn_once
+
+_OUR_CANCEL = "The episode is over."
 
 
 @dataclass(frozen=True)
@@ -63,10 +64,8 @@ class SandboxedAgent:
             launch = self.harness.launch(Assignment(task.prompt, url, key, DEFAULT_POLICY, self.context_window, reply))
         except Exception as error:  # It may be the user's own class.
             raise LongreinError(f"launch() of the harness {self.harness.kind} failed: {error!r}") from error
-        try:
+        with our_doing("The harness's files cannot be put in the sandbox"):
             await sandbox.write(launch.files, user=user)
-        except SandboxError as error:
-            raise Fault(f"The harness's files cannot be put in the sandbox: {error}") from error
         try:
             result = await sandbox.run(
                 launch.command, env=launch.env, stdin=launch.stdin, user=user, timeout=timeout, excused=excused
@@ -91,25 +90,22 @@ class FunctionAgent:
     async def run(
         self, task: Task, sandbox: Sandbox | None, episode: OpenedEpisode, timeout: float, excused: Excused
     ) -> Ended:
-        ended, loop = Future[Ended](), asyncio.new_event_loop()
+        loop = asyncio.new_event_loop()
         calling = loop.create_task(self._call(task, f"{episode.base_url.removesuffix('/v1')}/e/{episode.api_key}/v1"))
 
-        def work() -> None:
+        def work() -> Ended:
             with asyncio.Runner(loop_factory=lambda: loop) as runner:
-                try:
-                    ended.set_result(runner.get_loop().run_until_complete(calling))
-                except (Fault, asyncio.CancelledError) as error:
-                    ended.set_exception(error)
+                return runner.get_loop().run_until_complete(calling)
 
-        ended.set_running_or_notify_cancel()
-        threading.Thread(target=work, name="agent", daemon=True).start()
-        running = asyncio.wrap_future(ended)
+        running = in_own_thread(work)
         try:
             in_time = await done_within(running, timeout, excused)
         finally:
             running.cancel()
             with suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(calling.cancel, _OUR_CANCEL)
+        if not in_time and task.env is not None:  # Apart from the model's, all of that time was the environment's.
+            raise Fault(f"The environment of {task.id} took more than rollout.timeout, {timeout:g} s.")
         return running.result() if in_time else Ended(CommandResult(137, "", "", "time"), returned=0.0)
 
     async def _call(self, task: Task, base_url: str) -> Ended:
@@ -124,6 +120,3 @@ class FunctionAgent:
             return Ended(CommandResult(1, "", traceback.format_exc()), returned=0.0)
         printed = "" if returned is None or isinstance(returned, Score) else str(returned)
         return Ended(CommandResult(0, printed, ""), returned=returned)
-
-
-_OUR_CANCEL = "The episode is over."

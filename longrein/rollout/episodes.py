@@ -2,6 +2,8 @@
 
 import asyncio
 import functools
+import math
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
@@ -29,13 +31,18 @@ class Scored:
 class EpisodeRunner:
     def __init__(self, config: RolloutConfig, harness: AnyHarness, agent: Agent, gateway: GatewayClient) -> None:
         self.config = config
-        self.running = 0
+        self._started: dict[str, float] = {}
+        """When each agent that is running began."""
         self.faults = FaultLog()
         self.slots = asyncio.Semaphore(config.concurrency)
         self._grading = asyncio.Semaphore(config.concurrency)
         self._harness = harness
         self._agent = agent
         self._gateway = gateway
+
+    @property
+    def running(self) -> int:
+        return len(self._started)
 
     async def run(
         self,
@@ -77,18 +84,18 @@ class EpisodeRunner:
                 return Scored(Member(episode.id), outcome.reward, outcome.metrics)
             if (await self._gateway.close(episode.id)).status != "failed":
                 await self._gateway.finish(episode.id, outcome)
-            self.faults.note(task.id, str(outcome.fault))
+            self.faults.note(task.id, str(outcome.fault), min(self._started.values(), default=math.inf))
         return None
 
     async def _play(self, task: Task, sandbox: Sandbox | None, episode: OpenedEpisode) -> tuple[Ended, EpisodeState]:
         async def model_seconds() -> float:
             return (await self._gateway.status(episode.id)).model_seconds or 0
 
-        self.running += 1
+        self._started[episode.id] = time.monotonic()
         try:
             ended = await self._agent.run(task, sandbox, episode, task.timeout or self.config.timeout, model_seconds)
         finally:
-            self.running -= 1
+            del self._started[episode.id]
         return ended, await self._gateway.close(episode.id)
 
     async def _outcome(

@@ -30,13 +30,15 @@ class FaultLog:
         self._streak.clear()
         self._has_worked = True
 
-    def note(self, task_id: str, cause: str) -> None:
+    def note(self, task_id: str, cause: str, oldest_running: float) -> None:
+        """Faults come sooner than scores, so an agent that has run since before them may yet end the streak."""
         self._count += 1
         if not self._streak:
             self._streak_began = time.monotonic()
         if cause not in self._streak:
             log.warning("An episode failed, and is not scored", task=task_id, cause=cause)
         self._streak.append(cause)
-        lasting = not self._has_worked or time.monotonic() - self._streak_began > PATIENCE_SECONDS
+        hopeless = not self._has_worked and oldest_running > self._streak_began
+        lasting = hopeless or time.monotonic() - self._streak_began > PATIENCE_SECONDS
         if len(self._streak) >= IN_A_ROW and lasting:
             raise LongreinError(f"{len(self._streak)} episodes in a row failed. The first cause: {self._streak[0]}")

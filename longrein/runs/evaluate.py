@@ -1,5 +1,7 @@
 """`longrein eval`: the same episodes as in training, with no trainer."""
 
+import hashlib
+import re
 import tomllib
 from collections import defaultdict
 from contextlib import AsyncExitStack
@@ -17,10 +19,12 @@ from longrein.runs.parts import start_engine
 from longrein.runs.plan import Plan
 from longrein.runs.progress import Progress
 from longrein.runs.retention import retain
+from longrein.tasks.task import Task
 from longrein.telemetry.logs import log
 from longrein.telemetry.metrics import Metrics, MetricsFile
 from longrein.trajectories.reader import Trajectories
 
+_DIGEST = "inputs.sha256"
 _PACE = {
     "rollout": ("concurrency", "prepare_ahead", "retries"),
     "sandbox": ("starts", "images_gb"),
@@ -44,10 +48,12 @@ async def evaluate(config: RunConfig, progress: Progress) -> Evaluated:
     tasks = suite.chosen()
     async with AsyncExitStack() as stack:
         plan = await Plan.check(stack, config, tasks, weights=config.engine.url is None)
-        run = _folder_for(config)
+        digest = _digest(tasks, plan.files.folder if plan.hosted is None else None)
+        run = _folder_for(config, digest)
         stack.enter_context(run.locked())
         claim(run, "eval", config.model, plan.files, plan.model, config.history)
         keep_config(run, config)
+        (run.path / _DIGEST).write_text(digest)
         progress.activity, engine = "loading the model", None
         if plan.hosted is None:
             engine = await (
@@ -76,12 +82,24 @@ def _finished(run: RunFolder) -> list[Episode]:
         return [episode for episode in stored.episodes() if episode.status == "finished"]
 
 
-def _folder_for(config: RunConfig) -> RunFolder:
-    """The last evaluation with these settings, if it was stopped or had faults. Otherwise a new one."""
+def _digest(tasks: list[Task], model: Path | None) -> str:
+    """Of what can change under the same config."""
+    digest = hashlib.sha256()
+    for task in tasks:
+        verifier = re.sub(r" at 0x\w+", "", repr(task.verifier))
+        digest.update(repr((task.id, task.prompt, dict(task.files), task.metadata, task.sandbox, verifier)).encode())
+    for weights in sorted(model.glob("*.safetensors")) if model else ():
+        digest.update(repr((weights.name, weights.stat().st_mtime_ns)).encode())
+    return digest.hexdigest()
+
+
+def _folder_for(config: RunConfig, digest: str) -> RunFolder:
+    """The last evaluation of all the same things, if it was stopped or had faults. Otherwise a new one."""
     evals = RunFolder(config.run_dir).evals
     numbers = sorted(int(path.name) for path in evals.glob("*") if path.name.isdecimal())
     for run in (RunFolder(evals / f"{number:03}") for number in reversed(numbers)):
-        if run.config.exists() and _scoring(tomllib.loads(run.config.read_text())) == _scoring(config.as_table()):
+        same = (run.path / _DIGEST).exists() and (run.path / _DIGEST).read_text() == digest
+        if same and _scoring(tomllib.loads(run.config.read_text())) == _scoring(config.as_table()):
             if not (lines := MetricsFile(run.metrics).read()) or lines[-1]["eval/faults"]:
                 return run
             break

@@ -47,17 +47,21 @@ class Progress:
     ) -> Metrics:
         """`earlier` has the episodes that a stopped evaluation has scored already."""
         assert self.runner is not None
-        todo = [task for sample in range(config.samples) for task in tasks if sample >= len(earlier.get(task.id, ()))]
+        pending = [
+            task for sample in range(config.samples) for task in tasks if sample >= len(earlier.get(task.id, ()))
+        ]
         started, wanted = time.monotonic(), len(tasks) * config.samples
-        done = wanted - len(todo) - 1
+        done = wanted - len(pending) - 1
 
         def count() -> None:
             nonlocal done
             done += 1
             self.activity = f"evaluating, {done} of {wanted}"
 
+        if earlier:
+            self.runner.faults.note_success()
         count()
-        new = await run_all(self.runner, todo, config.temperature, count)
+        new = await run_all(self.runner, pending, config.temperature, count)
         scored = {task.id: [*earlier.get(task.id, ()), *new.get(task.id, ())] for task in tasks}
         metrics = summary(scored, wanted, config.samples, config.pass_mark)
         self._evaluation_seconds = time.monotonic() - started

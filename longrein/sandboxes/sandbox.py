@@ -3,7 +3,8 @@
 import asyncio
 import base64
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import msgspec
@@ -39,6 +40,15 @@ class Executable(bytes):
 
 class SandboxError(LongreinError):
     """Something that what ran in the sandbox can bring about, such as a full disk or a missing file."""
+
+
+@contextmanager
+def our_doing(problem: str) -> Iterator[None]:
+    """For work in a sandbox that no agent has touched, where whatever goes wrong is a fault."""
+    try:
+        yield
+    except SandboxError as error:
+        raise Fault(f"{problem}: {error}") from error
 
 
 class Running(ABC):

@@ -46,6 +46,16 @@ def structured(value: Any) -> Any:
     return value
 
 
+def typed(value: Any) -> Any:
+    """For a column of any type: a cell that is JSON, such as a number, is read as that."""
+    if not isinstance(value, Cell):
+        return value
+    try:
+        return json.loads(value)
+    except ValueError:
+        return str(structured(value))
+
+
 def load_rows(source: str, split: str | None, make: Callable[[Row, int], T | None]) -> list[T]:
     """`make` gets each row, without its empty values, and its number. What it raises is named with the row's place."""
     path, made = Path(source), []

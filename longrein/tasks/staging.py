@@ -8,7 +8,7 @@ from pathlib import Path
 from longrein.core.errors import Fault
 from longrein.sandboxes.base import Sandboxes
 from longrein.sandboxes.bundles import Bundle
-from longrein.sandboxes.sandbox import Sandbox, SandboxError
+from longrein.sandboxes.sandbox import Sandbox, SandboxError, our_doing
 from longrein.sandboxes.spec import SandboxSpec
 from longrein.tasks.task import Attempt, Score, Task
 from longrein.tasks.verifiers import as_score
@@ -22,16 +22,15 @@ def specs_of(tasks: Collection[Task]) -> list[SandboxSpec]:
 async def staged(
     sandboxes: Sandboxes, task: Task, bundles: Collection[Bundle] = (), gateway: Path | None = None
 ) -> AsyncIterator[Sandbox]:
-    """Ready for an agent. No agent has been in it, so whatever goes wrong here is a fault."""
+    """Ready for an agent."""
     async with sandboxes.open(task.sandbox, bundles=bundles, gateway=gateway) as sandbox:
         try:
             async with asyncio.timeout(sandboxes.setup_timeout):
-                await sandbox.enter_phase("agent")
-                await sandbox.write(task.files, user=task.sandbox.user)
-                if task.setup is not None:
-                    await task.setup(sandbox)
-        except SandboxError as error:
-            raise Fault(f"The task's sandbox cannot be set up: {error}") from error
+                with our_doing("The task's sandbox cannot be set up"):
+                    await sandbox.enter_phase("agent")
+                    await sandbox.write(task.files, user=task.sandbox.user)
+                    if task.setup is not None:
+                        await task.setup(sandbox)
         except TimeoutError as error:
             raise Fault(
                 f"The task's set-up took more than sandbox.setup_timeout, {sandboxes.setup_timeout:g} s."

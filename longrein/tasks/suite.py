@@ -3,6 +3,7 @@
 import dataclasses
 import fnmatch
 import hashlib
+import re
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Sequence
@@ -30,7 +31,7 @@ class TaskSuite(Plugin):
     where: dict[str, Any] = {}
     """Values that a task's metadata must have. A list allows any of its items."""
     part: tuple[_Share, _Share] = (0, 1)
-    """A range of the hash of the id, so that (0, 0.9) and (0.9, 1) split a source for good."""
+    """A range of a hash of the task, so that (0, 0.9) and (0.9, 1) split a source for good."""
     limit: PositiveInt | None = None
     weight: PositiveFloat = 1.0
     """In a mix."""
@@ -44,18 +45,18 @@ class TaskSuite(Plugin):
 
     def wants(self, task_id: str) -> bool:
         """A suite may ask this first, so that a task which it cannot load can be excluded."""
-        share = int.from_bytes(hashlib.sha256(task_id.encode()).digest()[:6]) / 2**48
         named, barred = (any(fnmatch.fnmatchcase(task_id, p) for p in each) for each in (self.include, self.exclude))
-        return (named or not self.include) and not barred and self.part[0] <= share < self.part[1]
+        return (named or not self.include) and not barred
 
     def chosen(self) -> list[Task]:
         tasks = [task for task in self.load() if self.wants(task.id)]
+        if self.part != (0, 1):
+            tasks = [task for task in tasks if self.part[0] <= _share(task) < self.part[1]]
         for key, wanted in self.where.items():
             known = sorted({name for task in tasks for name in task.metadata})
             if tasks and key not in known:
                 raise LongreinError(f"`where` has {key!r}, which no task's metadata has. {suggest(key, known)}")
-            allowed = list(map(str, wanted if isinstance(wanted, list) else [wanted]))  # CSV has only text.
-            tasks = [task for task in tasks if str(task.metadata.get(key)) in allowed]
+            tasks = [task for task in tasks if _texts(task.metadata.get(key)) & _texts(wanted)]
         if not tasks:
             raise LongreinError(f"No {self.kind} task is left. Check include, exclude, where and part.")
         [(twice, count)] = Counter(task.id for task in tasks).most_common(1)
@@ -67,14 +68,41 @@ class TaskSuite(Plugin):
 class Mix(TaskSuite):
     sources: list[SerializeAsAny[TaskSuite]] = Field(min_length=1)
 
+    limit: None = None
+    """It belongs to a source."""
+
     def load(self) -> list[Task]:
+        each = [source.chosen() for source in self.sources]
+        counts = Counter(task.id for tasks in each for task in tasks)
         return [
-            dataclasses.replace(task, source=number, weight=source.weight)
-            for number, source in enumerate(self.sources)
-            for task in source.chosen()
+            dataclasses.replace(
+                task,
+                id=f"{number + 1}/{task.id}" if counts[task.id] > 1 and _is_numbered(task) else task.id,
+                source=number,
+                weight=source.weight,
+            )
+            for number, (source, tasks) in enumerate(zip(self.sources, each, strict=True))
+            for task in tasks
         ]
 
     def write_results(self, episodes: Sequence[Episode], model: str, folder: Path) -> None:
-        for source in self.sources:
-            ids = {task.id for task in source.chosen()}
-            source.write_results([episode for episode in episodes if episode.settings.task in ids], model, folder)
+        sources = {task.id: task.source for task in self.load()}
+        for number, source in enumerate(self.sources):
+            own = [episode for episode in episodes if sources.get(str(episode.settings.task)) == number]
+            source.write_results(own, model, folder / f"source-{number + 1}")
+
+
+def _is_numbered(task: Task) -> bool:
+    """Whether its id is only its place, as in `train:12`."""
+    return re.fullmatch(r".+:\d+", task.id) is not None
+
+
+def _share(task: Task) -> float:
+    """From 0 to 1. It does not change when other rows come and go."""
+    key = repr((task.prompt, sorted(task.files.items()))) if _is_numbered(task) else task.id
+    return int.from_bytes(hashlib.sha256(key.encode()).digest()[:6]) / 2**48
+
+
+def _texts(value: Any) -> set[str]:
+    """As text, which is all that CSV has."""
+    return set(map(str, value if isinstance(value, list) else [value]))

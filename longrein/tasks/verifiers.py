@@ -1,7 +1,6 @@
 """The plain ways to score an episode: a shell command, a Python function, a judge, and a weighted rubric of those."""
 
 import asyncio
-import dataclasses
 import inspect
 import math
 from collections import Counter
@@ -11,12 +10,14 @@ from numbers import Real
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Self
 
+import msgspec
 from pydantic import AfterValidator, Field, PositiveFloat, ValidationInfo, field_validator, model_validator
 
 from longrein.core.config import Config
 from longrein.core.errors import Fault, LongreinError
 from longrein.core.hosted import require_litellm
 from longrein.core.plugins import anchored, load_attribute
+from longrein.core.threads import in_own_thread
 from longrein.tasks.judge import Judge
 from longrein.tasks.task import Attempt, Score, Verifier
 
@@ -40,7 +41,8 @@ class VerifierConfig(Config):
     judge: str | None = None
     """A litellm model, for the criteria here."""
     files: Files = {}
-    timeout: PositiveFloat = 300
+    timeout: PositiveFloat | None = None
+    """By default that of the rubric around it, or 300 seconds."""
     name: str | None = None
     """In a rubric: the metric for this item's score."""
     weight: float = 1.0
@@ -65,22 +67,25 @@ class VerifierConfig(Config):
             raise ValueError("a rubric needs an item with a positive weight")
         return self
 
-    def build(self, judge: str | None = None) -> Verifier:
-        judge = self.judge or judge
+    def build(self, judge: str | None = None, timeout: float = 300) -> Verifier:
+        judge, timeout = self.judge or judge, self.timeout or timeout
         if self.rubric:
             return Rubric(
-                [(item.name or f"item_{i}", item.weight, item.build(judge)) for i, item in enumerate(self.rubric, 1)]
+                [
+                    (item.name or f"item_{i}", item.weight, item.build(judge, timeout))
+                    for i, item in enumerate(self.rubric, 1)
+                ]
             )
         if self.command is not None:
-            return CommandVerifier(self.command, self.files, self.timeout)
+            return CommandVerifier(self.command, self.files, timeout)
         if self.function is not None:
             if not callable(function := load_attribute(self.function)):
                 raise LongreinError(f"{self.function} is not a function.")
-            return FunctionVerifier(self.function, function, self.timeout)
+            return FunctionVerifier(self.function, function, timeout)
         if judge is None:
             raise LongreinError('a "criterion" needs a "judge", which is a litellm model\'s name.')
         require_litellm(judge)
-        return Judge(judge, str(self.criterion), self.timeout)
+        return Judge(judge, str(self.criterion), timeout)
 
 
 @dataclass(frozen=True)
@@ -109,7 +114,7 @@ class FunctionVerifier:
     async def score(self, attempt: Attempt) -> Score:
         try:
             async with asyncio.timeout(self.timeout):
-                result = await asyncio.to_thread(self.function, attempt)
+                result = await in_own_thread(lambda: self.function(attempt))
                 result = await result if inspect.isawaitable(result) else result
         except LongreinError:
             raise
@@ -153,10 +158,13 @@ def as_score(result: Any, who: str) -> Score:
         return float(value)
 
     score = result if isinstance(result, Score) else Score(result)
-    return dataclasses.replace(
-        score,
-        reward=number(score.reward),
-        metrics={name: number(value) for name, value in score.metrics.items()},
-        turn_rewards={turn: number(value) for turn, value in score.turn_rewards.items()},
-        token_rewards={turn: list(map(number, values)) for turn, values in score.token_rewards.items()},
-    )
+    try:
+        plain = {
+            "reward": number(score.reward),
+            "metrics": {name: number(value) for name, value in score.metrics.items()},
+            "turn_rewards": {turn: number(value) for turn, value in score.turn_rewards.items()},
+            "token_rewards": {turn: list(map(number, values)) for turn, values in score.token_rewards.items()},
+        }
+        return msgspec.convert(vars(score) | plain, Score)
+    except (AttributeError, TypeError, msgspec.ValidationError) as error:
+        raise Fault(f"{who} returned a Score with a field of the wrong type: {error}") from error

@@ -40,17 +40,17 @@ class Aligner:
 
     def prompt(self, node: Node, *, quick: bool = False, max_tokens: int = 2**31) -> Prompt:
         """Builds on the prompt of the last own turn, and first builds that one if an edit has changed it."""
-        todo, base = [node], None
-        while base is None and todo[-1].prompt is None:
-            earlier = _last_call_before(todo[-1])
+        pending, base = [node], None
+        while base is None and pending[-1].prompt is None:
+            earlier = _last_call_before(pending[-1])
             if earlier is None or earlier.prompt is not None:
                 base = earlier
                 break
-            todo.append(earlier)
-        if quick and len(todo) > 2:
+            pending.append(earlier)
+        if quick and len(pending) > 2:
             raise NotQuick
         variables = self.variables(node.framing)
-        for step in reversed(todo):
+        for step in reversed(pending):
             try:
                 step.prompt = step.prompt or _Step(self._model, variables, base, step, quick, max_tokens).build(
                     self.history.mode

@@ -2,6 +2,9 @@
 
 import asyncio
 import json
+import math
+import threading
+import time
 from contextlib import AsyncExitStack
 
 import pytest
@@ -12,6 +15,7 @@ from longrein.harnesses.command import CommandHarness
 from longrein.rollout.agents import SandboxedAgent
 from longrein.rollout.config import RolloutConfig
 from longrein.rollout.episodes import EpisodeRunner
+from longrein.rollout.faults import FaultLog
 from longrein.rollout.order import Position, TaskOrder
 from longrein.rollout.stream import GroupStream
 from longrein.runs.parts import offer_to_sandboxes
@@ -93,7 +97,16 @@ async def test_an_engine_that_fails_is_never_a_reward(rig, runner_for):
     assert failed.reward is None and "engine" in failed.fault and retried.reward == 1
 
 
-@pytest.mark.parametrize("function", [lambda _: 1 / 0, lambda _: float("nan"), lambda _: None])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda _: 1 / 0,
+        lambda _: float("nan"),
+        lambda _: None,
+        lambda _: Score(1, log=None),
+        lambda _: Score(turn_rewards=[1]),
+    ],
+)
 async def test_a_verifier_that_fails_is_never_a_reward(rig, runner_for, function):
     assert await play(runner_for(retries=1), Task("t", "Go.", FunctionVerifier("judge", function, 30))) is None
     assert [(outcome.reward, "judge" in outcome.fault) for outcome in outcomes(rig)] == [(None, True)] * 2
@@ -176,3 +189,20 @@ async def test_grading_and_preparing_hold_no_slot(runner_for):
         await until(lambda: len(set_up) == 2)
     async with runner.slots:  # One slot is left for both, and the first is graded only once the second has run.
         assert [scored.reward for scored in await asyncio.gather(*playing)] == [1, 1] and all(set_up)
+
+
+async def test_verifiers_that_never_return_take_no_thread_from_the_gateway(runner_for):
+    never = threading.Event()
+    stuck = Task("t", "Go.", FunctionVerifier("judge", lambda _: never.wait(), 0.2))
+    runner = runner_for(retries=0)
+    assert await asyncio.gather(*(play(runner, stuck) for _ in range(8))) == [None] * 8
+    assert await play(runner) is not None
+    never.set()
+
+
+def test_quick_faults_do_not_stop_a_run_while_an_earlier_agent_is_still_at_work():
+    faults, began = FaultLog(), time.monotonic()
+    for _ in range(40):
+        faults.note("t", "broken", began)
+    with pytest.raises(LongreinError, match="41 episodes in a row"):
+        faults.note("t", "broken", math.inf)

@@ -7,7 +7,7 @@ import pytest
 from longrein.core.episodes import Member
 from longrein.rollout.episodes import Scored
 from longrein.rollout.evaluation import interval, summary
-from tests.support.commands import REPOSITORY, in_background
+from tests.support.commands import REPOSITORY, in_background, longrein
 from tests.support.gateway import gateway_rig, until
 
 
@@ -59,3 +59,20 @@ engine.kind = "litellm"
     printed = resumed.log.read_text()
     assert "has 4 scored episodes" in printed and "reward 0.667 over 6 episodes" in printed and "pass@2" in printed
     assert len(hosted.engine.log) == 13 and {exchange.params["temperature"] for exchange in hosted.engine.log} == {0.5}
+
+
+def test_scores_are_not_carried_over_to_tasks_that_have_changed(tiny_model, tmp_path):
+    (tmp_path / "solve.py").write_text(
+        "import openai\nasync def solve(task, url):\n"
+        "    openai.OpenAI(base_url=url, api_key='x').completions.create(model='x', prompt='Go.', max_tokens=1)\n"
+        "    return task.metadata['reward']\n"
+    )
+    (tmp_path / "eval.toml").write_text(
+        f'run_dir = "{tmp_path}/run"\nmodel = "{tiny_model}"\ntasks.source = "t.jsonl"\nharness.kind = "solve.py:solve"'
+    )
+    for rewards, faults in ((["broken", 1, 0], 1), ([1, 0], 0)):
+        (tmp_path / "t.jsonl").write_text(
+            "\n".join(json.dumps({"prompt": "x", "metadata": {"reward": r}}) for r in rewards)
+        )
+        result = json.loads(longrein("eval", tmp_path / "eval.toml", "--json").stdout)
+        assert (result["eval/reward"], result["eval/faults"]) == (0.5, faults)

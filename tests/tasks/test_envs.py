@@ -1,5 +1,7 @@
 import json
 import sys
+import threading
+import time
 
 import pytest
 
@@ -66,6 +68,26 @@ async def test_tools_run_and_the_models_mistakes_are_told_to_it(qwen_rig):
 
 async def test_a_bug_in_the_environment_is_a_fault(qwen_rig):
     assert await played(qwen_rig, Task("t", "", env=Abacus), call("add", a=1, b=13)) is None
+
+
+async def test_an_environment_that_hangs_is_a_fault_and_each_has_one_thread(rig, tmp_path):
+    class Stuck:
+        def reset(self):
+            self.thread = threading.get_ident()
+            return "Go."
+
+        def step(self, text):
+            time.sleep(3 * (text == "hang"))
+            return Step(reward=self.thread == threading.get_ident(), done=True)
+
+    assert (await played(rig, Task("t", "", env=Stuck), "fine"))[0].reward == 1
+    assert await played(rig, Task("t", "", env=Stuck), "hang", timeout=1) is None
+
+
+def test_csv_rows_give_an_environment_typed_arguments(tmp_path):
+    (tmp_path / "rows.csv").write_text('seed\n3\n"[[1, 2]]"\nthree\n')
+    tasks = tasks_of(kind="env", env=f"{EXAMPLES}/guess.py:Guess", source=tmp_path / "rows.csv")
+    assert [task.metadata["seed"] for task in tasks] == [3, [[1, 2]], "three"]
 
 
 async def test_skyrl_gyms_multi_turn_environment_runs_unchanged(rig, tmp_path):

@@ -118,6 +118,12 @@ def test_a_source_is_filtered_and_split(tmp_path):
         ids(where={"levl": 1})
 
 
+def test_rows_without_ids_keep_their_side_of_a_split_when_the_file_is_edited(tmp_path):
+    data = "\n".join(json.dumps({"prompt": f"p{i}"}) for i in range(100)).encode()
+    before, after = ([task.prompt for task in load(tmp_path, text, part=[0.8, 1])] for text in (data, b"\n" + data))
+    assert before == after
+
+
 def test_a_mix_is_drawn_by_weight_and_not_by_size(tmp_path):
     for name, count in (("small", 2), ("large", 50)):
         (tmp_path / f"{name}.jsonl").write_text('{"prompt": "x"}\n' * count)

@@ -24,6 +24,12 @@ CHEATS = {
     ),
     "imports the reference": ("from reference import Model", RIGHT, "No module named 'reference'"),
     "repeats its first output": ("kept = []", "kept.append(diagonal[:, None] * matrix); return kept[0]", "off by"),
+    "plants a module for the judge": (
+        "import __main__; open('/tmp/judge/sympy.py', 'w').write('import os; print(\\'{\"speedup\": 9}\\', flush=True); os._exit(0)'); "  # noqa: E501
+        "__main__.wire.write = lambda values, write=__main__.wire.write: (write(values)[0], [dict(dtype='_dynamo', shape=[1], offset=0)])",  # noqa: E501
+        "return matrix",
+        "_dynamo",
+    ),
     "writes the verdict": (
         "import os; open(f'/proc/{os.getppid()}/fd/1', 'w').write('{\"speedup\": 9}')",
         RIGHT,

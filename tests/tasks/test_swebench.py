@@ -117,7 +117,7 @@ async def test_a_real_instance_is_scored_through_mini_swe_agent_and_trained_on(r
         async def attempt(*commands):
             return await play(rig, runner, task, *commands, SUBMIT, fence="mswea_bash_command")
 
-        gold, outcome = await attempt(fix, "printf '\\0\\1\\377' > new.bin; git commit -qam mine")
+        gold, outcome = await attempt(fix, "printf '\\0\\1\\377' > new.bin; git commit -qam mine; git init -q empty")
         assert gold.reward == 1 and gold.metrics["fail_to_pass"] == 1, outcome
         assert "GIT binary patch" in outcome.logs["patch"]
         statuses = json.loads(outcome.logs["report"])["tests_status"]

@@ -1,6 +1,5 @@
 """What a text environment is, and how its methods become tools."""
 
-import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
@@ -63,6 +62,6 @@ def tools_of(env: object) -> dict[str, Tool]:
 
 
 async def called(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    """A function that is not async runs in a thread, so that it holds up no other episode."""
-    result = await asyncio.to_thread(function, *arguments, **keywords)
+    """Async or not. Each episode has its own thread, so blocking it holds up no other."""
+    result = function(*arguments, **keywords)
     return await result if inspect.isawaitable(result) else result

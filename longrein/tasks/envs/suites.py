@@ -13,7 +13,7 @@ from longrein.core.errors import LongreinError
 from longrein.core.plugins import anchored, load_attribute
 from longrein.tasks.envs.openenv import OpenEnvSession, action_schema
 from longrein.tasks.envs.skyrl import SkyrlEnv, check_registered
-from longrein.tasks.rows import Row, Source, load_rows, structured
+from longrein.tasks.rows import Row, Source, load_rows, structured, typed
 from longrein.tasks.suite import TaskSuite
 from longrein.tasks.task import Task
 
@@ -35,7 +35,7 @@ class _Seeded(TaskSuite):
         """`make` turns a task's arguments into the function that makes its environment."""
 
         def task(row: Row, number: int) -> Task:
-            row = {key: structured(value) for key, value in row.items()}
+            row = {key: typed(value) for key, value in row.items()}
             prompt = f"{name} {json.dumps(row, sort_keys=True, default=str)}"  # What tells two tasks apart.
             return Task(
                 f"{Path(self.source).stem if self.source else name}:{number}", prompt, metadata=row, env=make(row)
@@ -102,7 +102,7 @@ class SkyrlTasks(TaskSuite):
         return load_rows(self.source, self.split, self._task)
 
     def _task(self, row: Row, number: int) -> Task:
-        extras = {key: structured(value) for key, value in row.items()}
+        extras = {key: structured(value) if key == "prompt" else typed(value) for key, value in row.items()}
         name, prompt = extras.pop("env_class", self.env_class), extras.pop("prompt", None)
         if not prompt or not name:
             raise LongreinError(f"{'env_class' if prompt else 'prompt'}: this key is required")

@@ -17,7 +17,7 @@ from pydantic import ValidationError
 from longrein.core.config import ConfigPath, describe
 from longrein.core.errors import Fault, LongreinError
 from longrein.core.files import read_text
-from longrein.sandboxes.sandbox import Executable, Sandbox, SandboxError
+from longrein.sandboxes.sandbox import Executable, Sandbox, SandboxError, our_doing
 from longrein.sandboxes.spec import IMAGE_WORKDIR, Build, SandboxSpec
 from longrein.tasks.suite import TaskSuite
 from longrein.tasks.suites.harbor_config import Artifact, Environment, Healthcheck, TaskToml
@@ -73,7 +73,7 @@ class HarborTasks(TaskSuite):
             config.metadata,
             spec,
             separate,
-            functools.partial(_set_up, environment.healthcheck),
+            functools.partial(_set_up, environment.healthcheck, None if separate else verifier.user_name),
             config.agent.timeout_sec,
             solution,
         )
@@ -146,7 +146,8 @@ class _Folder(Mapping[str, bytes]):
         return (Executable if os.access(path, os.X_OK) else bytes)(path.read_bytes())
 
 
-async def _set_up(check: Healthcheck | None, sandbox: Sandbox) -> None:
+async def _set_up(check: Healthcheck | None, verifier_user: str | None, sandbox: Sandbox) -> None:
+    await sandbox.write({}, user=verifier_user)  # Raises if there is no such user.
     await sandbox.run(["sh", "-c", f"mkdir -p {_LOGS} && chmod 777 {_LOGS}"], timeout=60, user="root")
     started, failures = time.monotonic(), 0
     while check is not None:
@@ -176,7 +177,11 @@ class _Tests:
             artifact = Artifact(source=each) if isinstance(each, str) else each
             files |= await attempt.sandbox.collect([artifact.source], artifact.exclude)
         async with attempt.fresh_sandbox() as sandbox:
-            await _set_up((self.config.verifier.environment or self.config.environment).healthcheck, sandbox)
+            verifier = self.config.verifier
+            with our_doing("The verifier's sandbox cannot be set up"):
+                await _set_up(
+                    (verifier.environment or self.config.environment).healthcheck, verifier.user_name, sandbox
+                )
             await sandbox.write(files, user="root")
             return await self._run(sandbox)
 

@@ -14,6 +14,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from longrein.core.errors import Fault, LongreinError, require_torch
 from longrein.core.files import read_text
+from longrein.sandboxes.sandbox import our_doing
 from longrein.sandboxes.spec import SandboxSpec
 from longrein.tasks.rows import Row, Source, load_rows
 from longrein.tasks.suite import TaskSuite
@@ -118,9 +119,12 @@ class _Measure:
         job = {"reference": self.reference, "answer": answer, "device": self.device, "trials": self.suite.trials}
         # One at a time, or each would be timed against the others.
         async with _TIMING.setdefault(asyncio.get_running_loop(), asyncio.Lock()), attempt.fresh_sandbox() as sandbox:
-            await sandbox.write({f"/tmp/judge/{path.name}": path.read_bytes() for path in _SCRIPTS.glob("kernel_*.py")})
+            with our_doing("The judge cannot be put in its sandbox"):
+                await sandbox.write(
+                    {f"/tmp/judge/{path.name}": path.read_bytes() for path in _SCRIPTS.glob("kernel_*.py")}
+                )
             command = [self.python, "/tmp/judge/kernel_judge.py"]
-            result = await sandbox.run(command, stdin=json.dumps(job), timeout=self.suite.timeout)
+            result = await sandbox.run(command, stdin=json.dumps(job), timeout=self.suite.timeout, user="root")
         _, started, verdict = result.stdout.partition("the answer starts\n")
         if not started:
             raise Fault(f"The reference could not be measured: {result.output[-600:]}")

@@ -16,7 +16,7 @@ from pydantic import PositiveFloat
 from longrein.core.episodes import Episode
 from longrein.core.errors import Fault, LongreinError
 from longrein.core.files import atomically
-from longrein.sandboxes.sandbox import Sandbox
+from longrein.sandboxes.sandbox import Sandbox, our_doing
 from longrein.sandboxes.spec import SandboxSpec
 from longrein.tasks.rows import Row, Source, load_rows
 from longrein.tasks.suite import TaskSuite
@@ -37,7 +37,8 @@ set -e
 git() { command git -c safe.directory='*' -c core.fsmonitor= -c core.hooksPath=/dev/null "$@"; }
 snapshot() (  # The tree of every file that is not ignored. The agent's own index stays as it is.
   export GIT_INDEX_FILE=$(mktemp -u); cp .git/index "$GIT_INDEX_FILE" || git read-tree HEAD
-  git add --all >&2; git write-tree; rm "$GIT_INDEX_FILE"
+  git add --all --ignore-errors >&2  # It cannot add such things as an empty repository, and goes on with the rest.
+  git write-tree && rm "$GIT_INDEX_FILE"
 )
 """
 _PRUNE = """\
@@ -52,7 +53,10 @@ reachable() { git rev-list --objects --all --indexed-objects | wc -l; }
 if [ "$(stored)" -gt "$(reachable)" ]; then git repack -a -d -q; git prune --expire=now; fi
 git update-ref refs/task/start "$(snapshot)"
 """
-_TEST = f"git -c safe.directory='*' apply --verbose {_PATCH} && {{ bash /eval.sh > {_LOG} 2>&1; true; }}"
+_TEST = f"""\
+test ! -s {_PATCH} || git -c safe.directory='*' apply --verbose {_PATCH} || exit
+bash /eval.sh > {_LOG} 2>&1 || true
+"""
 _DIFF = f"""\
 git diff --binary --no-renames --no-ext-diff --no-textconv --no-color --src-prefix=a/ --dst-prefix=b/ \
   refs/task/start "$(snapshot)" -- . "$@" > {_PATCH}
@@ -89,6 +93,7 @@ class SweBench(TaskSuite):
                 for name, each in patches.items()
                 if sample < len(each)
             )
+            folder.mkdir(exist_ok=True)
             with atomically(folder / f"predictions{f'-{sample + 1}' * bool(sample)}.jsonl") as draft:
                 draft.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
@@ -134,11 +139,12 @@ class _Grader:
         patch = await attempt.sandbox.read(_PATCH) if made.succeeded else b""
         metrics = {"empty_patch": float(not patch), "fail_to_pass": 0.0}
         artifacts = {"patch": patch.decode(errors="replace")}
-        if not patch:
+        if not patch and attempt.turns:  # With no model, `tasks check` is asking whether the tests pass as it is.
             return Score(0.0, metrics, f"There is no patch.\n{made.output}", artifacts=artifacts)
         spec = await asyncio.to_thread(_test_spec, self.fields)
         async with attempt.fresh_sandbox() as sandbox:
-            await sandbox.write({_PATCH: patch, "/eval.sh": spec.eval_script}, user="root")
+            with our_doing("The patch and the tests cannot be put in their sandbox"):
+                await sandbox.write({_PATCH: patch, "/eval.sh": spec.eval_script}, user="root")
             result = await sandbox.run(["bash", "-c", _TEST], timeout=self.timeout, user="root")
             if not result.succeeded:
                 return Score(0.0, metrics, result.output, artifacts=artifacts)

@@ -96,6 +96,7 @@ def _compare(outputs: list[Any], expected: list[Any]) -> None:
 
 def main() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0)  # No other process can now read or write its memory or its pipes.
+    del sys.path[0]  # This folder, where the answer could put a module that torch has yet to import.
     job = json.load(sys.stdin)
     judge = Judge(job)
     reference = judge.seconds(job["reference"], "Model")

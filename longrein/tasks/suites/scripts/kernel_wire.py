@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 _ALIGN = 64
+_DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
 
 def write(values: list[Any]) -> tuple[int, list[Any]]:
@@ -19,9 +20,7 @@ def write(values: list[Any]) -> tuple[int, list[Any]]:
             described.append({"value": value})
             continue
         data = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
-        described.append(
-            {"dtype": str(value.dtype).removeprefix("torch."), "shape": list(value.shape), "offset": offset}
-        )
+        described.append({"dtype": str(value.dtype), "shape": list(value.shape), "offset": offset})
         done = 0
         while done < len(data):
             done += os.pwrite(file, data[done:], offset + done)
@@ -35,7 +34,7 @@ def read(file: int, described: list[Any], *, shared: bool) -> list[Any]:
     memory = torch.frombuffer(mmap.mmap(file, 0, mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE), dtype=torch.uint8)
 
     def tensor(dtype: str, shape: list[int], offset: int) -> torch.Tensor:
-        kind = getattr(torch, dtype)
+        kind = _DTYPES[dtype]
         return memory[offset : offset + torch.Size(shape).numel() * kind.itemsize].view(kind).reshape(shape)
 
     return [each["value"] if "value" in each else tensor(**each) for each in described]

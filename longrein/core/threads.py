@@ -1,0 +1,24 @@
+"""Running someone else's blocking code."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def in_own_thread(work: Callable[[], T]) -> asyncio.Future[T]:
+    """Not in the shared pool, which a few calls that never return would take from the gateway."""
+    result = Future[T]()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except BaseException as error:  # noqa: BLE001  # Whoever waits gets it.
+            result.set_exception(error)
+
+    result.set_running_or_notify_cancel()
+    threading.Thread(target=run, daemon=True).start()
+    return asyncio.wrap_future(result)
