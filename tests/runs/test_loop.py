@@ -159,7 +159,9 @@ def test_a_stopped_run_leaves_nothing_and_the_same_command_resumes(tiny_model, t
     lines = read_lines(run / "metrics.jsonl")
     assert [line["step"] for line in lines] == list(range(8))
     assert [store.version(version.number) for version in before] == before
-    assert lines[4]["weights/version"] == len(before) and store.version(len(before)).parent == 3
+    restored = store.version(len(before))
+    assert (restored.parent, restored.step, restored.checksum) == (3, 3, before[3].checksum)
+    assert lines[4]["weights/version"] == len(before) + 1 and store.version(len(before) + 1).parent == len(before)
     with Trajectories.in_folder(run / "trajectories") as stored:
         assert {episode.status for episode in stored.episodes()} <= {"finished", "failed"}
     longrein("audit", run)
