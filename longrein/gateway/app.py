@@ -12,8 +12,8 @@ from starlette.exceptions import HTTPException
 
 from longrein.core.episodes import Episode, EpisodeSettings, Outcome
 from longrein.core.errors import LongreinError, RequestError
-from longrein.core.hosted import require_litellm
 from longrein.core.serving import bearer, same_key
+from longrein.engines.hosted import require_litellm
 from longrein.gateway.calls import Gateway
 from longrein.gateway.model_routes import ModelRoutes
 from longrein.gateway.protocols.openai import error_body

@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 from longrein.core.episodes import Outcome
 from longrein.core.errors import Fault, RequestError, first_cause
-from longrein.core.hosted import ask_hosted
 from longrein.core.messages import Conversation, Message, Part
 from longrein.core.turns import DEFAULT_POLICY, Ids, Request, Sampling, Turn, as_ids, hash_arrays
 from longrein.engines.client import EngineClient, Generation
+from longrein.engines.hosted import ask_hosted
 from longrein.gateway.asks import Answer, Ask
 from longrein.gateway.episodes import Episodes
 from longrein.gateway.live import LiveEpisode

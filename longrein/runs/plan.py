@@ -9,12 +9,12 @@ from typing import Self
 
 from longrein.core.episodes import Outcome
 from longrein.core.errors import LongreinError
-from longrein.core.hosted import require_litellm
 from longrein.core.models import ModelFiles
 from longrein.core.plugins import find
 from longrein.core.run_folder import RunFolder
 from longrein.core.serving import listen
 from longrein.engines.client import EngineClient, engine_session
+from longrein.engines.hosted import require_litellm
 from longrein.engines.kinds import HostedEngine
 from longrein.gateway.calls import Gateway
 from longrein.gateway.client import GatewayClient

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Collection
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -126,7 +126,7 @@ class Sandboxes(Plugin):
 
     def holding_image(self, spec: SandboxSpec) -> AbstractAsyncContextManager[object]:
         """Makes sure that the image is there, and keeps it for the length of the block."""
-        return AsyncExitStack()
+        return nullcontext()
 
     @cached_property
     def _starting(self) -> asyncio.Semaphore:

@@ -6,9 +6,9 @@ import re
 from dataclasses import dataclass
 
 from longrein.core.errors import Fault, RequestError
-from longrein.core.hosted import ask_hosted
 from longrein.core.messages import Conversation, Message, Text
 from longrein.core.turns import Sampling
+from longrein.engines.hosted import ask_hosted
 from longrein.tasks.task import Attempt, Score
 
 _INSTRUCTIONS = """\

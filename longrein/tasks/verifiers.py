@@ -15,9 +15,9 @@ from pydantic import AfterValidator, Field, PositiveFloat, ValidationInfo, field
 
 from longrein.core.config import Config
 from longrein.core.errors import Fault, LongreinError
-from longrein.core.hosted import require_litellm
 from longrein.core.plugins import anchored, load_attribute
 from longrein.core.threads import in_own_thread
+from longrein.engines.hosted import require_litellm
 from longrein.tasks.judge import Judge
 from longrein.tasks.task import Attempt, Score, Verifier
 
