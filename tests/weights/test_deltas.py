@@ -80,9 +80,10 @@ def test_a_repeated_or_skipped_delta_is_refused(tmp_path, number):
 def test_a_resume_never_uses_a_number_again(tmp_path):
     store, states = history(tmp_path, 5)
     publisher = Publisher(store, tmp_path, 4)
-    publisher.start(tensors(states[2]), 2)
+    restored = publisher.start(tensors(states[2]), 2)
     version = publisher.publish(tensors(states[0]))
-    assert (version.number, version.parent, version.step) == (6, 2, 3)
+    assert [(each.number, each.parent, each.step) for each in (restored, version)] == [(6, 2, 2), (7, 6, 3)]
+    assert store.materialise(6, tmp_path / "restored.safetensors").checksum == store.version(2).checksum
 
 
 def test_a_resume_from_other_weights_is_refused(tmp_path):
