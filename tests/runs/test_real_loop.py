@@ -4,12 +4,16 @@ import asyncio
 import json
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+import openai
 import pytest
 import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
+from longrein import Episode
+from longrein.core.run_folder import RunFolder
 from longrein.runs.config import load_config
 from longrein.sandboxes.bundles import RUNTIME
 from longrein.trajectories.reader import Trajectories
@@ -27,6 +31,16 @@ def ask_sglang(route, body=None):
     request = urllib.request.Request(f"http://127.0.0.1:{PORT}{route}", body and json.dumps(body).encode(), headers)
     with urllib.request.urlopen(request, timeout=120) as reply:
         return json.load(reply)
+
+
+def generate_across_the_first_update(run, training):
+    """Whether an agent is generating at an update is chance, so this call starts just as the first is published."""
+    while not (run / "weights/policy/000001.json").exists() and training.process.poll() is None:
+        time.sleep(0.02)
+    with Episode(RunFolder(run).gateway_url(), admin_key=RunFolder(run).admin_key()) as episode:
+        client = openai.OpenAI(base_url=episode.base_url, api_key=episode.api_key)
+        client.completions.create(model="policy", prompt="1, 2, 3, 4, 5, 6, 7, 8,", max_tokens=150, temperature=0.3)
+        episode.reward = 0
 
 
 def checksums_while(training):
@@ -61,7 +75,11 @@ def test_mini_swe_agent_trains_in_docker_on_sglang(smol, sglang_env, docker_daem
         assert not docker_daemon.containers(all=True) and not survivors(started | stopped.descendants())
 
     with in_background(*command, log=tmp_path / "train.log", env=env) as training:
-        reported = checksums_while(training)
+        # A thread that is started here shares this one's network namespace.
+        with ThreadPoolExecutor(1) as thread:
+            calling = thread.submit(generate_across_the_first_update, run, training)
+            reported = checksums_while(training)
+        calling.result()
     print(training.log.read_text())
     assert training.process.returncode == 0 and not docker_daemon.containers(all=True)
 
