@@ -59,5 +59,14 @@ async def qwen_rig(qwen3, tmp_path):
         yield running
 
 
+@pytest.fixture
+async def hosted(qwen3, tmp_path, monkeypatch):
+    """A second gateway, as the model that litellm calls."""
+    async with gateway_rig(qwen3, tmp_path / "hosted", any_key=True) as running:
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{running.url}/v1")
+        monkeypatch.setenv("OPENAI_API_KEY", "any")
+        yield running
+
+
 def pytest_addoption(parser):
     parser.addoption("--write-docs", action="store_true", help="rewrite the docs' generated tables")

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.clients import FOUR
-from tests.support.gateway import assert_trained_is_sampled, gateway_rig, user
+from tests.support.gateway import assert_trained_is_sampled, user
 
 
 @pytest.mark.parametrize(
@@ -17,34 +17,25 @@ async def test_a_side_call_is_stored_and_not_trained(rig, rule):
     assert_trained_is_sampled(record["sequences"], rig.engine.log[1:])
 
 
-@pytest.fixture
-async def other(qwen3, tmp_path, monkeypatch):
-    """A second gateway, as the hosted model that litellm calls."""
-    async with gateway_rig(qwen3, tmp_path / "other", any_key=True) as rig:
-        monkeypatch.setenv("OPENAI_BASE_URL", f"{rig.url}/v1")
-        monkeypatch.setenv("OPENAI_API_KEY", "any")
-        yield rig
-
-
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("kind", FOUR)
-async def test_a_side_model_answers_in_the_callers_protocol(qwen_rig, other, kind, stream):
+async def test_a_side_model_answers_in_the_callers_protocol(qwen_rig, hosted, kind, stream):
     episode = await qwen_rig.open(side_calls=[{"last": "title"}], side_model="openai/other")
-    other.replies.append('A title.\n<tool_call>\n{"name": "run", "arguments": {"command": "ls"}}\n</tool_call>')
+    hosted.replies.append('A title.\n<tool_call>\n{"name": "run", "arguments": {"command": "ls"}}\n</tool_call>')
     client = kind(episode, stream)
     client.user("Write a title.")
     said = await client.ask()
     assert (said.text, said.calls[0][1:]) == ("A title.", ("run", {"command": "ls"}))
-    assert "Write a title." in other.decode(other.engine.log[0].prompt) and not qwen_rig.engine.log
+    assert "Write a title." in hosted.decode(hosted.engine.log[0].prompt) and not qwen_rig.engine.log
     record = await qwen_rig.read(episode)
     assert [(turn["policy"], turn["side"]) for turn in record["turns"]] == [("openai/other", True)] and not record[
         "sequences"
     ]
 
 
-async def test_a_side_model_that_fails_is_a_fault(rig, other):
+async def test_a_side_model_that_fails_is_a_fault(rig, hosted):
     episode = await rig.open(side_calls=[{"last": ""}], side_model="openai/other")
-    other.engine.script = lambda _: []
+    hosted.engine.script = lambda _: []
     assert (await rig.chat(episode, [user("Go.")]))[0] == 502
     assert "The hosted model openai/other failed" in (await rig.read(episode))["fault"]
 
