@@ -16,7 +16,7 @@ from zstandard import compress, decompress
 from longrein.core.turns import hash_arrays
 from longrein.trajectories.reader import Trajectories
 from longrein.weights.store import WeightStore
-from tests.support.commands import in_background, longrein, read_lines, survivors
+from tests.support.commands import REPOSITORY, in_background, longrein, read_lines, survivors
 from tests.support.models import reference_model
 from tests.support.tiny_run import write_config
 
@@ -169,6 +169,8 @@ def test_a_stopped_run_leaves_nothing_and_the_same_command_resumes(tiny_model, t
 
 @pytest.mark.gpu
 def test_the_loop_runs_on_a_gpu(tiny_model, tmp_path):
-    longrein("train", write_config(tmp_path, tiny_model), "engine={}", "trainer.env={}")
+    # A function, as a sandbox's runtime would have to be downloaded.
+    harness = f'harness={{kind="{REPOSITORY}/tests/support/toy.py:ask_once"}}'
+    longrein("train", write_config(tmp_path, tiny_model), "engine={}", "trainer.env={}", harness)
     assert all(line["weights/delta_bytes"] > 1000 for line in read_lines(tmp_path / "run/metrics.jsonl")[1:])
     longrein("audit", tmp_path / "run")

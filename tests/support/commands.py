@@ -18,7 +18,8 @@ LONGREIN = str(Path(sys.executable).with_name("longrein"))
 
 
 def longrein(*arguments, code=0, **options):
-    done = subprocess.run([LONGREIN, *map(str, arguments)], capture_output=True, text=True, **options)
+    command = [sys.executable, "-m", "longrein", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, **options)
     assert done.returncode == code, done.stdout + done.stderr
     assert "Traceback" not in done.stderr, done.stderr
     return done
