@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from longrein.harnesses.harness import Assignment as Assignment
     from longrein.harnesses.harness import Harness as Harness
     from longrein.harnesses.harness import Launch as Launch
+    from longrein.runs.callbacks import Callback as Callback
+    from longrein.runs.callbacks import Training as Training
     from longrein.sandboxes.base import Sandboxes as Sandboxes
     from longrein.sandboxes.bundles import Bundle as Bundle
     from longrein.sandboxes.sandbox import Running as Running
@@ -29,6 +31,8 @@ if TYPE_CHECKING:
     from longrein.tasks.task import Solution as Solution
     from longrein.tasks.task import Task as Task
     from longrein.trainer.algorithms.advantages import Advantage as Advantage
+    from longrein.trainer.algorithms.advantages import TokenAdvantage as TokenAdvantage
+    from longrein.trainer.algorithms.corrections import Correction as Correction
     from longrein.trainer.algorithms.losses import Loss as Loss
 
 _MODULES = {
@@ -37,6 +41,7 @@ _MODULES = {
     "engines.kinds": ("Engine",),
     "gateway.episode_handle": ("Episode",),
     "harnesses.harness": ("Assignment", "Harness", "Launch"),
+    "runs.callbacks": ("Callback", "Training"),
     "sandboxes.base": ("Sandboxes",),
     "sandboxes.bundles": ("Bundle",),
     "sandboxes.sandbox": ("Running",),
@@ -45,7 +50,8 @@ _MODULES = {
     "tasks.samplers": ("Sampler",),
     "tasks.suite": ("TaskSuite",),
     "tasks.task": ("Attempt", "Score", "Solution", "Task"),
-    "trainer.algorithms.advantages": ("Advantage",),
+    "trainer.algorithms.advantages": ("Advantage", "TokenAdvantage"),
+    "trainer.algorithms.corrections": ("Correction",),
     "trainer.algorithms.losses": ("Loss",),
 }
 __all__ = [name for names in _MODULES.values() for name in names]

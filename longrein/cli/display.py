@@ -14,6 +14,25 @@ from rich.text import Text
 from longrein.runs.progress import Progress
 from longrein.telemetry.metrics import Metrics
 
+_RARE = {
+    "train/faults": "faults {:.0f}",
+    "train/dropped_stale": "too stale {:.0f}",
+    "train/dropped_equal": "equal groups {:.0f}",
+    "train/skipped_updates": "skipped {:.0f}",
+}
+"""Shown only when they are not zero."""
+_SHOWN = {
+    "train/reward": "reward {:.3f}",
+    "train/staleness_max": "staleness {:.0f}",
+    "train/loss": "loss {:.3f}",
+    "train/accuracy": "accuracy {:.3f}",
+    "weights/delta_bytes": "delta {megabytes:.2f} MB",
+    **_RARE,
+    "eval/reward": "held-out {:.3f}",
+    "eval/loss": "held-out loss {:.3f}",
+    "eval/accuracy": "held-out accuracy {:.3f}",
+}
+
 
 @contextmanager
 def showing(file: TextIO) -> Iterator[Progress]:
@@ -37,21 +56,15 @@ def showing(file: TextIO) -> Iterator[Progress]:
 
 def step_line(progress: Progress, line: Metrics) -> str:
     parts = [f"step {line['step']:>{len(str(progress.steps))}}/{progress.steps}"]
-    if "train/reward" in line:
-        parts += [f"reward {line['train/reward']:.3f}", f"staleness {line['train/staleness_max']:.0f}"]
-        parts += [f"delta {line['weights/delta_bytes'] / 1e6:.2f} MB"]
-        parts += [f"faults {line['train/faults']:.0f}"] if line.get("train/faults") else []
-        parts += [f"too stale {line['train/dropped_stale']:.0f}"] if line.get("train/dropped_stale") else []
-    if "eval/reward" in line:
-        parts.append(f"held-out {line['eval/reward']:.3f}")
+    shown = [key for key in _SHOWN if key in line and not (key == "train/loss" and "train/reward" in line)]
+    shown = [key for key in shown if line[key] or key not in _RARE]
+    parts += [_SHOWN[key].format(line[key], megabytes=line[key] / 1e6) for key in shown]
     return "  ".join(parts + _outlook(progress))
 
 
 def status_line(progress: Progress) -> str:
     parts = [f"step {progress.step}/{progress.steps}"] if progress.steps else []
-    if "train/reward" in progress.latest:
-        latest = progress.latest
-        parts += [f"reward {latest['train/reward']:.2f}", f"staleness {latest['train/staleness_max']:.0f}"]
+    parts += [_SHOWN[key].format(progress.latest[key]) for key in list(_SHOWN)[:2] if key in progress.latest]
     activity = progress.activity or (progress.stream.activity if progress.stream else "")
     return " · ".join([*parts, *_outlook(progress), activity])
 

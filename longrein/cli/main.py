@@ -12,16 +12,17 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from longrein.cli import harness, tasks
-from longrein.cli.running import AsJson, ConfigFile, Interrupted, Overrides, print_json, run, say
+from longrein.cli import harness, tasks, training
+from longrein.cli.running import AsJson, ConfigFile, Interrupted, Overrides, print_json, run, say, short
 from longrein.core.errors import LongreinError, first_cause
 from longrein.telemetry.logs import configure_logs
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.add_typer(training.app)
 app.add_typer(harness.app, name="harness")
 app.add_typer(tasks.app, name="tasks")
 
-RunDir = Annotated[Path, Argument(help="The folder of a train, eval or serve.")]
+RunDir = Annotated[Path, Argument(help="A run's folder.")]
 Model = Annotated[str, Option(metavar="NAME_OR_DIR", help="A Hugging Face hub name or folder.")]
 Host = Annotated[str, Option(help="The address to listen on.")]
 Port = Annotated[int, Option(min=0, max=65535, metavar="N", help="0 picks a free port.")]
@@ -40,45 +41,22 @@ def _root(
     """Train the model behind an agent without touching the agent."""
 
 
-@app.command()
-def train(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Train a model on an agent's episodes. Resumes if run_dir already holds this run."""
-    from longrein.cli.display import showing
-    from longrein.runs.config import load_config
-    from longrein.runs.train import train
-
-    settings = load_config(config, overrides or ())
-    try:
-        with showing(sys.stderr if as_json else sys.stdout) as progress:
-            result = run(train(settings, progress))
-    except Interrupted:
-        if progress.saved_step is not None:
-            say(f"Stopped. The same command resumes from step {progress.saved_step}.")
-        raise
-    if as_json:
-        return print_json(dataclasses.asdict(result))
-    if result.before is not None and result.after is not None:
-        print(f"Held-out reward: {result.before:.3f} before, {result.after:.3f} after {result.steps} steps.")
-    print(f"The trained model is in {_short(result.model)}")
-    return None
-
-
 @app.command("eval")
 def evaluate(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Run the config's held-out tasks on its model, with no trainer. Goes on with one that was stopped."""
     from longrein.cli.display import showing
     from longrein.cli.reports import evaluation_text
-    from longrein.runs.config import load_config
+    from longrein.runs.config import RunConfig, load_config
     from longrein.runs.evaluate import evaluate
 
-    settings = load_config(config, overrides or ())
+    settings = load_config(config, overrides or (), RunConfig)
     with showing(sys.stderr) as progress:
         result = run(evaluate(settings, progress))
     metrics = result.metrics
     if as_json:
         return print_json({"run_dir": result.run_dir, "model": result.model, **metrics})
     print(evaluation_text(result.model, metrics))
-    print(f"The episodes are in {_short(result.run_dir)}")
+    print(f"The episodes are in {short(result.run_dir)}")
     return None
 
 
@@ -187,25 +165,30 @@ def audit(
 @app.command()
 def export(
     run_dir: RunDir,
-    kind: Annotated[Literal["jsonl", "parquet", "sft"], Option("--format", help="See docs/runs.md.")] = "jsonl",
-    output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", show_default="in RUN_DIR/exports")] = None,
+    kind: Annotated[
+        Literal["jsonl", "parquet", "sft", "model", "adapter"], Option("--format", help="See docs/runs.md.")
+    ] = "jsonl",
+    output: Annotated[Path | None, Option("--output", "-o", metavar="PATH", show_default="in RUN_DIR/exports")] = None,
     min_reward: Annotated[float | None, Option(help="Only episodes that scored at least this.")] = None,
+    step: Annotated[str | None, Option(metavar="N|best|last", help="Of the weights.", show_default="last")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Write a run's episodes as JSON lines, as token sequences in parquet, or as chats for fine-tuning."""
+    """Write a run's episodes (JSON lines, token sequences or chats), or its weights (a model or an adapter)."""
     from longrein.core.run_folder import RunFolder
     from longrein.reports.export import ExportFormat, export
+    from longrein.reports.models import chosen_step, export_weights
 
+    weights = kind in ("model", "adapter")
+    if (min_reward if weights else step) is not None:
+        raise LongreinError(f"{'--min-reward' if weights else '--step'} has no effect with --format {kind}.")
+    if weights:
+        number, version = chosen_step(folder := RunFolder.existing(run_dir), step or "last")
+        path = output or run_dir / "exports" / f"{kind}-{number}"
+        export_weights(folder, version, path, adapter=kind == "adapter")
+        return print_json({"path": path, "step": number}) if as_json else print(f"Wrote step {number} to {path}")
     path = output or run_dir / "exports" / ExportFormat(kind).file_name
     rows = export(RunFolder.existing(run_dir), ExportFormat(kind), path, min_reward)
-    if as_json:
-        print_json({"path": path, "rows": rows})
-    else:
-        print(f"Wrote {rows} rows to {path}")
-
-
-def _short(path: Path) -> Path:
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+    return print_json({"path": path, "rows": rows}) if as_json else print(f"Wrote {rows} rows to {path}")
 
 
 def main() -> None:

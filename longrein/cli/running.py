@@ -55,3 +55,7 @@ def print_json(value: Any) -> None:
 def say(text: str) -> None:
     """For people, on stderr, where it stays clear of what a program reads."""
     print(text, file=sys.stderr, flush=True)
+
+
+def short(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

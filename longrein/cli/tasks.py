@@ -17,13 +17,13 @@ app = typer.Typer(no_args_is_help=True, help="Check a config's tasks.")
 def check(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Run each task's reference solution, and an agent that does nothing. Exits with 1 if a task is unsound."""
     from longrein.cli.reports import tasks_text
-    from longrein.runs.config import load_config
+    from longrein.runs.config import RunConfig, load_config
     from longrein.runs.tasks_check import check_tasks
 
     def progress(verdict: "TaskVerdict") -> None:
         say(f"{verdict.task}: {(verdict.problem or 'sound').splitlines()[0]}")
 
-    verdicts = run(check_tasks(load_config(config, overrides or ()), progress))
+    verdicts = run(check_tasks(load_config(config, overrides or (), RunConfig), progress))
     passed = not any(verdict.problem for verdict in verdicts)
     if as_json:
         print_json({"passed": passed, "tasks": list(map(dataclasses.asdict, verdicts))})

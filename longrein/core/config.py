@@ -33,15 +33,31 @@ class FromCommandLine(str):
     """A value given as `key=value`. As a path, it is relative to where the command was typed."""
 
 
+def folder_of(value: Any, info: ValidationInfo) -> Path:
+    """What a path in this value is relative to."""
+    return Path() if isinstance(value, FromCommandLine) else Path((info.context or {}).get("folder", ""))
+
+
 def resolve_path(value: Any, info: ValidationInfo) -> Any:
     if not isinstance(value, str | Path):
         return value
-    folder = Path() if isinstance(value, FromCommandLine) else (info.context or {}).get("folder", Path())
-    return (folder / Path(value).expanduser()).resolve()
+    return (folder_of(value, info) / Path(value).expanduser()).resolve()
 
 
 ConfigPath = Annotated[Path, BeforeValidator(resolve_path)]
 """A path that is relative to the config file."""
+
+
+def _folder_or_name(name: Any, info: ValidationInfo) -> Any:
+    if isinstance(name, str) and name:
+        for folder in (folder_of(name, info), Path()):
+            if (path := folder / Path(name).expanduser()).is_dir():
+                return str(path.resolve())
+    return name
+
+
+ModelName = Annotated[str, Field(min_length=1), BeforeValidator(_folder_or_name)]
+"""A Hugging Face folder or hub name."""
 
 
 def suggest(word: str, known: list[str]) -> str:

@@ -41,6 +41,11 @@ def atomically(path: Path) -> Iterator[Path]:
         remove(draft)
 
 
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "longrein"
+    return Path(os.environ.get("LONGREIN_CACHE") or default).resolve()
+
+
 def remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path)

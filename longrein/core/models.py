@@ -22,6 +22,8 @@ class ModelFiles:
         folder = Path(name).expanduser()
         if not folder.is_dir():
             folder = _download(name, weights)
+        if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
+            raise LongreinError(f"{name} is a LoRA adapter. `longrein export RUN_DIR --format model` merges it.")
         if not (folder / "config.json").is_file():
             raise LongreinError(f"{name} has no config.json. Give a Hugging Face model's folder or hub name.")
         if weights and not any(folder.glob("*.safetensors")):

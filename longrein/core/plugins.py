@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from pydantic import ValidationInfo, ValidatorFunctionWrapHandler, model_validator
 
-from longrein.core.config import Config, FromCommandLine, suggest
+from longrein.core.config import Config, folder_of, suggest
 from longrein.core.errors import LongreinError
 
 
@@ -31,8 +31,7 @@ class Plugin(Config):
         kind = table.get("kind", cls.default_kind)
         if not isinstance(kind, str):
             raise ValueError(f"kind must be a name in quotes, not {kind!r}")
-        folder = Path() if isinstance(kind, FromCommandLine) else (info.context or {}).get("folder", Path())
-        kind = anchored(kind, folder)
+        kind = anchored(kind, folder_of(kind, info))
         try:
             chosen = cls.class_for(kind, find(cls.entry_points, kind))
         except LongreinError as error:

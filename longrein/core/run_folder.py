@@ -17,12 +17,13 @@ from longrein.core.files import atomically, check_format, remove
 
 FORMAT = 1
 ADMIN_KEY_VARIABLE = "LONGREIN_ADMIN_KEY"
+Command = Literal["train", "eval", "serve", "sft", "reward", "replay"]
 
 
 class RunRecord(msgspec.Struct, frozen=True):
     """`run.json`. One folder's episodes all come from the same model, template and history mode."""
 
-    command: Literal["train", "eval", "serve"]
+    command: Command
     model: str
     chat_template: str
     """A hash of its source. The template itself is in `tokenizer/`."""
@@ -41,6 +42,7 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.tokenizer = path / "tokenizer"
         self.model = path / "model"
+        self.adapter = path / "adapter"
         self.logs = path / "logs"
         self.evals = path / "evals"
         self.scratch = path / ".scratch"
@@ -51,7 +53,7 @@ class RunFolder:
         run = cls(path)
         if not run.started:
             inside = sorted(record.parent for record in [*path.glob("*/run.json"), *run.evals.glob("*/run.json")])
-            hint = f"Did you mean {inside[-1]}?" if inside else "Give the run_dir of a train, eval or serve."
+            hint = f"Did you mean {inside[-1]}?" if inside else "Give the run_dir of a run."
             raise LongreinError(f"{path} is not a run folder: it has no run.json. {hint}")
         run.record()
         return run

@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +79,8 @@ def engine_session() -> aiohttp.ClientSession:
 class EngineClient:
     def __init__(self, session: aiohttp.ClientSession, url: str, key: str = "") -> None:
         self.url = url.rstrip("/")
+        self.adapter: tuple[str, int] | None = None
+        """The name and version of the LoRA adapter that new requests use. A reply ends on the one it began with."""
         self._session = session
         self._headers = {"content-type": "application/json"}
         if key:
@@ -103,9 +105,11 @@ class EngineClient:
         }
         pause, deadline = 0.1, time.monotonic() + SILENCE_SECONDS
         while True:
-            generation = Generation()
+            generation, adapter = Generation(), self.adapter
+            own = {"rid": secrets.token_hex(16)} | ({"lora_path": adapter[0]} if adapter else {})
             try:
-                return await self._generate(body | {"rid": secrets.token_hex(16)}, generation, on_tokens)
+                await self._generate(body | own, generation, on_tokens)
+                return replace(generation, versions=[adapter[1]] * len(generation.ids)) if adapter else generation
             except _Busy:  # The queue is then ours. Passing a 429 on would end some harnesses.
                 if generation.ids or time.monotonic() > deadline:
                     raise
@@ -113,7 +117,7 @@ class EngineClient:
 
     async def _generate(
         self, body: dict[str, Any], generation: Generation, on_tokens: Callable[[Generation], Awaitable[None]] | None
-    ) -> Generation:
+    ) -> None:
         # orjson writes an array without making a Python int of each id, which was a fifth of a long call's cost.
         # Its result keeps six times the memory that it needs, so that is copied.
         data = bytes(memoryview(orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)))
@@ -130,7 +134,6 @@ class EngineClient:
             raise Fault(f"The engine at {self.url} failed: {type(error).__name__}: {error}") from error
         if generation.finish_reason is None:
             raise Fault(f"The engine at {self.url} cut its reply short.")
-        return generation
 
     async def info(self) -> EngineInfo:
         server = await self.call("GET", "/server_info")

@@ -1,6 +1,8 @@
 """What runs on an inference host: an engine, and a copy of its checkpoint that deltas patch."""
 
 import asyncio
+import secrets
+import shutil
 import socket
 import time
 from collections.abc import AsyncIterator
@@ -20,7 +22,7 @@ from longrein.core.serving import bearer, listen, same_key, serving, url_of
 from longrein.engines.client import EngineClient, engine_session
 from longrein.engines.kinds import Engine
 from longrein.weights.codec import CorruptWeights
-from longrein.weights.folders import WEIGHTS_FILE
+from longrein.weights.folders import ADAPTER_CONFIG, ADAPTER_FILE, WEIGHTS_FILE
 from longrein.weights.replica import Replica
 
 
@@ -40,6 +42,7 @@ class EngineHost:
         self._folder = folder
         self._replica: Replica | None = None
         self._lock = asyncio.Lock()
+        self._adapters = asyncio.Queue[Path]()
 
     async def stage(self, kind: Literal["snapshot", "delta"], checksum: str, request: Request) -> None:
         """Takes a file into the copy on disk, while the engine goes on serving."""
@@ -56,12 +59,37 @@ class EngineHost:
 
     async def load(self, version: int, checksum: str) -> dict[str, float]:
         async with self._lock:
-            if checksum != self.status.staged:
-                raise CorruptWeights(f"Version {version} has not been staged on this host.")
+            self._check_staged(version, checksum)
             started = time.monotonic()
             await self._engine.reload(self._folder, version)
             self.status.loaded = checksum
             return {"pause_seconds": time.monotonic() - started}
+
+    async def load_adapter(self, version: int, checksum: str, request: Request) -> dict[str, str]:
+        """Loads what is staged beside the earlier adapters, with no pause. The body is its config."""
+        async with self._lock:
+            self._check_staged(version, checksum)
+            if self.status.loaded is not None:
+                raise LongreinError("This engine holds another run's weights, and not its base model. Restart it.")
+            (folder := self._folder / "adapters" / f"{version}-{secrets.token_hex(4)}").mkdir(parents=True)
+            (folder / ADAPTER_CONFIG).write_bytes(await request.body())
+            await asyncio.to_thread(shutil.copyfile, self._folder / WEIGHTS_FILE, folder / ADAPTER_FILE)
+            await self._engine.call("POST", "/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})
+            self._adapters.put_nowait(folder)
+            return {"name": folder.name}
+
+    async def retire_adapters(self) -> None:
+        """Keeps the last two, as a request may be on its way. The engine lets an adapter's replies end first."""
+        loaded = []
+        while True:
+            loaded.append(await self._adapters.get())
+            if len(loaded) > 2:
+                await self._engine.call("POST", "/unload_lora_adapter", {"lora_name": loaded[0].name})
+                await asyncio.to_thread(remove, loaded.pop(0))
+
+    def _check_staged(self, version: int, checksum: str) -> None:
+        if checksum != self.status.staged:
+            raise CorruptWeights(f"Version {version} has not been staged on this host.")
 
     def _absorb(self, kind: str, checksum: str, incoming: Path) -> None:
         if kind == "snapshot":
@@ -85,6 +113,7 @@ def _create_app(host: EngineHost, key: str) -> FastAPI:
     app.add_exception_handler(LongreinError, lambda _, error: JSONResponse({"detail": str(error)}, 409))
     app.put("/weights/{kind}")(host.stage)
     app.post("/weights/load")(host.load)
+    app.post("/weights/adapter")(host.load_adapter)
 
     @app.get("/status")
     async def status() -> Any:
@@ -119,6 +148,7 @@ async def hosting(
         host = EngineHost(engine, port, scratch)
         async with (
             alongside(_await_engine(engine, host.status, config.start_timeout, log)),
+            alongside(host.retire_adapters()),
             serving(_create_app(host, key), listener),
         ):
             yield

@@ -39,6 +39,10 @@ class Engine(Plugin):
     def check(self) -> None:
         """Raises `LongreinError` if it could not start on this machine."""
 
+    def for_adapters(self, rank: int, modules: list[str] | None) -> Self:
+        """The same engine, such that it can load LoRA adapters."""
+        return self
+
     @abstractmethod
     def launch(self, model: Path, host: str, port: int, key: str, seed: int) -> tuple[list[str], dict[str, str]]:
         """The command that starts it, and what that needs in its environment."""
@@ -73,6 +77,10 @@ class SGLangEngine(Engine):
                 f"The command {self.program!r} was not found. Install SGLang in an environment of its own, "
                 "and put its `sglang` on PATH or name it in engine.program."
             )
+
+    def for_adapters(self, rank: int, modules: list[str] | None) -> Self:
+        flags = ["--enable-lora", "--max-lora-rank", str(rank), "--lora-target-modules", *(modules or ["all"])]
+        return self.model_copy(update={"args": [*flags, *self.args]})
 
     def launch(self, model: Path, host: str, port: int, key: str, seed: int) -> tuple[list[str], dict[str, str]]:
         program = str(Path(self.program).expanduser())

@@ -19,15 +19,19 @@ class RemoteHost:
         self.url = url.rstrip("/")
         self._session = session
         self._key = key
+        self._engine: EngineClient | None = None
 
     async def status(self) -> HostStatus:
         return msgspec.convert(await self._call("GET", "/status"), HostStatus)
 
     async def engine(self) -> EngineClient:
         """Waits until the engine has loaded. The host gives up, and so ends the wait, if it never does."""
-        while not (status := await self.status()).ready:
-            await asyncio.sleep(0.1)
-        return EngineClient(self._session, str(URL(self.url).with_port(status.engine_port)), self._key)
+        while self._engine is None:
+            if (status := await self.status()).ready:
+                self._engine = EngineClient(self._session, str(URL(self.url).with_port(status.engine_port)), self._key)
+            else:
+                await asyncio.sleep(0.1)
+        return self._engine
 
     async def update(self, store: WeightStore, number: int) -> float:
         """Sends what the host lacks of a version, then has the engine load it. Returns the pause in seconds."""
@@ -36,7 +40,11 @@ class RemoteHost:
             with path.open("rb") as file:
                 await self._call("PUT", f"/weights/{kind}", {"checksum": version.checksum}, file)
         query = {"version": str(number), "checksum": store.version(number).checksum}
-        return float((await self._call("POST", "/weights/load", query))["pause_seconds"])
+        if (adapter := store.adapter()) is None:
+            return float((await self._call("POST", "/weights/load", query))["pause_seconds"])
+        loaded = await self._call("POST", "/weights/adapter", query, msgspec.json.encode(adapter))
+        (await self.engine()).adapter = (loaded["name"], number)
+        return 0.0
 
     async def _call(self, method: str, route: str, query: dict[str, str] | None = None, data: Any = None) -> Any:
         headers = {"authorization": f"Bearer {self._key}"}

@@ -103,10 +103,13 @@ class Episodes:
         return await self.shard.read(lambda stored: stored.tree(episode_id))
 
     async def finish(self, episode_id: str, outcome: Outcome) -> Episode:
-        if outcome.turn_rewards:
-            turns = len((await self.tree(episode_id)).turns)
-            if unknown := outcome.turn_rewards.keys() - range(turns):
-                raise RequestError(f"There is no turn {min(unknown)}: this episode has {turns}, counted from 0.")
+        if placed := outcome.turn_rewards.keys() | outcome.token_rewards.keys():
+            turns = (await self.tree(episode_id)).turns
+            if unknown := placed - set(range(len(turns))):
+                raise RequestError(f"There is no turn {min(unknown)}: this episode has {len(turns)}, counted from 0.")
+            for number, values in outcome.token_rewards.items():
+                if len(values) != (count := len(turns[number].sampled)):
+                    raise RequestError(f"Turn {number} has {count} tokens, and got {len(values)} token rewards.")
         async with self._changing:
             record = await self.get(episode_id)
             outcome = replace(outcome, turn_rewards=_with_rewards(record, outcome.turn_rewards))

@@ -12,7 +12,8 @@ from longrein.core.models import ModelFiles
 from longrein.core.run_folder import RunFolder
 from longrein.core.tree_attention import load_model
 from longrein.core.turns import Ids, Turn
-from longrein.weights.folders import WEIGHTS_FILE
+from longrein.weights.dequantise import unquantised
+from longrein.weights.folders import WEIGHTS_FILE, write_version
 from longrein.weights.store import WeightStore
 
 
@@ -20,8 +21,8 @@ def rescore(run: RunFolder, turns: Sequence[tuple[Turn, Ids]], exact: bool) -> I
     """For each turn and each of its versions: the turn, the version, its tokens and their largest difference."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     dtype = torch.float32 if exact or device == "cpu" else torch.bfloat16
-    for version, folder in _folders(run, sorted({int(v) for turn, _ in turns for v in turn.versions})):
-        model = load_model(folder, dtype).to(device)
+    for version, model in _models(run, sorted({int(v) for turn, _ in turns for v in turn.versions}), dtype):
+        model.to(device)
         for turn, ids in turns:
             if (theirs := turn.versions == version).any():
                 differences = np.abs(_logprobs(model, turn, ids) - turn.logprobs)[theirs]
@@ -29,17 +30,25 @@ def rescore(run: RunFolder, turns: Sequence[tuple[Turn, Ids]], exact: bool) -> I
         del model
 
 
-def _folders(run: RunFolder, versions: list[int]) -> Iterator[tuple[int, Path]]:
+def _models(run: RunFolder, versions: list[int], dtype: torch.dtype) -> Iterator[tuple[int, Any]]:
     store = WeightStore(run.weights)
     if not store.numbers():
-        yield 0, ModelFiles.find(run.record().model, weights=True).folder
+        yield 0, load_model(ModelFiles.find(run.record().model, weights=True).folder, dtype)
         return
     with tempfile.TemporaryDirectory(prefix="longrein-audit-") as scratch:
-        folder, replica = Path(scratch), None
+        folder, replica = Path(scratch, "weights"), None
+        if store.adapter():
+            model = load_model(unquantised(ModelFiles.find(run.record().model, weights=True)).folder, dtype)
+            for version in versions:
+                write_version(run, version, folder)
+                model.load_adapter(str(folder), "audited")
+                yield version, model
+                model.delete_adapter("audited")
+            return
         ModelFiles(run.tokenizer).copy_without_weights(folder)
         for version in versions:
             replica = store.materialise(version, folder / WEIGHTS_FILE, replica)
-            yield version, folder
+            yield version, load_model(folder, dtype)
 
 
 @torch.inference_mode()

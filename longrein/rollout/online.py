@@ -67,6 +67,9 @@ class OnlineStream:
         while version.parent is not None and (version := self._store.version(version.parent)).step >= oldest:
             self._fresh.add(version.number)
 
+    async def batch_skipped(self) -> None:
+        pass
+
     async def next_batch(self) -> list[list[Scored]]:
         while True:
             self._changed.clear()

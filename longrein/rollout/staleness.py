@@ -50,3 +50,7 @@ class StalenessWindow(Generic[T]):
             del self._entries[ticket]
         self._taken += 1
         return chosen
+
+    def untake(self) -> None:
+        """The last batch made no step."""
+        self._taken -= 1

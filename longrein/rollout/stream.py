@@ -39,6 +39,9 @@ class Stream(Protocol):
 
     async def engines_reached(self, version: Version) -> None: ...
 
+    async def batch_skipped(self) -> None:
+        """The last batch moved no weight, so its step needs another."""
+
 
 class Lookahead:
     """Starts episodes early, so that their sandboxes are ready when a slot comes free."""
@@ -63,7 +66,10 @@ class Lookahead:
 class GroupStream:
     activity = "waiting for episodes"
 
-    def __init__(self, runner: EpisodeRunner, order: TaskOrder, *, step: int, last_step: int) -> None:
+    def __init__(
+        self, runner: EpisodeRunner, order: TaskOrder, *, step: int, last_step: int, discards: int = 0
+    ) -> None:
+        """`discards` is how many batches of groups with equal rewards one step may leave out."""
         self._order = order
         self._runner = runner
         self._config = config = runner.config
@@ -74,6 +80,7 @@ class GroupStream:
         self._turnstile = asyncio.Lock()
         self._started: dict[int, float] = {}
         self._in_training: list[int] = []
+        self._may_discard, self._discarded = discards * config.groups_per_step, 0
 
     @property
     def position(self) -> Position:
@@ -84,7 +91,9 @@ class GroupStream:
         return self._runner.running
 
     def take_metrics(self) -> Metrics:
-        return {"train/faults": self._runner.faults.take_count()}
+        metrics: Metrics = {"train/dropped_equal": self._discarded} if self._may_discard else {}
+        self._discarded = 0
+        return metrics | {"train/faults": self._runner.faults.take_count()}
 
     def needed_since(self) -> float:
         return min(self._started.values(), default=time.time())
@@ -129,17 +138,31 @@ class GroupStream:
             self._window.sampling_step = version.step
             self._changed.notify_all()
 
+    async def batch_skipped(self) -> None:
+        async with self._changed:
+            self._window.untake()
+            self._changed.notify_all()
+
     async def _collect(
         self, ticket: int, task: Task, episodes: list[asyncio.Task[Scored | None] | asyncio.Task[None]]
     ) -> None:
         await asyncio.wait(episodes)
         survivors = [scored for e in episodes if not e.cancelled() and not e.exception() and (scored := e.result())]
         async with self._changed:
-            if len(survivors) >= 2:
-                self._window.complete(ticket, survivors)
-            else:
+            rewards = [scored.reward for scored in survivors]
+            if len(survivors) < 2:
                 log.warning("A group is left out, as fewer than two of its episodes were scored", task=task.id)
-                self._window.discard(ticket)
-                del self._started[ticket]
-                self._order.settle(ticket)
+                self._discard(ticket, None)
+            elif len(set(rewards)) == 1 and self._discarded < self._may_discard:
+                self._discard(ticket, rewards)
+                self._discarded += 1
+                if self._discarded == self._may_discard:
+                    log.warning(f"{self._discarded} groups had equal rewards, so this step takes such groups too.")
+            else:
+                self._window.complete(ticket, survivors)
             self._changed.notify_all()
+
+    def _discard(self, ticket: int, rewards: list[float] | None) -> None:
+        self._window.discard(ticket)
+        del self._started[ticket]
+        self._order.settle(ticket, rewards)

@@ -1,6 +1,7 @@
 """A run's checkpoints: the trainer's state, and what else a resume needs."""
 
 import asyncio
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -8,8 +9,7 @@ import msgspec
 from longrein.core.errors import LongreinError
 from longrein.core.files import atomically, check_format, remove
 from longrein.rollout.order import Position
-from longrein.telemetry.metrics import Metrics
-from longrein.trainer.client import Trainer
+from longrein.telemetry.metrics import Metrics, best_step
 
 FORMAT = 1
 
@@ -43,17 +43,28 @@ class Checkpoints:
                 f"Cannot read {path}: {error}. Move that checkpoint away to resume from the one before."
             ) from error
 
-    async def save(self, checkpoint: Checkpoint, trainer: Trainer, keep: int) -> None:
+    async def begin(self, checkpoint: Checkpoint) -> Path:
+        """Gives the folder for the trainer's part. Nothing sees the checkpoint before `commit`."""
         for abandoned in self._folder.glob(".*.partial"):
             await asyncio.to_thread(remove, abandoned)
-        with atomically(self._folder / f"{checkpoint.step:06}") as draft:
-            draft.mkdir(parents=True)
-            await trainer.save(draft / "trainer")
-            with atomically(draft / "state.json") as state:
-                state.write_bytes(msgspec.json.encode(checkpoint))
-        for old in self._saved()[:-keep]:
+        (folder := self._draft(checkpoint.step) / "trainer").mkdir(parents=True)
+        return folder
+
+    def commit(self, checkpoint: Checkpoint) -> Path:
+        draft = self._draft(checkpoint.step)
+        with atomically(draft / "state.json") as state:
+            state.write_bytes(msgspec.json.encode(checkpoint))
+        return draft.rename(self._folder / f"{checkpoint.step:06}")
+
+    async def prune(self, keep: int, lines: Sequence[Metrics]) -> None:
+        """Keeps the newest, and the one that `lines` give the best evaluation."""
+        saved = {int(path.name): path for path in self._saved()}
+        for step in set(list(saved)[:-keep]) - {best_step(lines, saved)}:
             # Renamed first, so that half a checkpoint never looks like a whole one.
-            await asyncio.to_thread(remove, old.rename(old.with_name(f".{old.name}.partial")))
+            await asyncio.to_thread(remove, saved[step].rename(self._draft(step)))
+
+    def _draft(self, step: int) -> Path:
+        return self._folder / f".{step:06}.partial"
 
     def _saved(self) -> list[Path]:
         return sorted((p for p in self._folder.glob("*") if p.name.isdecimal()), key=lambda p: int(p.name))

@@ -3,26 +3,26 @@
 import hashlib
 import tomllib
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any
 
 import tomli_w
 
 from longrein.core.errors import LongreinError
 from longrein.core.files import atomically, read_text
 from longrein.core.models import ModelFiles
-from longrein.core.run_folder import RunFolder, RunRecord
-from longrein.runs.config import RunConfig
+from longrein.core.run_folder import Command, RunFolder, RunRecord
+from longrein.runs.config import LoopConfig
 from longrein.telemetry.logs import log
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.tokenizer_alignment.history import HistoryMode
 
-_IDENTITY = ("seed", "tasks.kind", "tasks.source", "sampler.kind", "harness.kind")
+_IDENTITY = ("seed", "tasks.kind", "tasks.source", "sampler.kind", "harness.kind", "source", "trainer.lora")
 """With the record's fields, what makes a run this run. Any other setting may change at a resume."""
 
 
 def claim(
     run: RunFolder,
-    command: Literal["train", "eval", "serve"],
+    command: Command,
     name: str,
     files: ModelFiles,
     model: ChatModel,
@@ -43,6 +43,7 @@ def claim(
             run.checkpoints,
             run.tokenizer,
             run.model,
+            run.adapter,
             run.trajectories,
         )
         if taken := next((path for path in ours if path.exists()), None):
@@ -55,13 +56,13 @@ def claim(
         (draft / "chat_template.jinja").write_text(model.template.source)
 
 
-def keep_config(run: RunFolder, config: RunConfig) -> None:
+def keep_config(run: RunFolder, config: LoopConfig) -> None:
     table = config.as_table()
     if _has_work(run) and run.config.exists():
         old, new = dict(_flat(tomllib.loads(read_text(run.config, "run's config")))), dict(_flat(table))
         changed = [key for key in old | new if old.get(key) != new.get(key) and key != "run_dir"]
         for key in changed:
-            if key in _IDENTITY:
+            if key in _IDENTITY or key.rpartition(".")[0] in _IDENTITY:
                 raise _another_run(run, key, old.get(key), new.get(key))
         for key in changed:
             log.info(f"{key} was {old.get(key)!r}, and is now {new.get(key)!r}.")

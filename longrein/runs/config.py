@@ -11,18 +11,18 @@ from pydantic import (
     NonNegativeInt,
     PositiveInt,
     ValidationError,
-    ValidationInfo,
     field_validator,
     model_validator,
 )
 
-from longrein.core.config import Config, ConfigPath, FromCommandLine, describe, optional_table
+from longrein.core.config import Config, ConfigPath, FromCommandLine, ModelName, describe, optional_table
 from longrein.core.errors import LongreinError
 from longrein.core.files import read_text
 from longrein.engines.kinds import Engine
 from longrein.gateway.config import GatewayConfig
 from longrein.harnesses.harness import AnyHarness
 from longrein.rollout.config import OnlineConfig, RolloutConfig
+from longrein.runs.callbacks import Callback
 from longrein.sandboxes.base import Sandboxes
 from longrein.tasks.samplers import Sampler
 from longrein.tasks.suite import TaskSuite
@@ -62,13 +62,27 @@ class EvalConfig(Config):
         return self
 
 
-class RunConfig(Config):
+class LoopConfig(Config):
+    """What every kind of training has."""
+
     run_dir: Path
     """Relative to where the command is run. Other paths are relative to the config file."""
-    model: str = Field(min_length=1)
-    """A Hugging Face folder or hub name."""
-    steps: PositiveInt = 100
+    model: ModelName
     seed: NonNegativeInt = Field(0, lt=2**32)
+    callbacks: list[Callback] = []
+
+    @field_validator("run_dir")
+    @classmethod
+    def _absolute(cls, path: Path) -> Path:
+        return path.expanduser().resolve()
+
+    def as_table(self) -> dict[str, Any]:
+        """With every default filled in and every path absolute."""
+        return self.model_dump(mode="json", exclude_none=True, serialize_as_any=True)
+
+
+class RunConfig(LoopConfig):
+    steps: PositiveInt = 100
     chat_template: ConfigPath | None = None
     """A Jinja file to use in place of the model's own."""
     history: HistoryMode = "sent"
@@ -84,21 +98,6 @@ class RunConfig(Config):
     rollout: RolloutConfig = optional_table()
     trainer: TrainerConfig = optional_table()
 
-    @field_validator("run_dir")
-    @classmethod
-    def _absolute(cls, path: Path) -> Path:
-        return path.expanduser().resolve()
-
-    @field_validator("model", mode="before")
-    @classmethod
-    def _folder_or_name(cls, name: Any, info: ValidationInfo) -> Any:
-        if isinstance(name, str) and name:
-            beside = [] if isinstance(name, FromCommandLine) else [(info.context or {}).get("folder", Path())]
-            for folder in (*beside, Path()):
-                if (path := folder / Path(name).expanduser()).is_dir():
-                    return str(path.resolve())
-        return name
-
     @model_validator(mode="after")
     def _check_parts(self) -> Self:
         if self.online and self.tasks:
@@ -109,17 +108,15 @@ class RunConfig(Config):
             and (unused := self.rollout.model_dump(exclude_defaults=True).keys() & _OWN_EPISODES)
         ):
             raise ValueError(f"rollout.{min(unused)} has no effect with [online], where the agents run elsewhere")
+        if self.online and self.trainer.dynamic_sampling:
+            raise ValueError("[online] starts no episodes, so it cannot draw more. Set trainer.dynamic_sampling = 0")
         if self.harness and self.online and not self.eval:
             raise ValueError("with [online] the agents run elsewhere, so a [harness] is only for [eval.tasks]")
         return self
 
-    def as_table(self) -> dict[str, Any]:
-        """With every default filled in and every path absolute."""
-        return self.model_dump(mode="json", exclude_none=True, serialize_as_any=True)
 
-
-def load_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
-    return _validate(RunConfig, _read(path), overrides, path)
+def load_config(path: Path, overrides: Sequence[str], shape: type[C]) -> C:
+    return _validate(shape, _read(path), overrides, path)
 
 
 def load_harness(name: str, overrides: Sequence[str]) -> HarnessConfig:

@@ -1,4 +1,4 @@
-"""Starting the parts that `serve`, `eval` and `train` share. Each is owned by the caller's exit stack."""
+"""Starting the parts that the commands share. Each is owned by the caller's exit stack."""
 
 import os
 import secrets
@@ -10,6 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from longrein.core.errors import LongreinError
 from longrein.core.models import ModelFiles
 from longrein.core.run_folder import RunFolder
 from longrein.core.serving import listen, serving, url_of
@@ -22,8 +23,33 @@ from longrein.gateway.calls import Gateway
 from longrein.gateway.episodes import Episodes
 from longrein.gateway.metrics import GatewayMetrics
 from longrein.sandboxes.base import GATEWAY_SOCKET
-from longrein.tokenizer_alignment.chat_model import ChatModel
+from longrein.tokenizer_alignment.chat_model import ChatModel, read_tokenizer
+from longrein.trainer.config import BackendConfig, TrainerConfig
 from longrein.trajectories.shard import Shard
+from longrein.weights.dequantise import unquantised
+
+
+def trainable(name: str, config: BackendConfig) -> ModelFiles:
+    """The model in bf16. A layout that cannot split it is refused before its weights are fetched."""
+    config.check_layout(ModelFiles.find(name, weights=False).text_config)
+    return unquantised(ModelFiles.find(name, weights=True))
+
+
+def teacher_of(config: TrainerConfig, student: ModelFiles) -> str | None:
+    if config.teacher is None:
+        return None
+    check_vocabulary(ModelFiles.find(config.teacher.model, weights=False), student, "the student")
+    return str(trainable(config.teacher.model, config).folder)
+
+
+def check_vocabulary(model: ModelFiles, other: ModelFiles, name: str) -> None:
+    """That the model can score the other's token ids."""
+    ours, theirs = (read_tokenizer(each).get_vocab().items() for each in (model, other))
+    if differing := theirs - ours:
+        raise LongreinError(
+            f"{model.folder} has another vocabulary than {name}: {min(differing)[0]!r} is not the same token. Use a "
+            "model of the same family."
+        )
 
 
 async def start_engine(

@@ -1,5 +1,6 @@
 """Everything that can be checked before the long work of `train` and `eval`, and then the rollout it allows."""
 
+import asyncio
 import socket
 import tempfile
 from contextlib import AsyncExitStack
@@ -24,7 +25,7 @@ from longrein.rollout.config import RolloutConfig
 from longrein.rollout.episodes import EpisodeRunner
 from longrein.runs import understudy
 from longrein.runs.config import RunConfig
-from longrein.runs.parts import offer_to_sandboxes, start_gateway
+from longrein.runs.parts import offer_to_sandboxes, start_gateway, trainable
 from longrein.sandboxes.base import Sandboxes
 from longrein.sandboxes.spec import SandboxSpec
 from longrein.tasks.staging import specs_of
@@ -43,7 +44,9 @@ class Plan:
     harness: AnyHarness | None
 
     @classmethod
-    async def check(cls, stack: AsyncExitStack, config: RunConfig, tasks: list[Task], *, weights: bool) -> Self:
+    async def check(
+        cls, stack: AsyncExitStack, config: RunConfig, tasks: list[Task], *, weights: bool, training: bool = False
+    ) -> Self:
         """The quick checks come first, and downloads last."""
         listener = stack.enter_context(listen(config.gateway.host, config.gateway.port))
         config.engine.check()
@@ -56,7 +59,12 @@ class Plan:
         model = ChatModel.load(ModelFiles.find(name, weights=False), config.chat_template)
         harness = _harness_for(config, tasks)
         sandboxes = await prepare_harness(harness, config.sandbox, tasks) if harness else None
-        return cls(config, ModelFiles.find(name, weights=weights), model, sandboxes, listener, harness)
+        files = (
+            await asyncio.to_thread(trainable, name, config.trainer)
+            if training
+            else ModelFiles.find(name, weights=weights)
+        )
+        return cls(config, files, model, sandboxes, listener, harness)
 
     @property
     def hosted(self) -> tuple[str, int] | None:

@@ -22,6 +22,7 @@ from longrein.runs.parts import start_engine, start_gateway
 from longrein.runs.retention import retain
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.tokenizer_alignment.history import HistoryMode
+from longrein.weights.dequantise import unquantised
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ async def host_engine(
         if not key and not is_loopback(listener):
             raise LongreinError(f"Other machines can reach {host}. Set {KEY_VARIABLE} here and on the trainer.")
         config.check()
-        files = ModelFiles.find(model, weights=True)
+        files = await asyncio.to_thread(unquantised, ModelFiles.find(model, weights=True))
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="longrein-engine-")))
         await stack.enter_async_context(hosting(config, files, listener, key=key, scratch=scratch, log=log))
         session = await stack.enter_async_context(engine_session())

@@ -4,7 +4,8 @@ import asyncio
 import time
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from pathlib import Path
+
+from msgspec.structs import replace
 
 from longrein.core.errors import LongreinError, require_torch
 from longrein.core.processes import alongside, torch_environment
@@ -13,93 +14,63 @@ from longrein.engines.kinds import HostedEngine
 from longrein.engines.remote import RemoteHost
 from longrein.rollout.evaluation import averages
 from longrein.rollout.online import OnlineStream
-from longrein.rollout.order import TaskOrder
+from longrein.rollout.order import Position, TaskOrder
 from longrein.rollout.stream import GroupStream, Stream
-from longrein.runs.checkpoints import Checkpoint, Checkpoints
+from longrein.runs.checkpoints import Checkpoint
 from longrein.runs.claim import claim, keep_config
 from longrein.runs.config import RunConfig
-from longrein.runs.parts import start_engine
+from longrein.runs.loop import Loop, Schedule, Trained, has_work, resume_point, write_result
+from longrein.runs.parts import start_engine, teacher_of
 from longrein.runs.plan import Plan, refuse_overlap
 from longrein.runs.progress import Progress
 from longrein.runs.retention import retain
 from longrein.tasks.task import Task
-from longrein.telemetry.logs import log
-from longrein.telemetry.metrics import MetricsFile
+from longrein.telemetry.metrics import Metrics
 from longrein.trainer.client import Trainer, start_trainer
-from longrein.weights.folders import write_model
+from longrein.trainer.protocol import Job, Step
 from longrein.weights.store import WeightStore
 
 
 @dataclass(frozen=True)
-class Trained:
-    run_dir: Path
-    model: Path
-    steps: int
-    before: float | None
-    """The held-out reward at step 0, if there are held-out tasks."""
-    after: float | None
-
-
-@dataclass(frozen=True)
-class _Loop:
+class _Rollouts:
     config: RunConfig
-    run: RunFolder
+    store: WeightStore
     held_out: list[Task]
     stream: Stream
     trainer: Trainer
     host: RemoteHost
     progress: Progress
 
-    async def run_from(self, state: Checkpoint) -> None:
-        if not _reported(self.run, state.step):
-            await self._report(state)
-        self.progress.reached(state.step)
-        while state.step < self.config.steps:
-            state = await self._step()
-            if state.step % self.config.trainer.checkpoint_every == 0 or state.step == self.config.steps:
-                await self._save(state)
-            self.progress.reached(state.step)
-            await self._report(state)
+    @property
+    def position(self) -> Position:
+        return self.stream.position
 
-    async def _step(self) -> Checkpoint:
-        store, started = WeightStore(self.run.weights), time.monotonic()
-        self.progress.activity = None
+    async def learn(self, step: int) -> Metrics:
+        started, self.progress.activity = time.monotonic(), None
         batch = await self.stream.next_batch()
-        waited = time.monotonic() - started
-        self.progress.activity = "training"
-        version, metrics = await self.trainer.step([tuple(scored.member for scored in group) for group in batch])
-        self.progress.activity = "updating the engine"
-        pause = await self.host.update(store, version.number)
+        waited, self.progress.activity = time.monotonic() - started, "training"
+        metrics = await self.trainer.learn(Step(step, [tuple(scored.member for scored in group) for group in batch]))
+        if not metrics.get("train/updates"):
+            await self.stream.batch_skipped()
+            return metrics
+        trained = time.monotonic()
+        version = await self.trainer.publish(step)
+        published, self.progress.activity = time.monotonic(), "updating the engine"
+        pause = await self.host.update(self.store, version.number)
         await self.stream.engines_reached(version)
         metrics |= averages("train", [scored for group in batch for scored in group]) | self.stream.take_metrics()
-        metrics |= {
+        return metrics | {
             "train/groups_with_signal": sum(len({scored.reward for scored in group}) > 1 for group in batch),
             "weights/version": version.number,
-            "weights/delta_bytes": store.delta(version.number).stat().st_size,
+            "weights/delta_bytes": self.store.delta(version.number).stat().st_size,
             "weights/pause_seconds": pause,
             "time/wait": waited,
-            "time/step": time.monotonic() - started,
+            "time/publish": published - trained,
         }
-        return Checkpoint(version.step, version.number, self.stream.position, metrics)
 
-    async def _save(self, state: Checkpoint) -> None:
-        self.progress.activity = "saving a checkpoint"
-        await Checkpoints(self.run.checkpoints).save(state, self.trainer, self.config.trainer.keep_checkpoints)
-        self.progress.saved_step = state.step
-
-    async def _report(self, state: Checkpoint) -> None:
-        """Evaluates if that is due, while the weights stand still, and writes the step's line."""
-        metrics, held_out = state.metrics, self.config.eval
-        if (
-            held_out
-            and self.held_out
-            and (state.step in (0, self.config.steps) or (held_out.every and state.step % held_out.every == 0))
-        ):
-            metrics = metrics | await self.progress.evaluate(self.held_out, held_out)
-        if metrics:
-            line = MetricsFile(self.run.metrics).append(state.step, metrics)
-            self.progress.latest |= line
-            self.progress.on_line(line)
+    async def evaluate(self) -> Metrics:
+        assert self.config.eval is not None
+        return await self.progress.evaluate(self.held_out, self.config.eval)
 
 
 async def train(config: RunConfig, progress: Progress) -> Trained:
@@ -119,47 +90,31 @@ async def train(config: RunConfig, progress: Progress) -> Trained:
         refuse_overlap(tasks, held_out)
     run = RunFolder(config.run_dir)
     async with AsyncExitStack() as stack:
-        plan = await Plan.check(stack, config, tasks + held_out, weights=True)
+        plan = await Plan.check(stack, config, tasks + held_out, weights=True, training=True)
+        teacher = await asyncio.to_thread(teacher_of, config.trainer, plan.files)
         stack.enter_context(run.locked())
         claim(run, "train", config.model, plan.files, plan.model, config.history)
-        state, saved = Checkpoints(run.checkpoints).latest()
-        if state.step > config.steps:
-            raise LongreinError(f"{run.path} has taken {state.step} steps already. Set steps to that or more.")
         keep_config(run, config)
-        MetricsFile(run.metrics).roll_back(state.step)
-        progress.step, progress.steps, progress.saved_step = state.step, config.steps, state.step
-        if state.step == config.steps and _reported(run, state.step):
-            log.info(f"This run has taken its {config.steps} steps. Raise `steps` to go on.")
-        else:
-            await _start_and_loop(plan, run, tasks, held_out, state, saved, progress)
-        progress.activity = "writing the model"
-        state, _ = Checkpoints(run.checkpoints).latest()
-        await asyncio.to_thread(write_model, WeightStore(run.weights), state.version, run.tokenizer, run.model)
-    scores = {line["step"]: line.get("eval/reward") for line in MetricsFile(run.metrics).read()}
-    return Trained(run.path, run.model, state.step, scores.get(0), scores.get(state.step))
+        state, saved = resume_point(run, config.steps, progress)
+        if has_work(run, state, config.steps):
+            job = Job(str(run.path), str(plan.files.folder), "episodes", config.steps, config.seed, teacher)
+            job = replace(job, checkpoint=saved, version=state.version)
+            await _start_and_loop(plan, run, tasks, held_out, state, job, progress)
+        return await write_result(run, progress)
 
 
 async def _start_and_loop(
-    plan: Plan,
-    run: RunFolder,
-    tasks: list[Task],
-    held_out: list[Task],
-    state: Checkpoint,
-    saved: Path | None,
-    progress: Progress,
+    plan: Plan, run: RunFolder, tasks: list[Task], held_out: list[Task], state: Checkpoint, job: Job, progress: Progress
 ) -> None:
-    config, store = plan.config, WeightStore(run.weights)
-    if store.numbers():
-        log.info(f"Resuming from step {state.step}.")
+    config, store, lora = plan.config, WeightStore(run.weights), plan.config.trainer.lora
     progress.activity = "loading the model"
     env = torch_environment(config.trainer.ranks + (config.engine.url is None))
     async with AsyncExitStack() as stack:
         # Versions are counted on at each resume, so the engine does not repeat its random draws.
         seed = (config.seed + 7919 * len(store.numbers())) % 2**32
-        host = await start_engine(stack, config.engine, plan.files, run, seed, env)
-        trainer = await stack.enter_async_context(
-            start_trainer(config.trainer, run, plan.files.folder, checkpoint=saved, version=state.version, env=env)
-        )
+        settings = config.engine.for_adapters(lora.rank, lora.modules) if lora else config.engine
+        host = await start_engine(stack, settings, plan.files, run, seed, env)
+        trainer = await stack.enter_async_context(start_trainer(config.trainer, job, env))
         version, engine = await trainer.ready(), await host.engine()
         await host.update(store, version.number)
         progress.runner, gateway = await plan.start_rollout(stack, run, engine)
@@ -171,7 +126,8 @@ async def _start_and_loop(
         else:
             assert progress.runner is not None
             order = TaskOrder(tasks, config.sampler, config.seed, state.position)
-            stream = GroupStream(progress.runner, order, step=state.step, last_step=config.steps)
+            discards = config.trainer.dynamic_sampling
+            stream = GroupStream(progress.runner, order, step=state.step, last_step=config.steps, discards=discards)
             work = stream.produce()
         progress.stream = stream
         await stream.engines_reached(version)
@@ -179,8 +135,7 @@ async def _start_and_loop(
         await stack.enter_async_context(
             alongside(retain(gateway.episodes, run.logs, config.gateway.keep_gb, stream.needed_since))
         )
-        await _Loop(config, run, held_out, stream, trainer, host, progress).run_from(state)
-
-
-def _reported(run: RunFolder, step: int) -> bool:
-    return any(line["step"] == step for line in MetricsFile(run.metrics).read())
+        every = config.eval.every if config.eval else None
+        schedule = Schedule(config.steps, config.trainer, config.callbacks, bool(held_out), every)
+        course = _Rollouts(config, store, held_out, stream, trainer, host, progress)
+        await Loop(schedule, run, course, trainer, progress).run_from(state)

@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import AsyncFileLock
 
 from longrein.core.errors import LongreinError
-from longrein.core.files import atomically
+from longrein.core.files import atomically, cache_folder
 from longrein.telemetry.logs import log
 
 FORMAT = 1
@@ -20,11 +20,6 @@ _PYTHON, _NODE = "python=3.12", "nodejs=24"
 _GLIBC, _GLIBC_FOR_NODE = "2.17", "2.28"
 """The oldest that task images may have."""
 _SHEBANG = re.compile(rb"\A#!(?:/bin/sh\n'''exec' .*\n' '''|\S*python[\d.]*)\n")
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "longrein"
-    return Path(os.environ.get("LONGREIN_CACHE") or default).resolve()
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from urllib.parse import quote, unquote
 from docker.errors import APIError, ImageNotFound, NotFound
 
 from longrein.core.errors import Fault, first_cause
-from longrein.sandboxes.bundles import cache_folder
+from longrein.core.files import cache_folder
 from longrein.sandboxes.daemon import api, call
 from longrein.sandboxes.spec import Build
 from longrein.telemetry.logs import log

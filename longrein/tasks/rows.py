@@ -1,4 +1,4 @@
-"""A table of tasks, from JSON lines, JSON, CSV, parquet or the Hugging Face hub."""
+"""A table of tasks or examples, from JSON lines, JSON, CSV, parquet or the Hugging Face hub."""
 
 import csv
 import io
@@ -75,7 +75,7 @@ def load_rows(source: str, split: str | None, make: Callable[[Row, int], T | Non
         except LongreinError as error:
             raise LongreinError(f"{place}: {error}") from error
     if not made:
-        raise LongreinError(f"{source} has no tasks. Write one on each line or row.")
+        raise LongreinError(f"{source} is empty. Write one JSON object on each line, or one row.")
     return [each for each in made if each is not None]
 
 
@@ -90,7 +90,7 @@ def _from_file(path: Path) -> _Rows:
     suffix = path.suffix.lower()
     if suffix == ".parquet":
         return _parquet([path], str(path))
-    text = read_text(path, "task file")
+    text = read_text(path, "file")
     return _csv(path, text) if suffix in (".csv", ".tsv") else _json(path, text)
 
 
@@ -151,7 +151,7 @@ def _parquet(paths: list[Path], name: str) -> _Rows:
         rows = [row for path in paths for row in pyarrow.parquet.read_table(path).to_pylist(maps_as_pydicts="strict")]
     except (OSError, pyarrow.ArrowException) as error:
         why = "No such file" if isinstance(error, FileNotFoundError) else error
-        raise LongreinError(f"Cannot read the task file {name}: {why}") from error
+        raise LongreinError(f"Cannot read the file {name}: {why}") from error
     for number, row in enumerate(rows, 1):
         row.pop("__index_level_0__", None)  # pandas adds it.
         yield f"{name}, row {number}", number, _without_nulls(row)

@@ -3,7 +3,7 @@
 import functools
 import random
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from longrein.core.plugins import Plugin
@@ -31,11 +31,17 @@ class Shuffle(Sampler):
         sources: dict[str, list[Task]] = {}
         for task in tasks:
             sources.setdefault(str(task.source), []).append(task)
-        drawn: dict[str, int] = state.setdefault("drawn", {})
-        source = min(sources, key=lambda name: (drawn.get(name, 0) + 0.5) / sources[name][0].weight)
-        epoch, place = divmod(drawn.get(source, 0), len(sources[source]))
-        drawn[source] = drawn.get(source, 0) + 1
-        return sources[source][_order(f"{state['seed']}/{epoch}", len(sources[source]))[place]]
+        source, place = draw({name: (len(each), each[0].weight) for name, each in sources.items()}, state)
+        return sources[source][place]
+
+
+def draw(sources: Mapping[str, tuple[int, float]], state: State) -> tuple[str, int]:
+    """Given each source's size and weight, the next source and a place in it."""
+    drawn: dict[str, int] = state.setdefault("drawn", {})
+    source = min(sources, key=lambda name: (drawn.get(name, 0) + 0.5) / sources[name][1])
+    epoch, place = divmod(drawn.get(source, 0), size := sources[source][0])
+    drawn[source] = drawn.get(source, 0) + 1
+    return source, _order(f"{state['seed']}/{epoch}", size)[place]
 
 
 @functools.lru_cache(64)

@@ -19,6 +19,7 @@ from longrein.core.plugins import Plugin
 from longrein.tasks.task import Task
 
 _Share = Annotated[float, Field(ge=0, le=1)]
+Part = tuple[_Share, _Share]
 
 
 class TaskSuite(Plugin):
@@ -30,7 +31,7 @@ class TaskSuite(Plugin):
     exclude: list[str] = []
     where: dict[str, Any] = {}
     """Values that a task's metadata must have. A list allows any of its items."""
-    part: tuple[_Share, _Share] = (0, 1)
+    part: Part = (0, 1)
     """A range of a hash of the task, so that (0, 0.9) and (0.9, 1) split a source for good."""
     limit: PositiveInt | None = None
     weight: PositiveFloat = 1.0
@@ -100,6 +101,10 @@ def _is_numbered(task: Task) -> bool:
 def _share(task: Task) -> float:
     """From 0 to 1. It does not change when other rows come and go."""
     key = repr((task.prompt, sorted(task.files.items()))) if _is_numbered(task) else task.id
+    return share_of(key)
+
+
+def share_of(key: str) -> float:
     return int.from_bytes(hashlib.sha256(key.encode()).digest()[:6]) / 2**48
 
 

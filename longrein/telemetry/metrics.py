@@ -1,11 +1,22 @@
 """A run's `metrics.jsonl`: one flat object for each step."""
 
 import json
+from collections.abc import Container, Iterable
 from pathlib import Path
 
 from longrein.core.files import atomically
 
 Metrics = dict[str, int | float]
+
+
+def best_step(lines: Iterable[Metrics], among: Container[int] | None = None) -> int | None:
+    """The first with the highest held-out reward, or the lowest held-out loss."""
+    scores = {
+        int(line["step"]): line["eval/reward"] if "eval/reward" in line else -line["eval/loss"]
+        for line in lines
+        if line.keys() & {"eval/reward", "eval/loss"} and (among is None or line["step"] in among)
+    }
+    return max(scores, key=scores.__getitem__, default=None)
 
 
 class MetricsFile:

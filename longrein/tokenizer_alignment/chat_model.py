@@ -76,17 +76,7 @@ class ChatModel:
 
     @classmethod
     def load(cls, files: ModelFiles, chat_template: Path | None = None) -> Self:
-        # tokenizer.json is what the model was trained with. AutoTokenizer splits some text differently.
-        path = files.folder / "tokenizer.json"
-        if not path.exists():
-            raise LongreinError(
-                f"{files.folder} has no tokenizer.json. `AutoTokenizer.from_pretrained(...).save_pretrained(...)` "
-                "writes one."
-            )
-        try:
-            tokenizer = Tokenizer.from_file(str(path))
-        except Exception as error:  # The library raises no narrower class.
-            raise LongreinError(f"{path} is not a tokenizer: {error}. Download the model again.") from error
+        tokenizer = read_tokenizer(files)
         config = files.read_json("special_tokens_map.json") | files.read_json("tokenizer_config.json")
         tokens = {f"{name}_token": config.get(f"{name}_token") for name in _SPECIAL_TOKENS}
         special = {name: t["content"] if isinstance(t, dict) else t for name, t in tokens.items() if t}
@@ -127,8 +117,8 @@ class ChatModel:
             chat["content"] = self.vocabulary.escape(plain["content"], keep)
         return chat
 
-    def render(self, chats: list[Chat], variables: dict[str, Any]) -> str:
-        return self.template.render(self.habits.arrange(chats), variables)
+    def render(self, chats: list[Chat], variables: dict[str, Any], *, prompting: bool = True) -> str:
+        return self.template.render(self.habits.arrange(chats), variables, prompting=prompting)
 
     def try_render(self, messages: list[Message], /, **variables: Any) -> str:
         return probes.attempt(self.template, self.habits.arrange(list(map(self.habits.spell, messages))), **variables)
@@ -180,6 +170,20 @@ class ChatModel:
             if [(found.name, found.arguments) for found in parser.message().calls] == [(made.name, made.arguments)]:
                 return style
         return None
+
+
+def read_tokenizer(files: ModelFiles) -> Tokenizer:
+    # tokenizer.json is what the model was trained with. AutoTokenizer splits some text differently.
+    path = files.folder / "tokenizer.json"
+    if not path.exists():
+        raise LongreinError(
+            f"{files.folder} has no tokenizer.json. `AutoTokenizer.from_pretrained(...).save_pretrained(...)` "
+            "writes one."
+        )
+    try:
+        return Tokenizer.from_file(str(path))
+    except Exception as error:  # The library raises no narrower class.
+        raise LongreinError(f"{path} is not a tokenizer: {error}. Download the model again.") from error
 
 
 def turn_in(asked: str, answered: str) -> str:

@@ -111,11 +111,11 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise LongreinError(f"The chat template is not valid Jinja: line {error.lineno}: {error}") from error
 
-    def render(self, messages: list[Chat], variables: dict[str, Any]) -> str:
-        """The prompt for the next reply. `variables` has the tools, the clock and the request's own."""
+    def render(self, messages: list[Chat], variables: dict[str, Any], *, prompting: bool = True) -> str:
+        """`prompting` opens the next reply. `variables` has the tools, the clock and the request's own."""
         context = {"tools": None, "documents": None, **self.special_tokens, **variables}
         try:
-            return restore_marks(self._template.render(context, messages=messages, add_generation_prompt=True))
+            return restore_marks(self._template.render(context, messages=messages, add_generation_prompt=prompting))
         except (
             jinja2.TemplateError,
             TypeError,

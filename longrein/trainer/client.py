@@ -1,80 +1,85 @@
 """The trainer, from the controller's side. This imports no torch."""
 
 import asyncio
+import itertools
 import socket
 import sys
-from collections.abc import AsyncIterator, Sequence
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 import msgspec
 
-from longrein.core.episodes import Group
 from longrein.core.errors import LongreinError
-from longrein.core.processes import child_process
+from longrein.core.processes import alongside, child_process
 from longrein.core.run_folder import RunFolder
 from longrein.core.versions import Version
+from longrein.telemetry.logs import warn_once
 from longrein.telemetry.metrics import Metrics
-from longrein.trainer.config import TrainerConfig
-from longrein.trainer.protocol import Answer, Save, Start, Step
-
-_Channel = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+from longrein.trainer.config import BackendConfig
+from longrein.trainer.protocol import Answer, Evaluate, Job, Publish, Request, Save, Start, Step
 
 
 class Trainer:
-    def __init__(self, channels: list[_Channel]) -> None:
-        self._channels = channels
+    """Ranks take requests in the order in which they are made."""
+
+    def __init__(self, writers: list[asyncio.StreamWriter]) -> None:
+        self._writers = writers
+        self._numbers = itertools.count(1)
+        self._answers = defaultdict[int, asyncio.Queue[Answer]](asyncio.Queue)
 
     async def ready(self) -> Version:
         """Waits until the model has loaded, and gives the version that it is."""
-        return (await self._answer())[0]
+        return _version(await self._answer(0))
 
-    async def step(self, groups: Sequence[Group]) -> tuple[Version, Metrics]:
-        """Trains on the groups, and publishes the result."""
-        return await self._ask(Step(list(groups)))
+    async def learn(self, request: Step | Evaluate) -> Metrics:
+        return (await self._ask(request)).metrics
 
-    async def save(self, folder: Path) -> None:
-        await self._ask(Save(str(folder)))
+    async def publish(self, step: int) -> Version:
+        return _version(await self._ask(Publish(step)))
 
-    async def _ask(self, request: Step | Save) -> tuple[Version, Metrics]:
-        for _, writer in self._channels:
-            writer.write(msgspec.json.encode(request) + b"\n")
-        return await self._answer()
+    def save(self, folder: Path) -> Awaitable[object]:
+        """Saves the state as it is at this call. Training can go on before the result is awaited."""
+        return self._ask(Save(str(folder)))
 
-    async def _answer(self) -> tuple[Version, Metrics]:
-        async with asyncio.TaskGroup() as ranks:
-            answers = [ranks.create_task(_read(reader)) for reader, _ in self._channels]
-        first = answers[0].result()
-        assert first.version is not None
-        return first.version, first.metrics
+    def _ask(self, request: Request) -> Awaitable[Answer]:
+        line = msgspec.json.encode(request) + b"\n"
+        for writer in self._writers:
+            writer.write(line)
+        return self._answer(next(self._numbers))
 
+    async def _answer(self, number: int) -> Answer:
+        answers = [await self._answers[number].get() for _ in self._writers]
+        del self._answers[number]
+        for warning in answers[0].warnings:
+            warn_once(warning)
+        return answers[0]
 
-async def _read(reader: asyncio.StreamReader) -> Answer:
-    try:
-        answer = msgspec.json.decode(await reader.readuntil(), type=Answer)
-    except (asyncio.IncompleteReadError, ConnectionError) as error:
-        await asyncio.sleep(60)  # The rank is exiting, and whoever watches it has the better message.
-        raise LongreinError("The trainer hung up. See its log in the run folder.") from error
-    if answer.error is not None:
+    async def listen(self, reader: asyncio.StreamReader) -> None:
+        """To one rank, until it fails."""
+        try:
+            while (answer := msgspec.json.decode(await reader.readuntil(), type=Answer)).error is None:
+                self._answers[answer.number].put_nowait(answer)
+        except (asyncio.IncompleteReadError, ConnectionError) as error:
+            await asyncio.sleep(60)  # The rank is exiting, and whoever watches it has the better message.
+            raise LongreinError("The trainer hung up. See its log in the run folder.") from error
         raise LongreinError(answer.error)
-    return answer
+
+
+def _version(answer: Answer) -> Version:
+    assert answer.version is not None
+    return answer.version
 
 
 @asynccontextmanager
-async def start_trainer(
-    config: TrainerConfig,
-    run: RunFolder,
-    model: Path,
-    *,
-    checkpoint: Path | None,
-    version: int,
-    env: dict[str, str],
-) -> AsyncIterator[Trainer]:
+async def start_trainer(config: BackendConfig, job: Job, env: dict[str, str]) -> AsyncIterator[Trainer]:
+    run, writers = RunFolder(Path(job.run_dir)), list[asyncio.StreamWriter]()
     table, rendezvous = config.model_dump_json(serialize_as_any=True), str(run.scratch / "rendezvous")
     # Gloo has no keys, and every rank is on this machine.
     env = {"GLOO_SOCKET_IFNAME": "lo", **env, **config.env}
+    trainer = Trainer(writers)
     async with AsyncExitStack() as stack:
-        channels = []
         for rank in range(config.ranks):
             ours, theirs = socket.socketpair()
             reader, writer = await asyncio.open_unix_connection(sock=ours)
@@ -83,8 +88,7 @@ async def start_trainer(
                 command = [sys.executable, "-m", "longrein.trainer", str(theirs.fileno())]
                 log = run.logs / f"trainer-{rank}.log"
                 await stack.enter_async_context(child_process("trainer", command, log, env, [theirs.fileno()]))
-            saved = str(checkpoint) if checkpoint else None
-            start = Start(str(run.path), str(model), table, rank, rendezvous, saved, version)
-            writer.write(msgspec.json.encode(start) + b"\n")
-            channels.append((reader, writer))
-        yield Trainer(channels)
+            writer.write(msgspec.json.encode(Start(job, table, rank, rendezvous)) + b"\n")
+            writers.append(writer)
+            await stack.enter_async_context(alongside(trainer.listen(reader)))
+        yield trainer

@@ -1,29 +1,82 @@
 """The `[trainer]` table."""
 
-from typing import Literal
+import math
+from typing import Any, Literal, Self
 
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from longrein.core.config import Config, optional_table
-from longrein.trainer.algorithms.advantages import Advantage
-from longrein.trainer.algorithms.losses import Loss
+from longrein.core.config import Config
+from longrein.core.errors import LongreinError
+from longrein.trainer.algorithms.recipe import Recipe
 
 
-class TrainerConfig(Config):
+class Lora(Config):
+    rank: PositiveInt = 32
+    alpha: PositiveInt = 32
+    modules: list[str] | None = Field(None, min_length=1)
+    """The last names of the linear layers to adapt. By default all but the head and the routers."""
+
+
+class BackendConfig(Config):
+    """What every loop has: the layout, the optimizer and the checkpoints."""
+
     backend: Literal["fsdp"] = "fsdp"
     ranks: PositiveInt = 1
     """Processes that share the model, each with a GPU of its own if there are any."""
+    tensor_parallel: PositiveInt = 1
+    """Ranks that split each layer."""
+    context_parallel: PositiveInt = 1
+    """Ranks that split each micro-batch's tokens."""
     env: dict[str, str] = {}
     """Added to their environment, such as CUDA_VISIBLE_DEVICES."""
-    learning_rate: PositiveFloat = 1e-6
-    weight_decay: NonNegativeFloat = 0.0
-    max_grad_norm: PositiveFloat = 1.0
+    precision: Literal["bf16", "fp32"] | None = None
+    """Of the arithmetic. By default bf16 on a GPU and fp32 on a CPU."""
+    activation_checkpointing: bool = False
+    cpu_offload: bool = False
+    """Whether weights, gradients and the optimizer wait in the host's memory."""
     micro_batch_tokens: PositiveInt = 4096
     """Tokens in one forward pass. A longer sequence gets a pass to itself."""
-    advantage: Advantage = optional_table()
-    loss: Loss = optional_table()
+    lora: Lora | None = None
+    learning_rate: PositiveFloat = 1e-6
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: NonNegativeInt = 0
+    betas: tuple[float, float] = (0.9, 0.999)
+    weight_decay: NonNegativeFloat = 0.0
+    max_grad_norm: PositiveFloat = 1.0
     checkpoint_every: PositiveInt = 10
     """Steps between checkpoints. The last step always has one."""
     keep_checkpoints: PositiveInt = 2
+    """The newest ones. That of the best evaluation is kept besides."""
     snapshot_every: PositiveInt = 50
     """Steps between full copies of the weights, from which a new engine catches up."""
+
+    @model_validator(mode="after")
+    def _check_values(self) -> Self:
+        if self.ranks % (together := self.tensor_parallel * self.context_parallel):
+            raise ValueError(f"ranks must be a multiple of tensor_parallel times context_parallel, which is {together}")
+        if not all(0 <= beta < 1 for beta in self.betas):
+            raise ValueError("betas must be at least 0 and below 1")
+        return self
+
+    def check_layout(self, model: dict[str, Any]) -> None:
+        """`model` is its config.json."""
+        tensor, context = self.tensor_parallel, self.context_parallel
+        experts = ("num_experts", "num_local_experts", "n_routed_experts")
+        parts = dict.fromkeys(("num_key_value_heads", "intermediate_size", *experts), tensor)
+        for key, ways in ({"num_attention_heads": tensor * context} | parts).items():
+            if isinstance(size := model.get(key), int) and size % ways:
+                raise LongreinError(
+                    f"The model's {key} is {size}, which cannot be split {ways} ways. Lower trainer.tensor_parallel "
+                    "or trainer.context_parallel to divide it."
+                )
+
+    def rate_share(self, step: int, steps: int) -> float:
+        """Of the learning rate, at a step counted from 1. A decay would reach 0 just after the last."""
+        if step <= self.warmup_steps:
+            return step / self.warmup_steps
+        done = (step - self.warmup_steps - 1) / (steps - self.warmup_steps)
+        return {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[self.schedule]
+
+
+class TrainerConfig(BackendConfig, Recipe):
+    """For learning from episodes."""

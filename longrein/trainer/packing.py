@@ -1,14 +1,20 @@
 """Packing samples into prefix trees, so that a token which several of them share is computed once."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from longrein.core.turns import common_prefix
-from longrein.trainer.targets import Sample, Targets
+from longrein.trainer.targets import Sample
+
+_PASS_COST = 1 / 16
+"""What a pass costs however few tokens it has, as a share of the budget."""
+_CAPS_TRIED = 24
 
 
 @dataclass(frozen=True)
@@ -18,38 +24,75 @@ class PackedTree:
     tokens: Tensor  # [nodes]
     depths: Tensor  # [nodes]
     ends: Tensor  # [nodes]: one past the node's last descendant
-    targets: Targets
+    positions: Tensor  # [targets]: the node that predicts each
+    places: Tensor  # [targets]: where each is in the batch
 
-    def ancestors(self, device: torch.device) -> Tensor:
-        """[queries, keys]: whether the key is the query or comes before it on its branch."""
-        nodes = torch.arange(len(self.tokens), device=device)
-        return (nodes[None, :] <= nodes[:, None]) & (nodes[:, None] < self.ends.to(device)[None, :])
+    def __len__(self) -> int:
+        return len(self.tokens)
 
-
-def pack(samples: Iterable[Sample], budget: int) -> list[PackedTree]:
-    """Trees of at most `budget` nodes, unless one sample alone is longer."""
-    # In sorted order, a sample shares no more with any earlier one than with the one just before it.
-    ordered = sorted(samples, key=lambda sample: sample.ids.tobytes())
-    trees: list[list[tuple[Sample, int]]] = []
-    size = 0
-    for sample in ordered:
-        shared = common_prefix(trees[-1][-1][0].ids, sample.ids) if trees else 0
-        if not trees or (size + len(sample.ids) - shared > budget and shared < len(sample.ids)):
-            trees.append([])
-            size = shared = 0
-        trees[-1].append((sample, shared))
-        size += len(sample.ids) - shared
-    return [_tree(members) for members in trees]
+    def padded(self, multiple: int) -> "PackedTree":
+        """With lone nodes at the end, which nothing reads."""
+        extra = torch.arange(len(self), len(self) + -len(self) % multiple)
+        tokens, depths = (torch.cat([each, torch.zeros_like(extra)]) for each in (self.tokens, self.depths))
+        return PackedTree(tokens, depths, torch.cat([self.ends, extra + 1]), self.positions, self.places)
 
 
-def _tree(members: list[tuple[Sample, int]]) -> PackedTree:
-    tokens = torch.from_numpy(np.concatenate([sample.ids[shared:] for sample, shared in members])).long()
-    depths, ends = torch.empty_like(tokens), torch.empty_like(tokens)
-    path, size, targets = torch.empty(0, dtype=torch.long), 0, []
-    for sample, shared in members:
-        start, size = size, size + len(sample.ids) - shared
-        path = torch.cat([path[:shared], torch.arange(start, size)])
-        depths[start:size] = torch.arange(shared, len(path))
-        ends[path] = size
-        targets.append(replace(sample.targets, positions=path[sample.targets.positions]))
-    return PackedTree(tokens, depths, ends, Targets.join(targets))
+class Forest:
+    """A batch's samples in sorted order, where one shares no more with any earlier one than with the one before."""
+
+    def __init__(self, samples: Sequence[Sample]) -> None:
+        self._samples = sorted(samples, key=lambda sample: sample.ids.tobytes())
+        self._lengths = np.array([len(sample.ids) for sample in self._samples])
+        shared = [common_prefix(a.ids, b.ids) for a, b in itertools.pairwise(self._samples)]
+        self._shared = np.array([0, *shared, 0])
+        self._totals = np.concatenate([[0], np.cumsum(self._lengths - self._shared[:-1])])
+        """The nodes of the samples before each."""
+        self._leaves = np.flatnonzero(self._shared[1:] < self._lengths) + 1
+        """Where a tree may end: after a sample that the next does not extend."""
+
+    def __len__(self) -> int:
+        """The nodes, if it is never cut."""
+        return int(self._totals[-1])
+
+    def sequences(self) -> list[PackedTree]:
+        """Trees with no fork, for a model that takes no mask."""
+        return self._trees(np.array([0, *self._leaves]))
+
+    def trees(self, budget: int, ranks: int) -> list[PackedTree]:
+        """Of at most `budget` nodes, unless one sequence is longer. Ranks take them in turn, in step."""
+
+        def cost(cuts: NDArray[np.int64]) -> float:
+            sizes = np.diff(self._totals[cuts]) + self._shared[cuts[:-1]]
+            return float((np.sort(sizes)[::-1][::ranks] + _PASS_COST * top).sum())
+
+        top = min(budget, len(self))
+        caps = np.geomspace(top, top / (2 * ranks), _CAPS_TRIED).round()
+        return self._trees(min((self._cuts(cap) for cap in caps), key=cost))
+
+    def _cuts(self, cap: float) -> NDArray[np.int64]:
+        """Each cut computes a shared prefix once more, so it goes where that costs least for what the tree holds."""
+        cuts, totals = [0], self._totals[self._leaves]
+        while (start := cuts[-1]) < len(self._samples):
+            first = np.searchsorted(self._leaves, start, "right")
+            last = np.searchsorted(totals, self._totals[start] + cap - self._shared[start], "right")
+            ends = self._leaves[first : max(last, first + 1)]
+            waste = (self._shared[ends] + _PASS_COST * cap) / (self._totals[ends] - self._totals[start])
+            cuts.append(int(ends[waste.argmin()]))
+        return np.array(cuts)
+
+    def _trees(self, cuts: NDArray[np.int64]) -> list[PackedTree]:
+        """The largest first, so that those which run side by side are alike."""
+        return sorted(itertools.starmap(self._tree, itertools.pairwise(cuts.tolist())), key=len, reverse=True)
+
+    def _tree(self, first: int, last: int) -> PackedTree:
+        members = list(zip(self._samples[first:last], [0, *self._shared[first + 1 : last].tolist()], strict=True))
+        tokens = torch.from_numpy(np.concatenate([sample.ids[shared:] for sample, shared in members])).long()
+        depths, ends = torch.empty_like(tokens), torch.empty_like(tokens)
+        path, size, positions = torch.empty(0, dtype=torch.long), 0, []
+        for sample, shared in members:
+            start, size = size, size + len(sample.ids) - shared
+            path = torch.cat([path[:shared], torch.arange(start, size)])
+            depths[start:size] = torch.arange(shared, len(path))
+            ends[path] = size
+            positions.append(path[sample.positions])
+        return PackedTree(tokens, depths, ends, torch.cat(positions), torch.cat([each.places for each, _ in members]))

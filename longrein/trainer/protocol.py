@@ -1,33 +1,77 @@
 """What the controller and the trainer's ranks say to each other, one JSON object on a line. Only ids travel."""
 
+from typing import Literal
+
 import msgspec
 
 from longrein.core.episodes import Group
 from longrein.core.versions import Version
 from longrein.telemetry.metrics import Metrics
 
+Objective = Literal["episodes", "chats", "pairs"]
 
-class Start(msgspec.Struct, tag=True):
+
+class Job(msgspec.Struct, frozen=True):
     run_dir: str
     model: str
+    objective: Objective = "episodes"
+    steps: int = 1
+    seed: int = 0
+    teacher: str | None = None
+    replayed: str | None = None
+    """The run whose episodes are trained, if it is another."""
+    checkpoint: str | None = None
+    version: int = 0
+    """The version that the checkpoint, or else the model, holds."""
+
+
+class Start(msgspec.Struct, tag=True):
+    job: Job
     config: str
     """The `[trainer]` table, as JSON."""
     rank: int
     rendezvous: str
-    checkpoint: str | None
-    version: int
-    """The version that the checkpoint, or else the model, holds."""
+
+
+class Branch(msgspec.Struct, frozen=True):
+    ids: bytes
+    """As int32."""
+    spans: list[tuple[int, int]]
+    """The ranges of `ids` that are targets, in order. A scalar head is read at the token before its target."""
+
+
+Example = list[Branch]
 
 
 class Step(msgspec.Struct, tag=True):
-    groups: list[Group]
+    """Of groups or of examples, as the job's objective is."""
+
+    step: int
+    groups: list[Group] = []
+    examples: list[Example] = []
+
+
+class Evaluate(msgspec.Struct, tag=True):
+    examples: list[Example]
+
+
+class Publish(msgspec.Struct, tag=True):
+    step: int
 
 
 class Save(msgspec.Struct, tag=True):
+    """It is answered once the files are whole, which may be after later requests are."""
+
     folder: str
 
 
+Request = Step | Evaluate | Publish | Save
+
+
 class Answer(msgspec.Struct):
+    number: int
+    """Of the request, where the start is 0."""
     version: Version | None = None
     metrics: Metrics = {}
+    warnings: list[str] = []
     error: str | None = None

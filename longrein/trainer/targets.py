@@ -1,37 +1,56 @@
-"""Targets: one for each sampled token that is trained. They are never merged, though their nodes may be."""
+"""Targets: one for each token that is trained. They are never merged, though the nodes that predict them may be."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from longrein.core.turns import Ids
-from longrein.trajectories.tree import TokenTree
+
+_UNUSED = torch.empty(0)
 
 
 @dataclass(frozen=True)
 class Targets:
-    """Each field is a [targets] tensor."""
+    """Each field is a [targets] tensor, or is empty where the step has no use for it."""
 
-    positions: Tensor
-    """The place, in the sequence or the packed tree, of the token that predicts this one."""
     tokens: Tensor
-    logprobs: Tensor
-    """The sampler's."""
     temperatures: Tensor
-    versions: Tensor
-    advantages: Tensor
+    episodes: Tensor
+    """Which of the step's episodes it is from. An episode's targets are together, in the order of sampling."""
+    weights: Tensor = _UNUSED
+    """Its share of the loss, which is a weighted sum however the step is cut."""
+    logprobs: Tensor = _UNUSED
+    """The sampler's."""
+    anchors: Tensor = _UNUSED
+    """The logprobs that a loss takes its ratio against: the sampler's, or the trainer's before the step."""
+    advantages: Tensor = _UNUSED
+    marks: Tensor = _UNUSED
+    """What the loss's `survey` made of the whole update."""
+    corrections: Tensor = _UNUSED
+    """Multiplies the policy loss."""
+    references: Tensor = _UNUSED
+    """The reference model's logprobs."""
+    values: Tensor = _UNUSED
+    """The critic's, before the step."""
+    returns: Tensor = _UNUSED
+    """What the critic should have said."""
 
     def __len__(self) -> int:
         return len(self.tokens)
 
+    def __getitem__(self, which: Tensor) -> "Targets":
+        return Targets(**{name: values[which] if len(values) else values for name, values in vars(self).items()})
+
     def to(self, device: torch.device) -> "Targets":
         return Targets(**{name: values.to(device) for name, values in vars(self).items()})
 
-    @staticmethod
-    def join(parts: Sequence["Targets"]) -> "Targets":
-        return Targets(**{name: torch.cat([vars(part)[name] for part in parts]) for name in vars(parts[0])})
+    def episode_sum(self, values: Tensor) -> Tensor:
+        """For each target, the sum of [targets] values over its episode, whatever branches that has."""
+        return sums_by(self.episodes, values)[self.episodes]
+
+    def episode_mean(self, values: Tensor) -> Tensor:
+        return self.episode_sum(values) / self.episodes.bincount()[self.episodes]
 
 
 @dataclass(frozen=True)
@@ -39,24 +58,27 @@ class Sample:
     """One branch of an episode, up to the token that predicts its last target."""
 
     ids: Ids
+    positions: Tensor
+    """In `ids`, the token that predicts each of its targets."""
+    places: Tensor
+    """Where each of them is in the batch's targets."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    samples: list[Sample]
     targets: Targets
 
+    def select(self, keep: Tensor) -> "Batch":
+        """With the targets for which `keep` is true, and only the tokens that lead to those."""
+        places, samples = keep.cumsum(0) - 1, []
+        for sample in self.samples:
+            if (kept := keep[sample.places]).any():
+                positions = sample.positions[kept]
+                samples.append(Sample(sample.ids[: int(positions.max()) + 1], positions, places[sample.places[kept]]))
+        return Batch(samples, self.targets[keep])
 
-def samples_of(tree: TokenTree, advantages: Mapping[int, float]) -> list[Sample]:
-    """`advantages` has the turns to train, by number."""
-    samples = []
-    for branch in tree.branches():
-        if trained := [turn for turn in branch if turn.number in advantages and turn.trainable and len(turn.sampled)]:
-            parts = [
-                Targets(
-                    positions=torch.arange(turn.prompt_length - 1, turn.length - 1),
-                    tokens=torch.tensor(turn.sampled, dtype=torch.long),
-                    logprobs=torch.tensor(turn.logprobs, dtype=torch.float32),
-                    temperatures=torch.full([len(turn.sampled)], turn.sampling.temperature, dtype=torch.float32),
-                    versions=torch.tensor(turn.versions),
-                    advantages=torch.full([len(turn.sampled)], advantages[turn.number], dtype=torch.float32),
-                )
-                for turn in trained
-            ]
-            samples.append(Sample(tree.ids(trained[-1])[:-1], Targets.join(parts)))
-    return samples
+
+def sums_by(labels: Tensor, values: Tensor, count: int = 0) -> Tensor:
+    """[labels]: the sum of the values that have each label."""
+    return labels.bincount(values.double(), count).to(values.dtype)

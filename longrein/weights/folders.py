@@ -1,24 +1,42 @@
-"""A version as a Hugging Face model folder."""
+"""A version as a folder that other tools load: a Hugging Face model, or a peft adapter."""
 
 import json
 from pathlib import Path
+from typing import Any
 
 from longrein.core.files import atomically
 from longrein.core.models import ModelFiles
+from longrein.core.run_folder import RunFolder
 from longrein.weights.replica import Replica
 from longrein.weights.store import WeightStore
 
-WEIGHTS_FILE = "model.safetensors"
+WEIGHTS_FILE, ADAPTER_FILE, ADAPTER_CONFIG = "model.safetensors", "adapter_model.safetensors", "adapter_config.json"
 
 
-def write_model(store: WeightStore, number: int, tokenizer: Path, folder: Path) -> None:
-    """`tokenizer` is a model folder without its weights. A folder that holds this version is left as it is."""
-    weights = folder / WEIGHTS_FILE
+def write_version(run: RunFolder, number: int, folder: Path) -> None:
+    """A folder that holds this version is left as it is."""
+    store, files = WeightStore(run.weights), ModelFiles(run.tokenizer)
+    adapter = store.adapter()
+    weights = folder / (ADAPTER_FILE if adapter else WEIGHTS_FILE)
     if weights.exists() and Replica(weights).checksum == store.version(number).checksum:
         return
-    files = ModelFiles(tokenizer)
-    config = {key: value for key, value in files.read_json("config.json").items() if key != "torch_dtype"}
     with atomically(folder) as draft:
         files.copy_without_weights(draft)
-        (draft / "config.json").write_text(json.dumps(config | {"dtype": "bfloat16"}, indent=2) + "\n")
-        store.materialise(number, draft / WEIGHTS_FILE)
+        if adapter:
+            (draft / "config.json").unlink()
+            _write_json(draft / ADAPTER_CONFIG, adapter | {"base_model_name_or_path": run.record().model})
+        else:
+            _write_json(draft / "config.json", _model_config(files, scalar=run.record().command == "reward"))
+        store.materialise(number, draft / weights.name)
+
+
+def _model_config(files: ModelFiles, *, scalar: bool) -> dict[str, Any]:
+    config = {key: value for key, value in files.read_json("config.json").items() if key != "torch_dtype"}
+    if scalar:
+        names = [name.replace("ForCausalLM", "ForSequenceClassification") for name in config.get("architectures", ())]
+        config |= {"architectures": names, "id2label": {"0": "reward"}, "label2id": {"reward": 0}}
+    return config | {"dtype": "bfloat16"}
+
+
+def _write_json(path: Path, value: dict[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 from longrein.core.errors import LongreinError
 from longrein.core.files import atomically
@@ -19,11 +20,12 @@ class Publisher:
         self._path = scratch / f"{store.policy}.safetensors"
         self._snapshot_every = snapshot_every
 
-    def start(self, tensors: Iterable[NamedTensor], number: int) -> Version:
+    def start(self, tensors: Iterable[NamedTensor], number: int, adapter: dict[str, Any] | None = None) -> Version:
         """Takes the weights that training starts from. In a resumed run they must be the version `number`."""
         write_snapshot(self._path, tensors)
         self._replica = Replica(self._path)
         if not self._store.numbers():
+            self._store.describe_adapter(adapter)
             self._store.add(Version(self._store.policy, number, None, self._replica.checksum, 0), self._path)
         self._version = self._store.version(number)
         if self._version.checksum != self._replica.checksum:
@@ -38,9 +40,9 @@ class Publisher:
             )
         return self._version
 
-    def publish(self, tensors: Iterable[NamedTensor]) -> Version:
-        step = self._version.step + 1
-        self._add(lambda delta: self._replica.advance(tensors, delta), step, step % self._snapshot_every == 0)
+    def publish(self, tensors: Iterable[NamedTensor], step: int) -> Version:
+        snapshot = step // self._snapshot_every > self._version.step // self._snapshot_every
+        self._add(lambda delta: self._replica.advance(tensors, delta), step, snapshot)
         return self._version
 
     def _add(self, write_delta: Callable[[Path], None], step: int, snapshot: bool) -> None:

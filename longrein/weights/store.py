@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -32,6 +33,18 @@ class WeightStore:
             return msgspec.convert(record, Version)
         except (OSError, msgspec.DecodeError) as error:
             raise CorruptWeights(f"The record of version {number} cannot be read: {error}") from error
+
+    def adapter(self) -> dict[str, Any] | None:
+        """peft's config, if the versions are of a LoRA adapter and not of the whole model."""
+        path = self.folder / "adapter.json"
+        return msgspec.json.decode(path.read_bytes(), type=dict[str, Any]) if path.exists() else None
+
+    def describe_adapter(self, config: dict[str, Any] | None) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        (self.folder / "adapter.json").unlink(missing_ok=True)
+        if config is not None:
+            with atomically(self.folder / "adapter.json") as draft:
+                draft.write_bytes(msgspec.json.encode(config))
 
     def delta(self, number: int) -> Path:
         return self._path(number, "delta")

@@ -32,7 +32,7 @@ class Contract:
 
     def publish(self):
         self.states.append(nudged(self.states[-1], len(self.states)))
-        return self.publisher.publish(named_tensors(self.states[-1])).number
+        return self.publisher.publish(named_tensors(self.states[-1]), len(self.states) - 1).number
 
     def assert_exact(self, prompt, generation, temperature=1.0):
         for version in set(generation.versions):

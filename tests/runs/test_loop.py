@@ -10,6 +10,7 @@ from contextlib import closing
 import numpy as np
 import pyarrow.parquet
 import pytest
+import safetensors.torch
 import torch
 from zstandard import compress, decompress
 
@@ -48,13 +49,12 @@ def test_it_prints_plain_lines_and_ends_with_the_scores_and_the_model(trained):
     assert "before" in scores and where.endswith(str(run / "model"))
 
 
-def test_the_final_folder_is_the_trainers_model(trained, tiny_model, tmp_path):
-    from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
-
-    dcp_to_torch_save(trained[1] / "checkpoints/000006/trainer", tmp_path / "state")
-    state, before = torch.load(tmp_path / "state"), reference_model(tiny_model).state_dict()
+def test_the_final_folder_is_the_trainers_model(trained, tiny_model):
+    files = (trained[1] / "checkpoints/000006/trainer/policy").glob("*.safetensors")
+    state = {name: tensor for path in files for name, tensor in safetensors.torch.load_file(path).items()}
+    before = reference_model(tiny_model).state_dict()
     for name, parameter in reference_model(trained[1] / "model").named_parameters():
-        assert torch.equal(parameter, state[name]["master"].bfloat16().float())
+        assert torch.equal(parameter, state[f"{name}:master"].bfloat16().float())
         assert not torch.equal(parameter, before[name])
 
 

@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from longrein import Episode
 from longrein.core.run_folder import RunFolder
-from longrein.runs.config import load_config
+from longrein.runs.config import RunConfig, load_config
 from longrein.sandboxes.bundles import RUNTIME
 from longrein.trajectories.reader import Trajectories
 from longrein.weights.store import WeightStore
@@ -57,7 +57,7 @@ def checksums_while(training):
 
 @pytest.mark.real(area="loop")
 def test_mini_swe_agent_trains_in_docker_on_sglang(smol, sglang_env, docker_daemon, offline, tmp_path):
-    for bundle in (RUNTIME, load_config(EXAMPLE).harness.bundle()):
+    for bundle in (RUNTIME, load_config(EXAMPLE, [], RunConfig).harness.bundle()):
         asyncio.run(bundle.build())
     offline()
     run, held_out = tmp_path / "run", tmp_path / "eval.jsonl"

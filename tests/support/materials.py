@@ -15,8 +15,7 @@ from dataclasses import dataclass
 
 from tokenizers import AddedToken, Tokenizer
 
-from longrein.core.files import remove
-from longrein.sandboxes.bundles import cache_folder
+from longrein.core.files import cache_folder, remove
 from tests.support.models import byte_tokenizer, write_tokenizer
 
 TRL, LLAMA_CPP = "trl==1.20.0", "0.3.38"

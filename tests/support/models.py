@@ -57,7 +57,11 @@ def write_model(folder, kind="llama", seed=0, **settings):
     tokens = {"eos_token_id": tokenizer.token_to_id("<|im_end|>"), "bos_token_id": None, "pad_token_id": None}
     torch.manual_seed(seed)
     config = AutoConfig.for_model(kind, **sizes | tokens | settings)
-    AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder)
+    model = AutoModelForCausalLM.from_config(config)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):  # They start at zero, where one that is added twice would not show.
+            torch.nn.init.normal_(parameter, std=0.1)
+    model.bfloat16().save_pretrained(folder)
     return folder
 
 

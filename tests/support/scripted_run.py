@@ -3,8 +3,6 @@
 import asyncio
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from longrein.core.models import ModelFiles
-from longrein.core.run_folder import RunFolder
 from longrein.harnesses.harness import AnyHarness
 from longrein.rollout.config import RolloutConfig
 from longrein.runs.plan import prepare_harness, start_runner
@@ -12,6 +10,7 @@ from longrein.sandboxes.base import Sandboxes
 from longrein.tasks.suite import TaskSuite
 from longrein.trainer.client import start_trainer
 from longrein.trainer.config import TrainerConfig
+from longrein.trainer.protocol import Job, Step
 from tests.support.commands import REPOSITORY
 
 SHELL_AGENT = {
@@ -45,7 +44,6 @@ async def play(rig, runner, task, *commands, fence="bash"):
 
 async def train_step(rig, model, group):
     config = TrainerConfig.model_validate({"env": {"CUDA_VISIBLE_DEVICES": ""}, "micro_batch_tokens": 8192})
-    run, folder = RunFolder(rig.run.path), ModelFiles(model).folder
-    async with start_trainer(config, run, folder, checkpoint=None, version=0, env={}) as trainer, asyncio.timeout(600):
+    async with start_trainer(config, Job(str(rig.run.path), str(model)), {}) as trainer, asyncio.timeout(600):
         await trainer.ready()
-        return (await trainer.step([tuple(scored.member for scored in group)]))[1]
+        return await trainer.learn(Step(1, [tuple(scored.member for scored in group)]))

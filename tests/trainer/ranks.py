@@ -1,41 +1,115 @@
-"""One rank of a world that computes gradients for the tests. Its arguments are pickled in a file."""
+"""A world of trainer ranks for the tests. Each runs one function of this module on every case."""
 
+import os
 import pickle
+import subprocess
 import sys
+import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 
 from longrein.trainer.backends.fsdp import FsdpPolicy
+from longrein.trainer.backends.scorer import Scorer
+from longrein.trainer.backends.world import World, join
 from longrein.trainer.config import TrainerConfig
-from longrein.trainer.step import accumulate
+from longrein.trainer.experience import experience_of
+from longrein.trainer.rank import learner_of
+from tests.support.commands import REPOSITORY
+from tests.trainer.episodes import as_played
 
 
-def main(scratch, rank, world, device):
-    backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
-    dist.init_process_group(backend, f"file://{scratch}/meet", rank=rank, world_size=world)
-    results = []
-    for folder, samples, budget in pickle.loads((scratch / "cases").read_bytes()):
-        config = TrainerConfig(micro_batch_tokens=budget, learning_rate=1e-3)
-        policy = FsdpPolicy(folder, config, torch.device(device, 0) if device == "cuda" else torch.device("cpu"))
-        exported = {tensor.name: tensor.bits.tobytes() for tensor in policy.export_weights()}
-        metrics = accumulate(policy, samples, config)
-        gradients = {name: gradient.full_tensor().cpu() for name, gradient in policy.gradients().items()}
-        policy.optim_step()
-        policy.save(scratch / "saved")
-        restored = FsdpPolicy(folder, config, policy.device)
-        restored.load(scratch / "saved")
-        ends = []
-        for each in (policy, restored):
-            accumulate(each, samples, config)
-            each.optim_step()
-            ends.append(torch.cat([master.detach().full_tensor().cpu().ravel() for master in each.masters.values()]))
-        results.append({"gradients": gradients, "metrics": metrics, "exported": exported, "ends": ends})
+def on_ranks(layout, cases, gpu=False):
+    """`layout` has keys of [trainer], and each case is the name of a function here and its arguments."""
+    env = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    env |= {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "cases").write_bytes(pickle.dumps((layout, cases)))
+        command = [sys.executable, "-m", "tests.trainer.ranks", scratch]
+        ranks = [subprocess.Popen([*command, str(n)], env=env, cwd=REPOSITORY) for n in range(layout.get("ranks", 1))]
+        try:
+            assert [rank.wait(550) for rank in ranks] == [0] * len(ranks)
+        finally:
+            for rank in ranks:
+                rank.kill()
+        return pickle.loads(Path(scratch, "results").read_bytes())
+
+
+def learner_for(world, layout, model, table):
+    config = TrainerConfig.model_validate(layout | table)
+    torch.manual_seed(0)
+    teacher = Path(config.teacher.model) if config.teacher else None
+    return learner_of(model, teacher, config, world, FsdpPolicy(model, config, world))
+
+
+def whole(tensors):
+    return {name: tensor.detach().full_tensor().cpu() for name, tensor in tensors.items()}
+
+
+def gradients(world, layout, model, table, groups, original=None):
+    """Of each update of a step, with the weights held still.
+
+    With `original`, it is as if training had begun there: that is the reference, and no head or adapter is at zero.
+    """
+    config, found = TrainerConfig.model_validate(layout | table), []
+    with patch("longrein.trainer.backends.fsdp.Scorer", woken if original else Scorer):
+        learner = learner_for(world, layout, model, table)
+    if original and learner.reference and not config.lora:
+        learner.reference = FsdpPolicy(original, config, world, frozen=True).forward
+    for name, policy in {"": learner.policy, "critic ": learner.critic}.items():
+        if policy is not None:
+            policy.optim_step = lambda _, name=name, policy=policy: take_gradient(policy, name, found)
+    torch.manual_seed(1)
+    metrics = learner.step(experience_of(*as_played(groups)), 1.0)
+    return {"gradients": found, "metrics": metrics, "obstacle": learner.policy.obstacle}
+
+
+def woken(model, head):
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name or name == "score.weight":
+            parameter.data.copy_(torch.randn(parameter.shape, generator=generator) / 50)
+    return Scorer(model, head)
+
+
+def steps(world, layout, model, table, groups, load=None, save=None):
+    """Two steps. It saves between them, or it loads such a checkpoint in place of the first."""
+    learner, experience = learner_for(world, layout, model, table), experience_of(*as_played(groups))
+    exported = {"first": bits_of(learner.policy)}
+    if load:
+        learner.policy.load(load)
+    else:
+        learner.step(experience, 1.0)
+    writing = save and learner.policy.save(save)
+    exported["middle"] = bits_of(learner.policy)
+    metrics = learner.step(experience, 1.0)
+    if writing:
+        writing.result()
+    return exported | {"last": bits_of(learner.policy), "metrics": metrics}
+
+
+def bits_of(policy):
+    return {tensor.name: tensor.bits.copy() for tensor in policy.export_weights()}
+
+
+def take_gradient(policy, prefix, found):
+    found.append(whole({prefix + name: each.grad for name, each in policy.trained.items()}))
+    for each in policy.trained.values():
+        each.grad = None
+    return 1.0
+
+
+def main(scratch, rank):
+    layout, cases = pickle.loads((scratch / "cases").read_bytes())
+    config = TrainerConfig.model_validate(layout)
+    world = World(config, join(f"{scratch}/meet", rank, config.ranks))
+    results = [globals()[name](world, layout, *arguments) for name, *arguments in cases]
     if rank == 0:
         (scratch / "results").write_bytes(pickle.dumps(results))
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])
+    main(Path(sys.argv[1]), int(sys.argv[2]))

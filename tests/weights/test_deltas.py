@@ -33,7 +33,7 @@ def history(tmp_path, steps, snapshot_every=4):
     publisher.start(tensors(states[0]), 0)
     for _ in range(steps):
         states.append({name: bits + (rng.random(bits.shape) < 0.02) for name, bits in states[-1].items()})
-        publisher.publish(tensors(states[-1]))
+        publisher.publish(tensors(states[-1]), len(states) - 1)
     return store, states
 
 
@@ -81,7 +81,7 @@ def test_a_resume_never_uses_a_number_again(tmp_path):
     store, states = history(tmp_path, 5)
     publisher = Publisher(store, tmp_path, 4)
     restored = publisher.start(tensors(states[2]), 2)
-    version = publisher.publish(tensors(states[0]))
+    version = publisher.publish(tensors(states[0]), 3)
     assert [(each.number, each.parent, each.step) for each in (restored, version)] == [(6, 2, 2), (7, 6, 3)]
     assert store.materialise(6, tmp_path / "restored.safetensors").checksum == store.version(2).checksum
 

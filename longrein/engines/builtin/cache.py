@@ -1,5 +1,6 @@
 """The KV cache: a trie with one slot for each token, so that any shared prefix is computed and kept once."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,7 +19,8 @@ class Node:
 class TokenCache:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.root = Node(-1, -1, -1)
+        self.roots = defaultdict[str | None, Node](lambda: Node(-1, -1, -1))
+        """By adapter."""
         self._free: list[int] = []
         self._pools: dict[int, list[torch.Tensor]] = {}
         self._writes = self._reads = torch.empty(0)
@@ -34,7 +36,7 @@ class TokenCache:
 
     def keep_only(self, paths: Iterable[list[Node]]) -> None:
         kept = {node for path in paths for node in path}
-        for node in (self.root, *kept):
+        for node in (*self.roots.values(), *kept):
             node.children = {token: child for token, child in node.children.items() if child in kept}
         # Low slots go first, so the untouched part of the pool costs no memory on a CPU.
         self._free = sorted(set(range(self.capacity)) - {node.slot for node in kept}, reverse=True)

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer
 
+from longrein.core.errors import LongreinError
 from longrein.core.models import ModelFiles
-from longrein.core.tree_attention import check_tree_attention, load_model, tree_mask
+from longrein.core.tree_attention import load_model, tree_mask, tree_obstacle
 from longrein.engines.builtin.cache import Node, TokenCache
 from longrein.engines.builtin.sampling import SamplingParams, draw
 from longrein.engines.chunks import Sampled
@@ -26,6 +27,7 @@ class Job:
     params: SamplingParams
     alternatives: int
     emit: Callable[[Sampled], None]
+    adapter: str | None = None
     output: list[int] = field(default_factory=list)
     path: list[Node] = field(default_factory=list)
     """The cached nodes of its first tokens."""
@@ -50,12 +52,17 @@ class Scheduler:
         # bf16 arithmetic is several times slower than fp32 on most CPUs.
         self.dtype = torch.bfloat16 if self.device.type == "cuda" else torch.float32
         self.model = load_model(folder, self.dtype).to(self.device)
-        check_tree_attention(self.model)
+        if obstacle := tree_obstacle(self.model):
+            raise LongreinError(f'{obstacle}, which the built-in engine needs. Use engine.kind = "sglang".')
+        # cuDNN plans its attention anew for each shape, and here each step has another.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         files = ModelFiles(folder)
         self.context_length: int = min(files.text_config.get("max_position_embeddings", 2**31), cache_tokens)
         self.vocabulary_size: int = self.model.get_input_embeddings().num_embeddings
         self.version = "default"
         self.jobs: list[Job] = []
+        self.adapters: set[str] = set()
+        self._active: str | None = None
         self._eos_ids = files.eos_ids
         self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self._cache = TokenCache(cache_tokens)
@@ -64,6 +71,9 @@ class Scheduler:
     @torch.inference_mode()
     def step(self) -> None:
         running = self._admit()
+        if running:  # One pass has one adapter, and the oldest reply's goes first.
+            self._activate(running[0].adapter)
+            running = [job for job in running if job.adapter == self._active]
         rows: dict[Node, int] = {}  # The nodes to compute, each with the index of a job that it belongs to.
         for index, job in enumerate(running):
             self._extend(job, index, rows)
@@ -77,11 +87,32 @@ class Scheduler:
 
     def load(self, folder: Path, version: str) -> None:
         """Takes new weights, and drops every cached key and value."""
+        if self.adapters:
+            raise LongreinError("This engine holds another run's adapters. Restart it.")
         self.model.load_state_dict(load_model(folder, torch.bfloat16).state_dict())  # As published.
         self.version = version
         for job in self.jobs:
             job.path = []
         self._cache.keep_only([])
+
+    def load_adapter(self, name: str, folder: Path) -> None:
+        self.model.load_adapter(str(folder), name)
+        self.adapters.add(name)
+        self._active = ""  # Which is neither an adapter nor the base, so the next step sets its own.
+
+    def unload_adapter(self, name: str) -> None:
+        self.model.delete_adapter(name)
+        self._cache.roots.pop(name, None)
+        self._active = ""
+
+    def _activate(self, adapter: str | None) -> None:
+        if adapter != self._active and getattr(self.model, "peft_config", None):
+            if adapter is None:
+                self.model.disable_adapters()
+            else:
+                self.model.enable_adapters()
+                self.model.set_adapter(adapter)
+        self._active = adapter
 
     def checksums(self) -> dict[str, str]:
         return {
@@ -105,7 +136,7 @@ class Scheduler:
 
     def _extend(self, job: Job, index: int, rows: dict[Node, int]) -> None:
         while len(job.path) < job.length:
-            parent, token = job.path[-1] if job.path else self._cache.root, job.token(len(job.path))
+            parent, token = job.path[-1] if job.path else self._cache.roots[job.adapter], job.token(len(job.path))
             last = len(job.path) == job.length - 1
             node = parent.children.get(token)
             if node is None:

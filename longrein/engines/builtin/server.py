@@ -1,6 +1,7 @@
 """The built-in engine's HTTP routes."""
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -24,6 +25,7 @@ class _GenerateRequest(msgspec.Struct):
     sampling_params: SamplingParams = msgspec.field(default_factory=SamplingParams)
     top_logprobs_num: int = 0
     stream: bool = False
+    lora_path: str | None = None
 
 
 class EngineServer:
@@ -32,6 +34,8 @@ class EngineServer:
         self._key = key
         self._thread = ThreadPoolExecutor(1)
         self._arrivals: list[Job] = []
+        self._replies = Counter[str | None]()
+        """Those under way, by adapter."""
         self._paused = False
         self._wake = asyncio.Event()
 
@@ -46,6 +50,8 @@ class EngineServer:
             self.continue_generation,
             self.update_weights_from_disk,
             self.weights_checker,
+            self.load_lora_adapter,
+            self.unload_lora_adapter,
         ):
             app.post(f"/{action.__name__}")(action)
         return app
@@ -97,6 +103,21 @@ class EngineServer:
             raise RequestError(f"Cannot load {body['model_path']}: {error}") from error
         return {"success": True}
 
+    async def load_lora_adapter(self, body: dict[str, str]) -> dict[str, Any]:
+        try:
+            await self._in_turn(self._scheduler.load_adapter, body["lora_name"], Path(body["lora_path"]))
+        except (OSError, RuntimeError, ValueError) as error:
+            raise RequestError(f"Cannot load {body['lora_path']}: {error}") from error
+        return {"success": True}
+
+    async def unload_lora_adapter(self, body: dict[str, str]) -> dict[str, Any]:
+        self._scheduler.adapters.discard(name := body["lora_name"])
+        while self._replies[name]:
+            await asyncio.sleep(0.05)
+        del self._replies[name]
+        await self._in_turn(self._scheduler.unload_adapter, name)
+        return {"success": True}
+
     async def weights_checker(self) -> dict[str, Any]:
         return {"success": True, "ranks": [{"checksums": await self._in_turn(self._scheduler.checksums)}]}
 
@@ -119,6 +140,8 @@ class EngineServer:
             raise RequestError(f"The prompt and max_new_tokens exceed the context of {limit} tokens.")
         if not all(0 <= i < self._scheduler.vocabulary_size for i in (*body.input_ids, *params.logit_bias)):
             raise RequestError("A token id is outside the vocabulary.")
+        if body.lora_path is not None and body.lora_path not in self._scheduler.adapters:
+            raise RequestError(f"The adapter {body.lora_path} is not loaded.")
         if params.json_schema is not None:
             raise RequestError("The built-in engine has no grammars, so no response_format. SGLang has.")
 
@@ -129,7 +152,8 @@ class EngineServer:
         def emit(sampled: Sampled) -> None:
             loop.call_soon_threadsafe(queue.put_nowait, sampled)
 
-        job = Job(body.input_ids, body.sampling_params, body.top_logprobs_num, emit)
+        job = Job(body.input_ids, body.sampling_params, body.top_logprobs_num, emit, body.lora_path)
+        self._replies[job.adapter] += 1
         self._arrivals.append(job)
         self._wake.set()
         tokens: list[Sampled] = []
@@ -140,3 +164,4 @@ class EngineServer:
                     yield chunk_of(len(job.prompt), job.cached_tokens, tokens, 1 if body.stream else len(tokens))
         finally:
             job.done = True
+            self._replies[job.adapter] -= 1

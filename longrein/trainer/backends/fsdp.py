@@ -1,22 +1,28 @@
 """A policy on torch's FSDP2. One process is a world of one."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from longrein.core.tree_attention import check_tree_attention, load_model, tree_mask
-from longrein.trainer.backends.policy import LossFunction
-from longrein.trainer.config import TrainerConfig
-from longrein.trainer.packing import PackedTree
+from longrein.core.errors import LongreinError
+from longrein.core.tree_attention import tree_obstacle
+from longrein.trainer.backends import attention, lora
+from longrein.trainer.backends.optimizer import Optimizer
+from longrein.trainer.backends.policy import Head, LossFunction, Output
+from longrein.trainer.backends.scorer import Scorer
+from longrein.trainer.backends.sharding import read_model, shard
+from longrein.trainer.backends.world import World
+from longrein.trainer.config import BackendConfig
+from longrein.trainer.packing import Forest, PackedTree
+from longrein.trainer.targets import Batch
 from longrein.weights.replica import NamedTensor
 
 _DTYPE_NAMES = {
@@ -30,121 +36,110 @@ _DTYPE_NAMES = {
 
 
 class FsdpPolicy:
-    """Keeps fp32 master weights, and computes with their bf16 rounding."""
-
-    def __init__(self, model: Path, config: TrainerConfig, device: torch.device) -> None:
-        self._config = config
-        self.device = device
+    def __init__(
+        self, folder: Path, config: BackendConfig, world: World, head: Head = "tokens", *, frozen: bool = False
+    ) -> None:
+        self._config, self._world = config, world
         # bf16 arithmetic is many times slower on a CPU, so there the rounded values are held in fp32.
-        self._dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-        self._model = load_model(model, torch.float32)
-        check_tree_attention(self._model)
-        _shard(self._model, device, self._dtype)
-        self._parameters: dict[str, Tensor] = dict(self._model.named_parameters())
-        self.masters = self._parameters
-        if self._dtype == torch.float32:
-            self.masters = {name: parameter.detach().clone() for name, parameter in self._parameters.items()}
-        self._optimizer = torch.optim.AdamW(
-            self.masters.values(), config.learning_rate, weight_decay=config.weight_decay, fused=True
-        )
-        for master in self.masters.values():
-            # Made now, so that a checkpoint has something to load into.
-            moments = {"exp_avg": torch.zeros_like(master), "exp_avg_sq": torch.zeros_like(master)}
-            self._optimizer.state[master] = {"step": torch.zeros((), device=device), **moments}
-        self._round()
+        precision = config.precision or ("bf16" if world.device.type == "cuda" else "fp32")
+        dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+        self._model = read_model(folder, head, dtype).requires_grad_(not frozen)
+        self.obstacle = tree_obstacle(self._model)
+        """Why the model is run one sequence at a time, if it is."""
+        if self.obstacle is None:
+            self._model.set_attn_implementation(attention.NAME)
+        elif config.context_parallel > 1:
+            raise LongreinError(f"{self.obstacle}, so its tokens cannot be split. Set trainer.context_parallel = 1.")
+        self.adapter = lora.add_adapter(self._model, config.lora, head) if config.lora and not frozen else None
+        self._scorer: Any = Scorer(self._model, head)
+        shard(self._scorer, config, world, dtype)
+        self.trained = {name: each for name, each in self._model.named_parameters() if each.requires_grad}
+        self._optimizer = None if frozen else Optimizer(self.trained, config, dtype)
+        self._saving: list[Future[None]] = []
+        if frozen:  # As version 0 is, so that a policy starts with no KL from its reference.
+            for parameter in self._model.parameters():
+                parameter.to_local().copy_(parameter.to_local().bfloat16())
 
     @torch.no_grad()
-    def forward(self, trees: Sequence[PackedTree]) -> list[Tensor]:
-        return self._run(trees, None)
+    def forward(self, batch: Batch) -> Output:
+        return self._run(batch, None)
 
-    def forward_backward(self, trees: Sequence[PackedTree], loss: LossFunction) -> list[Tensor]:
-        return self._run(trees, loss)
+    def forward_base(self, batch: Batch) -> Output:
+        with lora.adapter_off(self._model):
+            return self.forward(batch)
 
-    def gradients(self) -> dict[str, Tensor]:
-        return {name: p.grad for name, p in self._parameters.items() if p.grad is not None}
+    def forward_backward(self, batch: Batch, loss: LossFunction) -> Output:
+        return self._run(batch, loss)
 
-    def optim_step(self) -> float:
-        for name, gradient in self.gradients().items():
-            self.masters[name].grad = gradient
-        norm = _whole(torch.nn.utils.clip_grad_norm_(self.masters.values(), self._config.max_grad_norm))
-        if norm.isfinite():
-            self._optimizer.step()
-            self._round()
-        self._optimizer.zero_grad()
-        self._model.zero_grad()
-        return float(norm)
+    def optim_step(self, learning_rate: float) -> float:
+        assert self._optimizer is not None
+        wait(self._saving)
+        return self._optimizer.step(learning_rate)
 
-    def save(self, folder: Path) -> None:
-        dcp.save(self._state(), checkpoint_id=folder)  # type: ignore[attr-defined]
+    def save(self, folder: Path) -> Future[None]:
+        assert self._optimizer is not None
+        self._saving = [self._world.writing.submit(self._optimizer.save, folder, self._world.writers)]
+        return self._saving[0]
 
     def load(self, folder: Path) -> None:
-        dcp.load(self._state(), checkpoint_id=folder)  # type: ignore[attr-defined]
-        self._round()
+        assert self._optimizer is not None
+        self._optimizer.load(folder)
 
     def export_weights(self) -> Iterator[NamedTensor]:
-        tied = {name for name, _ in self._model.named_parameters(remove_duplicate=False)} - set(self.masters)
+        if self.adapter is not None:
+            yield from (_named(lora.saved_name(name), self._whole(each)) for name, each in self.trained.items())
+            return
+        tied = {name for name, _ in self._model.named_parameters(remove_duplicate=False)} - set(self.trained)
         modules: dict[str, dict[str, Tensor]] = {}
         for name, tensor in self._model.state_dict().items():
             if name not in tied:
                 modules.setdefault(name.rpartition(".")[0], {})[name] = tensor
         for tensors in modules.values():
-            whole = {name: _whole(t.bfloat16()) if name in self.masters else t for name, t in tensors.items()}
+            whole = {name: self._whole(tensor) for name, tensor in tensors.items()}
             # transformers fuses some tensors as it loads them, such as a layer's experts. Engines want them apart.
-            for name, tensor in revert_weight_conversion(self._model, whole).items():
-                data = tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy()
-                bits = data.view(f"<u{tensor.element_size()}")
-                yield NamedTensor(name, _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), bits)
+            yield from (_named(*each) for each in revert_weight_conversion(self._model, whole).items())
 
-    def _run(self, trees: Sequence[PackedTree], loss: LossFunction | None) -> list[Tensor]:
-        rank, world = dist.get_rank(), dist.get_world_size()
-        results: dict[int, Tensor] = {}
-        for first in range(0, len(trees), world):
-            # Ranks gather each layer together, so one with no tree left repeats another and adds nothing.
-            own = first + rank < len(trees)
-            tree = trees[first + rank if own else first]
-            logprobs = self._logprobs(tree)
+    def _whole(self, tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, DTensor):
+            return tensor
+        rounded: Any = tensor.detach().to(self._world.device, torch.bfloat16)
+        whole: Tensor = rounded.full_tensor()
+        return whole
+
+    def _run(self, batch: Batch, loss: LossFunction | None) -> Output:
+        forest, data = Forest(batch.samples), self._world.data
+        trees = forest.sequences() if self.obstacle else forest.trees(self._config.micro_batch_tokens, data.size())
+        results = torch.zeros(2, len(batch.targets))
+        for index in range(data.get_local_rank(), math.ceil(len(trees) / data.size()) * data.size(), data.size()):
+            # Ranks gather each layer together, so one with no tree left runs a lone token with no target.
+            positions, places, inputs = self._share_of(trees[index] if index < len(trees) else _IDLE)
+            targets = batch.targets[places].to(self._world.device)
+            scores, entropies = self._scorer(positions, targets, **inputs)
             if loss is not None:
-                (loss(logprobs, tree.targets.to(self.device)) if own else logprobs.sum() * 0).backward()
-            if own:
-                results[first + rank] = logprobs.detach().cpu()
-        self._model.reshard()
-        gathered: list[Any] = [None] * world
-        dist.all_gather_object(gathered, results)
-        return [gathered[index % world][index] for index in range(len(trees))]
+                (loss(scores, entropies, targets) if len(places) else scores.sum()).backward()
+            if self._world.tensor.get_local_rank() == 0:
+                results[:, places] = torch.stack([scores, entropies]).detach().cpu()
+        self._scorer.reshard()
+        dist.all_reduce(results)
+        return Output(results[0], results[1], sum(map(len, trees)), len(forest))
 
-    def _logprobs(self, tree: PackedTree) -> Tensor:
-        targets, depths = tree.targets.to(self.device), tree.depths.to(self.device)
-        nodes, rows = targets.positions.unique(return_inverse=True)
-        logits = self._model(
-            input_ids=tree.tokens.to(self.device)[None],
-            position_ids=depths[None],
-            attention_mask=tree_mask(self._model, tree.ancestors(self.device), depths, depths, self._dtype),
-            logits_to_keep=nodes,
-            use_cache=False,
-        ).logits[0]
-        scaled = logits[rows].float() / targets.temperatures[:, None]
-        return -torch.nn.functional.cross_entropy(scaled, targets.tokens, reduction="none")
-
-    @torch.no_grad()
-    def _round(self) -> None:
-        if self.masters is not self._parameters:  # On a GPU, FSDP rounds as it gathers.
-            for name, master in self.masters.items():
-                self._parameters[name].copy_(master.bfloat16())
-
-    def _state(self) -> dict[str, Any]:
-        return {name: {"master": m.detach(), **self._optimizer.state[m]} for name, m in self.masters.items()}
+    def _share_of(self, tree: PackedTree) -> tuple[Tensor, Tensor, dict[str, Any]]:
+        """This rank's run of the nodes, and the targets that those predict."""
+        device, context, inputs = self._world.device, self._world.context, {}
+        if self.obstacle is None:
+            tree = tree.padded(math.lcm(context.size(), attention.FLEX_BLOCK if device.type == "cuda" else 1))
+            inputs["tree"] = attention.TreeAttention(tree, device, context)
+        size = len(tree) // context.size()
+        first = size * context.get_local_rank()
+        own = (first <= tree.positions) & (tree.positions < first + size)
+        tokens, depths = (each[None, first : first + size].to(device) for each in (tree.tokens, tree.depths))
+        positions = (tree.positions[own] - first).to(device)
+        return positions, tree.places[own], {"input_ids": tokens, "position_ids": depths, **inputs}
 
 
-def _shard(model: Any, device: torch.device, dtype: torch.dtype) -> None:
-    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
-    precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    layers = [module for module in model.modules() if type(module).__name__ in model._no_split_modules]
-    for module in (*reversed(layers), model):
-        sharded = fully_shard(module, mesh=mesh, mp_policy=precision)
-        # The loss is already weighted for the whole step, so ranks add their gradients and do not average them.
-        sharded.set_gradient_divide_factor(1.0)
-        sharded.set_force_sum_reduction_for_comms(True)
+_IDLE = PackedTree(*(torch.tensor(values, dtype=torch.long) for values in ([0], [0], [1], [], [])))
 
 
-def _whole(tensor: Tensor) -> Tensor:
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+def _named(name: str, tensor: Tensor) -> NamedTensor:
+    data = tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy()
+    return NamedTensor(name, _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), data.view(f"<u{tensor.element_size()}"))

@@ -1,34 +1,48 @@
 """The five verbs of a training backend. Every rank makes each call, with the same arguments."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Literal, Protocol
 
 from torch import Tensor
 
-from longrein.trainer.packing import PackedTree
-from longrein.trainer.targets import Targets
+from longrein.trainer.targets import Batch, Targets
 from longrein.weights.replica import NamedTensor
 
-LossFunction = Callable[[Tensor, Targets], Tensor]
-"""[targets] logprobs to a scalar. The step's loss is the plain sum of these over its trees."""
+Head = Literal["tokens", "scalar"]
+"""What a model gives for a target: its token's logprob, or one number, as a critic or a reward model does."""
+
+LossFunction = Callable[[Tensor, Tensor, Targets], Tensor]
+"""The scores and entropies of some targets, to a scalar. The loss is the plain sum of these over micro-batches."""
+
+
+@dataclass(frozen=True)
+class Output:
+    scores: Tensor  # [targets]: logprobs, or a scalar head's values
+    entropies: Tensor  # [targets]
+    computed_tokens: int
+    tree_tokens: int
+    """What one tree of the whole batch would have taken."""
 
 
 class Policy(Protocol):
-    """A handle on one model in a backend, which decides what runs on which rank."""
+    """A handle on one model in a backend, which decides how a batch is cut and what runs on which rank."""
 
-    def forward(self, trees: Sequence[PackedTree]) -> list[Tensor]:
-        """The logprobs of each tree's targets."""
+    def forward(self, batch: Batch) -> Output: ...
 
-    def forward_backward(self, trees: Sequence[PackedTree], loss: LossFunction) -> list[Tensor]:
-        """The same, and adds the loss's gradient to what has been accumulated."""
+    def forward_backward(self, batch: Batch, loss: LossFunction) -> Output:
+        """Adds the loss's gradient to what has been accumulated."""
 
-    def optim_step(self) -> float:
+    def optim_step(self, learning_rate: float) -> float:
         """Applies the gradient and returns its norm. If that is not finite, nothing changes."""
 
-    def save(self, folder: Path) -> None: ...
+    def save(self, folder: Path) -> Future[None]:
+        """Writes in the background. The next `optim_step` waits for it, so no copy of the state is needed."""
 
-    def load(self, folder: Path) -> None: ...
+    def load(self, folder: Path) -> None:
+        """From any layout."""
 
     def export_weights(self) -> Iterator[NamedTensor]:
-        """What the policy computes with, under its Hugging Face names. Every rank must exhaust it."""
+        """What is trained, as it is computed with, under its Hugging Face names. Every rank must exhaust it."""

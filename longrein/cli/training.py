@@ -1,0 +1,76 @@
+"""The commands that train."""
+
+import dataclasses
+import sys
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+from longrein.cli.running import AsJson, ConfigFile, Interrupted, Overrides, print_json, run, say, short
+
+if TYPE_CHECKING:
+    from longrein.runs.loop import Trained
+    from longrein.runs.progress import Progress
+
+app = typer.Typer()
+
+
+@app.command()
+def train(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Train a model on an agent's episodes. Resumes if run_dir already holds this run."""
+    from longrein.runs.config import RunConfig, load_config
+    from longrein.runs.train import train
+
+    settings = load_config(config, overrides or (), RunConfig)
+    _follow(lambda progress: train(settings, progress), as_json)
+
+
+@app.command()
+def sft(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Fine-tune a model on chats, or on exported episodes."""
+    from longrein.runs.config import load_config
+    from longrein.runs.supervised import SupervisedConfig, supervise
+
+    settings = load_config(config, overrides or (), SupervisedConfig)
+    _follow(lambda progress: supervise("sft", settings, progress), as_json)
+
+
+@app.command()
+def reward(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Train a reward model on pairs of a chosen and a rejected reply."""
+    from longrein.runs.config import load_config
+    from longrein.runs.supervised import SupervisedConfig, supervise
+
+    settings = load_config(config, overrides or (), SupervisedConfig)
+    _follow(lambda progress: supervise("reward", settings, progress), as_json)
+
+
+@app.command()
+def replay(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Train on the episodes that another run stored, with no engine or sandbox."""
+    from longrein.runs.config import load_config
+    from longrein.runs.replay import ReplayConfig, replay
+
+    settings = load_config(config, overrides or (), ReplayConfig)
+    _follow(lambda progress: replay(settings, progress), as_json)
+
+
+def _follow(work: Callable[["Progress"], Coroutine[Any, Any, "Trained"]], as_json: bool) -> None:
+    from longrein.cli.display import showing
+
+    try:
+        with showing(sys.stderr if as_json else sys.stdout) as progress:
+            result = run(work(progress))
+    except Interrupted:
+        if progress.saved_step is not None:
+            say(f"Stopped. The same command resumes from step {progress.saved_step}.")
+        raise
+    if as_json:
+        return print_json(dataclasses.asdict(result))
+    if result.before is not None and result.after is not None:
+        print(f"Held-out {result.score}: {result.before:.3f} before, {result.after:.3f} after {result.steps} steps.")
+    print(f"The trained {result.model.name} is in {short(result.model)}")
+    if result.model.name == "adapter":
+        print(f"To merge it into the model: longrein export {short(result.run_dir)} --format model")
+    return None

@@ -1,0 +1,84 @@
+"""Callbacks: code of the user's that follows a training loop, and can steer it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar, Literal, Self
+
+from pydantic import PositiveInt, model_validator
+
+from longrein.core.errors import LongreinError
+from longrein.core.plugins import Plugin
+from longrein.telemetry.metrics import Metrics, best_step
+
+
+@dataclass
+class Training:
+    """What a callback sees of the loop. What it asks for happens at the end of the present step."""
+
+    run_dir: Path
+    steps: int
+    step: int
+    history: list[Metrics]
+    """The lines of `metrics.jsonl` before this step's, those from before a resume too."""
+    metrics: Metrics = field(default_factory=dict)
+    """This step's. What a callback adds is written with them."""
+    wanted: set[Literal["stop", "save", "evaluate"]] = field(default_factory=set)
+
+    def stop(self) -> None:
+        """Ends the run as its last step would: with an evaluation, a checkpoint and the model."""
+        self.wanted.add("stop")
+
+    def save(self) -> None:
+        self.wanted.add("save")
+
+    def evaluate(self) -> None:
+        self.wanted.add("evaluate")
+
+
+class Callback(Plugin):
+    """Define any of these. Each may be async, and should be if it takes long: it runs beside the gateway."""
+
+    entry_points: ClassVar[str] = "longrein.callbacks"
+    default_kind: ClassVar[str] = "early-stop"
+
+    def on_start(self, training: Training) -> object:
+        """At the start, and at each resume."""
+
+    def on_step(self, training: Training) -> object:
+        """After the weights have moved."""
+
+    def on_evaluation(self, training: Training) -> object:
+        """`training.metrics` then has the `eval/` keys."""
+
+    def on_checkpoint(self, training: Training, folder: Path) -> object:
+        """Once it is whole. Training may have gone on meanwhile."""
+
+    def on_end(self, training: Training) -> object:
+        """Unless the run fails or is interrupted."""
+
+
+class EarlyStop(Callback):
+    patience: PositiveInt | None = None
+    """Evaluations in a row that are no better than the best."""
+    reward: float | None = None
+    """A held-out reward that is good enough."""
+
+    @model_validator(mode="after")
+    def _has_a_rule(self) -> Self:
+        if self.patience is None and self.reward is None:
+            raise ValueError("early-stop needs patience or reward")
+        return self
+
+    def on_start(self, training: Training) -> None:
+        scored = "eval/reward" if self.reward is not None else "time/eval"
+        if training.step == 0 and not any(scored in line for line in training.history):
+            raise LongreinError(f"early-stop reads {scored}, which this run lacks. Add an [eval] table, or remove it.")
+
+    def on_evaluation(self, training: Training) -> None:
+        lines = [*training.history, {"step": training.step, **training.metrics}]
+        best = best_step(lines) or 0
+        since = sum("time/eval" in line and line["step"] > best for line in lines)
+        if since >= (self.patience or since + 1):
+            training.stop()
+        if self.reward is not None and training.metrics.get("eval/reward", self.reward - 1) >= self.reward:
+            training.stop()

@@ -1,0 +1,186 @@
+"""The loop that every kind of training shares: step, save, evaluate, report."""
+
+import asyncio
+import inspect
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from longrein.core.errors import LongreinError
+from longrein.core.run_folder import RunFolder
+from longrein.rollout.order import Position
+from longrein.runs.callbacks import Callback, Training
+from longrein.runs.checkpoints import Checkpoint, Checkpoints
+from longrein.runs.progress import Progress
+from longrein.telemetry.logs import log
+from longrein.telemetry.metrics import Metrics, MetricsFile, best_step
+from longrein.trainer.client import Trainer
+from longrein.trainer.config import BackendConfig
+from longrein.weights.folders import write_version
+from longrein.weights.store import WeightStore
+
+MAX_SKIPPED = 5
+"""Batches in a row with no finite gradient, after which a run stops."""
+
+
+class Course(Protocol):
+    """What a loop trains on."""
+
+    @property
+    def position(self) -> Position: ...
+
+    async def learn(self, step: int) -> Metrics:
+        """Trains on the next batch. With no `train/updates`, the same step is asked for again."""
+
+    async def evaluate(self) -> Metrics: ...
+
+
+@dataclass(frozen=True)
+class Trained:
+    run_dir: Path
+    model: Path
+    """With LoRA, the adapter."""
+    steps: int
+    before: float | None
+    """The held-out score at step 0, if there is an evaluation."""
+    after: float | None
+    score: str = "reward"
+
+
+@dataclass(frozen=True)
+class Schedule:
+    steps: int
+    trainer: BackendConfig
+    callbacks: Sequence[Callback]
+    evaluates: bool
+    evaluate_every: int | None
+
+
+class Loop:
+    def __init__(
+        self, schedule: Schedule, run: RunFolder, course: Course, trainer: Trainer, progress: Progress
+    ) -> None:
+        self._schedule, self._run, self._course, self._trainer = schedule, run, course, trainer
+        self._progress, self._lines = progress, MetricsFile(run.metrics)
+        self._saving: asyncio.Task[None] | None = None
+
+    async def run_from(self, state: Checkpoint) -> None:
+        self._saved_step = state.step
+        self._training = training = Training(
+            self._run.path, self._schedule.steps, state.step, self._lines.read(), dict(state.metrics)
+        )
+        async with asyncio.TaskGroup() as self._background:
+            if not _reported(self._run, state.step):
+                await self._conclude_step()
+            await self._tell("on_start")
+            self._progress.reached(training.step)
+            while training.step < training.steps and "stop" not in training.wanted:
+                training.metrics = await self._learn(training.step + 1)
+                training.step += 1
+                self._progress.reached(training.step)
+                await self._tell("on_step")
+                await self._conclude_step()
+            if training.step > self._saved_step:  # A stop that was asked for between two steps.
+                await self._save()
+            self._progress.activity = "saving a checkpoint"
+        await self._tell("on_end")
+
+    async def _learn(self, step: int) -> Metrics:
+        started, skipped = time.monotonic(), 0
+        for _ in range(MAX_SKIPPED):
+            self._progress.activity = "training"
+            metrics = await self._course.learn(step)
+            skipped += int(metrics.get("train/skipped_updates", 0))
+            cause = "its gradient is not finite" if "train/updates" in metrics else "each episode was cut short"
+            if metrics.get("train/skipped_updates") or not metrics.get("train/updates"):
+                log.warning(f"An update of step {step} is skipped, as {cause}.")
+            if metrics.get("train/updates"):
+                return metrics | {"train/skipped_updates": skipped, "time/step": time.monotonic() - started}
+        fix = "Lower trainer.learning_rate" if "train/updates" in metrics else "Raise rollout.max_tokens"
+        raise LongreinError(
+            f"Step {step} was tried on {MAX_SKIPPED} batches, and {cause}. {fix}, and run the same command to go on "
+            "from the last checkpoint."
+        )
+
+    async def _conclude_step(self) -> None:
+        training, schedule = self._training, self._schedule
+        last = training.step == schedule.steps or "stop" in training.wanted
+        if last or "save" in training.wanted or training.step % schedule.trainer.checkpoint_every == 0:
+            await self._save()  # First, so that an interrupted evaluation costs no training.
+        due = last or training.step == 0 or training.step % (schedule.evaluate_every or training.step + 1) == 0
+        if "evaluate" in training.wanted and not schedule.evaluates:
+            raise LongreinError("A callback asks for an evaluation, and the config has no [eval] table.")
+        if schedule.evaluates and (due or "evaluate" in training.wanted):
+            self._progress.activity = "evaluating"
+            training.metrics |= await self._course.evaluate()
+            await self._tell("on_evaluation")
+            best = best_step([*training.history, {"step": training.step, **training.metrics}])
+            if best == training.step or training.wanted & {"save", "stop"}:
+                await self._save()
+        training.wanted &= {"stop"}
+        if training.metrics:
+            training.history.append(line := self._lines.append(training.step, training.metrics))
+            self._progress.latest |= line
+            self._progress.on_line(line)
+
+    async def _save(self) -> None:
+        training, trainer = self._training, self._trainer
+        if training.step == self._saved_step:
+            return
+        self._saved_step, self._progress.activity = training.step, "saving a checkpoint"
+        if "weights/version" not in training.metrics:  # With no engine to feed, only what is saved is published.
+            training.metrics["weights/version"] = (await trainer.publish(training.step)).number
+        if self._saving is not None:
+            await self._saving
+        version = int(training.metrics["weights/version"])
+        state = Checkpoint(training.step, version, self._course.position, dict(training.metrics))
+        checkpoints = Checkpoints(self._run.checkpoints)
+        written = trainer.save(await checkpoints.begin(state))
+
+        async def finish() -> None:
+            await written
+            folder = checkpoints.commit(state)
+            self._progress.saved_step = state.step
+            await self._tell("on_checkpoint", folder)
+            await checkpoints.prune(self._schedule.trainer.keep_checkpoints, training.history)
+
+        self._saving = self._background.create_task(finish())
+
+    async def _tell(self, event: str, *details: object) -> None:
+        for callback in self._schedule.callbacks:
+            if inspect.isawaitable(result := getattr(callback, event)(self._training, *details)):
+                await result
+
+
+def resume_point(run: RunFolder, steps: int, progress: Progress) -> tuple[Checkpoint, str | None]:
+    """With the trainer's folder in it. What the run did after that point is rolled back."""
+    state, saved = Checkpoints(run.checkpoints).latest()
+    if state.step > steps:
+        raise LongreinError(f"{run.path} has taken {state.step} steps already. Set steps to that or more.")
+    MetricsFile(run.metrics).roll_back(state.step)
+    progress.step, progress.steps, progress.saved_step = state.step, steps, state.step
+    return state, str(saved) if saved else None
+
+
+def has_work(run: RunFolder, state: Checkpoint, steps: int) -> bool:
+    if done := state.step == steps and _reported(run, state.step):
+        log.info(f"This run has taken its {steps} steps. Raise `steps` to go on.")
+    elif WeightStore(run.weights).numbers():
+        log.info(f"Resuming from step {state.step}.")
+    return not done
+
+
+async def write_result(run: RunFolder, progress: Progress) -> Trained:
+    progress.activity = "writing the model"
+    state, _ = Checkpoints(run.checkpoints).latest()
+    folder = run.adapter if WeightStore(run.weights).adapter() else run.model
+    await asyncio.to_thread(write_version, run, state.version, folder)
+    score = {"sft": "loss", "reward": "accuracy"}.get(run.record().command, "reward")
+    scores = {line["step"]: line.get(f"eval/{score}") for line in MetricsFile(run.metrics).read()}
+    return Trained(run.path, folder, state.step, scores.get(0), scores.get(state.step), score)
+
+
+def _reported(run: RunFolder, step: int) -> bool:
+    return any(line["step"] == step for line in MetricsFile(run.metrics).read())

@@ -1,0 +1,116 @@
+"""`longrein replay`: training on a stored run's episodes, with no engine or sandbox."""
+
+import asyncio
+import math
+import tomllib
+from collections import defaultdict
+from dataclasses import dataclass
+from statistics import fmean
+
+from pydantic import Field, PositiveInt
+
+from longrein.core.config import ConfigPath, ModelName, optional_table
+from longrein.core.episodes import Member
+from longrein.core.errors import LongreinError, require_torch
+from longrein.core.models import ModelFiles
+from longrein.core.processes import torch_environment
+from longrein.core.run_folder import RunFolder
+from longrein.rollout.order import Position
+from longrein.runs.claim import claim, keep_config
+from longrein.runs.config import LoopConfig
+from longrein.runs.loop import Loop, Schedule, Trained, has_work, resume_point, write_result
+from longrein.runs.parts import check_vocabulary, teacher_of, trainable
+from longrein.runs.progress import Progress
+from longrein.telemetry.metrics import Metrics
+from longrein.tokenizer_alignment.chat_model import ChatModel
+from longrein.trainer.client import Trainer, start_trainer
+from longrein.trainer.config import TrainerConfig
+from longrein.trainer.protocol import Job, Step
+from longrein.trajectories.reader import Trajectories
+
+_Group = dict[Member, float]
+"""With each member's reward."""
+
+
+class ReplayConfig(LoopConfig):
+    source: ConfigPath
+    """The folder of a train or a serve."""
+    model: ModelName | None = None  # type: ignore[assignment]
+    """By default the one that the source started from."""
+    steps: PositiveInt | None = None
+    """By default, as many as take one pass over the episodes."""
+    groups_per_step: PositiveInt = 8
+    group_size: int = Field(8, ge=2)
+    """For episodes that were opened with no group. They are grouped by task if they have one."""
+    trainer: TrainerConfig = optional_table()
+
+
+@dataclass
+class _Stored:
+    groups: list[_Group]
+    per_step: int
+    trainer: Trainer
+    taken: int
+
+    @property
+    def position(self) -> Position:
+        return Position({"taken": self.taken})
+
+    async def learn(self, step: int) -> Metrics:
+        batch = [self.groups[(self.taken + offset) % len(self.groups)] for offset in range(self.per_step)]
+        self.taken += self.per_step
+        metrics = await self.trainer.learn(Step(step, list(map(tuple, batch))))
+        return metrics | {"train/reward": fmean(reward for group in batch for reward in group.values())}
+
+    async def evaluate(self) -> Metrics:
+        return {}
+
+
+async def replay(config: ReplayConfig, progress: Progress) -> Trained:
+    require_torch("Training")
+    source, run = RunFolder.existing(config.source), RunFolder(config.run_dir)
+    name, groups = config.model or source.record().model, _groups(source, config)
+    per_step = min(config.groups_per_step, len(groups))
+    steps = config.steps or math.ceil(len(groups) / per_step)
+    files = await asyncio.to_thread(trainable, name, config.trainer)
+    check_vocabulary(files, ModelFiles(source.tokenizer), f"the model of {source.path}")
+    teacher = await asyncio.to_thread(teacher_of, config.trainer, files)
+    with run.locked():
+        model = ChatModel.load(files, source.tokenizer / "chat_template.jinja")
+        claim(run, "replay", name, files, model, source.record().history)
+        keep_config(run, config)
+        state, saved = resume_point(run, steps, progress)
+        if has_work(run, state, steps):
+            places = str(run.path), str(files.folder)
+            job = Job(*places, "episodes", steps, config.seed, teacher, str(source.path), saved, state.version)
+            progress.activity = "loading the model"
+            async with start_trainer(config.trainer, job, torch_environment(config.trainer.ranks)) as trainer:
+                await trainer.ready()
+                course = _Stored(groups, per_step, trainer, state.position.sampler.get("taken", 0))
+                schedule = Schedule(steps, config.trainer, config.callbacks, False, None)
+                await Loop(schedule, run, course, trainer, progress).run_from(state)
+        return await write_result(run, progress)
+
+
+def _groups(source: RunFolder, config: ReplayConfig) -> list[_Group]:
+    """Oldest first. Where agents ran elsewhere, a turn's reward stands alone, as it does in online training."""
+    online = not source.config.exists() or "online" in tomllib.loads(source.config.read_text())
+    pools = defaultdict[tuple[str | None, str | None], list[_Group]](lambda: [{}])
+    with Trajectories.in_folder(source.trajectories) as stored:
+        for episode in stored.episodes():
+            settings, outcome = episode.settings, episode.outcome
+            if settings.evaluation or episode.status == "failed":
+                continue
+            parts = [*outcome.turn_rewards, "rest"] if online else ["all"]
+            turns = [turn.number for turn in stored.tree(episode.id).turns if turn.trainable] if online else [0]
+            for member in (Member(episode.id, part) for part in parts):  # type: ignore[arg-type]
+                if (reward := member.reward(outcome)) is not None and any(member.covers(n, outcome) for n in turns):
+                    pool = pools[settings.group, None if settings.group else settings.task]
+                    if not settings.group and len(pool[-1]) == config.group_size:
+                        pool.append({})
+                    pool[-1][member] = reward
+    wanted = (lambda group: len(set(group.values()))) if config.trainer.dynamic_sampling else len
+    if not (groups := [group for pool in pools.values() for group in pool if wanted(group) > 1]):
+        unequal = " whose rewards differ, as trainer.dynamic_sampling asks" if config.trainer.dynamic_sampling else ""
+        raise LongreinError(f"{source.path} has no group of two scored training episodes{unequal}.")
+    return groups

@@ -1,0 +1,101 @@
+"""`longrein sft` and `longrein reward`: training on examples from files."""
+
+import asyncio
+import copy
+import math
+import time
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from longrein.core.config import Config, ConfigPath, optional_table
+from longrein.core.errors import LongreinError, require_torch
+from longrein.core.models import ModelFiles
+from longrein.core.processes import torch_environment
+from longrein.core.run_folder import RunFolder
+from longrein.rollout.order import Position
+from longrein.runs.claim import claim, keep_config
+from longrein.runs.config import LoopConfig
+from longrein.runs.examples import Data, Reader
+from longrein.runs.loop import Loop, Schedule, Trained, has_work, resume_point, write_result
+from longrein.runs.parts import trainable
+from longrein.runs.progress import Progress
+from longrein.tasks.samplers import draw
+from longrein.telemetry.metrics import Metrics
+from longrein.tokenizer_alignment.chat_model import ChatModel
+from longrein.trainer.client import Trainer, start_trainer
+from longrein.trainer.config import BackendConfig
+from longrein.trainer.protocol import Evaluate, Example, Job, Objective, Step
+
+
+class _HeldOut(Config):
+    data: Data
+    every: PositiveInt | None = None
+    """Steps between evaluations. There is always one at step 0 and one at the end."""
+
+
+class _Trainer(BackendConfig):
+    learning_rate: PositiveFloat = 1e-5
+
+
+class SupervisedConfig(LoopConfig):
+    steps: PositiveInt | None = None
+    """By default, as many as take one pass over the data."""
+    batch_size: PositiveInt = 32
+    """Rows in each step."""
+    chat_template: ConfigPath | None = None
+    data: Data = Field(min_length=1)
+    eval: _HeldOut | None = None
+    trainer: _Trainer = optional_table()
+
+
+@dataclass(frozen=True)
+class _Examples:
+    config: SupervisedConfig
+    sources: list[list[Example]]
+    held_out: list[Example]
+    trainer: Trainer
+    order: dict[str, Any]
+
+    @property
+    def position(self) -> Position:
+        return Position(copy.deepcopy(self.order))
+
+    async def learn(self, step: int) -> Metrics:
+        sizes = {str(n): (len(self.sources[n]), source.weight) for n, source in enumerate(self.config.data)}
+        drawn = [draw(sizes, self.order) for _ in range(self.config.batch_size)]
+        return await self.trainer.learn(Step(step, examples=[self.sources[int(name)][row] for name, row in drawn]))
+
+    async def evaluate(self) -> Metrics:
+        started = time.monotonic()
+        return await self.trainer.learn(Evaluate(self.held_out)) | {"time/eval": time.monotonic() - started}
+
+
+async def supervise(command: Literal["sft", "reward"], config: SupervisedConfig, progress: Progress) -> Trained:
+    require_torch("Training")
+    files, run = ModelFiles.find(config.model, weights=False), RunFolder(config.run_dir)
+    model, progress.activity = ChatModel.load(files, config.chat_template), "reading the data"
+    objective: Objective = "pairs" if command == "reward" else "chats"
+    reader = Reader(model, files, objective)
+    sources = [reader.read(source) for source in config.data]
+    held_out = [example for source in (config.eval.data if config.eval else ()) for example in reader.read(source)]
+    if config.eval and any(source.weight != 1 for source in config.eval.data):
+        raise LongreinError("eval.data takes no weight: each of its rows is scored once.")
+    steps = config.steps or math.ceil(sum(map(len, sources)) / config.batch_size)
+    files = await asyncio.to_thread(trainable, config.model, config.trainer)
+    with run.locked():
+        claim(run, command, config.model, files, model, "sent")
+        keep_config(run, config)
+        state, saved = resume_point(run, steps, progress)
+        if has_work(run, state, steps):
+            job = Job(str(run.path), str(files.folder), objective, steps, config.seed, None, None, saved, state.version)
+            progress.activity = "loading the model"
+            async with start_trainer(config.trainer, job, torch_environment(config.trainer.ranks)) as trainer:
+                await trainer.ready()
+                order = {"seed": config.seed} | state.position.sampler
+                course = _Examples(config, sources, held_out, trainer, order)
+                every = config.eval.every if config.eval else None
+                schedule = Schedule(steps, config.trainer, config.callbacks, bool(held_out), every)
+                await Loop(schedule, run, course, trainer, progress).run_from(state)
+        return await write_result(run, progress)

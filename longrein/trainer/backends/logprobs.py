@@ -1,0 +1,62 @@
+"""Logprobs and entropies from hidden states, a few rows at a time. No [targets, vocabulary] tensor is ever held."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
+
+
+def token_scores(hidden: Tensor, head: Tensor, tokens: Tensor, temperatures: Tensor, cap: float = 0.0) -> Any:
+    """[targets, width] states and the [vocabulary, width] head, to [targets] logprobs and entropies in fp32."""
+    return _Scores.apply(hidden, head, tokens, temperatures, cap)
+
+
+def capped(logits: Tensor, cap: float) -> Tensor:
+    return cap * (logits.float() / cap).tanh() if cap else logits.float()
+
+
+class _Scores(torch.autograd.Function):
+    """The backward pass computes each chunk's logits again."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, tokens: Tensor, temperatures: Tensor, cap: float) -> Any:
+        logprobs, entropies = (temperatures.new_empty(len(tokens), dtype=torch.float32) for _ in range(2))
+        for rows in _chunks(hidden, head):
+            every = capped(hidden[rows] @ head.T, cap).div_(temperatures[rows, None]).log_softmax(-1)
+            logprobs[rows] = every.gather(1, tokens[rows, None])[:, 0]
+            entropies[rows] = -every.exp().mul_(every).sum(-1)
+        ctx.save_for_backward(hidden, head, tokens, temperatures, entropies)
+        ctx.set_materialize_grads(False)
+        ctx.cap = cap
+        return logprobs, entropies
+
+    @staticmethod
+    def backward(ctx: Any, by_logprob: Tensor | None, by_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+        hidden, head, tokens, temperatures, entropies = ctx.saved_tensors
+        by_logprob = torch.zeros_like(entropies) if by_logprob is None else by_logprob
+        by_hidden = torch.empty_like(hidden)
+        by_head = torch.zeros_like(head, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        for rows in _chunks(hidden, head):
+            logits = capped(hidden[rows] @ head.T, ctx.cap)
+            slopes = 1 - (logits / ctx.cap).square() if ctx.cap else None
+            every = logits.div_(temperatures[rows, None]).log_softmax(-1)
+            # By a logit, the token's logprob changes by [it is the token] - p, and the entropy by -p (log p + H).
+            factors = by_logprob[rows, None]
+            if by_entropy is not None:
+                factors = (every + entropies[rows, None]).mul_(by_entropy[rows, None]).add_(factors)
+            by_logits = every.exp_().mul_(-factors).scatter_add_(1, tokens[rows, None], by_logprob[rows, None])
+            by_logits = by_logits.div_(temperatures[rows, None])
+            by_logits = (by_logits if slopes is None else by_logits.mul_(slopes)).to(head.dtype)
+            by_hidden[rows] = by_logits @ head
+            if by_head is not None and head.dtype == torch.float32:
+                by_head.addmm_(by_logits.T, hidden[rows])
+            elif by_head is not None:
+                by_head += by_logits.T @ hidden[rows]
+        return by_hidden, None if by_head is None else by_head.to(head.dtype), None, None, None
+
+
+def _chunks(hidden: Tensor, head: Tensor) -> list[slice]:
+    rows = max(1, _CHUNK_LOGITS[hidden.device.type] // len(head))
+    return [slice(first, first + rows) for first in range(0, len(hidden), rows)]

@@ -1,0 +1,50 @@
+"""Low-rank adapters, through peft."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from longrein.core.config import suggest
+from longrein.core.errors import LongreinError
+from longrein.trainer.backends.policy import Head
+from longrein.trainer.config import Lora
+
+_ROUTERS = {"gate", "router", "shared_expert_gate"}
+
+
+def add_adapter(model: Any, config: Lora, head: Head) -> dict[str, Any]:
+    """Freezes all else but a scalar head, and gives the adapter's `adapter_config.json`."""
+    import peft
+
+    linear = [name for name, module in model.base_model.named_modules() if isinstance(module, torch.nn.Linear)]
+    known = sorted({name.rpartition(".")[2] for name in linear})
+    for name in config.modules or ():
+        if name not in known:
+            raise LongreinError(f"trainer.lora.modules has {name!r}, which is no linear layer. {suggest(name, known)}")
+    modules = sorted(config.modules or set(known) - _ROUTERS)
+    settings: dict[str, Any] = {"r": config.rank, "lora_alpha": config.alpha, "target_modules": modules}
+    peft.inject_adapter_in_model(peft.LoraConfig(**settings), model)
+    if head == "scalar":
+        model.score.requires_grad_(True)
+        return {"peft_type": "LORA", "task_type": "SEQ_CLS", "modules_to_save": ["score"], **settings}
+    return {"peft_type": "LORA", "task_type": "CAUSAL_LM", **settings}
+
+
+def saved_name(name: str) -> str:
+    """A parameter's name in peft's files."""
+    return f"base_model.model.{name.replace('.default.', '.')}"
+
+
+@contextmanager
+def adapter_off(model: Any) -> Iterator[None]:
+    # peft's own switch also changes which parameters need gradients, and FSDP has read that once and for all.
+    layers = [module for module in model.modules() if hasattr(module, "lora_A")]
+    for layer in layers:
+        layer._disable_adapters = True
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer._disable_adapters = False

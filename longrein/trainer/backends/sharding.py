@@ -1,0 +1,66 @@
+"""Getting a model onto the ranks. Only the first reads the weights, and it hands them out a layer at a time."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
+
+from longrein.core.errors import LongreinError
+from longrein.core.tree_attention import empty_model, load_model
+from longrein.trainer.backends.policy import Head
+from longrein.trainer.backends.tensor_parallel import split_layer
+from longrein.trainer.backends.world import World
+from longrein.trainer.config import BackendConfig
+
+
+def read_model(folder: Path, head: Head, dtype: torch.dtype) -> Any:
+    """On the other ranks it has shapes and no data."""
+    if dist.get_rank():
+        return empty_model(folder, scalar=head == "scalar")
+    return load_model(folder, dtype if dtype == torch.float32 else "auto", scalar=head == "scalar")
+
+
+def shard(root: Any, config: BackendConfig, world: World, dtype: torch.dtype) -> None:
+    """`root.model` is from `read_model`. What is trained is kept in fp32, and the rest in `dtype`."""
+    if config.cpu_offload and world.device.type == "cpu":
+        raise LongreinError("trainer.cpu_offload needs a GPU to offload from, and the trainer sees none.")
+    _share_buffers(root, world.device)
+    precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    offload = CPUOffloadPolicy() if config.cpu_offload else OffloadPolicy()
+    layers = [module for module in root.modules() if type(module).__name__ in root.model._no_split_modules]
+    for module in (*reversed(layers), root):
+        _share_parameters(module, world.device, dtype)
+        if module is not root and config.tensor_parallel > 1:
+            split_layer(module, world.tensor)
+        if module is not root and config.activation_checkpointing:
+            module.forward = functools.partial(checkpoint, module.forward, use_reentrant=False)
+        sharded = fully_shard(module, mesh=world.shards, mp_policy=precision, offload_policy=offload)
+        # The loss is already weighted for the whole step, so ranks add their gradients and do not average them.
+        sharded.set_gradient_divide_factor(1.0)
+        sharded.set_force_sum_reduction_for_comms(True)
+
+
+def _share_buffers(root: torch.nn.Module, device: torch.device) -> None:
+    buffers = [dict(root.named_buffers(remove_duplicate=False))]
+    dist.broadcast_object_list(buffers)
+    for name, buffer in buffers[0].items():
+        owner, _, attribute = name.rpartition(".")
+        setattr(root.get_submodule(owner), attribute, buffer.to(device))
+
+
+def _share_parameters(module: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    shared: dict[torch.Tensor, torch.nn.Parameter] = {}  # So that tied weights stay tied.
+    for name, old in list(module.named_parameters(remove_duplicate=False)):
+        if isinstance(old, DTensor):
+            continue
+        if old not in shared:
+            new = torch.empty(old.shape, dtype=torch.float32 if old.requires_grad else dtype, device=device)
+            dist.broadcast(new if old.is_meta else new.copy_(old.detach()), 0)
+            shared[old] = torch.nn.Parameter(new, old.requires_grad)
+        owner, _, attribute = name.rpartition(".")
+        setattr(module.get_submodule(owner), attribute, shared[old])

@@ -1,0 +1,105 @@
+"""Stored episodes as a batch, with each reward on the token that earned it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from longrein.core.episodes import Group, Member, Outcome
+from longrein.core.errors import LongreinError
+from longrein.core.turns import Turn
+from longrein.trainer.algorithms.advantages import Rewards
+from longrein.trainer.targets import Batch, Sample, Targets
+from longrein.trajectories.reader import Trajectories
+from longrein.trajectories.tree import TokenTree
+
+Played = Mapping[str, tuple[TokenTree, Outcome]]
+"""By episode id."""
+
+
+@dataclass(frozen=True)
+class Experience:
+    """A group's member counts as an episode here, though in online training it may be a single turn."""
+
+    batch: Batch
+    rewards: Rewards
+    versions: Tensor  # [targets]
+    truncated: Tensor  # [episodes]: whether a limit on tokens cut one of its replies short
+
+
+def read_played(stored: Trajectories, groups: Sequence[Group]) -> Played:
+    played = {}
+    for member in (member for group in groups for member in group):
+        episode = stored.episode(member.episode)
+        if episode is None or member.reward(episode.outcome) is None or episode.settings.evaluation:
+            raise LongreinError(f"The episode {member.episode} is not a scored training episode.")
+        if episode.id not in played:
+            played[episode.id] = (stored.tree(episode.id), episode.outcome)
+    return played
+
+
+def experience_of(played: Played, groups: Sequence[Group]) -> Experience:
+    members = [member for group in groups for member in group]
+    owned = [_trained_turns(member, *played[member.episode]) for member in members]
+    if not (turns := [turn for each in owned for turn in each]):
+        raise LongreinError(
+            "No turn of this step's episodes can be trained. A reply that the harness hung up on, or that a "
+            "response_format constrained, is context only: check the harness's time-outs and settings."
+        )
+    lengths = torch.tensor([len(turn.sampled) for turn in turns])
+    places = dict(zip(turns, torch.arange(int(lengths.sum())).split(lengths.tolist()), strict=True))
+
+    def by_turn(values: Sequence[float]) -> Tensor:
+        return torch.tensor(values).repeat_interleave(lengths)
+
+    targets = Targets(
+        tokens=torch.from_numpy(np.concatenate([turn.sampled for turn in turns])).long(),
+        temperatures=by_turn([float(turn.sampling.temperature) for turn in turns]),
+        episodes=by_turn([index for index, each in enumerate(owned) for _ in each]),
+        logprobs=torch.from_numpy(np.concatenate([turn.logprobs for turn in turns])).float(),
+    )
+    outcomes = [played[member.episode][1] for member in members]
+    rewards = Rewards(
+        tokens=torch.cat(list(map(_token_rewards, members, outcomes, owned))),
+        totals=torch.tensor(list(map(Member.reward, members, outcomes)), dtype=torch.float64),
+        groups=torch.tensor([index for index, group in enumerate(groups) for _ in group]),
+        episodes=targets.episodes,
+        turns=by_turn([index for each in owned for index in range(len(each))]),
+    )
+    return Experience(
+        Batch([sample for tree, _ in played.values() for sample in _samples(tree, places)], targets),
+        rewards,
+        torch.from_numpy(np.concatenate([turn.versions for turn in turns])),
+        torch.tensor([any(turn.finish_reason == "length" for turn in each) for each in owned]),
+    )
+
+
+def _trained_turns(member: Member, tree: TokenTree, outcome: Outcome) -> list[Turn]:
+    return [turn for turn in tree.turns if turn.trainable and len(turn.sampled) and member.covers(turn.number, outcome)]
+
+
+def _samples(tree: TokenTree, places: Mapping[Turn, Tensor]) -> list[Sample]:
+    samples = []
+    for branch in tree.branches():
+        if trained := [turn for turn in branch if turn in places]:
+            positions = torch.cat([torch.arange(turn.prompt_length - 1, turn.length - 1) for turn in trained])
+            samples.append(Sample(tree.ids(trained[-1])[:-1], positions, torch.cat([places[t] for t in trained])))
+    return samples
+
+
+def _token_rewards(member: Member, outcome: Outcome, turns: list[Turn]) -> Tensor:
+    """They add up to the member's reward. What was not placed on a turn or a token comes at the end."""
+    numbers = torch.tensor([turn.number for turn in turns for _ in range(len(turn.sampled))], dtype=torch.long)
+    rewards = torch.zeros(len(numbers), dtype=torch.float64)
+    if not turns:
+        return rewards
+    for number, reward in outcome.turn_rewards.items() if member.turn == "all" else ():
+        # On a turn that is not trained, it goes to the last token that was sampled before.
+        rewards[max(0, int((numbers <= number).sum()) - 1)] += reward
+    for number, values in outcome.token_rewards.items():
+        if (own := numbers == number).any():
+            rewards[own] += torch.tensor(values, dtype=torch.float64)
+    rewards[-1] += (member.reward(outcome) or 0) - rewards.sum()
+    return rewards

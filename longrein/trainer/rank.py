@@ -1,0 +1,147 @@
+"""What one rank of the trainer holds, and how it answers each request."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+import torch.distributed as dist
+
+from longrein.core.files import atomically
+from longrein.core.run_folder import RunFolder
+from longrein.core.versions import Version
+from longrein.telemetry.metrics import Metrics
+from longrein.trainer import supervised
+from longrein.trainer.backends.fsdp import FsdpPolicy
+from longrein.trainer.backends.policy import Policy
+from longrein.trainer.backends.world import World
+from longrein.trainer.config import TrainerConfig
+from longrein.trainer.experience import experience_of, read_played
+from longrein.trainer.learner import Learner, update
+from longrein.trainer.protocol import Evaluate, Job, Step
+from longrein.trajectories.reader import Trajectories
+from longrein.weights.publisher import Publisher
+from longrein.weights.replica import NamedTensor
+from longrein.weights.store import WeightStore
+
+_MUCH_RECOMPUTED = 3
+
+
+class _Saved(msgspec.Struct):
+    """`learner.json` in a checkpoint."""
+
+    kl_growth: float = 1.0
+    """The adaptive coefficient over the configured one, which a resume may change."""
+
+
+def learner_of(model: Path, teacher: Path | None, config: TrainerConfig, world: World, policy: FsdpPolicy) -> Learner:
+    learner = Learner(config, policy)
+    if config.has_critic:
+        learner.critic = FsdpPolicy(model, config, world, "scalar")
+    if config.penalised:
+        learner.kl_coefficient = config.penalised.coefficient
+        frozen = None if config.lora else FsdpPolicy(model, config, world, frozen=True)
+        learner.reference = frozen.forward if frozen else policy.forward_base
+    if teacher is not None:
+        learner.teacher = FsdpPolicy(teacher, config, world, frozen=True).forward
+    return learner
+
+
+class Rank:
+    def __init__(self, job: Job, config: TrainerConfig, world: World) -> None:
+        self._job, self._config, self._world = job, config, world
+        self._run = RunFolder(Path(job.run_dir))
+        self._store = WeightStore(self._run.weights)
+        self.warnings: list[str] = []
+        """For the controller to show."""
+        self._seed(0)
+        policy = FsdpPolicy(Path(job.model), config, world, "scalar" if job.objective == "pairs" else "tokens")
+        if policy.obstacle is not None:
+            self.warnings.append(f"{policy.obstacle}, so it trains one sequence at a time and shares no prefix.")
+        self._learner = learner_of(Path(job.model), Path(job.teacher) if job.teacher else None, config, world, policy)
+        if job.checkpoint is not None:
+            self._load(Path(job.checkpoint))
+        self._publisher = Publisher(self._store, self._run.scratch, config.snapshot_every)
+        self._on_first_rank(lambda tensors: self._publisher.start(tensors, job.version, policy.adapter))
+
+    def step(self, request: Step) -> Metrics:
+        started, share = time.monotonic(), self._config.rate_share(request.step, self._job.steps)
+        self._seed(request.step)
+        if self._job.objective == "episodes":
+            metrics = self._reinforce(request, share)
+        else:
+            metrics = self._supervise(request, train=True)
+            metrics |= update(self._learner.policy, self._config.learning_rate * share)
+        if tree := metrics.get("train/tree_tokens"):
+            metrics["train/computed_ratio"] = metrics["train/computed_tokens"] / tree
+        if metrics.get("train/computed_ratio", 1) > _MUCH_RECOMPUTED:
+            self.warnings.append(
+                f"The trainer computes over {_MUCH_RECOMPUTED} times the tokens that the step's tree has "
+                '(train/computed_ratio). If the episodes branch, history = "sampled" keeps each in one sequence. '
+                "Where the model can train on trees, raise trainer.micro_batch_tokens to hold a whole group."
+            )
+        finite = {key: value for key, value in metrics.items() if math.isfinite(value)}
+        return finite | {"time/train": time.monotonic() - started}
+
+    def evaluate(self, request: Evaluate) -> Metrics:
+        return self._supervise(request, train=False)
+
+    def publish(self, step: int) -> None:
+        self._on_first_rank(lambda tensors: self._publisher.publish(tensors, step))
+
+    def save(self, folder: Path) -> Future[Any]:
+        if dist.get_rank() == 0:
+            kl = self._config.penalised
+            saved = _Saved(self._learner.kl_coefficient / kl.coefficient if kl else 1)
+            with atomically(folder / "learner.json") as draft:
+                draft.write_bytes(msgspec.json.encode(saved))
+        parts = [policy.save(folder / name) for name, policy in self._trained().items()]
+        return self._world.writing.submit(lambda: [part.result() for part in parts])
+
+    def _load(self, folder: Path) -> None:
+        if (kl := self._config.penalised) and kl.target:
+            saved = msgspec.json.decode((folder / "learner.json").read_bytes(), type=_Saved)
+            self._learner.kl_coefficient *= saved.kl_growth
+        for name, policy in self._trained().items():
+            if name == "critic" and not (folder / name).exists():
+                self.warnings.append("The checkpoint has no critic, so one starts from the model.")
+            else:
+                policy.load(folder / name)
+
+    def _trained(self) -> dict[str, Policy]:
+        return {"policy": self._learner.policy} | ({"critic": self._learner.critic} if self._learner.critic else {})
+
+    def _reinforce(self, request: Step, rate_share: float) -> Metrics:
+        source = RunFolder(Path(self._job.replayed)) if self._job.replayed else self._run
+        with Trajectories.in_folder(source.trajectories) as stored:
+            experience = experience_of(read_played(stored, request.groups), request.groups)
+        metrics = self._learner.step(experience, rate_share)
+        if metrics.get("train/updates"):
+            self._learner.adapt(metrics, len(experience.rewards.totals))
+        if source is not self._run:
+            return metrics
+        versions, counts = experience.versions.unique(return_counts=True)
+        staleness = torch.tensor([self.version.step - self._store.version(each).step for each in versions.tolist()])
+        mean = float((staleness * counts).sum() / counts.sum())
+        return metrics | {"train/staleness_max": int(staleness.max()), "train/staleness_mean": mean}
+
+    def _supervise(self, request: Step | Evaluate, *, train: bool) -> Metrics:
+        loop = supervised.rank if self._job.objective == "pairs" else supervised.imitate
+        return loop(self._learner.policy, request.examples, train=train)
+
+    def _seed(self, step: int) -> None:
+        """The random state follows from the step alone, so it is the same on each rank, in any layout and resume."""
+        torch.manual_seed((self._job.seed * 1_000_003 + step) % 2**32)
+
+    def _on_first_rank(self, publish: Callable[[Iterator[NamedTensor]], Version]) -> None:
+        """Every rank takes part in gathering the weights, and the first one writes them."""
+        tensors = self._learner.policy.export_weights()
+        shared: list[Any] = [publish(tensors) if dist.get_rank() == 0 else None]
+        deque(tensors, maxlen=0)
+        dist.broadcast_object_list(shared)
+        self.version: Version = shared[0]
