@@ -17,10 +17,16 @@ class Report:
         print(text, file=sys.stderr, flush=True)
 
     def at_most(self, name, value, target):
-        met = value <= target
-        self.figures.append({"name": name, "value": value, "at_most": target, "met": met})
+        self._figure(name, value, "at_most", target, value <= target)
+
+    def at_least(self, name, value, target):
+        self._figure(name, value, "at_least", target, value >= target)
+
+    def _figure(self, name, value, bound, target, met):
+        self.figures.append({"name": name, "value": value, bound: target, "met": met})
         if not self.options.json:
-            print(f"{name:<62} {value:>8.3g}   target <= {target:<6.3g} {'ok' if met else 'MISSED'}", flush=True)
+            sign = "<=" if bound == "at_most" else ">="
+            print(f"{name:<62} {value:>8.3g}   target {sign} {target:<6.3g} {'ok' if met else 'MISSED'}", flush=True)
 
     def finish(self):
         met = sum(figure["met"] for figure in self.figures)

@@ -27,10 +27,12 @@ class TreeAttention:
         self._depths, self._ends = (each.to(device, torch.int32) for each in (tree.depths, tree.ends))
         self._context = context
         self._masks: dict[int, Any] = {}
+        self.calls = 0
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, window: int, scale: float, sinks: Tensor | None, cap: float
     ) -> Tensor:
+        self.calls += 1
         if (ranks := self._context.size()) > 1:
             # Ulysses (arXiv:2309.14509): each rank trades its share of the nodes for a share of the heads.
             if key.shape[1] % ranks:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
+_CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**25}
 
 
 def token_scores(hidden: Tensor, head: Tensor, tokens: Tensor, temperatures: Tensor, cap: float = 0.0) -> Any:

@@ -1,5 +1,6 @@
 """A transformers model as the trainer runs it: from a tree's nodes to a score for each target."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,19 +20,21 @@ class Scorer(torch.nn.Module):
         config = model.config.get_text_config()
         self._cap: float = getattr(config, "final_logit_softcapping", None) or 0.0
         self._scale: float = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", 1) or 1)
+        self._layers: int = config.num_hidden_layers
         self._checked = False
 
     def forward(self, positions: Tensor, targets: Targets, **inputs: Any) -> tuple[Tensor, Tensor]:
         """`positions` has the node that predicts each target, and `inputs` go to the model."""
-        if self._head == "scalar":
-            hidden = self.model.base_model(**inputs, use_cache=False).last_hidden_state[0]
-            values = hidden[positions].float() @ self.model.score.weight[0].float()
-            return values, torch.zeros_like(values)
-        states = []
+        states, run = [], self.model.base_model if self._head == "scalar" else partial(self.model, logits_to_keep=1)
         with self.model.base_model.register_forward_hook(lambda *call: states.append(call[2].last_hidden_state[0])):
-            last_logits = self.model(**inputs, use_cache=False, logits_to_keep=1).logits[0]
+            output = run(**inputs, use_cache=False)
+        if "tree" in inputs and inputs["tree"].calls < self._layers:
+            raise self._refusal("has layers that go round the tree attention")
+        if self._head == "scalar":
+            values = states[0][positions].float() @ self.model.score.weight[0].float()
+            return values, torch.zeros_like(values)
         if not self._checked:
-            self._check(states[0][-1:], last_logits)
+            self._check(states[0][-1:], output.logits[0])
         scores: tuple[Tensor, Tensor] = token_scores(
             *self._factors(states[0][positions]), targets.tokens, targets.temperatures, self._cap
         )
@@ -52,8 +55,8 @@ class Scorer(torch.nn.Module):
         hidden, weight = self._factors(hidden)
         ours = capped(hidden @ weight.T, self._cap)
         if ours.shape != expected.shape or (ours - expected).norm() > 0.02 * expected.float().norm():
-            raise LongreinError(
-                f"{type(self.model).__name__} changes its logits in a way that the trainer does not know, so its "
-                "logprobs would be wrong. This architecture cannot be trained."
-            )
+            raise self._refusal("changes its logits in a way that the trainer does not know")
         self._checked = True
+
+    def _refusal(self, why: str) -> LongreinError:
+        return LongreinError(f"{type(self.model).__name__} {why}, so it would train wrongly. Use another model.")

@@ -1,0 +1,149 @@
+"""`longrein sft` and `longrein reward`."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from longrein.core.errors import LongreinError
+from longrein.core.models import ModelFiles
+from longrein.runs.examples import DataSource, Reader
+from longrein.tasks.samplers import draw
+from longrein.tokenizer_alignment.chat_model import ChatModel
+from tests.support.commands import longrein, read_lines
+from tests.support.gateway import assistant, user
+from tests.support.materials import Family
+from tests.support.models import reference_logprobs, reference_model
+
+WORDS = ["list", "the", "files", "tool", "name", "think", "folder", "answer"]
+
+
+def words(seed):
+    return " ".join(random.Random(seed).choices(WORDS, k=4))
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def write_config(folder, model, rows, held_out, more=""):
+    write_rows(folder / "train.jsonl", rows), write_rows(folder / "eval.jsonl", held_out)
+    (folder / "run.toml").write_text(f"""
+run_dir = "{folder}/run"
+model = "{model}"
+batch_size = 8
+data.source = "train.jsonl"
+eval.data.source = "eval.jsonl"
+trainer.learning_rate = 3e-3
+{more}""")
+    return folder / "run.toml"
+
+
+def targets(folder, tmp_path, rows, **settings):
+    """For each row's branches, the text of each trained span."""
+    model = ChatModel.load(files := ModelFiles(folder))
+    examples = Reader(model, files, "chats").read(DataSource(source=write_rows(tmp_path / "rows", rows), **settings))
+    return [
+        [[model.vocabulary.decode(np.frombuffer(b.ids, "<i4")[slice(*span)]) for span in b.spans] for b in example]
+        for example in examples
+    ]
+
+
+def test_sft_lowers_the_held_out_loss_which_is_transformers_own(tiny_model, tmp_path):
+    def chat(seed):
+        return {"messages": [user(words(seed)), assistant("hello world")]}
+
+    more = "eval.every = 3\nsteps = 200\ncallbacks = [{patience = 1}]\ntrainer.checkpoint_every = 50"
+    config = write_config(tmp_path, tiny_model, map(chat, range(64)), [chat(100)], more)
+    result = json.loads(longrein("sft", config, "steps=12", "--json").stdout)
+    assert result["after"] < result["before"] / 2
+    tokenizer, messages = AutoTokenizer.from_pretrained(tiny_model), chat(100)["messages"]
+    prompt = tokenizer.apply_chat_template(messages[:1], add_generation_prompt=True)["input_ids"]
+    ids = tokenizer.apply_chat_template(messages)["input_ids"][:-1]  # The last is a newline after the stop token.
+    for folder, loss in ((tiny_model, result["before"]), (result["model"], result["after"])):
+        assert -reference_logprobs(reference_model(folder), ids, len(prompt)).mean().item() == pytest.approx(loss, 1e-4)
+
+    write_rows(tmp_path / "eval.jsonl", [{"prompt": "list", "completion": "ZQ 7"}])
+    assert json.loads(longrein("sft", config, "--json").stdout)["steps"] == 15  # It got worse, so it stopped early.
+
+
+@pytest.mark.parametrize("settings", [[], ["trainer.lora.rank=4", "trainer.ranks=2"]])
+def test_a_reward_model_ranks_held_out_pairs_and_loads_in_transformers(tiny_model, tmp_path, settings):
+    def pair(seed):
+        return {"prompt": words(seed), "chosen": f"hello {words(-seed)}", "rejected": f"world {words(seed + 0.5)}"}
+
+    held_out = list(map(pair, range(500, 540)))
+    config = write_config(tmp_path, tiny_model, map(pair, range(240)), held_out, "trainer.micro_batch_tokens = 100")
+    result = json.loads(longrein("reward", config, *settings, "--json").stdout)
+    assert result["steps"] == 30 and result["before"] == 0.5 and result["after"] >= 0.95
+    longrein("export", tmp_path / "run", "--format", "model", "-o", tmp_path / "out")
+    model = AutoModelForSequenceClassification.from_pretrained(tmp_path / "out", dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out")
+
+    def score(row, key):
+        chat = [user(row["prompt"]), assistant(row[key])]
+        return model(tokenizer.apply_chat_template(chat, return_tensors="pt")["input_ids"]).logits[0, 0]
+
+    loss = -torch.stack([score(row, "chosen") - score(row, "rejected") for row in held_out]).sigmoid().log().mean()
+    assert loss.item() == pytest.approx(
+        read_lines(tmp_path / "run/metrics.jsonl")[-1]["eval/loss"], 0.05 if settings else 1e-3
+    )
+
+
+def test_all_turns_or_the_last_are_trained_with_their_stop_token(chatml, tmp_path):
+    chat = [
+        user("a"),
+        assistant("one"),
+        user("b"),
+        assistant("two") | {"weight": 0},
+        user("c"),
+        assistant("<|im_end|>3"),
+    ]
+    assert targets(chatml, tmp_path, [{"messages": chat}]) == [[["one<|im_end|>", "<|im_end|>3<|im_end|>"]]]
+    assert targets(chatml, tmp_path, [{"messages": chat[:4]}], turns="last") == [[["one<|im_end|>"]]]
+    assert targets(chatml, tmp_path, [{"prompt": chat[:3], "completion": "x"}]) == [[["x<|im_end|>"]]]
+
+
+@pytest.mark.parametrize(
+    ("family", "stop"), [("qwen3", "<|im_end|>"), ("gptoss", "<|return|>"), ("glm4moe", "<|user|>")]
+)
+def test_reasoning_that_the_template_drops_later_is_still_trained(family, stop, tmp_path):
+    chat = [user("a"), assistant("one") | {"reasoning_content": "first"}]
+    chat += [user("b"), assistant("two") | {"reasoning_content": "second"}]
+    [[[one], [two]]] = targets(Family.named(family).write(tmp_path / "model"), tmp_path, [{"messages": chat}])
+    assert "first" in one and one.endswith(f"one{stop}") and "second" in two and two.endswith(f"two{stop}")
+
+
+async def test_each_export_of_an_episode_gives_what_was_sampled(rig, chatml, tmp_path):
+    episode, rig.replies[:] = await rig.open(), ["one", "two"]
+    await rig.chat(episode, [user("a")])
+    await rig.chat(episode, [user("a"), assistant("one"), user("b")])
+    for kind in ("jsonl", "sft"):
+        longrein("export", rig.run.path, "--format", kind, "-o", tmp_path / kind)
+        assert targets(chatml, tmp_path, read_lines(tmp_path / kind)) == [[["one<|im_end|>", "two<|im_end|>"]]]
+
+
+def test_sources_are_mixed_by_weight_and_each_is_gone_through_whole():
+    state = {"seed": 0}
+    drawn = [draw({"a": (30, 3.0), "b": (5, 1.0)}, state) for _ in range(40)]
+    assert sorted(drawn) == [("a", n) for n in range(30)] + [("b", n // 2) for n in range(10)]
+
+
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [
+        ({"text": "x"}, "line 2: it has no 'completion'. A row has \"messages\""),
+        ({"messages": [user("a")]}, "line 2: it needs an assistant message"),
+        ({"messages": [{"from": "human", "value": "a"}]}, "line 2: .*role"),
+        ({"messages": "hello"}, "line 2: messages must be a list"),
+        ({"token_ids": [1, 10**6], "loss_mask": [0, 1]}, "line 2: token_ids must be of this model"),
+        ({"prompt": "zq" * 2000, "completion": "a"}, "line 2: .* context is 2048. Set `max_tokens`"),
+    ],
+)
+def test_a_bad_row_is_named(tiny_model, tmp_path, row, words):
+    with pytest.raises(LongreinError, match=words):
+        targets(tiny_model, tmp_path, [{"prompt": "a", "completion": "b"}, row])

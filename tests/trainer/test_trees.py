@@ -1,0 +1,99 @@
+"""Packing, the masks and the chunked logprobs, each against the plain way of doing the same."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from longrein.trainer.backends import attention, logprobs
+from longrein.trainer.packing import Forest
+from longrein.trainer.targets import Sample
+
+
+def samples_of(sequences):
+    ends = [torch.tensor([len(ids) - 1]) for ids in sequences]
+    return [Sample(np.array(ids, "<i4"), ends[n], torch.tensor([n])) for n, ids in enumerate(sequences)]
+
+
+def random_sequences(seed, count=30, growth=40):
+    rng, sequences = random.Random(seed), [[1]]
+    for _ in range(count):
+        earlier = rng.choice(sequences)
+        kept = rng.choice([len(earlier), rng.randint(0, len(earlier))])
+        sequences.append(earlier[:kept] + rng.choices(range(3), k=rng.randint(not kept, growth)))
+    return sequences
+
+
+def ancestors(tree):
+    """By walking up: a node's parent is the last node before it that is one less deep."""
+    rows, path = torch.zeros(len(tree), len(tree), dtype=torch.bool), []
+    for node, depth in enumerate(tree.depths.tolist()):
+        path = [*path[:depth], node]
+        rows[node, path] = True
+    return rows
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_trees_keep_their_budget_and_give_each_target_its_own_prefix(seed):
+    sequences = random_sequences(seed)
+    forest, budget = Forest(samples_of(sequences)), [20, 100, 300][seed % 3]
+    assert len(forest) == len({tuple(ids[: end + 1]) for ids in sequences for end in range(len(ids))})
+    assert all(tree.depths.tolist() == list(range(len(tree))) for tree in forest.sequences())
+    for trees in (forest.trees(budget, 1 + seed % 4), forest.sequences()):
+        found = {}
+        for tree in trees:
+            assert len(tree) <= budget or tree.depths[-1] == len(tree) - 1
+            found |= {
+                int(n): tree.tokens[ancestors(tree)[p]].tolist()
+                for n, p in zip(tree.places, tree.positions, strict=True)
+            }
+        assert found == dict(enumerate(sequences)) and sum(len(tree.places) for tree in trees) == len(sequences)
+
+
+def groups_of(count, size=8):
+    return samples_of([[g] * 1000 + [r + 100] * 600 for g in range(count) for r in range(size)])
+
+
+def test_a_group_that_fits_is_not_cut_and_small_ones_share_a_pass():
+    assert [len(tree) for tree in Forest(groups_of(4)).trees(8192, 1)] == [5800] * 4
+    assert [len(tree) for tree in Forest(groups_of(4)).trees(12_000, 1)] == [11_600] * 2
+
+
+def test_ranks_get_even_work():
+    assert [len(tree) for tree in Forest(groups_of(1)).trees(5300, 2)] == [3400] * 2
+    assert [len(tree) for tree in Forest(groups_of(4)).trees(20_000, 4)] == [5800] * 4
+
+
+@pytest.mark.parametrize(("seed", "window"), [(0, 2**30), (1, 2**30), (2, 200), (3, 5), (4, 300)])
+def test_both_masks_are_the_trees_and_skip_what_is_masked(seed, window):
+    [tree] = Forest(samples_of(random_sequences(seed, 12, 500))).trees(10**6, 1)
+    tree, size = tree.padded(attention.FLEX_BLOCK), attention.FLEX_BLOCK
+    expected = ancestors(tree) & (tree.depths[:, None] - tree.depths < window)
+    rows = []
+    for keys, mask in attention._blocks(tree.depths, tree.ends, window):
+        rows.append(torch.zeros(len(mask), len(tree), dtype=torch.bool).index_copy(1, keys, mask == 0))
+    assert torch.equal(torch.cat(rows), expected)
+
+    mask, nodes = attention.block_mask(tree.depths, tree.ends, window), torch.arange(len(tree))
+    partial, full = (torch.zeros(len(tree) // size, len(tree) // size, dtype=torch.bool) for _ in range(2))
+    for row in range(len(full)):
+        partial[row, mask.kv_indices[0, 0, row, : mask.kv_num_blocks[0, 0, row]]] = True
+        full[row, mask.full_kv_indices[0, 0, row, : mask.full_kv_num_blocks[0, 0, row]]] = True
+    partial, full = (each.repeat_interleave(size, 0).repeat_interleave(size, 1) for each in (partial, full))
+    assert torch.equal(full | (partial & mask.mask_mod(0, 0, nodes[:, None], nodes)), expected)
+    assert (full | partial).float().mean() < 0.4
+
+
+@pytest.mark.parametrize("cap", [0.0, 3.0])
+def test_chunked_logprobs_and_entropies_have_the_plain_gradient(cap, monkeypatch):
+    monkeypatch.setitem(logprobs._CHUNK_LOGITS, "cpu", 200)
+    torch.manual_seed(0)
+    hidden, head = torch.randn(11, 8, requires_grad=True), torch.randn(50, 8, requires_grad=True)
+    tokens, temperatures, mix = torch.randint(50, [11]), torch.rand(11) + 0.5, torch.randn(2, 11)
+    logits = cap * torch.tanh(hidden @ head.T / cap) if cap else hidden @ head.T
+    plain = torch.distributions.Categorical(logits=logits / temperatures[:, None])
+    theirs = torch.stack([plain.log_prob(tokens), plain.entropy()])
+    ours = torch.stack(logprobs.token_scores(hidden, head, tokens, temperatures, cap))
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad((each * mix).sum(), [hidden, head]) for each in (ours, theirs)))
