@@ -10,4 +10,4 @@ class Version(msgspec.Struct, frozen=True):
     parent: int | None
     checksum: str
     step: int
-    """How many optimizer steps led here. Staleness is a difference of these."""
+    """How many steps led here. Staleness is a difference of these."""

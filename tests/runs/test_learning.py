@@ -1,5 +1,7 @@
 """Every preset learns, through the whole loop. `--write-docs` puts the curves in docs/algorithms.md."""
 
+import json
+import os
 import re
 from importlib.metadata import entry_points
 
@@ -67,3 +69,21 @@ def test_a_toy_task_is_learned_and_is_not_with_the_advantages_negated(name, tiny
     record(request, name, f"{cells(*right)} | {cells(*wrong)}")
     assert right[1] - right[0] >= GAIN > wrong[1] - wrong[0]
     assert sum(wrong[2][-4:]) < sum(right[2][-4:]) / 2
+
+
+def test_lora_learns_on_sglang(tiny_model, sglang_env, offline, tmp_path):
+    offline()
+    engine = 'engine={kind="sglang", args=["--lora-backend", "torch_native"], env={CPU_NO_PINNING="1"}}'
+    settings = [engine, "trainer.lora.rank=8", "trainer.learning_rate=1e-2"]
+    longrein("train", toy.write_config(tmp_path, tiny_model), *settings, env=os.environ | sglang_env)
+    first, *steps = read_lines(tmp_path / "run/metrics.jsonl")
+    assert steps[-1]["eval/reward"] - first["eval/reward"] >= GAIN and not any(s["train/faults"] for s in steps)
+    audit = json.loads(longrein("audit", tmp_path / "run", "--json").stdout)
+    assert audit["max_logprob_difference"] < 1e-3 and len(audit["rescored_versions"]) > 10
+
+
+@pytest.mark.parametrize("command", ["sft", "reward"])
+def test_the_offline_examples_learn(command, smol, tmp_path):
+    config = REPOSITORY / f"examples/offline/{command}.toml"
+    print(result := json.loads(longrein(command, config, f"run_dir={tmp_path}", "--json").stdout))
+    assert result["after"] < result["before"] / 2 if command == "sft" else result["after"] >= 0.8

@@ -10,7 +10,6 @@ from contextlib import closing
 import numpy as np
 import pyarrow.parquet
 import pytest
-import safetensors.torch
 import torch
 from zstandard import compress, decompress
 
@@ -18,6 +17,7 @@ from longrein.core.turns import hash_arrays
 from longrein.trajectories.reader import Trajectories
 from longrein.weights.store import WeightStore
 from tests.support.commands import REPOSITORY, in_background, longrein, read_lines, survivors
+from tests.support.engines import read_masters
 from tests.support.models import reference_model
 from tests.support.tiny_run import write_config
 
@@ -50,11 +50,9 @@ def test_it_prints_plain_lines_and_ends_with_the_scores_and_the_model(trained):
 
 
 def test_the_final_folder_is_the_trainers_model(trained, tiny_model):
-    files = (trained[1] / "checkpoints/000006/trainer/policy").glob("*.safetensors")
-    state = {name: tensor for path in files for name, tensor in safetensors.torch.load_file(path).items()}
-    before = reference_model(tiny_model).state_dict()
+    masters, before = read_masters(trained[1] / "checkpoints/000006"), reference_model(tiny_model).state_dict()
     for name, parameter in reference_model(trained[1] / "model").named_parameters():
-        assert torch.equal(parameter, state[f"{name}:master"].bfloat16().float())
+        assert torch.equal(parameter, masters[name].bfloat16().float())
         assert not torch.equal(parameter, before[name])
 
 

@@ -9,8 +9,6 @@ from contextlib import suppress
 
 import openai
 import pytest
-import torch
-from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from longrein import Episode
 from longrein.core.run_folder import RunFolder
@@ -19,7 +17,7 @@ from longrein.sandboxes.bundles import RUNTIME
 from longrein.trajectories.reader import Trajectories
 from longrein.weights.store import WeightStore
 from tests.support.commands import REPOSITORY, in_background, longrein, read_lines, survivors
-from tests.support.engines import assert_engine_holds, read_weights
+from tests.support.engines import assert_engine_holds, read_masters, read_weights
 from tests.support.real import IMAGE
 
 EXAMPLE = REPOSITORY / "examples/mini-swe-agent.toml"
@@ -100,6 +98,5 @@ def test_mini_swe_agent_trains_in_docker_on_sglang(smol, sglang_env, docker_daem
     for version, checksums in reported.items():
         WeightStore(run / "weights").materialise(version, tmp_path / "model.safetensors")
         assert_engine_holds(checksums, read_weights(tmp_path))
-    dcp_to_torch_save(run / f"checkpoints/{STEPS:06}/trainer", tmp_path / "state")
-    masters = {name: state["master"].bfloat16() for name, state in torch.load(tmp_path / "state").items()}
-    assert_engine_holds(reported[STEPS], masters)
+    masters = read_masters(run / f"checkpoints/{STEPS:06}")
+    assert_engine_holds(reported[STEPS], {name: master.bfloat16() for name, master in masters.items()})

@@ -23,6 +23,13 @@ def read_weights(folder):
     return safetensors.torch.load_file(folder / "model.safetensors")
 
 
+def read_masters(checkpoint):
+    """Of a checkpoint that one rank wrote."""
+    files = (checkpoint / "trainer/policy").glob("*.safetensors")
+    state = {name: tensor for path in files for name, tensor in safetensors.torch.load_file(path).items()}
+    return {name.removesuffix(":master"): tensor for name, tensor in state.items() if name.endswith(":master")}
+
+
 def assert_engine_holds(reported, state, dtype=torch.float32):
     """`reported` is the answer of /weights_checker: a SHA-256 for each parameter, in the engine's own layout."""
     covered = set()
