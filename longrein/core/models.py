@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from longrein.core.errors import LongreinError
 from longrein.core.files import read_text
 
@@ -50,6 +52,15 @@ class ModelFiles:
             value = source.get("eos_token_id")
             ids.update([] if value is None else value if isinstance(value, list) else [value])
         return ids
+
+    def fingerprint(self) -> str:
+        """Of the weights' files."""
+        digest = xxhash.xxh3_128()
+        for path in sorted(self.folder.glob("*.safetensors")):
+            with path.open("rb") as file:
+                while block := file.read(2**24):
+                    digest.update(block)
+        return digest.hexdigest()
 
     def copy_without_weights(self, target: Path) -> None:
         target.mkdir(parents=True, exist_ok=True)

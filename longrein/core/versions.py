@@ -1,6 +1,10 @@
 """A version: one state of a policy's weights."""
 
+from typing import Any
+
 import msgspec
+
+from longrein.core.errors import LongreinError
 
 
 class Version(msgspec.Struct, frozen=True):
@@ -11,3 +15,16 @@ class Version(msgspec.Struct, frozen=True):
     checksum: str
     step: int
     """How many steps led here. Staleness is a difference of these."""
+
+
+class Adapter(msgspec.Struct, frozen=True):
+    """What a policy's versions are, if they are of a LoRA adapter and not of the whole model."""
+
+    config: dict[str, Any]
+    """peft's."""
+    base: str
+    """The fingerprint of the model that it adapts."""
+
+    def check_base(self, fingerprint: str, whose: str) -> None:
+        if fingerprint != self.base:
+            raise LongreinError(f"{whose} is not the one that this run's adapter is for. Use the run's own model.")

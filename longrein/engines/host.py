@@ -1,6 +1,7 @@
 """What runs on an inference host: an engine, and a copy of its checkpoint that deltas patch."""
 
 import asyncio
+import functools
 import secrets
 import shutil
 import socket
@@ -19,6 +20,7 @@ from longrein.core.files import remove
 from longrein.core.models import ModelFiles
 from longrein.core.processes import alongside, child_process
 from longrein.core.serving import bearer, listen, same_key, serving, url_of
+from longrein.core.versions import Adapter
 from longrein.engines.client import EngineClient, engine_session
 from longrein.engines.kinds import Engine
 from longrein.weights.codec import CorruptWeights
@@ -36,7 +38,8 @@ class HostStatus(msgspec.Struct):
 
 
 class EngineHost:
-    def __init__(self, engine: EngineClient, port: int, folder: Path) -> None:
+    def __init__(self, engine: EngineClient, port: int, model: ModelFiles, folder: Path) -> None:
+        self._fingerprint = functools.cache(model.fingerprint)
         self.status = HostStatus(port)
         self._engine = engine
         self._folder = folder
@@ -66,13 +69,15 @@ class EngineHost:
             return {"pause_seconds": time.monotonic() - started}
 
     async def load_adapter(self, version: int, checksum: str, request: Request) -> dict[str, str]:
-        """Loads what is staged beside the earlier adapters, with no pause. The body is its config."""
+        """Loads what is staged beside the earlier adapters, with no pause. The body is an `Adapter`."""
         async with self._lock:
             self._check_staged(version, checksum)
             if self.status.loaded is not None:
                 raise LongreinError("This engine holds another run's weights, and not its base model. Restart it.")
+            adapter = msgspec.json.decode(await request.body(), type=Adapter)
+            adapter.check_base(await asyncio.to_thread(self._fingerprint), "This engine's model")
             (folder := self._folder / "adapters" / f"{version}-{secrets.token_hex(4)}").mkdir(parents=True)
-            (folder / ADAPTER_CONFIG).write_bytes(await request.body())
+            (folder / ADAPTER_CONFIG).write_bytes(msgspec.json.encode(adapter.config))
             await asyncio.to_thread(shutil.copyfile, self._folder / WEIGHTS_FILE, folder / ADAPTER_FILE)
             await self._engine.call("POST", "/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})
             self._adapters.put_nowait(folder)
@@ -145,7 +150,7 @@ async def hosting(
         child_process("engine", command, log, {**(env or {}), **needed, **config.env}),
     ):
         engine = EngineClient(session, url, key)
-        host = EngineHost(engine, port, scratch)
+        host = EngineHost(engine, port, model, scratch)
         async with (
             alongside(_await_engine(engine, host.status, config.start_timeout, log)),
             alongside(host.retire_adapters()),

@@ -8,8 +8,7 @@ from longrein.core.files import atomically
 from longrein.core.models import ModelFiles
 from longrein.core.run_folder import RunFolder
 from longrein.telemetry.metrics import MetricsFile, best_step
-from longrein.weights.dequantise import unquantised
-from longrein.weights.folders import write_version
+from longrein.weights.folders import base_of, write_version
 from longrein.weights.store import WeightStore
 
 
@@ -19,6 +18,7 @@ def chosen_step(run: RunFolder, wanted: str) -> tuple[int, int]:
     versions = {int(line["step"]): int(line["weights/version"]) for line in lines if "weights/version" in line}
     if not versions:
         raise LongreinError(f"{run.path} has no trained weights yet.")
+    versions[0] = 0
     step = {"last": max(versions), "best": best_step(lines, versions)}.get(wanted)
     if wanted == "best" and step is None:
         raise LongreinError("No step of this run was evaluated, so none is the best. Give a number, or last.")
@@ -30,7 +30,7 @@ def chosen_step(run: RunFolder, wanted: str) -> tuple[int, int]:
 
 def export_weights(run: RunFolder, number: int, folder: Path, *, adapter: bool) -> None:
     """Without `adapter`, a LoRA run's is merged into its base."""
-    trained_adapter = WeightStore(run.weights).adapter() is not None
+    trained_adapter = WeightStore(run.weights).adapter()
     if adapter and not trained_adapter:
         raise LongreinError("This run trained the whole model and has no adapter. Use --format model.")
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
@@ -44,7 +44,7 @@ def export_weights(run: RunFolder, number: int, folder: Path, *, adapter: bool) 
 
     from longrein.core.tree_attention import load_model
 
-    base = unquantised(ModelFiles.find(run.record().model, weights=True)).folder
+    base = base_of(run, trained_adapter)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, atomically(folder) as draft:
         write_version(run, number, Path(scratch, "adapter"))
         model = load_model(base, torch.bfloat16, scalar=run.record().command == "reward")

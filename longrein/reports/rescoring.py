@@ -12,8 +12,7 @@ from longrein.core.models import ModelFiles
 from longrein.core.run_folder import RunFolder
 from longrein.core.tree_attention import load_model
 from longrein.core.turns import Ids, Turn
-from longrein.weights.dequantise import unquantised
-from longrein.weights.folders import WEIGHTS_FILE, write_version
+from longrein.weights.folders import WEIGHTS_FILE, base_of, write_version
 from longrein.weights.store import WeightStore
 
 
@@ -37,8 +36,8 @@ def _models(run: RunFolder, versions: list[int], dtype: torch.dtype) -> Iterator
         return
     with tempfile.TemporaryDirectory(prefix="longrein-audit-") as scratch:
         folder, replica = Path(scratch, "weights"), None
-        if store.adapter():
-            model = load_model(unquantised(ModelFiles.find(run.record().model, weights=True)).folder, dtype)
+        if adapter := store.adapter():
+            model = load_model(base_of(run, adapter), dtype)
             for version in versions:
                 write_version(run, version, folder)
                 model.load_adapter(str(folder), "audited")

@@ -1,13 +1,18 @@
 """Callbacks: code of the user's that follows a training loop, and can steer it."""
 
+import inspect
+import math
+import traceback
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self, SupportsFloat
 
 from pydantic import PositiveInt, model_validator
 
 from longrein.core.errors import LongreinError
 from longrein.core.plugins import Plugin
+from longrein.telemetry.logs import warn_once
 from longrein.telemetry.metrics import Metrics, best_step
 
 
@@ -57,6 +62,26 @@ class Callback(Plugin):
         """Unless the run fails or is interrupted."""
 
 
+async def tell(callbacks: Sequence[Callback], event: str, training: Training, *details: object) -> None:
+    for callback in callbacks:
+        try:
+            if inspect.isawaitable(result := getattr(callback, event)(training, *details)):
+                await result
+        except LongreinError:
+            raise
+        except Exception as error:  # It is the user's code.
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            raise LongreinError(
+                f"{event} of the callback {callback.kind} raised {error!r}, at {place.filename}, line {place.lineno}."
+            ) from error
+        for key, value in list(training.metrics.items()):
+            if isinstance(value, SupportsFloat) and math.isfinite(value):
+                training.metrics[key] = value if type(value) is int else float(value)
+            else:
+                warn_once(f"The callback {callback.kind} set {key!r} to what is not a finite number. It is left out.")
+                del training.metrics[key]
+
+
 class EarlyStop(Callback):
     patience: PositiveInt | None = None
     """Evaluations in a row that are no better than the best."""
@@ -69,16 +94,13 @@ class EarlyStop(Callback):
             raise ValueError("early-stop needs patience or reward")
         return self
 
-    def on_start(self, training: Training) -> None:
-        scored = "eval/reward" if self.reward is not None else "time/eval"
-        if training.step == 0 and not any(scored in line for line in training.history):
-            raise LongreinError(f"early-stop reads {scored}, which this run lacks. Add an [eval] table, or remove it.")
-
     def on_evaluation(self, training: Training) -> None:
         lines = [*training.history, {"step": training.step, **training.metrics}]
         best = best_step(lines) or 0
         since = sum("time/eval" in line and line["step"] > best for line in lines)
         if since >= (self.patience or since + 1):
             training.stop()
-        if self.reward is not None and training.metrics.get("eval/reward", self.reward - 1) >= self.reward:
+        if self.reward is not None and "eval/reward" not in training.metrics:
+            raise LongreinError("early-stop has a reward, and this kind of run scores none. Use patience.")
+        if self.reward is not None and training.metrics["eval/reward"] >= self.reward:
             training.stop()

@@ -22,7 +22,7 @@ from longrein.engines.kinds import Engine
 from longrein.gateway.config import GatewayConfig
 from longrein.harnesses.harness import AnyHarness
 from longrein.rollout.config import OnlineConfig, RolloutConfig
-from longrein.runs.callbacks import Callback
+from longrein.runs.callbacks import Callback, EarlyStop
 from longrein.sandboxes.base import Sandboxes
 from longrein.tasks.samplers import Sampler
 from longrein.tasks.suite import TaskSuite
@@ -75,6 +75,13 @@ class LoopConfig(Config):
     @classmethod
     def _absolute(cls, path: Path) -> Path:
         return path.expanduser().resolve()
+
+    @model_validator(mode="after")
+    def _can_stop_early(self) -> Self:
+        early = any(isinstance(callback, EarlyStop) for callback in self.callbacks)
+        if early and not getattr(getattr(self, "eval", None), "every", None):
+            raise ValueError("early-stop looks at evaluations, so it needs eval.every")
+        return self
 
     def as_table(self) -> dict[str, Any]:
         """With every default filled in and every path absolute."""

@@ -1,7 +1,7 @@
 """Rows of a data file as token ids, rendered as the gateway renders a request."""
 
 import json
-import time
+import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
@@ -46,8 +46,8 @@ Data = Annotated[list[DataSource], BeforeValidator(lambda value: [value] if isin
 
 
 class Reader:
-    def __init__(self, model: ChatModel, files: ModelFiles, objective: Objective) -> None:
-        self._model, self._objective, self._now = model, objective, time.time()
+    def __init__(self, model: ChatModel, files: ModelFiles, objective: Objective, moment: float) -> None:
+        self._model, self._objective, self._now = model, objective, moment
         self._context = files.text_config.get("max_position_embeddings", 2**31)
         self._pad = files.text_config.get("pad_token_id")
 
@@ -58,7 +58,7 @@ class Reader:
 
         def make(row: Row, _: int) -> Example | None:
             nonlocal too_long
-            row = {key: structured(value) for key, value in row.items()}
+            row = {key: structured(value) if _is_structure(key, value) else value for key, value in row.items()}
             key = json.dumps(_identity(row), sort_keys=True, default=str)
             if not source.part[0] <= share_of(key) < source.part[1]:
                 return None
@@ -85,8 +85,10 @@ class Reader:
         if "token_ids" in row or "sequences" in row:
             exported = [] if row.get("status") == "failed" else row.get("sequences", [row])
             return [branch for sequence in exported if (branch := self._exported(sequence, turns)).spans]
-        messages = self._messages(row, "messages") if "messages" in row else self._answered(row, "completion")
-        first = 0 if "messages" in row else len(self._messages(row, "prompt"))
+        prompt = [] if "messages" in row else self._messages(row, "prompt")
+        messages, first = prompt + self._messages(row, "completion" if prompt else "messages"), len(prompt)
+        if any(message.get("weight", 1) not in (0, 1) for message in messages):
+            raise LongreinError("a message's weight must be 0 or 1.")
         chat = _conversation(messages, row)
         replies = [n for n, m in enumerate(messages) if n >= first and m["role"] == "assistant" and m.get("weight", 1)]
         if not replies or replies[0] == 0:
@@ -118,16 +120,18 @@ class Reader:
         return branches
 
     def _answered(self, row: Row, key: str) -> list[Any]:
-        """The prompt and then a reply, unless that is a whole chat already."""
+        """The prompt and then a reply, unless that repeats the prompt or there is none."""
         reply = self._messages(row, key)
-        return self._messages(row, "prompt") + reply if reply[0].get("role") == "assistant" else reply
+        prompt = self._messages(row, "prompt") if "prompt" in row or reply[0].get("role") == "assistant" else []
+        return reply if all(message in reply[:-1] for message in prompt) else prompt + reply
 
     def _messages(self, row: Row, key: str) -> list[Any]:
         if key not in row:
             raise LongreinError(f"it has no {key!r}. A row has {_SHAPES[self._objective]}.")
         value = row[key]
-        if isinstance(value, str) and key != "messages":
-            return [{"role": "user" if key == "prompt" else "assistant", "content": value}]
+        if isinstance(value, str | int | float) and key != "messages":
+            text = value if isinstance(value, str) else json.dumps(value)
+            return [{"role": "user" if key == "prompt" else "assistant", "content": text}]
         if not (value and isinstance(value, list) and all(isinstance(message, dict) for message in value)):
             raise LongreinError(f'{key} must be a list of messages, such as {{"role": "user", "content": "Hello"}}.')
         return value
@@ -140,6 +144,14 @@ def _conversation(messages: Sequence[Any], row: Row) -> Conversation:
     return conversation
 
 
+def _is_structure(key: str, cell: Any) -> bool:
+    """Whether a CSV cell is JSON to be read. A reply that happens to be JSON stays text."""
+    if key in ("prompt", "completion", "chosen", "rejected"):
+        return re.match(r'\s*\[\s*\{.*"role"\s*:', str(cell), re.DOTALL) is not None
+    return key in ("messages", "tools", "chat_template_kwargs", "token_ids", "loss_mask", "sequences")
+
+
 def _identity(row: Row) -> Any:
-    """Rows about one task or prompt belong on the same side of a split."""
-    return row.get("task") or row.get("prompt") or row.get("episode") or row
+    """Rows of one prompt, or exports of one task or episode, belong on the same side of a split."""
+    exported = row.get("episode") or ("sequences" in row and row.get("id"))
+    return (row.get("task") or exported) if exported else row.get("prompt") or row

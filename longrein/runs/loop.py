@@ -1,7 +1,6 @@
 """The loop that every kind of training shares: step, save, evaluate, report."""
 
 import asyncio
-import inspect
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from typing import Protocol
 from longrein.core.errors import LongreinError
 from longrein.core.run_folder import RunFolder
 from longrein.rollout.order import Position
-from longrein.runs.callbacks import Callback, Training
+from longrein.runs.callbacks import Callback, Training, tell
 from longrein.runs.checkpoints import Checkpoint, Checkpoints
 from longrein.runs.progress import Progress
 from longrein.telemetry.logs import log
@@ -72,20 +71,27 @@ class Loop:
             self._run.path, self._schedule.steps, state.step, self._lines.read(), dict(state.metrics)
         )
         async with asyncio.TaskGroup() as self._background:
-            if not _reported(self._run, state.step):
-                await self._conclude_step()
-            await self._tell("on_start")
-            self._progress.reached(training.step)
-            while training.step < training.steps and "stop" not in training.wanted:
-                training.metrics = await self._learn(training.step + 1)
-                training.step += 1
-                self._progress.reached(training.step)
-                await self._tell("on_step")
-                await self._conclude_step()
-            if training.step > self._saved_step:  # A stop that was asked for between two steps.
-                await self._save()
+            try:
+                await self._take_steps(training)
+            except Exception:
+                if self._saving is not None:  # The trainer is sound, so what it is writing is still to be had.
+                    await asyncio.wait([self._saving])
+                raise
             self._progress.activity = "saving a checkpoint"
         await self._tell("on_end")
+
+    async def _take_steps(self, training: Training) -> None:
+        if not _reported(self._run, training.step):
+            await self._conclude_step()
+        await self._tell("on_start")
+        self._progress.reached(training.step)
+        while training.step < training.steps and "stop" not in training.wanted:
+            training.metrics = await self._learn(training.step + 1)
+            training.step += 1
+            self._progress.reached(training.step)
+            await self._tell("on_step")
+            await self._conclude_step()
+        await self._save()  # An earlier checkpoint's callback may have asked to stop while this step concluded.
 
     async def _learn(self, step: int) -> Metrics:
         started, skipped = time.monotonic(), 0
@@ -108,7 +114,7 @@ class Loop:
         training, schedule = self._training, self._schedule
         last = training.step == schedule.steps or "stop" in training.wanted
         if last or "save" in training.wanted or training.step % schedule.trainer.checkpoint_every == 0:
-            await self._save()  # First, so that an interrupted evaluation costs no training.
+            await self._save()  # First, so that it is written while the evaluation runs.
         due = last or training.step == 0 or training.step % (schedule.evaluate_every or training.step + 1) == 0
         if "evaluate" in training.wanted and not schedule.evaluates:
             raise LongreinError("A callback asks for an evaluation, and the config has no [eval] table.")
@@ -149,9 +155,7 @@ class Loop:
         self._saving = self._background.create_task(finish())
 
     async def _tell(self, event: str, *details: object) -> None:
-        for callback in self._schedule.callbacks:
-            if inspect.isawaitable(result := getattr(callback, event)(self._training, *details)):
-                await result
+        await tell(self._schedule.callbacks, event, self._training, *details)
 
 
 def resume_point(run: RunFolder, steps: int, progress: Progress) -> tuple[Checkpoint, str | None]:

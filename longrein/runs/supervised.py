@@ -15,6 +15,7 @@ from longrein.core.models import ModelFiles
 from longrein.core.processes import torch_environment
 from longrein.core.run_folder import RunFolder
 from longrein.rollout.order import Position
+from longrein.runs.checkpoints import Checkpoints
 from longrein.runs.claim import claim, keep_config
 from longrein.runs.config import LoopConfig
 from longrein.runs.examples import Data, Reader
@@ -53,7 +54,8 @@ class SupervisedConfig(LoopConfig):
 @dataclass(frozen=True)
 class _Examples:
     config: SupervisedConfig
-    sources: list[list[Example]]
+    sources: dict[str, tuple[list[Example], float]]
+    """Each one's rows and weight, under a name that does not change when others come and go."""
     held_out: list[Example]
     trainer: Trainer
     order: dict[str, Any]
@@ -63,9 +65,9 @@ class _Examples:
         return Position(copy.deepcopy(self.order))
 
     async def learn(self, step: int) -> Metrics:
-        sizes = {str(n): (len(self.sources[n]), source.weight) for n, source in enumerate(self.config.data)}
+        sizes = {name: (len(rows), weight) for name, (rows, weight) in self.sources.items()}
         drawn = [draw(sizes, self.order) for _ in range(self.config.batch_size)]
-        return await self.trainer.learn(Step(step, examples=[self.sources[int(name)][row] for name, row in drawn]))
+        return await self.trainer.learn(Step(step, examples=[self.sources[name][0][row] for name, row in drawn]))
 
     async def evaluate(self) -> Metrics:
         started = time.monotonic()
@@ -77,12 +79,16 @@ async def supervise(command: Literal["sft", "reward"], config: SupervisedConfig,
     files, run = ModelFiles.find(config.model, weights=False), RunFolder(config.run_dir)
     model, progress.activity = ChatModel.load(files, config.chat_template), "reading the data"
     objective: Objective = "pairs" if command == "reward" else "chats"
-    reader = Reader(model, files, objective)
-    sources = [reader.read(source) for source in config.data]
+    # Some templates print the date, and a resume must see the same tokens.
+    moment = Checkpoints(run.checkpoints).latest()[0].position.sampler.get("moment", time.time())
+    reader = Reader(model, files, objective, moment)
+    sources = {each.model_dump_json(exclude={"weight"}): (reader.read(each), each.weight) for each in config.data}
+    if len(sources) < len(config.data):
+        raise LongreinError("[[data]] has the same source twice. List it once, with a weight.")
     held_out = [example for source in (config.eval.data if config.eval else ()) for example in reader.read(source)]
     if config.eval and any(source.weight != 1 for source in config.eval.data):
         raise LongreinError("eval.data takes no weight: each of its rows is scored once.")
-    steps = config.steps or math.ceil(sum(map(len, sources)) / config.batch_size)
+    steps = config.steps or math.ceil(sum(len(rows) for rows, _ in sources.values()) / config.batch_size)
     files = await asyncio.to_thread(trainable, config.model, config.trainer)
     with run.locked():
         claim(run, command, config.model, files, model, "sent")
@@ -93,7 +99,7 @@ async def supervise(command: Literal["sft", "reward"], config: SupervisedConfig,
             progress.activity = "loading the model"
             async with start_trainer(config.trainer, job, torch_environment(config.trainer.ranks)) as trainer:
                 await trainer.ready()
-                order = {"seed": config.seed} | state.position.sampler
+                order = {"seed": config.seed, "moment": moment} | state.position.sampler
                 course = _Examples(config, sources, held_out, trainer, order)
                 every = config.eval.every if config.eval else None
                 schedule = Schedule(steps, config.trainer, config.callbacks, bool(held_out), every)

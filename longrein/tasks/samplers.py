@@ -38,7 +38,9 @@ class Shuffle(Sampler):
 def draw(sources: Mapping[str, tuple[int, float]], state: State) -> tuple[str, int]:
     """Given each source's size and weight, the next source and a place in it."""
     drawn: dict[str, int] = state.setdefault("drawn", {})
-    source = min(sources, key=lambda name: (drawn.get(name, 0) + 0.5) / sources[name][1])
+    if state.get("weights") != (weights := {name: weight for name, (_, weight) in sources.items()}):
+        state |= {"weights": weights, "since": dict(drawn)}  # Or a resume with new ones would make up for the past.
+    source = min(sources, key=lambda name: (drawn.get(name, 0) - state["since"].get(name, 0) + 0.5) / weights[name])
     epoch, place = divmod(drawn.get(source, 0), size := sources[source][0])
     drawn[source] = drawn.get(source, 0) + 1
     return source, _order(f"{state['seed']}/{epoch}", size)[place]

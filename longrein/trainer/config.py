@@ -14,7 +14,7 @@ class Lora(Config):
     rank: PositiveInt = 32
     alpha: PositiveInt = 32
     modules: list[str] | None = Field(None, min_length=1)
-    """The last names of the linear layers to adapt. By default all but the head and the routers."""
+    """The last names of the linear layers to adapt. By default all but the head, or in a MoE only attention."""
 
 
 class BackendConfig(Config):

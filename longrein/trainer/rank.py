@@ -13,8 +13,9 @@ import torch
 import torch.distributed as dist
 
 from longrein.core.files import atomically
+from longrein.core.models import ModelFiles
 from longrein.core.run_folder import RunFolder
-from longrein.core.versions import Version
+from longrein.core.versions import Adapter, Version
 from longrein.telemetry.metrics import Metrics
 from longrein.trainer import supervised
 from longrein.trainer.backends.fsdp import FsdpPolicy
@@ -67,7 +68,10 @@ class Rank:
         if job.checkpoint is not None:
             self._load(Path(job.checkpoint))
         self._publisher = Publisher(self._store, self._run.scratch, config.snapshot_every)
-        self._on_first_rank(lambda tensors: self._publisher.start(tensors, job.version, policy.adapter))
+        adapter = None
+        if policy.adapter is not None and dist.get_rank() == 0:
+            adapter = Adapter(policy.adapter, ModelFiles(Path(job.model)).fingerprint())
+        self._on_first_rank(lambda tensors: self._publisher.start(tensors, job.version, adapter))
 
     def step(self, request: Step) -> Metrics:
         started, share = time.monotonic(), self._config.rate_share(request.step, self._job.steps)

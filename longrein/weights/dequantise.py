@@ -41,7 +41,9 @@ def unquantised(files: ModelFiles) -> ModelFiles:
                 files.copy_without_weights(draft)
                 config.pop("torch_dtype", None)
                 (draft / "config.json").write_text(json.dumps(config | {"dtype": "bfloat16"}, indent=2))
-                _convert(shards, draft, scheme.get("weight_block_size"))
+                groups = scheme.get("config_groups", {}).values()
+                blocks = [scheme.get("weight_block_size"), *(each["weights"].get("block_structure") for each in groups)]
+                _convert(shards, draft, next(filter(None, blocks), None))
     return ModelFiles(folder)
 
 
@@ -77,7 +79,9 @@ def _scaled(weight: Any, scale: Any, block: list[int] | None) -> Any:
     """One scale is for the whole matrix, for a row, or for a block."""
     scale = scale.float().reshape(-1, 1) if scale.dim() < 2 else scale.float()
     for dim in (-2, -1):
-        if scale.shape[dim] > 1:
-            reach = block[dim] if block else -(-weight.shape[dim] // scale.shape[dim])
+        if 1 < scale.shape[dim] < weight.shape[dim]:
+            reach = block[dim] if block else weight.shape[dim] // scale.shape[dim]
+            if -(-weight.shape[dim] // reach) != scale.shape[dim]:
+                raise LongreinError("This model's FP8 scales do not fit its config's blocks. Use its bf16 checkpoint.")
             scale = scale.repeat_interleave(reach, dim).narrow(dim, 0, weight.shape[dim])
     return (weight.float() * scale).bfloat16()

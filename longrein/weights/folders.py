@@ -7,6 +7,8 @@ from typing import Any
 from longrein.core.files import atomically
 from longrein.core.models import ModelFiles
 from longrein.core.run_folder import RunFolder
+from longrein.core.versions import Adapter
+from longrein.weights.dequantise import unquantised
 from longrein.weights.replica import Replica
 from longrein.weights.store import WeightStore
 
@@ -24,10 +26,16 @@ def write_version(run: RunFolder, number: int, folder: Path) -> None:
         files.copy_without_weights(draft)
         if adapter:
             (draft / "config.json").unlink()
-            _write_json(draft / ADAPTER_CONFIG, adapter | {"base_model_name_or_path": run.record().model})
+            _write_json(draft / ADAPTER_CONFIG, adapter.config | {"base_model_name_or_path": run.record().model})
         else:
             _write_json(draft / "config.json", _model_config(files, scalar=run.record().command == "reward"))
         store.materialise(number, draft / weights.name)
+
+
+def base_of(run: RunFolder, adapter: Adapter) -> Path:
+    files = unquantised(ModelFiles.find(run.record().model, weights=True))
+    adapter.check_base(files.fingerprint(), f"The model in {files.folder}")
+    return files.folder
 
 
 def _model_config(files: ModelFiles, *, scalar: bool) -> dict[str, Any]:

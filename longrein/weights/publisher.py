@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
 
 from longrein.core.errors import LongreinError
 from longrein.core.files import atomically
-from longrein.core.versions import Version
+from longrein.core.versions import Adapter, Version
 from longrein.weights.replica import NamedTensor, Replica, write_snapshot
 from longrein.weights.store import WeightStore
 
@@ -20,7 +19,7 @@ class Publisher:
         self._path = scratch / f"{store.policy}.safetensors"
         self._snapshot_every = snapshot_every
 
-    def start(self, tensors: Iterable[NamedTensor], number: int, adapter: dict[str, Any] | None = None) -> Version:
+    def start(self, tensors: Iterable[NamedTensor], number: int, adapter: Adapter | None = None) -> Version:
         """Takes the weights that training starts from. In a resumed run they must be the version `number`."""
         write_snapshot(self._path, tensors)
         self._replica = Replica(self._path)
@@ -28,7 +27,7 @@ class Publisher:
             self._store.describe_adapter(adapter)
             self._store.add(Version(self._store.policy, number, None, self._replica.checksum, 0), self._path)
         self._version = self._store.version(number)
-        if self._version.checksum != self._replica.checksum:
+        if self._version.checksum != self._replica.checksum or self._store.adapter() != adapter:
             raise LongreinError(
                 f"The trainer's weights are not this run's version {number}: the model or the checkpoint has "
                 "changed since. Put it back, or start a new run with another run_dir."

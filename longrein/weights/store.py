@@ -2,13 +2,12 @@
 
 import shutil
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from longrein.core.files import atomically, check_format
 from longrein.core.turns import DEFAULT_POLICY
-from longrein.core.versions import Version
+from longrein.core.versions import Adapter, Version
 from longrein.weights.codec import CorruptWeights
 from longrein.weights.replica import Replica
 
@@ -34,17 +33,16 @@ class WeightStore:
         except (OSError, msgspec.DecodeError) as error:
             raise CorruptWeights(f"The record of version {number} cannot be read: {error}") from error
 
-    def adapter(self) -> dict[str, Any] | None:
-        """peft's config, if the versions are of a LoRA adapter and not of the whole model."""
+    def adapter(self) -> Adapter | None:
         path = self.folder / "adapter.json"
-        return msgspec.json.decode(path.read_bytes(), type=dict[str, Any]) if path.exists() else None
+        return msgspec.json.decode(path.read_bytes(), type=Adapter) if path.exists() else None
 
-    def describe_adapter(self, config: dict[str, Any] | None) -> None:
+    def describe_adapter(self, adapter: Adapter | None) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         (self.folder / "adapter.json").unlink(missing_ok=True)
-        if config is not None:
+        if adapter is not None:
             with atomically(self.folder / "adapter.json") as draft:
-                draft.write_bytes(msgspec.json.encode(config))
+                draft.write_bytes(msgspec.json.encode(adapter))
 
     def delta(self, number: int) -> Path:
         return self._path(number, "delta")

@@ -11,10 +11,15 @@ from longrein.weights.store import WeightStore
 from tests.support import toy
 from tests.support.commands import in_background, longrein, read_lines
 from tests.support.engines import read_weights
-from tests.support.models import reference_model
+from tests.support.models import reference_model, write_model
 
 PLUGINS = """
 import longrein
+import numpy
+
+class Breaks(longrein.Callback):
+    def on_evaluation(self, training):
+        1 / (training.step - 2)
 
 class Sometimes(longrein.Loss):
     calls: list = []
@@ -30,7 +35,8 @@ class Steer(longrein.Callback):
             print(text, file=file)
 
     async def on_step(self, training):
-        training.metrics["mine/twice"] = 2 * training.step
+        training.metrics["mine/twice"] = numpy.float64(2 * training.step)
+        training.metrics["mine/nothing"] = numpy.nan
         {1: training.save, 2: training.evaluate, 4: training.stop}.get(training.step, int)()
 
     def on_evaluation(self, training):
@@ -100,6 +106,20 @@ def test_callbacks_save_evaluate_and_stop_and_the_best_checkpoint_is_kept(config
     assert events[-1] == "end" and read_lines(run / "metrics.jsonl")[-1]["mine/twice"] == 8
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["000002", "000004"]
     assert json.loads(longrein("export", run, "--format", "model", "--step", "best", "--json").stdout)["step"] == 2
+
+
+def test_a_callback_that_fails_is_named_and_costs_no_checkpoint(config, tmp_path):
+    failed = longrein("train", config, "steps=2", f'callbacks=[{{kind="{tmp_path}/plugins.py:Breaks"}}]', code=1)
+    assert "on_evaluation of the callback" in failed.stderr and "ZeroDivisionError" in failed.stderr
+    assert (tmp_path / "run/checkpoints/000002").exists()
+
+
+def test_an_adapter_is_refused_by_an_engine_with_another_base(config, tmp_path):
+    other = write_model(tmp_path / "other", seed=1)
+    with in_background("engine", "--model", other, "--port", 0, "--log", tmp_path / "e", log=tmp_path / "log") as host:
+        url = host.wait_for(r"engine.url=(.*)")[1]
+        failed = longrein("train", config, "trainer.lora.rank=2", f"engine.url={url}", code=1)
+    assert "is not the one that this run's adapter is for" in failed.stderr
 
 
 def test_dynamic_sampling_trains_only_groups_with_signal(config, tmp_path):

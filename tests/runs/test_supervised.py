@@ -46,7 +46,7 @@ trainer.learning_rate = 3e-3
 def targets(folder, tmp_path, rows, **settings):
     """For each row's branches, the text of each trained span."""
     model = ChatModel.load(files := ModelFiles(folder))
-    examples = Reader(model, files, "chats").read(DataSource(source=write_rows(tmp_path / "rows", rows), **settings))
+    examples = Reader(model, files, "chats", 0).read(DataSource(source=write_rows(tmp_path / "rows", rows), **settings))
     return [
         [[model.vocabulary.decode(np.frombuffer(b.ids, "<i4")[slice(*span)]) for span in b.spans] for b in example]
         for example in examples
@@ -106,6 +106,16 @@ def test_all_turns_or_the_last_are_trained_with_their_stop_token(chatml, tmp_pat
     assert targets(chatml, tmp_path, [{"messages": chat}]) == [[["one<|im_end|>", "<|im_end|>3<|im_end|>"]]]
     assert targets(chatml, tmp_path, [{"messages": chat[:4]}], turns="last") == [[["one<|im_end|>"]]]
     assert targets(chatml, tmp_path, [{"prompt": chat[:3], "completion": "x"}]) == [[["x<|im_end|>"]]]
+    row = {"prompt": chat[:2], "completion": [user("b"), assistant("y"), user("c"), assistant("z")]}
+    assert targets(chatml, tmp_path, [row]) == [[["y<|im_end|>", "z<|im_end|>"]]]
+
+
+def test_a_csv_reply_that_looks_like_json_stays_text(chatml, tmp_path):
+    (tmp_path / "rows.csv").write_text('prompt,completion\na,"{""a"": 1}"\nb,[1] says so\n')
+    model = ChatModel.load(files := ModelFiles(chatml))
+    rows = Reader(model, files, "chats", 0).read(DataSource(source=tmp_path / "rows.csv"))
+    replies = [np.frombuffer(branch.ids, "<i4")[branch.spans[0][0] : -1] for [branch] in rows]
+    assert list(map(model.vocabulary.decode, replies)) == ['{"a": 1}', "[1] says so"]
 
 
 @pytest.mark.parametrize(
@@ -131,12 +141,13 @@ def test_sources_are_mixed_by_weight_and_each_is_gone_through_whole():
     state = {"seed": 0}
     drawn = [draw({"a": (30, 3.0), "b": (5, 1.0)}, state) for _ in range(40)]
     assert sorted(drawn) == [("a", n) for n in range(30)] + [("b", n // 2) for n in range(10)]
+    assert sorted(draw({"a": (30, 1.0), "b": (5, 1.0)}, state)[0] for _ in range(4)) == list("aabb")
 
 
 @pytest.mark.parametrize(
     ("row", "words"),
     [
-        ({"text": "x"}, "line 2: it has no 'completion'. A row has \"messages\""),
+        ({"text": "x"}, "line 2: it has no 'prompt'. A row has \"messages\""),
         ({"messages": [user("a")]}, "line 2: it needs an assistant message"),
         ({"messages": [{"from": "human", "value": "a"}]}, "line 2: .*role"),
         ({"messages": "hello"}, "line 2: messages must be a list"),

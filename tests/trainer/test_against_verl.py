@@ -77,7 +77,7 @@ def test_a_reduction_is_verls(reduction):
 
 @pytest.mark.parametrize("estimator", VERL["kl"])
 def test_a_kl_estimate_and_its_gradient_are_verls(estimator):
-    kl, (values, slopes) = KL(estimator=estimator), VERL["kl"][estimator]
+    kl, (values, slopes) = KL(estimator=estimator, place="reward"), VERL["kl"][estimator]
     assert_agrees(kl(GIVEN["logprobs"], GIVEN["references"]), values)
     assert_agrees(gradient(lambda logprobs: kl(logprobs, GIVEN["references"]), GIVEN["logprobs"]), slopes)
 

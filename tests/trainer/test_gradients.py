@@ -176,9 +176,19 @@ def test_a_model_with_linear_attention_trains_by_sequence_and_says_so(tmp_path):
     kinds = {"layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 2}
     folder = write_model(tmp_path, "qwen3_5_text", **sizes, **kinds)
     groups = sampled_by(folder, random_groups(0, sizes=(2, 3)))
-    [result] = on_ranks({"ranks": 2}, [("gradients", folder, {}, groups)])
+    tower = {"model.visual.weight": torch.ones(3).bfloat16()}  # As the published checkpoints have.
+    safetensors.torch.save_file(read_weights(folder) | tower, folder / "model.safetensors", {"format": "pt"})
+    result, stepped = on_ranks({"ranks": 2}, [(name, folder, {}, groups) for name in ("gradients", "steps")])
+    assert "model.visual.weight" in stepped["last"] and len(stepped["last"]) == len(read_weights(folder))
     assert "linear_attention" in result["obstacle"]
     assert error(*result["gradients"], call_by_call(folder, groups)) < 1e-4
+
+
+def test_lora_leaves_fused_experts_alone(tmp_path):
+    experts = {"n_routed_experts": 4, "n_shared_experts": 1, "moe_intermediate_size": 32, "first_k_dense_replace": 1}
+    folder = write_model(tmp_path, "glm4_moe", **experts, **EXPERTS)
+    [result] = on_ranks(LAYOUTS["tensor"], [("gradients", folder, {"lora": {"rank": 2}}, random_groups(0))])
+    assert {name.split(".")[3] for name in result["gradients"][0]} == {"self_attn"}
 
 
 @pytest.mark.gpu

@@ -61,6 +61,13 @@ def test_a_checkpoint_is_converted_once_to_what_transformers_reads(make, reading
     assert (unquantised(ModelFiles(folder)).folder / "model.safetensors").stat().st_mtime_ns == written
 
 
+def test_compressed_tensors_blocks_need_not_divide_the_matrix(tmp_path):
+    tensors = {"a.weight": torch.ones(5, 4).to(torch.float8_e4m3fn), "a.weight_scale": torch.tensor([[2.0], [3.0]])}
+    groups = {"group_0": {"weights": {"block_structure": [4, 4]}}}
+    folder = rewrite(write_model(tmp_path / "model"), tensors, {"format": "float-quantized", "config_groups": groups})
+    assert read_weights(unquantised(ModelFiles(folder)).folder)["a.weight"][:, 0].tolist() == [2, 2, 2, 2, 3]
+
+
 def test_engine_and_trainer_both_start_from_the_converted_model(tmp_path):
     longrein("train", toy.write_config(tmp_path, fp8(tmp_path / "model")), "steps=1")
     assert read_lines(tmp_path / "run/metrics.jsonl")[1]["train/logprob_gap_max"] < 1e-4

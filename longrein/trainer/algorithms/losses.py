@@ -1,9 +1,9 @@
 """Policy losses, for each sampled token."""
 
 from abc import abstractmethod
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import Field, PositiveFloat, model_validator
 
 from longrein.core.plugins import Plugin
 
@@ -92,7 +92,7 @@ class GSPO(_Clipping):
 class CISPO(Loss):
     """Bounds each token's weight, and takes no token's gradient away (arXiv:2506.13585)."""
 
-    low: NonNegativeFloat = 0.0
+    low: float = Field(0.0, ge=0, le=1)
     high: float = Field(5.0, ge=1)
 
     def __call__(self, logprobs: "Tensor", targets: "Targets") -> "Tensor":
@@ -116,6 +116,12 @@ class ClipCov(_Clipping):
     share: Share = 2e-4
     low: float = 1.0
     high: float = 5.0
+
+    @model_validator(mode="after")
+    def _is_a_range(self) -> Self:
+        if self.low >= self.high:
+            raise ValueError("low must be below high")
+        return self
 
     def survey(self, logprobs: "Tensor", targets: "Targets") -> "Tensor":
         covariances, ratios = _covariances(logprobs, targets), ratio(logprobs, targets.anchors)

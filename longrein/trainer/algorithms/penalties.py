@@ -1,8 +1,8 @@
 """What a recipe charges for: drifting from the reference, and running long."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, Self
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from longrein.core.config import Config
 
@@ -21,6 +21,14 @@ class KL(Config):
     """For an episode's KL. With one, the coefficient adapts (arXiv:1909.08593)."""
     horizon: PositiveInt = 10_000
     """Episodes over which it does."""
+
+    @model_validator(mode="after")
+    def _has_effect(self) -> Self:
+        if self.estimator == "k1" and self.place == "loss":
+            raise ValueError('as a loss, k1 has no gradient on average. Set place = "reward", or use k2 or k3')
+        if self.target is None and self.horizon != KL.model_fields["horizon"].default:
+            raise ValueError("horizon has no effect without a target")
+        return self
 
     def __call__(self, logprobs: "Tensor", references: "Tensor") -> "Tensor":
         """[targets] estimates, from tokens that the policy drew (Schulman, "Approximating KL divergence")."""
@@ -45,6 +53,12 @@ class Overlong(Config):
     penalty: PositiveFloat = 1.0
     drop_truncated: bool = False
     """Whether an episode with a reply that was cut short is left out of the loss. It still counts in its group."""
+
+    @model_validator(mode="after")
+    def _has_effect(self) -> Self:
+        if self.penalty != 1 and not self.buffer:
+            raise ValueError("penalty has no effect without a buffer")
+        return self
 
     def __call__(self, lengths: "Tensor", max_length: int) -> "Tensor":
         """[episodes] sampled tokens to what is taken from each reward."""

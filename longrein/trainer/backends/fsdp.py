@@ -1,11 +1,14 @@
 """A policy on torch's FSDP2. One process is a world of one."""
 
+import itertools
 import math
+import re
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -33,13 +36,15 @@ _DTYPE_NAMES = {
     torch.int32: "I32",
     torch.bool: "BOOL",
 }
+_OTHER_PARTS = re.compile(r"(^|\.)(visual|vision_\w+|audio_\w+|multi_modal_projector|mtp)\.")
+"""What a checkpoint may have beside the language model, which is all that is loaded. It is passed on as it is."""
 
 
 class FsdpPolicy:
     def __init__(
         self, folder: Path, config: BackendConfig, world: World, head: Head = "tokens", *, frozen: bool = False
     ) -> None:
-        self._config, self._world = config, world
+        self._folder, self._config, self._world = folder, config, world
         # bf16 arithmetic is many times slower on a CPU, so there the rounded values are held in fp32.
         precision = config.precision or ("bf16" if world.device.type == "cuda" else "fp32")
         dtype = torch.bfloat16 if precision == "bf16" else torch.float32
@@ -94,10 +99,15 @@ class FsdpPolicy:
         for name, tensor in self._model.state_dict().items():
             if name not in tied:
                 modules.setdefault(name.rpartition(".")[0], {})[name] = tensor
+        exported = set()
         for tensors in modules.values():
             whole = {name: self._whole(tensor) for name, tensor in tensors.items()}
             # transformers fuses some tensors as it loads them, such as a layer's experts. Engines want them apart.
-            yield from (_named(*each) for each in revert_weight_conversion(self._model, whole).items())
+            for name, tensor in revert_weight_conversion(self._model, whole).items():
+                exported.add(name)
+                yield _named(name, tensor)
+        if not any(map(_OTHER_PARTS.search, exported)):
+            yield from itertools.starmap(_named, _other_parts(self._folder))
 
     def _whole(self, tensor: Tensor) -> Tensor:
         if not isinstance(tensor, DTensor):
@@ -138,6 +148,12 @@ class FsdpPolicy:
 
 
 _IDLE = PackedTree(*(torch.tensor(values, dtype=torch.long) for values in ([0], [0], [1], [], [])))
+
+
+def _other_parts(folder: Path) -> Iterator[tuple[str, Tensor]]:
+    for path in sorted(folder.glob("*.safetensors")):
+        with safetensors.safe_open(path, "pt") as file:
+            yield from ((name, file.get_tensor(name)) for name in filter(_OTHER_PARTS.search, file.keys()))
 
 
 def _named(name: str, tensor: Tensor) -> NamedTensor:

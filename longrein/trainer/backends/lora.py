@@ -12,6 +12,7 @@ from longrein.trainer.backends.policy import Head
 from longrein.trainer.config import Lora
 
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
+_EXPERTS = {"gate_proj", "up_proj", "down_proj", "gate_up_proj"}
 
 
 def add_adapter(model: Any, config: Lora, head: Head) -> dict[str, Any]:
@@ -19,11 +20,15 @@ def add_adapter(model: Any, config: Lora, head: Head) -> dict[str, Any]:
     import peft
 
     linear = [name for name, module in model.base_model.named_modules() if isinstance(module, torch.nn.Linear)]
-    known = sorted({name.rpartition(".")[2] for name in linear})
+    known = {name.rpartition(".")[2] for name in linear} - _ROUTERS
+    if any(parameter.dim() == 3 and "experts" in name for name, parameter in model.named_parameters()):
+        known -= _EXPERTS  # By these names peft would adapt the fused experts too, in a form that is its own.
     for name in config.modules or ():
         if name not in known:
-            raise LongreinError(f"trainer.lora.modules has {name!r}, which is no linear layer. {suggest(name, known)}")
-    modules = sorted(config.modules or set(known) - _ROUTERS)
+            raise LongreinError(
+                f"trainer.lora.modules cannot have {name!r} in this model. {suggest(name, list(known))}"
+            )
+    modules = sorted(config.modules or known)
     settings: dict[str, Any] = {"r": config.rank, "lora_alpha": config.alpha, "target_modules": modules}
     peft.inject_adapter_in_model(peft.LoraConfig(**settings), model)
     if head == "scalar":
