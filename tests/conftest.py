@@ -5,7 +5,7 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support.gateway import gateway_rig  # noqa: E402
 from tests.support.materials import Family  # noqa: E402
 from tests.support.models import byte_tokenizer, write_model, write_tokenizer  # noqa: E402
-from tests.support.real import debian_slim, docker_daemon, offline, sglang_env, smol  # noqa: E402, F401
+from tests.support.real import debian_slim, docker_daemon, offline, sglang_env, smol, vllm_env  # noqa: E402, F401
 
 
 def pytest_runtest_setup(item):

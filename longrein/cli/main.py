@@ -2,9 +2,7 @@
 
 import dataclasses
 import os
-import resource
 import sys
-from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Literal
@@ -15,6 +13,7 @@ from typer import Argument, Option
 from longrein.cli import harness, tasks, training
 from longrein.cli.running import AsJson, ConfigFile, Interrupted, Overrides, print_json, run, say, short
 from longrein.core.errors import LongreinError, first_cause
+from longrein.core.processes import allow_many_files
 from longrein.telemetry.logs import configure_logs
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -65,8 +64,9 @@ def serve(
     model: Model,
     sglang: Annotated[
         list[str] | None,
-        Option(metavar="URL", help="A running SGLang. Without one, the built-in engine starts."),
+        Option(metavar="URL", help="A running SGLang. With no engine given, the built-in one starts."),
     ] = None,
+    vllm: Annotated[list[str] | None, Option(metavar="URL", help="A running vLLM.")] = None,
     chat_template: Annotated[Path | None, Option(metavar="FILE", help="Replaces the model's template.")] = None,
     history: Annotated[Literal["sent", "sampled"], Option(help="Which form of its turns the model sees.")] = "sent",
     host: Host = "127.0.0.1",
@@ -91,7 +91,9 @@ def serve(
     def on_ready(url: str) -> None:
         print(f"Serving {model} at {url}/v1\nEpisodes go to {folder}. The admin key is in {key}.", flush=True)
 
-    options = ServeOptions(model, folder, host, port, sglang or (), chat_template, history, keep_gb, expire_after)
+    options = ServeOptions(
+        model, folder, host, port, sglang or (), vllm or (), chat_template, history, keep_gb, expire_after
+    )
     run(serve(options, on_ready))
 
 
@@ -194,8 +196,7 @@ def export(
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Such as that torch is missing.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Each call is one short text, and idle threads spin.
-    with suppress(ValueError, OSError):  # Each open call takes two sockets, and a shell often allows only 1,024.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], 2**20),) * 2)
+    allow_many_files()
     configure_logs()
     try:
         app()

@@ -11,6 +11,10 @@ class Fault(LongreinError):
     """A daemon, host, engine or verifier failed. The episode fails with this cause and is never scored."""
 
 
+class ProcessLost(Fault):
+    """A process or an actor of ours has ended by itself."""
+
+
 class RequestError(LongreinError):
     """A request that a server refuses. Each wire protocol gives it its own shape."""
 
@@ -28,9 +32,13 @@ def first_cause(error: BaseException) -> BaseException:
     return error
 
 
-def require_torch(purpose: str) -> None:
-    if importlib.util.find_spec("torch") is None:
+def require(module: str, extra: str, purpose: str) -> None:
+    if importlib.util.find_spec(module) is None:
         raise LongreinError(
-            f"{purpose} needs torch, which the base install leaves out. "
-            "Install the `train` extra: run `pip install '.[train]'` in the Longrein checkout."
+            f"{purpose} needs {module}, which the base install leaves out. "
+            f"Install the `{extra}` extra: run `pip install '.[{extra}]'` in the Longrein checkout."
         )
+
+
+def require_torch(purpose: str) -> None:
+    require("torch", "train", purpose)

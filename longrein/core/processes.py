@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from longrein.core.errors import LongreinError
+from longrein.core.errors import LongreinError, ProcessLost, first_cause
 
 _PR_SET_PDEATHSIG = 1
 
@@ -23,6 +24,21 @@ async def alongside(work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
         task = tasks.create_task(work)
         yield
         task.cancel()
+
+
+async def failure_of(work: Coroutine[Any, Any, None]) -> LongreinError | None:
+    """For work that is tried again. In a task of its own, its failure cannot swallow the caller's cancellation."""
+    task = asyncio.create_task(work)
+    try:
+        await asyncio.wait([task])
+    finally:
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
+    if (error := task.exception()) is None:
+        return None
+    if isinstance(cause := first_cause(error), LongreinError):
+        return cause
+    raise error
 
 
 @asynccontextmanager
@@ -55,7 +71,7 @@ async def child_process(
             await asyncio.sleep(0.2)
         how = f"exited with code {code}" if code >= 0 else f"was killed by {signal.Signals(-code).name}"
         hint = " (out of memory?)" if code == -signal.SIGKILL else ""
-        raise LongreinError(f"The {name} {how}{hint}. The end of {log}:\n{_last_lines(log, start)}")
+        raise ProcessLost(f"The {name} {how}{hint}. The end of {log}:\n{_last_lines(log, start)}")
 
     try:
         async with alongside(watch()):
@@ -64,6 +80,12 @@ async def child_process(
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+def allow_many_files() -> None:
+    """Each open call takes two sockets, and a shell often allows only 1,024."""
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], 2**20),) * 2)
 
 
 def torch_environment(sharers: int) -> dict[str, str]:

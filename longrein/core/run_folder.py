@@ -29,6 +29,10 @@ class RunRecord(msgspec.Struct, frozen=True):
     """A hash of its source. The template itself is in `tokenizer/`."""
     history: Literal["sent", "sampled"]
     engine_dtypes: tuple[str, ...] = ()
+    kv_kept: bool = False
+    """Whether engines have ever kept their caches through an update."""
+    logprobs_truncated: bool = False
+    """Whether an engine has given logprobs from after top-p and top-k, as vLLM does."""
     format: int = FORMAT
 
 
@@ -46,7 +50,7 @@ class RunFolder:
         self.logs = path / "logs"
         self.evals = path / "evals"
         self.scratch = path / ".scratch"
-        self._record = path / "run.json"
+        self.record_file = path / "run.json"
 
     @classmethod
     def existing(cls, path: Path) -> Self:
@@ -60,18 +64,18 @@ class RunFolder:
 
     @property
     def started(self) -> bool:
-        return self._record.exists()
+        return self.record_file.exists()
 
     def record(self) -> RunRecord:
         try:
-            fields = msgspec.json.decode(self._record.read_bytes(), type=dict)
-            check_format(fields.get("format"), FORMAT, self._record)
+            fields = msgspec.json.decode(self.record_file.read_bytes(), type=dict)
+            check_format(fields.get("format"), FORMAT, self.record_file)
             return msgspec.convert(fields, RunRecord)
         except (OSError, msgspec.DecodeError) as error:
-            raise LongreinError(f"Cannot read {self._record}: {error}") from error
+            raise LongreinError(f"Cannot read {self.record_file}: {error}") from error
 
     def write_record(self, record: RunRecord) -> None:
-        with atomically(self._record) as draft:
+        with atomically(self.record_file) as draft:
             draft.write_bytes(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
 
     @contextmanager

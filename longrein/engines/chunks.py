@@ -22,6 +22,7 @@ def chunk_of(prompt_tokens: int, cached_tokens: int, tokens: list[Sampled], coun
         "completion_tokens": len(tokens),
         "cached_tokens": cached_tokens,
         "output_token_logprobs": [(sampled.logprob, sampled.token, None) for sampled in new],
+        "weight_version": tokens[-1].version,
         "finish_reason": tokens[-1].finish_reason,
     }
     if tokens[-1].alternatives:

@@ -9,19 +9,21 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
-from fastapi import Depends, FastAPI, HTTPException, Request
+from fastapi import Depends, FastAPI, HTTPException, Query, Request
 from fastapi.responses import JSONResponse
 
+from longrein.core import storage
 from longrein.core.errors import Fault, LongreinError
 from longrein.core.files import remove
 from longrein.core.models import ModelFiles
 from longrein.core.processes import alongside, child_process
 from longrein.core.serving import bearer, listen, same_key, serving, url_of
 from longrein.core.versions import Adapter
-from longrein.engines.client import EngineClient, engine_session
+from longrein.engines.apis import CLIENTS
+from longrein.engines.client import Api, EngineClient, engine_session
 from longrein.engines.kinds import Engine
 from longrein.weights.codec import CorruptWeights
 from longrein.weights.folders import ADAPTER_CONFIG, ADAPTER_FILE, WEIGHTS_FILE
@@ -29,7 +31,10 @@ from longrein.weights.replica import Replica
 
 
 class HostStatus(msgspec.Struct):
+    api: Api
     engine_port: int
+    boot: str
+    """Another after each restart."""
     ready: bool = False
     staged: str | None = None
     """The checksum of the copy on disk."""
@@ -38,37 +43,48 @@ class HostStatus(msgspec.Struct):
 
 
 class EngineHost:
-    def __init__(self, engine: EngineClient, port: int, model: ModelFiles, folder: Path) -> None:
+    def __init__(self, engine: EngineClient, port: int, model: ModelFiles, folder: Path, leads: bool) -> None:
+        """Of an engine on several nodes, only the host that `leads` talks to it. The others keep its files."""
+        self.status = HostStatus(engine.api, port, secrets.token_hex(4), ready=not leads)
+        self._leads = leads
         self._fingerprint = functools.cache(model.fingerprint)
-        self.status = HostStatus(port)
         self._engine = engine
         self._folder = folder
         self._replica: Replica | None = None
         self._lock = asyncio.Lock()
         self._adapters = asyncio.Queue[Path]()
 
-    async def stage(self, kind: Literal["snapshot", "delta"], checksum: str, request: Request) -> None:
-        """Takes a file into the copy on disk, while the engine goes on serving."""
+    async def stage(
+        self, kind: Literal["snapshot", "delta"], checksum: str, request: Request, url: str | None = None
+    ) -> None:
+        """Takes a file, from the body or from `url`, into the copy on disk, while the engine goes on serving."""
         incoming = self._folder / "incoming"
         async with self._lock:
             with incoming.open("wb") as file:
                 async for block in request.stream():
                     file.write(block)
+            if url is not None:
+                try:
+                    await asyncio.to_thread(storage.download, url, incoming)
+                except LongreinError as error:
+                    raise CorruptWeights(str(error)) from error
             try:
                 await asyncio.to_thread(self._absorb, kind, checksum, incoming)
             finally:
                 remove(incoming)
             self.status.staged = checksum
 
-    async def load(self, version: int, checksum: str) -> dict[str, float]:
+    async def load(self, version: int, checksum: str, keep_kv: bool = False) -> dict[str, float]:
         async with self._lock:
             self._check_staged(version, checksum)
             started = time.monotonic()
-            await self._engine.reload(self._folder, version)
+            await self._engine.reload(self._folder, version, keep_kv)
             self.status.loaded = checksum
             return {"pause_seconds": time.monotonic() - started}
 
-    async def load_adapter(self, version: int, checksum: str, request: Request) -> dict[str, str]:
+    async def load_adapter(
+        self, version: int, checksum: str, name: Annotated[str, Query(pattern=r"^[\w-]+$")], request: Request
+    ) -> None:
         """Loads what is staged beside the earlier adapters, with no pause. The body is an `Adapter`."""
         async with self._lock:
             self._check_staged(version, checksum)
@@ -76,20 +92,21 @@ class EngineHost:
                 raise LongreinError("This engine holds another run's weights, and not its base model. Restart it.")
             adapter = msgspec.json.decode(await request.body(), type=Adapter)
             adapter.check_base(await asyncio.to_thread(self._fingerprint), "This engine's model")
-            (folder := self._folder / "adapters" / f"{version}-{secrets.token_hex(4)}").mkdir(parents=True)
+            (folder := self._folder / "adapters" / name).mkdir(parents=True)
             (folder / ADAPTER_CONFIG).write_bytes(msgspec.json.encode(adapter.config))
             await asyncio.to_thread(shutil.copyfile, self._folder / WEIGHTS_FILE, folder / ADAPTER_FILE)
-            await self._engine.call("POST", "/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})
+            if self._leads:
+                await self._engine.load_adapter(folder)
             self._adapters.put_nowait(folder)
-            return {"name": folder.name}
 
     async def retire_adapters(self) -> None:
-        """Keeps the last two, as a request may be on its way. The engine lets an adapter's replies end first."""
+        """Keeps the last two, as a request may be on its way."""
         loaded = []
         while True:
             loaded.append(await self._adapters.get())
             if len(loaded) > 2:
-                await self._engine.call("POST", "/unload_lora_adapter", {"lora_name": loaded[0].name})
+                if self._leads:
+                    await self._engine.unload_adapter(loaded[0].name)
                 await asyncio.to_thread(remove, loaded.pop(0))
 
     def _check_staged(self, version: int, checksum: str) -> None:
@@ -116,6 +133,7 @@ def _create_app(host: EngineHost, key: str) -> FastAPI:
 
     app = FastAPI(dependencies=[Depends(check_key)], openapi_url=None)
     app.add_exception_handler(LongreinError, lambda _, error: JSONResponse({"detail": str(error)}, 409))
+    app.add_exception_handler(CorruptWeights, lambda _, error: JSONResponse({"detail": str(error)}, 422))
     app.put("/weights/{kind}")(host.stage)
     app.post("/weights/load")(host.load)
     app.post("/weights/adapter")(host.load_adapter)
@@ -138,19 +156,21 @@ async def hosting(
     log: Path,
     seed: int = 0,
     env: dict[str, str] | None = None,
+    leads: bool = True,
 ) -> AsyncIterator[None]:
     """Starts the engine and serves weight updates on `listener`. `/status` says when the engine is ready."""
     address = listener.getsockname()[0]
     with listen(address, config.port) as probe:
         port, url = probe.getsockname()[1], url_of(probe)
     command, needed = config.launch(model.folder, address, port, key, seed)
+    await asyncio.to_thread(remove, scratch)  # An engine that is started again has a host that holds nothing.
     model.copy_without_weights(scratch)
     async with (
         engine_session() as session,
-        child_process("engine", command, log, {**(env or {}), **needed, **config.env}),
+        child_process("engine", command, log, {**(env or {}), **config.env, **needed}),
     ):
-        engine = EngineClient(session, url, key)
-        host = EngineHost(engine, port, model, scratch)
+        engine = CLIENTS[config.api](session, url, key)
+        host = EngineHost(engine, port, model, scratch, leads)
         async with (
             alongside(_await_engine(engine, host.status, config.start_timeout, log)),
             alongside(host.retire_adapters()),

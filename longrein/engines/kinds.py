@@ -1,10 +1,11 @@
 """The engines that Longrein can start, and the `[engine]` table."""
 
+import os
 import shutil
 import sys
 from abc import abstractmethod
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
@@ -15,13 +16,21 @@ KEY_VARIABLE = "LONGREIN_ENGINE_KEY"
 
 
 class Engine(Plugin):
-    """A server that speaks SGLang's HTTP API."""
+    """A server that speaks SGLang's HTTP API, or vLLM's."""
 
+    api: ClassVar[Literal["sglang", "vllm"]] = "sglang"
     entry_points: ClassVar[str] = "longrein.engines"
     default_kind: ClassVar[str] = "builtin"
 
-    url: str | None = None
-    """A running `longrein engine` to use, in place of starting one."""
+    url: str | list[str] | None = Field(None, min_length=1)
+    """Each running `longrein engine` to use, in place of starting any."""
+    replicas: PositiveInt = 1
+    kv: Literal["discard", "keep"] = "discard"
+    """What becomes of open episodes' caches at an update. Keeping them saves a prefill, and costs exact logprobs."""
+    colocate: bool = False
+    """Whether the trainer uses the same GPUs, and the two take turns."""
+    weights_url: str | None = None
+    """An fsspec URL through which weights go to the engines, in place of HTTP."""
     port: int = Field(0, ge=0, le=65535)
     """Where the engine itself listens. 0 picks a free port."""
     env: dict[str, str] = {}
@@ -31,9 +40,34 @@ class Engine(Plugin):
 
     @model_validator(mode="after")
     def _attach_or_start(self) -> Self:
-        chosen = self.model_dump(exclude_defaults=True, exclude={"kind", "url"})
+        chosen = self.model_dump(exclude_defaults=True, exclude={"kind", "url", "kv", "weights_url", "start_timeout"})
         if self.url and chosen:
             raise ValueError(f"{min(chosen)} has no effect with url: set it where `longrein engine` starts")
+        if self.port and self.replicas > 1:
+            raise ValueError("several replicas cannot share one port")
+        if (listed := self.env.get("CUDA_VISIBLE_DEVICES")) and len(listed.split(",")) % self.replicas:
+            raise ValueError(f"the GPUs in env.CUDA_VISIBLE_DEVICES cannot be dealt to {self.replicas} replicas")
+        return self
+
+    @property
+    def urls(self) -> list[str]:
+        return [self.url] if isinstance(self.url, str) else self.url or []
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The nodes of one replica, and its GPUs on each."""
+        return 1, 1
+
+    def replica(self, number: int) -> Self:
+        """With its share of the GPUs that `env` lists."""
+        if not (listed := self.env.get("CUDA_VISIBLE_DEVICES")):
+            return self
+        size = len(gpus := listed.split(",")) // self.replicas
+        own = {"CUDA_VISIBLE_DEVICES": ",".join(gpus[number * size :][:size])}
+        return self.model_copy(update={"env": self.env | own})
+
+    def on_node(self, number: int, meeting: str) -> Self:
+        """One node's part of a replica on several, which find each other at `meeting`, a host and port."""
         return self
 
     def check(self) -> None:
@@ -63,32 +97,105 @@ class BuiltinEngine(Engine):
         return [sys.executable, "-m", "longrein.engines.builtin", *map(str, arguments)], {KEY_VARIABLE: key}
 
 
-class SGLangEngine(Engine):
-    """Stock SGLang, from its own environment."""
+class _StockEngine(Engine):
+    """Someone else's, from an environment of its own."""
 
-    program: str = "sglang"
-    """The `sglang` command of that environment."""
+    program: str
     args: list[str] = []
-    """More flags for `sglang serve`, such as ["--tp-size", "2"]."""
+    """More flags for its `serve` command."""
+    tensor_parallel: PositiveInt = 1
+    pipeline_parallel: PositiveInt = 1
+    expert_parallel: PositiveInt = 1
+    """Within `tensor_parallel`."""
+    data_parallel: PositiveInt = 1
+    nodes: PositiveInt = 1
+    """Machines of the cluster that one replica spans."""
+
+    @model_validator(mode="after")
+    def _sizes_divide(self) -> Self:
+        if self.tensor_parallel % self.expert_parallel:
+            raise ValueError("expert_parallel must divide tensor_parallel")
+        if self.tensor_parallel * self.pipeline_parallel % self.nodes:
+            raise ValueError("nodes must divide tensor_parallel times pipeline_parallel")
+        return self
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.nodes, self.tensor_parallel * self.pipeline_parallel * self.data_parallel // self.nodes
 
     def check(self) -> None:
         if self.url is None and shutil.which(Path(self.program).expanduser()) is None:
             raise LongreinError(
-                f"The command {self.program!r} was not found. Install SGLang in an environment of its own, "
-                "and put its `sglang` on PATH or name it in engine.program."
+                f"The command {self.program!r} was not found. Install {self.api} in an environment of its own, "
+                f"and put its `{self.api}` on PATH or name it in engine.program."
             )
 
+    def _with(self, *flags: object) -> Self:
+        return self.model_copy(update={"args": [*map(str, flags), *self.args]})
+
+
+class SGLangEngine(_StockEngine):
+    program: str = "sglang"
+
+    def on_node(self, number: int, meeting: str) -> Self:
+        return self._with("--nnodes", self.nodes, "--node-rank", number, "--dist-init-addr", meeting)
+
     def for_adapters(self, rank: int, modules: list[str] | None) -> Self:
-        flags = ["--enable-lora", "--max-lora-rank", str(rank), "--lora-target-modules", *(modules or ["all"])]
-        return self.model_copy(update={"args": [*flags, *self.args]})
+        return self._with("--enable-lora", "--max-lora-rank", rank, "--lora-target-modules", *(modules or ["all"]))
 
     def launch(self, model: Path, host: str, port: int, key: str, seed: int) -> tuple[list[str], dict[str, str]]:
         program = str(Path(self.program).expanduser())
         command = [program, "serve", "--model-path", str(model), "--host", host, "--port", str(port)]
         command += ["--random-seed", str(seed), "--incremental-streaming-output"]
+        sizes = self.tensor_parallel, self.pipeline_parallel, self.expert_parallel, self.data_parallel
+        for name, size in zip(("tp", "pp", "ep", "dp"), sizes, strict=True):
+            command += [f"--{name}-size", str(size)] if size > 1 else []
+        if self.colocate:
+            command += ["--enable-memory-saver", "--enable-weights-cpu-backup"]
         if host not in ("127.0.0.1", "::1", "localhost"):
             command += ["--api-key", key]  # Only where it is needed: SGLang takes this one as a flag alone.
         return [*command, *self.args], {"SGLANG_ADMIN_API_KEY": key}
+
+
+class VllmEngine(_StockEngine):
+    api: ClassVar[Literal["sglang", "vllm"]] = "vllm"
+    program: str = "vllm"
+
+    @model_validator(mode="after")
+    def _experts_span_all(self) -> Self:
+        if self.expert_parallel not in (1, self.tensor_parallel):
+            raise ValueError("vLLM spreads experts over all of tensor_parallel or none, so give the same size or 1")
+        return self
+
+    def on_node(self, number: int, meeting: str) -> Self:
+        host, _, port = meeting.rpartition(":")
+        flags = ["--nnodes", self.nodes, "--node-rank", number, "--master-addr", host, "--master-port", port]
+        return self._with(*flags, *(["--headless"] if number else []))
+
+    def for_adapters(self, rank: int, modules: list[str] | None) -> Self:
+        size = next((size for size in (1, 8, 16, 32, 64, 128, 256, 320, 512) if size >= rank), rank)
+        # A reply may outlast its adapter's files, so vLLM must not have to read them again.
+        return self._with("--enable-lora", "--max-lora-rank", size, "--max-loras", 3, "--max-cpu-loras", 16)
+
+    def launch(self, model: Path, host: str, port: int, key: str, seed: int) -> tuple[list[str], dict[str, str]]:
+        command = [str(Path(self.program).expanduser()), "serve", str(model), "--host", host, "--port", str(port)]
+        command += ["--seed", str(seed), "--logprobs-mode", "processed_logprobs", "--enable-prompt-tokens-details"]
+        sizes = self.tensor_parallel, self.pipeline_parallel, self.data_parallel
+        for name, size in zip(("tensor", "pipeline", "data"), sizes, strict=True):
+            command += [f"--{name}-parallel-size", str(size)] if size > 1 else []
+        command += ["--enable-expert-parallel"] if self.expert_parallel > 1 else []
+        command += ["--enable-sleep-mode"] if self.colocate else []
+        env = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1"}
+        if "--enable-lora" in self.args:
+            env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+        if key:
+            command += ["--middleware", "longrein_key.RequireKey"]
+            path = [
+                str(Path(__file__).with_name("vllm_path")),
+                self.env.get("PYTHONPATH", os.environ.get("PYTHONPATH")),
+            ]
+            env |= {"VLLM_API_KEY": key, "PYTHONPATH": os.pathsep.join(filter(None, path))}
+        return [*command, *self.args], env
 
 
 class HostedEngine(Engine):

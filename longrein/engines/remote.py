@@ -1,6 +1,7 @@
-"""The other end of `longrein engine`: finds its engine and brings it to a version."""
+"""The other end of `longrein engine`: finds its engine, and hands it weights."""
 
 import asyncio
+from pathlib import Path
 from typing import Any
 
 import aiohttp
@@ -8,10 +9,14 @@ import msgspec
 from yarl import URL
 
 from longrein.core.errors import LongreinError
+from longrein.core.versions import Adapter, Version
+from longrein.engines.apis import CLIENTS
 from longrein.engines.client import EngineClient
 from longrein.engines.host import HostStatus
 from longrein.engines.kinds import KEY_VARIABLE
-from longrein.weights.store import WeightStore
+from longrein.weights.codec import CorruptWeights
+
+_STATUS_SECONDS = 60
 
 
 class RemoteHost:
@@ -19,39 +24,43 @@ class RemoteHost:
         self.url = url.rstrip("/")
         self._session = session
         self._key = key
-        self._engine: EngineClient | None = None
 
     async def status(self) -> HostStatus:
-        return msgspec.convert(await self._call("GET", "/status"), HostStatus)
+        return msgspec.convert(await self._call("GET", "/status", seconds=_STATUS_SECONDS), HostStatus)
 
     async def engine(self) -> EngineClient:
         """Waits until the engine has loaded. The host gives up, and so ends the wait, if it never does."""
-        while self._engine is None:
-            if (status := await self.status()).ready:
-                self._engine = EngineClient(self._session, str(URL(self.url).with_port(status.engine_port)), self._key)
-            else:
-                await asyncio.sleep(0.1)
-        return self._engine
+        while not (status := await self.status()).ready:
+            await asyncio.sleep(0.1)
+        return CLIENTS[status.api](self._session, str(URL(self.url).with_port(status.engine_port)), self._key)
 
-    async def update(self, store: WeightStore, number: int) -> float:
-        """Sends what the host lacks of a version, then has the engine load it. Returns the pause in seconds."""
-        for version, path in store.route(number, (await self.status()).staged):
-            kind = "delta" if path.suffix == ".delta" else "snapshot"
-            with path.open("rb") as file:
-                await self._call("PUT", f"/weights/{kind}", {"checksum": version.checksum}, file)
-        query = {"version": str(number), "checksum": store.version(number).checksum}
-        if (adapter := store.adapter()) is None:
-            return float((await self._call("POST", "/weights/load", query))["pause_seconds"])
-        loaded = await self._call("POST", "/weights/adapter", query, msgspec.json.encode(adapter))
-        (await self.engine()).adapter = (loaded["name"], number)
-        return 0.0
+    async def stage(self, version: Version, path: Path, url: str | None = None) -> None:
+        """Sends a delta or a snapshot, or only the URL of a copy of it. The engine goes on serving."""
+        route, query = f"/weights/{'delta' if path.suffix == '.delta' else 'snapshot'}", {"checksum": version.checksum}
+        if url is not None:
+            await self._call("PUT", route, query | {"url": url})
+            return
+        with path.open("rb") as file:
+            await self._call("PUT", route, query, file)
 
-    async def _call(self, method: str, route: str, query: dict[str, str] | None = None, data: Any = None) -> Any:
+    async def load(self, version: Version, *, keep_kv: bool = False) -> float:
+        """Has the engine take what is staged. Returns the pause in seconds."""
+        query = {"version": str(version.number), "checksum": version.checksum, "keep_kv": str(keep_kv)}
+        return float((await self._call("POST", "/weights/load", query))["pause_seconds"])
+
+    async def load_adapter(self, version: Version, name: str, adapter: Adapter) -> None:
+        query = {"version": str(version.number), "checksum": version.checksum, "name": name}
+        await self._call("POST", "/weights/adapter", query, msgspec.json.encode(adapter))
+
+    async def _call(
+        self, method: str, route: str, query: dict[str, str] | None = None, data: Any = None, seconds: float = 0
+    ) -> Any:
         headers = {"authorization": f"Bearer {self._key}"}
         try:
-            async with self._session.request(
-                method, self.url + route, params=query, data=data, headers=headers
-            ) as reply:
+            async with (
+                asyncio.timeout(seconds or None),
+                self._session.request(method, self.url + route, params=query, data=data, headers=headers) as reply,
+            ):
                 if reply.status == 200:
                     return await reply.json()
                 text = await reply.text()
@@ -61,4 +70,5 @@ class RemoteHost:
             raise LongreinError(f"{self.url} refused our key. Set {KEY_VARIABLE} to the key that it has.")
         if reply.status == 404:
             raise LongreinError(f"{self.url} is not a `longrein engine`, which is what engine.url must name.")
-        raise LongreinError(f"The engine host at {self.url} answered {route} with {reply.status}: {text[:500]}")
+        kind = CorruptWeights if reply.status == 422 else LongreinError
+        raise kind(f"The engine host at {self.url} answered {route} with {reply.status}: {text[:500]}")

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
@@ -13,8 +13,9 @@ from longrein.core.episodes import Outcome
 from longrein.core.errors import Fault, RequestError, first_cause
 from longrein.core.messages import Conversation, Message, Part
 from longrein.core.turns import DEFAULT_POLICY, Ids, Request, Sampling, Turn, as_ids, hash_arrays
-from longrein.engines.client import EngineClient, Generation
+from longrein.engines.client import Generation
 from longrein.engines.hosted import ask_hosted
+from longrein.engines.router import Router
 from longrein.gateway.asks import Answer, Ask
 from longrein.gateway.episodes import Episodes
 from longrein.gateway.live import LiveEpisode
@@ -47,7 +48,7 @@ class Gateway:
     name: str
     url: str
     model: ChatModel
-    engines: Sequence[EngineClient]
+    engines: Router
     context_length: int
     episodes: Episodes
     metrics: GatewayMetrics
@@ -115,17 +116,12 @@ class Gateway:
             opening.clear()
             await on_parts(index, parts, so_far)
 
-        # An episode stays on one engine, which has its prefix cached.
-        engine = self.engines[int(call.episode.record.id, 16) % len(self.engines)]
-        generation = await engine.generate(
-            prompt.ids,
-            sampling,
-            self.model.stop_ids,
-            alternatives=call.ask.alternatives,
-            on_tokens=on_parts and on_tokens,
+        generation = await self.engines.generate(
+            call.episode.seat, prompt.ids, sampling, self.model.stop_ids, call.ask.alternatives, on_parts and on_tokens
         )
         if not 0 <= min(generation.ids, default=0) <= max(generation.ids, default=0) < self.model.size:
-            raise Fault(f"The engine at {engine.url} gave a token id that this model lacks. Is it the same model?")
+            url = call.episode.seat.home
+            raise Fault(f"The engine at {url} gave a token id that this model lacks. Is it the same model?")
         ended = generation.finish_reason == "end"
         parts = [*opening, *parser.feed(detokenizer.finish(generation.ids[:-1] if ended else generation.ids))]
         parts += parser.finish(cut_short=not ended)

@@ -13,6 +13,7 @@ from longrein.core.episodes import Episode
 from longrein.core.errors import RequestError
 from longrein.core.messages import Conversation
 from longrein.core.turns import Turn
+from longrein.engines.router import Seat
 from longrein.gateway.asks import Ask
 from longrein.tokenizer_alignment.aligner import Aligner
 from longrein.tokenizer_alignment.chat_model import ChatModel
@@ -34,6 +35,8 @@ class LiveEpisode:
         self.tree = TokenTree()
         self.aligner = Aligner(model, mode, record.opened)
         self.raw_texts = RawTexts(model.vocabulary, self.tree)
+        settings = record.settings
+        self.seat = Seat(settings.task or settings.group or record.id, settings.group or record.id)
         self.unread = False
         """Whether the store has turns of it, from before a restart, that are not in memory yet."""
         self.refusal: str | None = None

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from longrein.core.episodes import Episode
 from longrein.core.errors import LongreinError, require_torch
 from longrein.core.models import ModelFiles
-from longrein.core.run_folder import RunFolder
+from longrein.core.run_folder import RunFolder, RunRecord
 from longrein.core.turns import Turn, hash_arrays
 from longrein.reports.branches import Branch, branches_of
 from longrein.reports.prompt_check import wrong_prompts
@@ -52,7 +52,8 @@ def audit(run: RunFolder, sample: int) -> Audit:
     exact = set(record.engine_dtypes) <= {"float32"}
     report = Audit(FP32_TOLERANCE if exact else HALF_TOLERANCE)
     # A run with no weights of its own has the model that it was given, which engines call version 0.
-    kept, rng = set(WeightStore(run.weights).numbers() or [0]), random.Random(0)
+    store, rng = WeightStore(run.weights), random.Random(0)
+    kept = store.kept() if store.numbers() else {0}
     chosen: list[tuple[float, str, int]] = []
     with Trajectories.in_folder(run.trajectories) as stored:
         for episode in stored.episodes():
@@ -60,13 +61,20 @@ def audit(run: RunFolder, sample: int) -> Audit:
             for turn in _sound_turns(report, model, episode, stored, record.history):
                 versions = set(turn.versions.tolist())
                 report.turns_across_updates += len(versions) > 1
-                if versions and versions <= kept and not turn.sampling.steered:
+                if versions and versions <= kept and _can_be_rescored(record, episode, turn):
                     # Turns that span an update are the likeliest to be wrong, so up to half are drawn from those.
                     first = len(versions) > 1 and report.turns_across_updates <= (sample + 1) // 2
                     push = heapq.heappush if len(chosen) < sample else heapq.heappushpop
                     push(chosen, (first + rng.random(), episode.id, turn.number))
         _rescore(report, run, [(stored.tree(episode_id), number) for _, episode_id, number in chosen], exact)
     return report
+
+
+def _can_be_rescored(record: RunRecord, episode: Episode, turn: Turn) -> bool:
+    """Whether a plain forward pass should give its logprobs."""
+    old_cache = record.kv_kept and not episode.settings.evaluation and turn.versions.any()
+    cut = record.logprobs_truncated and not turn.sampling.greedy and (turn.sampling.top_k or turn.sampling.top_p < 1)
+    return not (old_cache or cut or turn.sampling.steered)
 
 
 def _sound_turns(

@@ -1,5 +1,7 @@
 """The `[rollout]` and `[online]` tables."""
 
+from typing import Literal
+
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from longrein.core.config import Config
@@ -12,6 +14,8 @@ class RolloutConfig(Config):
     """Episodes of each task."""
     max_staleness: NonNegativeInt = 1
     """How many steps may pass between sampling a token and training on it. 0 is synchronous."""
+    on_stale: Literal["wait", "drop"] = "wait"
+    """When a slow group would pass that bound. Dropping it is faster, and never trains the longest episodes."""
     concurrency: PositiveInt = 32
     """Episodes at one time."""
     prepare_ahead: PositiveInt | None = None

@@ -62,13 +62,15 @@ class OnlineStream:
         return metrics
 
     async def engines_reached(self, version: Version) -> None:
+        pass
+
+    async def batch_ended(self, version: Version | None) -> None:
         """Going by parents also leaves out the versions that a resume has rolled back."""
+        if version is None:
+            return
         self._fresh, oldest = {version.number}, version.step - self._config.max_staleness
         while version.parent is not None and (version := self._store.version(version.parent)).step >= oldest:
             self._fresh.add(version.number)
-
-    async def batch_skipped(self) -> None:
-        pass
 
     async def next_batch(self) -> list[list[Scored]]:
         while True:

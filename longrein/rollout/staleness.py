@@ -14,7 +14,8 @@ class _Entry(Generic[T]):
 
 
 class StalenessWindow(Generic[T]):
-    def __init__(self, *, batch: int, max_staleness: int, step: int, last_step: int) -> None:
+    def __init__(self, *, batch: int, max_staleness: int, step: int, last_step: int, waits: bool = True) -> None:
+        self._waits = waits
         self._batch = batch
         self._max_staleness = max_staleness
         self._last_step = last_step
@@ -26,8 +27,10 @@ class StalenessWindow(Generic[T]):
     @property
     def has_room(self) -> bool:
         """Whether a group that starts now can still be trained in time."""
-        steps = min(self.sampling_step + self._max_staleness + 1, self._last_step) - self._taken
-        return len(self._entries) < steps * self._batch
+        horizon = self.sampling_step + self._max_staleness + 1
+        if self._waits or self._taken == self._last_step:  # Otherwise the last steps need spare groups, as all do.
+            horizon = min(horizon, self._last_step)
+        return len(self._entries) < (horizon - self._taken) * self._batch
 
     def admit(self, ticket: int) -> None:
         self._entries[ticket] = _Entry(self.sampling_step + self._max_staleness)
@@ -39,17 +42,21 @@ class StalenessWindow(Generic[T]):
         del self._entries[ticket]
 
     def take(self) -> dict[int, T] | None:
-        """The oldest complete groups, unless training them now would make a slower group late."""
+        """The oldest complete groups, unless it waits and training them now would make a slower group late."""
         ready = [(ticket, entry.result) for ticket, entry in self._entries.items() if entry.result is not None]
         chosen = dict(ready[: self._batch])
         others = [entry for ticket, entry in self._entries.items() if ticket not in chosen]
         late = any(place >= (entry.due - self._taken) * self._batch for place, entry in enumerate(others))
-        if len(chosen) < self._batch or late:
+        if len(chosen) < self._batch or (late and self._waits):
             return None
         for ticket in chosen:
             del self._entries[ticket]
         self._taken += 1
         return chosen
+
+    def overdue(self) -> list[int]:
+        """The groups that can no longer be trained in time. There are none if it waits."""
+        return [ticket for ticket, entry in self._entries.items() if entry.due < self._taken]
 
     def untake(self) -> None:
         """The last batch made no step."""

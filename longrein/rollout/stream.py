@@ -4,7 +4,8 @@ import asyncio
 import functools
 import secrets
 import time
-from typing import Protocol
+from statistics import fmean
+from typing import Any, Protocol
 
 from longrein.core.versions import Version
 from longrein.rollout.episodes import EpisodeRunner, Scored
@@ -39,8 +40,8 @@ class Stream(Protocol):
 
     async def engines_reached(self, version: Version) -> None: ...
 
-    async def batch_skipped(self) -> None:
-        """The last batch moved no weight, so its step needs another."""
+    async def batch_ended(self, version: Version | None) -> None:
+        """The trainer holds this version now. With none, the last batch moved no weight and its step needs another."""
 
 
 class Lookahead:
@@ -74,8 +75,15 @@ class GroupStream:
         self._runner = runner
         self._config = config = runner.config
         self._window = StalenessWindow[list[Scored]](
-            batch=config.groups_per_step, max_staleness=config.max_staleness, step=step, last_step=last_step
+            batch=config.groups_per_step,
+            max_staleness=config.max_staleness,
+            step=step,
+            last_step=last_step,
+            waits=config.on_stale == "wait",
         )
+        self._work: dict[int, list[asyncio.Task[Any]]] = {}
+        self._seconds: dict[str, list[float]] = {"group": [], "dropped": []}
+        """How long groups took, and how long those that were dropped had run."""
         self._changed = asyncio.Condition()
         self._turnstile = asyncio.Lock()
         self._started: dict[int, float] = {}
@@ -93,6 +101,12 @@ class GroupStream:
     def take_metrics(self) -> Metrics:
         metrics: Metrics = {"train/dropped_equal": self._discarded} if self._may_discard else {}
         self._discarded = 0
+        if self._config.on_stale == "drop":
+            metrics["train/dropped_stale"] = len(self._seconds["dropped"])
+        for name, seconds in self._seconds.items():
+            if seconds:
+                metrics |= {f"time/{name}_mean": fmean(seconds), f"time/{name}_max": max(seconds)}
+            seconds.clear()
         return metrics | {"train/faults": self._runner.faults.take_count()}
 
     def needed_since(self) -> float:
@@ -104,12 +118,15 @@ class GroupStream:
             ahead = Lookahead(self._runner, groups)
             while True:
                 (ticket, task), admitted, group_id = self._order.issue(), asyncio.Event(), secrets.token_hex(8)
-                admission = groups.create_task(self._admit(ticket, admitted))
-                episodes = [
-                    await ahead.start(task, self._config.temperature, group_id, admitted)
-                    for _ in range(self._config.group_size)
-                ]
-                groups.create_task(self._collect(ticket, task, [admission, *episodes]))
+                work = self._work[ticket] = [groups.create_task(self._admit(ticket, admitted))]
+                for _ in range(self._config.group_size):
+                    episode = await ahead.start(task, self._config.temperature, group_id, admitted)
+                    work.append(episode)
+                    if ticket not in self._work:  # It was dropped before the last of its episodes began.
+                        episode.cancel()
+                        break
+                else:
+                    work.append(groups.create_task(self._collect(ticket, task, list(work))))
 
     async def _admit(self, ticket: int, admitted: asyncio.Event) -> None:
         async with self._turnstile:
@@ -128,7 +145,14 @@ class GroupStream:
         async with self._changed:
             while (batch := self._window.take()) is None:
                 await self._changed.wait()
+            for ticket in self._window.overdue():
+                self._seconds["dropped"].append(time.time() - self._started[ticket])
+                for work in self._work[ticket]:
+                    work.cancel()
+                self._discard(ticket, None)
+                self._changed.notify_all()
         for ticket, group in batch.items():
+            del self._work[ticket]
             self._order.settle(ticket, [scored.reward for scored in group])
         self._in_training = list(batch)
         return list(batch.values())
@@ -138,14 +162,13 @@ class GroupStream:
             self._window.sampling_step = version.step
             self._changed.notify_all()
 
-    async def batch_skipped(self) -> None:
-        async with self._changed:
-            self._window.untake()
-            self._changed.notify_all()
+    async def batch_ended(self, version: Version | None) -> None:
+        if version is None:
+            async with self._changed:
+                self._window.untake()
+                self._changed.notify_all()
 
-    async def _collect(
-        self, ticket: int, task: Task, episodes: list[asyncio.Task[Scored | None] | asyncio.Task[None]]
-    ) -> None:
+    async def _collect(self, ticket: int, task: Task, episodes: list[asyncio.Task[Any]]) -> None:
         await asyncio.wait(episodes)
         survivors = [scored for e in episodes if not e.cancelled() and not e.exception() and (scored := e.result())]
         async with self._changed:
@@ -160,9 +183,10 @@ class GroupStream:
                     log.warning(f"{self._discarded} groups had equal rewards, so this step takes such groups too.")
             else:
                 self._window.complete(ticket, survivors)
+                self._seconds["group"].append(time.time() - self._started[ticket])
             self._changed.notify_all()
 
     def _discard(self, ticket: int, rewards: list[float] | None) -> None:
         self._window.discard(ticket)
-        del self._started[ticket]
+        del self._started[ticket], self._work[ticket]
         self._order.settle(ticket, rewards)

@@ -6,12 +6,15 @@ from pathlib import Path
 
 import msgspec
 
+from longrein.core import storage
 from longrein.core.errors import LongreinError
 from longrein.core.files import atomically, check_format, remove
 from longrein.rollout.order import Position
 from longrein.telemetry.metrics import Metrics, best_step
 
 FORMAT = 1
+STORED_AT = "stored-at.url"
+"""In the trainer's folder, in place of files that a cluster has put in its storage."""
 
 
 class Checkpoint(msgspec.Struct, frozen=True):
@@ -33,20 +36,15 @@ class Checkpoints:
         """The newest one, with the trainer's folder in it."""
         if not (saved := self._saved()):
             return Checkpoint(), None
-        path = saved[-1] / "state.json"
-        try:
-            fields = msgspec.json.decode(path.read_bytes(), type=dict)
-            check_format(fields.get("format"), FORMAT, path)
-            return msgspec.convert(fields, Checkpoint), saved[-1] / "trainer"
-        except (OSError, msgspec.DecodeError) as error:
-            raise LongreinError(
-                f"Cannot read {path}: {error}. Move that checkpoint away to resume from the one before."
-            ) from error
+        return _read(saved[-1]), saved[-1] / "trainer"
+
+    def versions(self) -> list[int]:
+        return [_read(folder).version for folder in self._saved()]
 
     async def begin(self, checkpoint: Checkpoint) -> Path:
         """Gives the folder for the trainer's part. Nothing sees the checkpoint before `commit`."""
         for abandoned in self._folder.glob(".*.partial"):
-            await asyncio.to_thread(remove, abandoned)
+            await asyncio.to_thread(_delete, abandoned)
         (folder := self._draft(checkpoint.step) / "trainer").mkdir(parents=True)
         return folder
 
@@ -61,10 +59,28 @@ class Checkpoints:
         saved = {int(path.name): path for path in self._saved()}
         for step in set(list(saved)[:-keep]) - {best_step(lines, saved)}:
             # Renamed first, so that half a checkpoint never looks like a whole one.
-            await asyncio.to_thread(remove, saved[step].rename(self._draft(step)))
+            await asyncio.to_thread(_delete, saved[step].rename(self._draft(step)))
 
     def _draft(self, step: int) -> Path:
         return self._folder / f".{step:06}.partial"
 
     def _saved(self) -> list[Path]:
         return sorted((p for p in self._folder.glob("*") if p.name.isdecimal()), key=lambda p: int(p.name))
+
+
+def _read(folder: Path) -> Checkpoint:
+    path = folder / "state.json"
+    try:
+        fields = msgspec.json.decode(path.read_bytes(), type=dict)
+        check_format(fields.get("format"), FORMAT, path)
+        return msgspec.convert(fields, Checkpoint)
+    except (OSError, msgspec.DecodeError) as error:
+        raise LongreinError(
+            f"Cannot read {path}: {error}. Move that checkpoint away to resume from the one before."
+        ) from error
+
+
+def _delete(folder: Path) -> None:
+    if (pointer := folder / "trainer" / STORED_AT).exists():
+        storage.delete(pointer.read_text())
+    remove(folder)

@@ -23,13 +23,14 @@ from longrein.gateway.config import GatewayConfig
 from longrein.harnesses.harness import AnyHarness
 from longrein.rollout.config import OnlineConfig, RolloutConfig
 from longrein.runs.callbacks import Callback, EarlyStop
+from longrein.runs.cluster.config import ClusterConfig
 from longrein.sandboxes.base import Sandboxes
 from longrein.tasks.samplers import Sampler
 from longrein.tasks.suite import TaskSuite
 from longrein.tokenizer_alignment.history import HistoryMode
 from longrein.trainer.config import TrainerConfig
 
-_OWN_EPISODES = {"concurrency", "prepare_ahead", "timeout", "retries"}
+_OWN_EPISODES = {"concurrency", "prepare_ahead", "timeout", "retries", "on_stale"}
 C = TypeVar("C", bound=Config)
 
 
@@ -104,6 +105,7 @@ class RunConfig(LoopConfig):
     gateway: GatewayConfig = optional_table()
     rollout: RolloutConfig = optional_table()
     trainer: TrainerConfig = optional_table()
+    cluster: ClusterConfig | None = None
 
     @model_validator(mode="after")
     def _check_parts(self) -> Self:
@@ -117,6 +119,16 @@ class RunConfig(LoopConfig):
             raise ValueError(f"rollout.{min(unused)} has no effect with [online], where the agents run elsewhere")
         if self.online and self.trainer.dynamic_sampling:
             raise ValueError("[online] starts no episodes, so it cannot draw more. Set trainer.dynamic_sampling = 0")
+        if self.engine.colocate and (self.rollout.max_staleness or self.online):
+            raise ValueError(
+                "colocated engines wait while the trainer works. Use [tasks], and rollout.max_staleness = 0"
+            )
+        if self.cluster and (self.online or self.gateway.model_dump(exclude_defaults=True).keys() - {"keep_gb"}):
+            raise ValueError(
+                "a [cluster]'s gateways serve only their own sandboxes: it takes no [online], host or port"
+            )
+        if self.cluster and "CUDA_VISIBLE_DEVICES" in self.engine.env | self.trainer.env:
+            raise ValueError("on a [cluster], Ray deals out the GPUs. Remove CUDA_VISIBLE_DEVICES")
         if self.harness and self.online and not self.eval:
             raise ValueError("with [online] the agents run elsewhere, so a [harness] is only for [eval.tasks]")
         return self

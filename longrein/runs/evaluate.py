@@ -6,6 +6,7 @@ import tomllib
 from collections import defaultdict
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from longrein.core.episodes import Episode, Member
@@ -15,8 +16,8 @@ from longrein.core.run_folder import RunFolder
 from longrein.rollout.episodes import Scored
 from longrein.runs.claim import claim, keep_config
 from longrein.runs.config import EvalConfig, RunConfig
-from longrein.runs.parts import start_engine
-from longrein.runs.plan import Plan
+from longrein.runs.parts import start_fleet
+from longrein.runs.plan import Here, Plan
 from longrein.runs.progress import Progress
 from longrein.runs.retention import retain
 from longrein.tasks.task import Task
@@ -45,6 +46,8 @@ async def evaluate(config: RunConfig, progress: Progress) -> Evaluated:
     held_out = config.eval or EvalConfig()
     if (suite := held_out.tasks or config.tasks) is None:
         raise LongreinError('There are no tasks. Add an [eval.tasks] table, with source = "your-tasks.jsonl".')
+    if config.cluster:
+        log.info("An evaluation runs on this machine, and not on the [cluster].")
     tasks = suite.chosen()
     async with AsyncExitStack() as stack:
         plan = await Plan.check(stack, config, tasks, weights=config.engine.url is None)
@@ -54,16 +57,12 @@ async def evaluate(config: RunConfig, progress: Progress) -> Evaluated:
         claim(run, "eval", config.model, plan.files, plan.model, config.history)
         keep_config(run, config)
         (run.path / _DIGEST).write_text(digest)
-        progress.activity, engine = "loading the model", None
-        if plan.hosted is None:
-            engine = await (
-                await start_engine(stack, config.engine, plan.files, run, config.seed + len(_finished(run)), {})
-            ).engine()
-        progress.runner, gateway = await plan.start_rollout(stack, run, engine)
+        progress.activity, here, seed = "loading the model", Here(plan, run), config.seed + len(_finished(run))
+        launches = partial(here.launches, stack, config.engine, seed=seed)
+        fleet = None if plan.hosted else await start_fleet(stack, config.engine, launches, None)
+        progress.runner, episodes = await here.start_rollout(stack, fleet)
         # Every episode is still needed: for a resume, and for the benchmark's own files.
-        await stack.enter_async_context(
-            alongside(retain(gateway.episodes, run.logs, config.gateway.keep_gb, lambda: 0))
-        )
+        await stack.enter_async_context(alongside(retain(episodes, run.logs, config.gateway.keep_gb, lambda: 0)))
         earlier: dict[str, list[Scored]] = defaultdict(list)
         for episode in _finished(run):
             earlier[str(episode.settings.task)].append(

@@ -10,7 +10,8 @@ from longrein.core.episodes import Episode
 from longrein.core.models import ModelFiles
 from longrein.core.run_folder import RunFolder
 from longrein.core.serving import listen, serving, url_of
-from longrein.engines.client import EngineClient, engine_session
+from longrein.engines.client import engine_session
+from longrein.engines.router import Router
 from longrein.engines.scripted import ScriptedEngine
 from longrein.harnesses.harness import Harness
 from longrein.rollout.config import RolloutConfig
@@ -63,10 +64,12 @@ async def rehearse(
         sandboxes = await prepare_harness(config.harness, config.sandbox, [task])
         engine_port, port = (stack.enter_context(listen("127.0.0.1", 0)) for _ in range(2))
         await stack.enter_async_context(serving(engine.create_app(), engine_port))
-        client = EngineClient(await stack.enter_async_context(engine_session()), url_of(engine_port))
+        router = await Router.attach(
+            await stack.enter_async_context(engine_session()), "", sglang=[url_of(engine_port)]
+        )
         stack.enter_context(run.locked())
         claim(run, "eval", "understudy", files, model, config.history)
-        gateway = await start_gateway(stack, run, model, [client], port)
+        gateway = await start_gateway(stack, run, model, router, port)
         runner = await start_runner(stack, config.harness, sandboxes, _LIMITS, gateway, run)
         await runner.run(task, temperature=1.0, group="check")
         [episode] = await gateway.episodes.shard.read(lambda stored: list(stored.episodes()))

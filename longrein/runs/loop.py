@@ -151,6 +151,8 @@ class Loop:
             self._progress.saved_step = state.step
             await self._tell("on_checkpoint", folder)
             await checkpoints.prune(self._schedule.trainer.keep_checkpoints, training.history)
+            store, keep = WeightStore(self._run.weights), self._schedule.trainer.keep_snapshots
+            await asyncio.to_thread(store.prune, keep, checkpoints.versions())
 
         self._saving = self._background.create_task(finish())
 

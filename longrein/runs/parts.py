@@ -1,23 +1,30 @@
 """Starting the parts that the commands share. Each is owned by the caller's exit stack."""
 
+import itertools
 import os
 import secrets
 import socket
 import tempfile
-from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from longrein.core.episodes import Outcome
 from longrein.core.errors import LongreinError
 from longrein.core.models import ModelFiles
+from longrein.core.processes import alongside
 from longrein.core.run_folder import RunFolder
 from longrein.core.serving import listen, serving, url_of
-from longrein.engines.client import EngineClient, engine_session
+from longrein.engines.client import engine_session
+from longrein.engines.fleet import Fleet, Launch
 from longrein.engines.host import hosting
 from longrein.engines.kinds import KEY_VARIABLE, Engine
 from longrein.engines.remote import RemoteHost
+from longrein.engines.router import EngineState, Router
+from longrein.engines.supply import Supply
 from longrein.gateway.app import create_app
 from longrein.gateway.calls import Gateway
 from longrein.gateway.episodes import Episodes
@@ -52,55 +59,80 @@ def check_vocabulary(model: ModelFiles, other: ModelFiles, name: str) -> None:
         )
 
 
-async def start_engine(
-    stack: AsyncExitStack, config: Engine, files: ModelFiles, run: RunFolder, seed: int, env: dict[str, str]
-) -> RemoteHost:
-    """Does not wait for the engine to load."""
+async def start_fleet(
+    stack: AsyncExitStack, config: Engine, launches: Callable[[str], Awaitable[list[Launch]]], supply: Supply | None
+) -> Fleet:
+    """`launches` gets the engines' key, unless the config names running ones. This does not wait for them."""
+    key = os.environ.get(KEY_VARIABLE) or ("" if config.urls else secrets.token_urlsafe(24))
     session = await stack.enter_async_context(engine_session())
-    if config.url is not None:
-        host = RemoteHost(session, config.url, os.environ.get(KEY_VARIABLE, ""))
-        await host.status()
-        return host
-    listener = stack.enter_context(listen("127.0.0.1", 0))
-    key = os.environ.get(KEY_VARIABLE) or secrets.token_urlsafe(24)
-    scratch, log = run.scratch / "engine", run.logs / "engine.log"
-    await stack.enter_async_context(
-        hosting(config, files, listener, key=key, scratch=scratch, log=log, seed=seed, env=env)
-    )
-    return RemoteHost(session, url_of(listener), key)
+    attached: list[Launch] = [
+        partial(nullcontext[list[RemoteHost]], [RemoteHost(session, url, key)]) for url in config.urls
+    ]
+    fleet = Fleet(config, key, attached or await launches(key), supply)
+    await stack.enter_async_context(alongside(fleet.run()))
+    return fleet
+
+
+async def local_launches(
+    stack: AsyncExitStack, config: Engine, files: ModelFiles, run: RunFolder, key: str, seed: int, env: dict[str, str]
+) -> list[Launch]:
+    if config.shape[0] > 1:
+        raise LongreinError("An engine on several nodes needs a [cluster].")
+    session, seeds = await stack.enter_async_context(engine_session()), itertools.count(seed)
+
+    @asynccontextmanager
+    async def launch(number: int) -> AsyncIterator[list[RemoteHost]]:
+        name, seed = f"engine-{number}" if config.replicas > 1 else "engine", next(seeds) % 2**32
+        scratch, log, own = run.scratch / name, run.logs / f"{name}.log", config.replica(number)
+        with listen("127.0.0.1", 0) as listener:
+            async with hosting(own, files, listener, key=key, scratch=scratch, log=log, seed=seed, env=env):
+                yield [RemoteHost(session, url_of(listener), key)]
+
+    return [partial(launch, number) for number in range(config.replicas)]
+
+
+async def router_of(stack: AsyncExitStack, fleet: Fleet, *, keeps_kv: bool = False) -> Router:
+    await fleet.reached(None, everyone=True)
+    session = await stack.enter_async_context(engine_session())
+    router = Router(session, fleet.key, fleet.states, tended=True, keeps_kv=keeps_kv)
+    await stack.enter_async_context(fleet.telling(router.announce))
+    return router
+
+
+def note_engines(run: RunFolder, states: Sequence[EngineState], *, keeps_kv: bool) -> None:
+    """An audit needs to know how exact they are."""
+    record = run.record()
+    dtypes = tuple(sorted({*record.engine_dtypes, *(state.dtype for state in states)}))
+    kept, truncated = record.kv_kept or keeps_kv, record.logprobs_truncated or any(s.api == "vllm" for s in states)
+    run.write_record(replace(record, engine_dtypes=dtypes, kv_kept=kept, logprobs_truncated=truncated))
 
 
 async def start_gateway(
     stack: AsyncExitStack,
     run: RunFolder,
     model: ChatModel,
-    engines: Sequence[EngineClient],
+    engines: Router,
     listener: socket.socket,
     *,
     any_key: bool = False,
     hosted: tuple[str, int] | None = None,
 ) -> Gateway:
     """`hosted` is a litellm model and its context window, in place of engines."""
-    record, infos = run.record(), [await engine.info() for engine in engines]
-    dtypes = {*record.engine_dtypes, *(info.dtype for info in infos)}
-    run.write_record(replace(record, engine_dtypes=tuple(sorted(dtypes))))
+    note_engines(run, engines.states, keeps_kv=engines.keeps_kv)
+    record, (hosted_model, context_length) = run.record(), hosted or (None, engines.context_length)
     episodes = Episodes(stack.enter_context(Shard(run.trajectories / "gateway-0.sqlite")), model, record.history)
-    context_length = hosted[1] if hosted else min(info.context_length for info in infos)
     name = Path(record.model).name if Path(record.model).is_absolute() else record.model
-    gateway = Gateway(
-        name,
-        url_of(listener),
-        model,
-        engines,
-        context_length,
-        episodes,
-        GatewayMetrics(),
-        hosted[0] if hosted else None,
-    )
+    gateway = Gateway(name, url_of(listener), model, engines, context_length, episodes, GatewayMetrics(), hosted_model)
     app = create_app(gateway, admin_key=run.admin_key(), any_key=any_key)
     await stack.enter_async_context(serving(app, listener))
     run.announce(url_of(listener))
     return gateway
+
+
+async def fail_abandoned(episodes: Episodes, cause: str) -> None:
+    """Their agents are gone, or have seen a call fail that was no doing of theirs."""
+    for abandoned in [*episodes.live, *episodes.closed]:
+        await episodes.finish(abandoned, Outcome(fault=cause))
 
 
 async def offer_to_sandboxes(stack: AsyncExitStack, gateway: Gateway) -> Path:

@@ -3,35 +3,45 @@
 import asyncio
 import socket
 import tempfile
-from contextlib import AsyncExitStack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from longrein.core.episodes import Outcome
+from msgspec.structs import replace
+
+from longrein.core import storage
 from longrein.core.errors import LongreinError
 from longrein.core.models import ModelFiles
 from longrein.core.plugins import find
+from longrein.core.processes import torch_environment
 from longrein.core.run_folder import RunFolder
 from longrein.core.serving import listen
-from longrein.engines.client import EngineClient, engine_session
+from longrein.engines.client import engine_session
+from longrein.engines.fleet import Fleet, Launch
 from longrein.engines.hosted import require_litellm
-from longrein.engines.kinds import HostedEngine
+from longrein.engines.kinds import Engine, HostedEngine
+from longrein.engines.router import Router
 from longrein.gateway.calls import Gateway
 from longrein.gateway.client import GatewayClient
+from longrein.gateway.episodes import Episodes
 from longrein.harnesses.harness import AnyHarness, Harness
 from longrein.rollout.agents import Agent, FunctionAgent, SandboxedAgent
 from longrein.rollout.config import RolloutConfig
 from longrein.rollout.episodes import EpisodeRunner
+from longrein.rollout.player import LocalPlayer
 from longrein.runs import understudy
+from longrein.runs.checkpoints import STORED_AT
 from longrein.runs.config import RunConfig
-from longrein.runs.parts import offer_to_sandboxes, start_gateway, trainable
+from longrein.runs.parts import fail_abandoned, local_launches, offer_to_sandboxes, router_of, start_gateway, trainable
 from longrein.sandboxes.base import Sandboxes
 from longrein.sandboxes.spec import SandboxSpec
 from longrein.tasks.staging import specs_of
 from longrein.tasks.task import Task
 from longrein.tasks.verifiers import needs_sandbox
 from longrein.tokenizer_alignment.chat_model import ChatModel
+from longrein.trainer.client import Trainer, start_trainer
+from longrein.trainer.protocol import Job
 
 
 @dataclass(frozen=True)
@@ -49,7 +59,9 @@ class Plan:
     ) -> Self:
         """The quick checks come first, and downloads last."""
         listener = stack.enter_context(listen(config.gateway.host, config.gateway.port))
-        config.engine.check()
+        here = not (training and config.cluster)  # Each node of a cluster checks what it needs itself.
+        if here:
+            config.engine.check()
         if isinstance(config.engine, HostedEngine):
             require_litellm(config.model)
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="longrein-")))
@@ -57,8 +69,8 @@ class Plan:
         else:
             name = config.model
         model = ChatModel.load(ModelFiles.find(name, weights=False), config.chat_template)
-        harness = _harness_for(config, tasks)
-        sandboxes = await prepare_harness(harness, config.sandbox, tasks) if harness else None
+        harness = harness_for(config, tasks)
+        sandboxes = await prepare_harness(harness, config.sandbox, tasks) if harness and here else None
         files = (
             await asyncio.to_thread(trainable, name, config.trainer)
             if training
@@ -72,20 +84,54 @@ class Plan:
         engine = self.config.engine
         return (self.config.model, engine.context_window) if isinstance(engine, HostedEngine) else None
 
-    async def start_rollout(
-        self, stack: AsyncExitStack, run: RunFolder, engine: EngineClient | None
-    ) -> tuple[EpisodeRunner | None, Gateway]:
-        config, engines = self.config, [engine] if engine else []
-        gateway = await start_gateway(stack, run, self.model, engines, self.listener, hosted=self.hosted)
+
+@dataclass(frozen=True)
+class Here:
+    """A run whose parts are all on this machine."""
+
+    plan: Plan
+    run: RunFolder
+
+    @property
+    def _env(self) -> dict[str, str]:
+        engine = self.plan.config.engine
+        return torch_environment(
+            self.plan.config.trainer.ranks + (0 if engine.url or engine.colocate else engine.replicas)
+        )
+
+    async def launches(self, stack: AsyncExitStack, engine: Engine, key: str, seed: int) -> list[Launch]:
+        env = self._env if self.run.record().command == "train" else {}
+        return await local_launches(stack, engine, self.plan.files, self.run, key, seed, env)
+
+    def trainer(self, job: Job) -> AbstractAsyncContextManager[Trainer]:
+        if job.checkpoint and (pointer := Path(job.checkpoint, STORED_AT)).exists():
+            storage.download_folder(pointer.read_text(), self.run.scratch / "resumed")
+            job = replace(job, checkpoint=str(self.run.scratch / "resumed"))
+        return start_trainer(self.plan.config.trainer, job, self._env)
+
+    async def start_rollout(self, stack: AsyncExitStack, fleet: Fleet | None) -> tuple[EpisodeRunner | None, Episodes]:
+        plan, config = self.plan, self.plan.config
+        if fleet is None:
+            router = Router(await stack.enter_async_context(engine_session()), "", [])
+        else:
+            router = await router_of(stack, fleet, keeps_kv=config.engine.kv == "keep")
+        gateway = await start_gateway(stack, self.run, plan.model, router, plan.listener, hosted=plan.hosted)
         if not config.online:  # There, the agents are someone else's, and are still running.
-            for abandoned in [*gateway.episodes.live, *gateway.episodes.closed]:
-                await gateway.episodes.finish(abandoned, Outcome(fault="The run was stopped."))
-        if self.harness is None:
-            return None, gateway
-        return await start_runner(stack, self.harness, self.sandboxes, config.rollout, gateway, run), gateway
+            await fail_abandoned(gateway.episodes, "The run was stopped.")
+        if plan.harness is None:
+            return None, gateway.episodes
+        return await start_runner(
+            stack, plan.harness, plan.sandboxes, config.rollout, gateway, self.run
+        ), gateway.episodes
 
 
-def _harness_for(config: RunConfig, tasks: list[Task]) -> AnyHarness | None:
+def tasks_of(config: RunConfig) -> tuple[list[Task], list[Task]]:
+    """For training, and held out."""
+    held_out = config.eval.tasks if config.eval else None
+    return config.tasks.chosen() if config.tasks else [], held_out.chosen() if held_out else []
+
+
+def harness_for(config: RunConfig, tasks: list[Task]) -> AnyHarness | None:
     environments = sum(task.env is not None for task in tasks)
     if environments and (environments < len(tasks) or isinstance(config.harness, Harness)):
         raise LongreinError("Text environments are played by the built-in agent. Leave out [harness], and other tasks.")
@@ -126,14 +172,27 @@ async def start_runner(
     gateway: Gateway,
     run: RunFolder,
 ) -> EpisodeRunner:
+    address = gateway.url, run.admin_key(), await offer_to_sandboxes(stack, gateway), gateway.context_length
+    return EpisodeRunner(config, harness, await local_player(stack, harness, sandboxes, config, *address))
+
+
+async def local_player(
+    stack: AsyncExitStack,
+    harness: AnyHarness,
+    sandboxes: Sandboxes | None,
+    config: RolloutConfig,
+    gateway_url: str,
+    admin_key: str,
+    sockets: Path,
+    context_length: int,
+) -> LocalPlayer:
     agent: Agent
     if isinstance(harness, Harness) and sandboxes is not None:
-        sockets = await offer_to_sandboxes(stack, gateway)
-        agent = SandboxedAgent(harness, sandboxes, sockets, gateway.context_length, config.max_tokens)
+        agent = SandboxedAgent(harness, sandboxes, sockets, context_length, config.max_tokens)
     else:
         agent = FunctionAgent(find(harness.entry_points, harness.kind))
     session = await stack.enter_async_context(engine_session())
-    return EpisodeRunner(config, harness, agent, GatewayClient(session, gateway.url, run.admin_key()))
+    return LocalPlayer(config, agent, GatewayClient(session, gateway_url, admin_key))
 
 
 def refuse_overlap(training: list[Task], held_out: list[Task]) -> None:

@@ -85,7 +85,6 @@ async def replay(config: ReplayConfig, progress: Progress) -> Trained:
             job = Job(*places, "episodes", steps, config.seed, teacher, str(source.path), saved, state.version)
             progress.activity = "loading the model"
             async with start_trainer(config.trainer, job, torch_environment(config.trainer.ranks)) as trainer:
-                await trainer.ready()
                 course = _Stored(groups, per_step, trainer, state.position.sampler.get("taken", 0))
                 schedule = Schedule(steps, config.trainer, config.callbacks, False, None)
                 await Loop(schedule, run, course, trainer, progress).run_from(state)

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from longrein.core.errors import LongreinError
@@ -13,12 +14,13 @@ from longrein.core.models import ModelFiles
 from longrein.core.processes import alongside
 from longrein.core.run_folder import RunFolder
 from longrein.core.serving import is_loopback, listen, url_of
-from longrein.engines.client import EngineClient, engine_session
+from longrein.engines.client import engine_session
 from longrein.engines.host import hosting
 from longrein.engines.kinds import KEY_VARIABLE, BuiltinEngine, Engine
 from longrein.engines.remote import RemoteHost
+from longrein.engines.router import Router
 from longrein.runs.claim import claim
-from longrein.runs.parts import start_engine, start_gateway
+from longrein.runs.parts import local_launches, router_of, start_fleet, start_gateway
 from longrein.runs.retention import retain
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.tokenizer_alignment.history import HistoryMode
@@ -32,6 +34,7 @@ class ServeOptions:
     host: str
     port: int
     sglang: Sequence[str] = ()
+    vllm: Sequence[str] = ()
     chat_template: Path | None = None
     history: HistoryMode = "sent"
     keep_gb: float | None = None
@@ -43,19 +46,20 @@ async def serve(options: ServeOptions, on_ready: Callable[[str], None]) -> None:
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(listen(options.host, options.port))
         session = await stack.enter_async_context(engine_session())
-        engines = [EngineClient(session, url, os.environ.get(KEY_VARIABLE, "")) for url in options.sglang]
-        for engine in engines:
-            await engine.info()
-        if not engines:
+        engines = await Router.attach(
+            session, os.environ.get(KEY_VARIABLE, ""), sglang=options.sglang, vllm=options.vllm
+        )
+        if not engines.states:
             BuiltinEngine().check()
-        files = ModelFiles.find(options.model, weights=not engines)
+        files = ModelFiles.find(options.model, weights=not engines.states)
         model = ChatModel.load(files, options.chat_template)
         stack.enter_context(run.locked())
         name = str(files.folder) if Path(options.model).expanduser().is_dir() else options.model
         claim(run, "serve", name, files, model, options.history)
-        if not engines:
-            host = await start_engine(stack, BuiltinEngine(), files, run, int.from_bytes(os.urandom(4)), {})
-            engines = [await host.engine()]
+        if not engines.states:
+            seed = int.from_bytes(os.urandom(4))
+            launches = partial(local_launches, stack, BuiltinEngine(), files, run, seed=seed, env={})
+            engines = await router_of(stack, await start_fleet(stack, BuiltinEngine(), launches, None))
         gateway = await start_gateway(stack, run, model, engines, listener, any_key=is_loopback(listener))
         await stack.enter_async_context(alongside(retain(gateway.episodes, run.logs, options.keep_gb)))
         await stack.enter_async_context(alongside(gateway.episodes.expire(options.expire_after)))
@@ -72,6 +76,10 @@ async def host_engine(
         listener = stack.enter_context(listen(host, port))
         if not key and not is_loopback(listener):
             raise LongreinError(f"Other machines can reach {host}. Set {KEY_VARIABLE} here and on the trainer.")
+        for name in {"replicas", "nodes", "kv", "colocate", "weights_url"} & config.model_fields_set:
+            raise LongreinError(
+                f"{name} belongs in a run's config. `longrein engine` runs one engine, on this machine."
+            )
         config.check()
         files = await asyncio.to_thread(unquantised, ModelFiles.find(model, weights=True))
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="longrein-engine-")))

@@ -98,7 +98,6 @@ async def supervise(command: Literal["sft", "reward"], config: SupervisedConfig,
             job = Job(str(run.path), str(files.folder), objective, steps, config.seed, None, None, saved, state.version)
             progress.activity = "loading the model"
             async with start_trainer(config.trainer, job, torch_environment(config.trainer.ranks)) as trainer:
-                await trainer.ready()
                 order = {"seed": config.seed, "moment": moment} | state.position.sampler
                 course = _Examples(config, sources, held_out, trainer, order)
                 every = config.eval.every if config.eval else None

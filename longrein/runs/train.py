@@ -2,33 +2,52 @@
 
 import asyncio
 import time
-from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from dataclasses import dataclass, field
+from typing import Protocol
 
 from msgspec.structs import replace
 
-from longrein.core.errors import LongreinError, require_torch
-from longrein.core.processes import alongside, torch_environment
+from longrein.core.errors import LongreinError, ProcessLost, require, require_torch
+from longrein.core.processes import alongside, failure_of
 from longrein.core.run_folder import RunFolder
-from longrein.engines.kinds import HostedEngine
-from longrein.engines.remote import RemoteHost
+from longrein.core.versions import Version
+from longrein.engines.fleet import Fleet, Launch
+from longrein.engines.kinds import Engine, HostedEngine
+from longrein.engines.supply import Supply
+from longrein.gateway.episodes import Episodes
+from longrein.rollout.episodes import EpisodeRunner
 from longrein.rollout.evaluation import averages
 from longrein.rollout.online import OnlineStream
 from longrein.rollout.order import Position, TaskOrder
 from longrein.rollout.stream import GroupStream, Stream
-from longrein.runs.checkpoints import Checkpoint
+from longrein.runs.checkpoints import Checkpoints
 from longrein.runs.claim import claim, keep_config
 from longrein.runs.config import RunConfig
 from longrein.runs.loop import Loop, Schedule, Trained, has_work, resume_point, write_result
-from longrein.runs.parts import start_engine, teacher_of
-from longrein.runs.plan import Plan, refuse_overlap
+from longrein.runs.parts import start_fleet, teacher_of
+from longrein.runs.plan import Here, Plan, refuse_overlap, tasks_of
 from longrein.runs.progress import Progress
 from longrein.runs.retention import retain
 from longrein.tasks.task import Task
+from longrein.telemetry.logs import log
 from longrein.telemetry.metrics import Metrics
-from longrein.trainer.client import Trainer, start_trainer
+from longrein.trainer.client import Trainer
 from longrein.trainer.protocol import Job, Step
 from longrein.weights.store import WeightStore
+
+_RESUMES = 3
+"""How often in a row a cluster goes back to one checkpoint, when it loses a rank."""
+
+
+class Site(Protocol):
+    """Where a run's parts go: this machine, or a cluster."""
+
+    async def launches(self, stack: AsyncExitStack, engine: Engine, key: str, seed: int) -> list[Launch]: ...
+
+    def trainer(self, job: Job) -> AbstractAsyncContextManager[Trainer]: ...
+
+    async def start_rollout(self, stack: AsyncExitStack, fleet: Fleet) -> tuple[EpisodeRunner | None, Episodes]: ...
 
 
 @dataclass(frozen=True)
@@ -38,8 +57,11 @@ class _Rollouts:
     held_out: list[Task]
     stream: Stream
     trainer: Trainer
-    host: RemoteHost
+    fleet: Fleet
     progress: Progress
+    moving: asyncio.Lock
+    """Held while the trainer's weights are ahead of its last version."""
+    published: asyncio.Queue[Version] = field(default_factory=asyncio.Queue)
 
     @property
     def position(self) -> Position:
@@ -49,28 +71,35 @@ class _Rollouts:
         started, self.progress.activity = time.monotonic(), None
         batch = await self.stream.next_batch()
         waited, self.progress.activity = time.monotonic() - started, "training"
-        metrics = await self.trainer.learn(Step(step, [tuple(scored.member for scored in group) for group in batch]))
-        if not metrics.get("train/updates"):
-            await self.stream.batch_skipped()
+        async with self.moving, self.fleet.making_room():
+            metrics = await self.trainer.learn(Step(step, [tuple(each.member for each in group) for group in batch]))
+            trained = time.monotonic()
+            version = await self.trainer.publish(step) if metrics.get("train/updates") else None
+        await self.stream.batch_ended(version)
+        if version is None:
             return metrics
-        trained = time.monotonic()
-        version = await self.trainer.publish(step)
-        published, self.progress.activity = time.monotonic(), "updating the engine"
-        pause = await self.host.update(self.store, version.number)
-        await self.stream.engines_reached(version)
-        metrics |= averages("train", [scored for group in batch for scored in group]) | self.stream.take_metrics()
+        await self.fleet.want(version)  # It travels while the next step trains.
+        self.published.put_nowait(version)
+        metrics |= averages("train", [scored for group in batch for scored in group])
+        metrics |= self.stream.take_metrics() | self.fleet.take_metrics()
         return metrics | {
             "train/groups_with_signal": sum(len({scored.reward for scored in group}) > 1 for group in batch),
             "weights/version": version.number,
             "weights/delta_bytes": self.store.delta(version.number).stat().st_size,
-            "weights/pause_seconds": pause,
             "time/wait": waited,
-            "time/publish": published - trained,
+            "time/publish": time.monotonic() - trained,
         }
 
     async def evaluate(self) -> Metrics:
         assert self.config.eval is not None
+        await self.fleet.reached(self.trainer.version)
         return await self.progress.evaluate(self.held_out, self.config.eval)
+
+    async def follow_engines(self) -> None:
+        """Lets more episodes begin as each version reaches the engines. Runs until it is cancelled."""
+        while True:
+            await self.fleet.reached(version := await self.published.get())
+            await self.stream.engines_reached(version)
 
 
 async def train(config: RunConfig, progress: Progress) -> Trained:
@@ -84,45 +113,81 @@ async def train(config: RunConfig, progress: Progress) -> Trained:
         raise LongreinError('An engine of kind "litellm" gives no tokens to train on. It is for `longrein eval`.')
     if config.eval and config.eval.tasks is None:
         raise LongreinError("[eval] needs its own [eval.tasks] in training. `part` splits one source in two.")
-    tasks = config.tasks.chosen() if config.tasks else []
-    held_out = config.eval.tasks.chosen() if config.eval and config.eval.tasks else []
+    (tasks, held_out), run = tasks_of(config), RunFolder(config.run_dir)
     if config.eval and not config.eval.allow_overlap:
         refuse_overlap(tasks, held_out)
-    run = RunFolder(config.run_dir)
     async with AsyncExitStack() as stack:
         plan = await Plan.check(stack, config, tasks + held_out, weights=True, training=True)
         teacher = await asyncio.to_thread(teacher_of, config.trainer, plan.files)
         stack.enter_context(run.locked())
         claim(run, "train", config.model, plan.files, plan.model, config.history)
         keep_config(run, config)
-        state, saved = resume_point(run, config.steps, progress)
-        if has_work(run, state, config.steps):
+        if has_work(run, resume_point(run, config.steps, progress)[0], config.steps):
             job = Job(str(run.path), str(plan.files.folder), "episodes", config.steps, config.seed, teacher)
-            job = replace(job, checkpoint=saved, version=state.version)
-            await _start_and_loop(plan, run, tasks, held_out, state, job, progress)
+            await _start_and_loop(plan, run, tasks, held_out, replace(job, colocated=config.engine.colocate), progress)
         return await write_result(run, progress)
 
 
 async def _start_and_loop(
-    plan: Plan, run: RunFolder, tasks: list[Task], held_out: list[Task], state: Checkpoint, job: Job, progress: Progress
+    plan: Plan, run: RunFolder, tasks: list[Task], held_out: list[Task], job: Job, progress: Progress
 ) -> None:
     config, store, lora = plan.config, WeightStore(run.weights), plan.config.trainer.lora
     progress.activity = "loading the model"
-    env = torch_environment(config.trainer.ranks + (config.engine.url is None))
     async with AsyncExitStack() as stack:
-        # Versions are counted on at each resume, so the engine does not repeat its random draws.
-        seed = (config.seed + 7919 * len(store.numbers())) % 2**32
-        settings = config.engine.for_adapters(lora.rank, lora.modules) if lora else config.engine
-        host = await start_engine(stack, settings, plan.files, run, seed, env)
-        trainer = await stack.enter_async_context(start_trainer(config.trainer, job, env))
-        version, engine = await trainer.ready(), await host.engine()
-        await host.update(store, version.number)
-        progress.runner, gateway = await plan.start_rollout(stack, run, engine)
+        site = await _site_of(stack, plan, run)
+        # Versions are counted on at each resume, so the engines do not repeat their random draws.
+        seed, supply = config.seed + 7919 * len(store.numbers()), Supply(store, config.engine.weights_url)
+        stack.push_async_callback(supply.close)
+        engine = config.engine.for_adapters(lora.rank, lora.modules) if lora else config.engine
+        fleet = await start_fleet(stack, engine, lambda key: site.launches(stack, engine, key, seed), supply)
+        lost_at: list[int] = []
+        while cause := await failure_of(_loop(site, fleet, supply, config, tasks, held_out, job, progress)):
+            if not (config.cluster and isinstance(cause, ProcessLost)):
+                raise cause
+            lost_at.append(Checkpoints(run.checkpoints).latest()[0].step)
+            if lost_at.count(lost_at[-1]) > _RESUMES:
+                raise cause
+            log.warning(f"The run goes back to step {lost_at[-1]}. {cause}")
+
+
+async def _site_of(stack: AsyncExitStack, plan: Plan, run: RunFolder) -> Site:
+    if plan.config.cluster is None:
+        return Here(plan, run)
+    require("ray", "ray", "A [cluster]")
+    from longrein.runs.cluster.site import Cluster
+
+    return await Cluster.join(stack, plan, run, plan.config.cluster)
+
+
+async def _loop(
+    site: Site,
+    fleet: Fleet,
+    supply: Supply,
+    config: RunConfig,
+    tasks: list[Task],
+    held_out: list[Task],
+    job: Job,
+    progress: Progress,
+) -> None:
+    """From the last checkpoint."""
+    run, moving = RunFolder(config.run_dir), asyncio.Lock()
+    state, saved = resume_point(run, config.steps, progress)
+    async with AsyncExitStack() as stack:
+        trainer = await stack.enter_async_context(site.trainer(replace(job, checkpoint=saved, version=state.version)))
+
+        async def snapshot() -> Version:
+            async with moving:
+                return await trainer.snapshot()
+
+        supply.snapshot = snapshot
+        await fleet.want(trainer.version)
+        await fleet.reached(trainer.version, everyone=True)
+        progress.runner, episodes = await site.start_rollout(stack, fleet)
         stream: Stream
         if config.online:
-            stream = OnlineStream(gateway.episodes, store, config.rollout, config.online)
-            work = gateway.episodes.expire(config.online.expire_after)
-            progress.on_gateway(gateway.url)
+            stream = OnlineStream(episodes, supply.store, config.rollout, config.online)
+            work = episodes.expire(config.online.expire_after)
+            progress.on_gateway(str(run.gateway_url()))
         else:
             assert progress.runner is not None
             order = TaskOrder(tasks, config.sampler, config.seed, state.position)
@@ -130,12 +195,15 @@ async def _start_and_loop(
             stream = GroupStream(progress.runner, order, step=state.step, last_step=config.steps, discards=discards)
             work = stream.produce()
         progress.stream = stream
-        await stream.engines_reached(version)
-        await stack.enter_async_context(alongside(work))
-        await stack.enter_async_context(
-            alongside(retain(gateway.episodes, run.logs, config.gateway.keep_gb, stream.needed_since))
-        )
+        await stream.batch_ended(trainer.version)
+        course = _Rollouts(config, supply.store, held_out, stream, trainer, fleet, progress, moving)
+        for each in (
+            work,
+            course.follow_engines(),
+            retain(episodes, run.logs, config.gateway.keep_gb, stream.needed_since),
+        ):
+            await stack.enter_async_context(alongside(each))
         every = config.eval.every if config.eval else None
         schedule = Schedule(config.steps, config.trainer, config.callbacks, bool(held_out), every)
-        course = _Rollouts(config, store, held_out, stream, trainer, host, progress)
         await Loop(schedule, run, course, trainer, progress).run_from(state)
+        await fleet.reached(trainer.version)

@@ -13,7 +13,7 @@ import msgspec
 from longrein.core.errors import LongreinError
 from longrein.trainer.backends.world import World, join
 from longrein.trainer.config import TrainerConfig
-from longrein.trainer.protocol import Answer, Evaluate, Publish, Request, Save, Start, Step
+from longrein.trainer.protocol import Answer, Evaluate, Publish, Request, Save, Snapshot, Start, Step
 from longrein.trainer.rank import Rank
 
 
@@ -31,7 +31,10 @@ def main(descriptor: int) -> None:
     try:
         start = msgspec.json.decode(lines.readline(), type=Start)
         config = TrainerConfig.model_validate_json(start.config)
-        rank = Rank(start.job, config, World(config, join(start.rendezvous, start.rank, config.ranks)))
+        device = join(start.rendezvous, start.rank, config.ranks, start.gpu)
+        if start.job.colocated and device.type == "cuda":
+            config = config.model_copy(update={"cpu_offload": True})
+        rank = Rank(start.job, config, World(config, device))
         gc.freeze()  # Or every full collection walks all of torch and transformers.
         send(Answer(number, rank.version, warnings=rank.warnings))
         for number, line in enumerate(lines, 1):
@@ -43,6 +46,9 @@ def main(descriptor: int) -> None:
                     send(Answer(number, metrics=rank.evaluate(request)))
                 case Publish(step):
                     rank.publish(step)
+                    send(Answer(number, rank.version))
+                case Snapshot():
+                    rank.snapshot()
                     send(Answer(number, rank.version))
                 case Save(folder):
                     rank.save(Path(folder)).add_done_callback(functools.partial(saved, number))

@@ -4,91 +4,112 @@ import asyncio
 import itertools
 import socket
 import sys
-from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
+from typing import Protocol
 
 import msgspec
 
-from longrein.core.errors import LongreinError
+from longrein.core.errors import LongreinError, ProcessLost
 from longrein.core.processes import alongside, child_process
 from longrein.core.run_folder import RunFolder
 from longrein.core.versions import Version
 from longrein.telemetry.logs import warn_once
 from longrein.telemetry.metrics import Metrics
 from longrein.trainer.config import BackendConfig
-from longrein.trainer.protocol import Answer, Evaluate, Job, Publish, Request, Save, Start, Step
+from longrein.trainer.protocol import Answer, Evaluate, Job, Publish, Request, Save, Snapshot, Start, Step
+
+
+class Channel(Protocol):
+    def ask(self, request: Start | Request) -> Awaitable[Answer]:
+        """Sends it at once. A rank takes requests in the order in which they are made."""
 
 
 class Trainer:
-    """Ranks take requests in the order in which they are made."""
+    version: Version
+    """The last that it has published, or loaded."""
 
-    def __init__(self, writers: list[asyncio.StreamWriter]) -> None:
-        self._writers = writers
-        self._numbers = itertools.count(1)
-        self._answers = defaultdict[int, asyncio.Queue[Answer]](asyncio.Queue)
+    def __init__(self, channels: Sequence[Channel]) -> None:
+        self._channels = channels
 
-    async def ready(self) -> Version:
-        """Waits until the model has loaded, and gives the version that it is."""
-        return _version(await self._answer(0))
+    async def start(self, config: BackendConfig, job: Job, rendezvous: str, *, own_gpus: bool = False) -> None:
+        """`own_gpus` says that each rank sees only its own."""
+        table = config.model_dump_json(serialize_as_any=True)
+        starts = [Start(job, table, rank, rendezvous, 0 if own_gpus else rank) for rank in range(config.ranks)]
+        await self._version(_first([channel.ask(start) for channel, start in zip(self._channels, starts, strict=True)]))
 
     async def learn(self, request: Step | Evaluate) -> Metrics:
         return (await self._ask(request)).metrics
 
     async def publish(self, step: int) -> Version:
-        return _version(await self._ask(Publish(step)))
+        return await self._version(self._ask(Publish(step)))
+
+    async def snapshot(self) -> Version:
+        """Stores the last version whole. No step may have been taken since."""
+        return await self._version(self._ask(Snapshot()))
 
     def save(self, folder: Path) -> Awaitable[object]:
         """Saves the state as it is at this call. Training can go on before the result is awaited."""
         return self._ask(Save(str(folder)))
 
     def _ask(self, request: Request) -> Awaitable[Answer]:
-        line = msgspec.json.encode(request) + b"\n"
-        for writer in self._writers:
-            writer.write(line)
-        return self._answer(next(self._numbers))
+        return _first([channel.ask(request) for channel in self._channels])
 
-    async def _answer(self, number: int) -> Answer:
-        answers = [await self._answers[number].get() for _ in self._writers]
-        del self._answers[number]
-        for warning in answers[0].warnings:
-            warn_once(warning)
-        return answers[0]
+    async def _version(self, asked: Awaitable[Answer]) -> Version:
+        version = (await asked).version
+        assert version is not None
+        self.version = version
+        return version
+
+
+async def _first(asked: list[Awaitable[Answer]]) -> Answer:
+    answer = (await asyncio.gather(*asked))[0]
+    for warning in answer.warnings:
+        warn_once(warning)
+    return answer
+
+
+class _Pipe:
+    def __init__(self, writer: asyncio.StreamWriter) -> None:
+        self._writer, self._numbers = writer, itertools.count()
+        self._answers: dict[int, asyncio.Future[Answer]] = {}
+
+    def ask(self, request: Start | Request) -> Awaitable[Answer]:
+        self._writer.write(msgspec.json.encode(request) + b"\n")
+        return asyncio.shield(self._answers.setdefault(next(self._numbers), asyncio.Future()))
 
     async def listen(self, reader: asyncio.StreamReader) -> None:
-        """To one rank, until it fails."""
+        """Until the rank fails."""
         try:
             while (answer := msgspec.json.decode(await reader.readuntil(), type=Answer)).error is None:
-                self._answers[answer.number].put_nowait(answer)
+                self._answers.pop(answer.number).set_result(answer)
         except (asyncio.IncompleteReadError, ConnectionError) as error:
             await asyncio.sleep(60)  # The rank is exiting, and whoever watches it has the better message.
-            raise LongreinError("The trainer hung up. See its log in the run folder.") from error
+            raise ProcessLost("The trainer hung up. See its log.") from error
         raise LongreinError(answer.error)
 
 
-def _version(answer: Answer) -> Version:
-    assert answer.version is not None
-    return answer.version
+@asynccontextmanager
+async def rank_process(log: Path, env: dict[str, str]) -> AsyncIterator[Channel]:
+    ours, theirs = socket.socketpair()
+    reader, writer = await asyncio.open_unix_connection(sock=ours)
+    async with AsyncExitStack() as stack:
+        stack.callback(writer.close)
+        with theirs:
+            command = [sys.executable, "-m", "longrein.trainer", str(theirs.fileno())]
+            await stack.enter_async_context(child_process("trainer", command, log, env, [theirs.fileno()]))
+        await stack.enter_async_context(alongside((pipe := _Pipe(writer)).listen(reader)))
+        yield pipe
 
 
 @asynccontextmanager
 async def start_trainer(config: BackendConfig, job: Job, env: dict[str, str]) -> AsyncIterator[Trainer]:
-    run, writers = RunFolder(Path(job.run_dir)), list[asyncio.StreamWriter]()
-    table, rendezvous = config.model_dump_json(serialize_as_any=True), str(run.scratch / "rendezvous")
-    # Gloo has no keys, and every rank is on this machine.
-    env = {"GLOO_SOCKET_IFNAME": "lo", **env, **config.env}
-    trainer = Trainer(writers)
+    """On this machine. It waits until the model has loaded."""
+    run = RunFolder(Path(job.run_dir))
+    env = {"GLOO_SOCKET_IFNAME": "lo", **env, **config.env}  # Gloo has no keys.
     async with AsyncExitStack() as stack:
-        for rank in range(config.ranks):
-            ours, theirs = socket.socketpair()
-            reader, writer = await asyncio.open_unix_connection(sock=ours)
-            stack.callback(writer.close)
-            with theirs:
-                command = [sys.executable, "-m", "longrein.trainer", str(theirs.fileno())]
-                log = run.logs / f"trainer-{rank}.log"
-                await stack.enter_async_context(child_process("trainer", command, log, env, [theirs.fileno()]))
-            writer.write(msgspec.json.encode(Start(job, table, rank, rendezvous)) + b"\n")
-            writers.append(writer)
-            await stack.enter_async_context(alongside(trainer.listen(reader)))
+        processes = [rank_process(run.logs / f"trainer-{rank}.log", env) for rank in range(config.ranks)]
+        trainer = Trainer([await stack.enter_async_context(process) for process in processes])
+        await trainer.start(config, job, f"file://{run.scratch}/rendezvous")
         yield trainer

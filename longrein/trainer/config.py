@@ -49,6 +49,8 @@ class BackendConfig(Config):
     """The newest ones. That of the best evaluation is kept besides."""
     snapshot_every: PositiveInt = 50
     """Steps between full copies of the weights, from which a new engine catches up."""
+    keep_snapshots: PositiveInt = 2
+    """Versions from before these are deleted, but for those of the checkpoints that are kept."""
 
     @model_validator(mode="after")
     def _check_values(self) -> Self:

@@ -23,6 +23,8 @@ class Job(msgspec.Struct, frozen=True):
     checkpoint: str | None = None
     version: int = 0
     """The version that the checkpoint, or else the model, holds."""
+    colocated: bool = False
+    """Whether an engine needs the GPUs between steps."""
 
 
 class Start(msgspec.Struct, tag=True):
@@ -31,6 +33,8 @@ class Start(msgspec.Struct, tag=True):
     """The `[trainer]` table, as JSON."""
     rank: int
     rendezvous: str
+    """A file:// or tcp:// URL."""
+    gpu: int
 
 
 class Branch(msgspec.Struct, frozen=True):
@@ -59,13 +63,17 @@ class Publish(msgspec.Struct, tag=True):
     step: int
 
 
+class Snapshot(msgspec.Struct, tag=True):
+    pass
+
+
 class Save(msgspec.Struct, tag=True):
     """It is answered once the files are whole, which may be after later requests are."""
 
     folder: str
 
 
-Request = Step | Evaluate | Publish | Save
+Request = Step | Evaluate | Publish | Snapshot | Save
 
 
 class Answer(msgspec.Struct):

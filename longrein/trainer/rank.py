@@ -2,8 +2,6 @@
 
 import math
 import time
-from collections import deque
-from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -26,8 +24,7 @@ from longrein.trainer.experience import experience_of, read_played
 from longrein.trainer.learner import Learner, update
 from longrein.trainer.protocol import Evaluate, Job, Step
 from longrein.trajectories.reader import Trajectories
-from longrein.weights.publisher import Publisher
-from longrein.weights.replica import NamedTensor
+from longrein.weights.publisher import Publisher, Team
 from longrein.weights.store import WeightStore
 
 _MUCH_RECOMPUTED = 3
@@ -38,6 +35,20 @@ class _Saved(msgspec.Struct):
 
     kl_growth: float = 1.0
     """The adaptive coefficient over the configured one, which a resume may change."""
+
+
+class _Ranks(Team):
+    def __init__(self) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+
+    def gather(self, value: Any) -> list[Any]:
+        everyone = [None] * self.size if self.rank == 0 else []
+        dist.gather_object(value, everyone or None)
+        return everyone
+
+    def share(self, value: Any) -> Any:
+        dist.broadcast_object_list(shared := [value])
+        return shared[0]
 
 
 def learner_of(model: Path, teacher: Path | None, config: TrainerConfig, world: World, policy: FsdpPolicy) -> Learner:
@@ -67,11 +78,18 @@ class Rank:
         self._learner = learner_of(Path(job.model), Path(job.teacher) if job.teacher else None, config, world, policy)
         if job.checkpoint is not None:
             self._load(Path(job.checkpoint))
-        self._publisher = Publisher(self._store, self._run.scratch, config.snapshot_every)
+        self._publisher = Publisher(
+            self._store, self._run.scratch, config.snapshot_every, policy.export_weights, _Ranks()
+        )
         adapter = None
         if policy.adapter is not None and dist.get_rank() == 0:
             adapter = Adapter(policy.adapter, ModelFiles(Path(job.model)).fingerprint())
-        self._on_first_rank(lambda tensors: self._publisher.start(tensors, job.version, adapter))
+        self._publisher.start(job.version, adapter)
+        self._make_room()
+
+    @property
+    def version(self) -> Version:
+        return self._publisher.version
 
     def step(self, request: Step) -> Metrics:
         started, share = time.monotonic(), self._config.rate_share(request.step, self._job.steps)
@@ -89,6 +107,7 @@ class Rank:
                 '(train/computed_ratio). If the episodes branch, history = "sampled" keeps each in one sequence. '
                 "Where the model can train on trees, raise trainer.micro_batch_tokens to hold a whole group."
             )
+        self._make_room()
         finite = {key: value for key, value in metrics.items() if math.isfinite(value)}
         return finite | {"time/train": time.monotonic() - started}
 
@@ -96,7 +115,11 @@ class Rank:
         return self._supervise(request, train=False)
 
     def publish(self, step: int) -> None:
-        self._on_first_rank(lambda tensors: self._publisher.publish(tensors, step))
+        self._publisher.publish(step)
+        self._make_room()
+
+    def snapshot(self) -> None:
+        self._publisher.snapshot()
 
     def save(self, folder: Path) -> Future[Any]:
         if dist.get_rank() == 0:
@@ -127,7 +150,7 @@ class Rank:
         metrics = self._learner.step(experience, rate_share)
         if metrics.get("train/updates"):
             self._learner.adapt(metrics, len(experience.rewards.totals))
-        if source is not self._run:
+        if source is not self._run or dist.get_rank():  # Only the first rank has the store.
             return metrics
         versions, counts = experience.versions.unique(return_counts=True)
         staleness = torch.tensor([self.version.step - self._store.version(each).step for each in versions.tolist()])
@@ -142,10 +165,6 @@ class Rank:
         """The random state follows from the step alone, so it is the same on each rank, in any layout and resume."""
         torch.manual_seed((self._job.seed * 1_000_003 + step) % 2**32)
 
-    def _on_first_rank(self, publish: Callable[[Iterator[NamedTensor]], Version]) -> None:
-        """Every rank takes part in gathering the weights, and the first one writes them."""
-        tensors = self._learner.policy.export_weights()
-        shared: list[Any] = [publish(tensors) if dist.get_rank() == 0 else None]
-        deque(tensors, maxlen=0)
-        dist.broadcast_object_list(shared)
-        self.version: Version = shared[0]
+    def _make_room(self) -> None:
+        if self._job.colocated:
+            torch.cuda.empty_cache()

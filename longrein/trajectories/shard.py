@@ -1,9 +1,11 @@
 """A gateway's own shard. Writes go through one thread, in order, so the event loop never waits for a disk."""
 
 import asyncio
+import itertools
 import sqlite3
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -66,16 +68,41 @@ class Shard:
                 if self._size() <= max_bytes or dropped == _DROP_AT_ONCE:
                     break
                 if episode_id not in spared:
-                    self._db.execute("BEGIN")
-                    with self._db:
-                        self._db.execute("DELETE FROM turns WHERE episode = ?", [episode_id])
-                        self._db.execute("DELETE FROM episodes WHERE id = ?", [episode_id])
+                    self._delete(episode_id)
                     dropped += 1
             if dropped:
                 self._db.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(PASSIVE);")
             return dropped
 
         return await self._in_order(run)
+
+    def ended_before(self, moment: float) -> asyncio.Future[list[str]]:
+        query = "SELECT id FROM episodes WHERE ended <= ?"
+        return self._in_order(lambda: [row[0] for row in self._db.execute(query, [moment])])
+
+    def pack(self, ids: Collection[str]) -> asyncio.Future[bytes]:
+        """A shard of those episodes, to send to another machine."""
+
+        def run() -> bytes:
+            with closing(sqlite3.connect(":memory:", isolation_level=None)) as parcel:
+                parcel.executescript(schema.TABLES)
+                _copy(self._db, parcel, ids)
+                return parcel.serialize()
+
+        return self._in_order(run)
+
+    def unpack(self, packed: bytes) -> asyncio.Future[None]:
+        """An episode that comes twice is kept once."""
+
+        def run() -> None:
+            with closing(sqlite3.connect(":memory:")) as parcel:
+                parcel.deserialize(packed)
+                _copy(parcel, self._db, [row[0] for row in parcel.execute("SELECT id FROM episodes")])
+
+        return self._in_order(run)
+
+    def delete(self, ids: Collection[str]) -> asyncio.Future[Any]:
+        return self._in_order(lambda: list(map(self._delete, ids)))
 
     async def read(self, reading: Callable[[Trajectories], T]) -> T:
         """Runs off the event loop, and sees every write that was asked for before it."""
@@ -86,6 +113,12 @@ class Shard:
 
         await self._in_order(lambda: None)
         return await asyncio.to_thread(run)
+
+    def _delete(self, episode_id: str) -> None:
+        self._db.execute("BEGIN")
+        with self._db:
+            self._db.execute("DELETE FROM turns WHERE episode = ?", [episode_id])
+            self._db.execute("DELETE FROM episodes WHERE id = ?", [episode_id])
 
     def _insert(self, table: str, row: dict[str, Any]) -> asyncio.Future[None]:
         return self._write(f"INSERT INTO {table} ({', '.join(row)}) VALUES (:{', :'.join(row)})", row)
@@ -113,3 +146,11 @@ class Shard:
     def __exit__(self, *_: object) -> None:
         self._thread.shutdown()
         self._db.close()
+
+
+def _copy(source: sqlite3.Connection, target: sqlite3.Connection, ids: Collection[str]) -> None:
+    target.execute("BEGIN")
+    with target:
+        for episode_id, (table, column) in itertools.product(ids, {"episodes": "id", "turns": "episode"}.items()):
+            for row in source.execute(f"SELECT * FROM {table} WHERE {column} = ?", [episode_id]):
+                target.execute(f"INSERT OR IGNORE INTO {table} VALUES ({', '.join('?' * len(row))})", tuple(row))

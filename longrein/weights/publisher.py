@@ -1,52 +1,107 @@
 """The trainer's side of a weight store: turning each new state of a policy into a version."""
 
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any, TypeVar
 
 from longrein.core.errors import LongreinError
 from longrein.core.files import atomically
 from longrein.core.versions import Adapter, Version
-from longrein.weights.replica import NamedTensor, Replica, write_snapshot
+from longrein.weights.replica import NamedTensor, Replica, checksum_of, write_delta, write_snapshot
 from longrein.weights.store import WeightStore
+
+T = TypeVar("T")
+
+
+class Team:
+    """The ranks that publish together. As it stands, a team of one."""
+
+    rank, size = 0, 1
+
+    def gather(self, value: T) -> list[T]:
+        """Everyone's, on the first rank."""
+        return [value]
+
+    def share(self, value: T) -> T:
+        """The first rank's."""
+        return value
 
 
 class Publisher:
+    """Every rank makes each call. Each keeps and encodes its share of the tensors, and the first writes the store."""
+
+    version: Version
     _replica: Replica
-    _version: Version
 
-    def __init__(self, store: WeightStore, scratch: Path, snapshot_every: int) -> None:
-        self._store = store
-        self._path = scratch / f"{store.policy}.safetensors"
-        self._snapshot_every = snapshot_every
+    def __init__(
+        self,
+        store: WeightStore,
+        scratch: Path,
+        snapshot_every: int,
+        export: Callable[[], Iterable[NamedTensor]],
+        team: Team | None = None,
+    ) -> None:
+        self._store, self._snapshot_every, self._export, self._team = store, snapshot_every, export, team or Team()
+        self._path = scratch / f"{store.policy}-{self._team.rank}.safetensors"
 
-    def start(self, tensors: Iterable[NamedTensor], number: int, adapter: Adapter | None = None) -> Version:
+    def start(self, number: int, adapter: Adapter | None = None) -> Version:
         """Takes the weights that training starts from. In a resumed run they must be the version `number`."""
-        write_snapshot(self._path, tensors)
+        write_snapshot(self._path, self._own())
         self._replica = Replica(self._path)
-        if not self._store.numbers():
-            self._store.describe_adapter(adapter)
-            self._store.add(Version(self._store.policy, number, None, self._replica.checksum, 0), self._path)
-        self._version = self._store.version(number)
-        if self._version.checksum != self._replica.checksum or self._store.adapter() != adapter:
+        checksum, first = self._checksum(), self._team.rank == 0
+        if self._team.share(first and not self._store.numbers()):
+            self.version = Version(self._store.policy, number, None, checksum, 0)
+            if first:
+                self._store.describe_adapter(adapter)
+            return self._record(snapshot=True)
+        stored: Any = (self._store.version(number), self._store.numbers()[-1]) if first else None
+        self.version, last = self._team.share(stored)
+        if self.version.checksum != checksum or (first and self._store.adapter() != adapter):
             raise LongreinError(
                 f"The trainer's weights are not this run's version {number}: the model or the checkpoint has "
                 "changed since. Put it back, or start a new run with another run_dir."
             )
-        if number < self._store.numbers()[-1]:
-            # Open episodes may have seen the versions that are rolled back, and an episode's versions never go down.
-            self._add(
-                lambda delta: self._replica.write_delta(delta, self._replica.checksum, {}), self._version.step, False
-            )
-        return self._version
+        # Open episodes may have seen the versions that are rolled back, and an episode's versions never go down.
+        return self._add({}, last + 1, self.version.step) if number < last else self.version
 
-    def publish(self, tensors: Iterable[NamedTensor], step: int) -> Version:
-        snapshot = step // self._snapshot_every > self._version.step // self._snapshot_every
-        self._add(lambda delta: self._replica.advance(tensors, delta), step, snapshot)
-        return self._version
+    def publish(self, step: int) -> Version:
+        return self._add(self._replica.advance(self._own()), self.version.number + 1, step)
 
-    def _add(self, write_delta: Callable[[Path], None], step: int, snapshot: bool) -> None:
-        number = self._store.numbers()[-1] + 1
-        with atomically(self._store.delta(number)) as draft:
-            write_delta(draft)
-        self._version = Version(self._store.policy, number, self._version.number, self._replica.checksum, step)
-        self._store.add(self._version, self._path if snapshot else None)
+    def snapshot(self) -> None:
+        """Of the last version, which the policy must still hold."""
+        if self._team.rank:
+            deque(self._export(), maxlen=0)
+            return
+        with atomically(self._store.snapshot(self.version.number)) as draft:
+            write_snapshot(draft, self._export())
+
+    def _add(self, changes: dict[str, Any], number: int, step: int) -> Version:
+        parent, everyone = self.version, self._team.gather(changes)
+        self.version = Version(parent.policy, number, parent.number, self._checksum(), step)
+        if self._team.rank == 0:
+            with atomically(self._store.delta(number)) as draft:
+                merged = {name: change for each in everyone for name, change in each.items()}
+                write_delta(draft, parent.checksum, self.version.checksum, merged)
+        return self._record(snapshot=step // self._snapshot_every > parent.step // self._snapshot_every)
+
+    def _record(self, *, snapshot: bool) -> Version:
+        if self._team.rank == 0:
+            self._store.snapshot(self.version.number).unlink(missing_ok=True)  # From a run that died just here.
+        if snapshot:
+            self.snapshot()
+        if self._team.rank == 0:
+            self._store.add(self.version)
+        return self.version
+
+    def _own(self) -> Iterator[NamedTensor]:
+        """Each tensor goes to the rank that has had the fewest bytes so far."""
+        shares = [0] * self._team.size
+        for tensor in self._export():
+            owner = shares.index(min(shares))
+            shares[owner] += tensor.bits.nbytes
+            if owner == self._team.rank:
+                yield tensor
+
+    def _checksum(self) -> str:
+        return self._team.share(checksum_of(row for rows in self._team.gather(self._replica.rows()) for row in rows))

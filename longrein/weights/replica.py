@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors
@@ -20,6 +19,8 @@ from longrein.weights.codec import Bits, CorruptWeights
 
 DELTA_FORMAT = 1
 _WIDTHS = {"BF16": 2, "F16": 2, "F32": 4, "F64": 8, "I64": 8, "I32": 4, "I8": 1, "U8": 1, "BOOL": 1}
+Row = tuple[str, str, list[int], str]
+"""A tensor's name, dtype, shape and hash."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,15 @@ def write_snapshot(path: Path, tensors: Iterable[NamedTensor]) -> None:
         shutil.copyfileobj(data, file)
 
 
+def write_delta(path: Path, parent: str, checksum: str, changes: dict[str, Bits]) -> None:
+    header = {"longrein_delta": str(DELTA_FORMAT), "parent": parent, "checksum": checksum}
+    safetensors.numpy.save_file(changes, path, header)
+
+
+def checksum_of(rows: Iterable[Row]) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(sorted(rows)).encode())
+
+
 class Replica:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -63,11 +73,15 @@ class Replica:
 
     @property
     def checksum(self) -> str:
-        return self._checksum(self._hashes)
+        return checksum_of(self.rows())
 
-    def advance(self, tensors: Iterable[NamedTensor], delta_path: Path) -> None:
-        """Becomes these tensors, and writes the delta that takes another replica the same way."""
-        parent, changes, seen = self.checksum, {}, set()
+    def rows(self, hashes: dict[str, str] | None = None) -> list[Row]:
+        hashes = hashes or self._hashes
+        return [(name, self._layout[name]["dtype"], self._layout[name]["shape"], hashes[name]) for name in hashes]
+
+    def advance(self, tensors: Iterable[NamedTensor]) -> dict[str, Bits]:
+        """Becomes these tensors, and gives the changes that take another replica the same way."""
+        changes, seen = {}, set()
         for tensor in tensors:
             seen.add(tensor.name)
             old = self._bits(tensor.name)
@@ -77,11 +91,7 @@ class Replica:
                 self._hashes[tensor.name] = hash_arrays(tensor.bits)
         if missing := self._layout.keys() - seen:
             raise CorruptWeights(f"The exported weights lack {min(missing)}.")
-        self.write_delta(delta_path, parent, changes)
-
-    def write_delta(self, delta_path: Path, parent: str, changes: dict[str, Any]) -> None:
-        header = {"longrein_delta": str(DELTA_FORMAT), "parent": parent, "checksum": self.checksum}
-        safetensors.numpy.save_file(changes, delta_path, header)
+        return changes
 
     def apply(self, delta_path: Path, checksum: str) -> None:
         """Applies a delta whole, or raises and changes nothing. `checksum` is what it must lead to."""
@@ -93,10 +103,10 @@ class Replica:
             if header.get("parent") != self.checksum:
                 raise CorruptWeights("it was made for other weights than these")
             hashes = self._hashes | {name: self._hash_after(name, delta) for name, delta in changes.items()}
-            if self._checksum(hashes) != checksum:
+            if checksum_of(self.rows(hashes)) != checksum:
                 raise CorruptWeights("the result has the wrong checksum")
         except (safetensors.SafetensorError, CorruptWeights) as error:
-            raise CorruptWeights(f"The delta {delta_path.name} was refused: {error}.") from error
+            raise CorruptWeights(f"The delta was refused: {error}.") from error
         for name, delta in changes.items():
             bits = self._bits(name)
             changed, values = codec.decode(bits, delta)
@@ -116,7 +126,3 @@ class Replica:
         start, end = self._layout[name]["data_offsets"]
         width = _WIDTHS[self._layout[name]["dtype"]]
         return np.memmap(self.path, f"<u{width}", "r+", self._data_start + start, (end - start) // width)
-
-    def _checksum(self, hashes: dict[str, str]) -> str:
-        rows = [(name, self._layout[name]["dtype"], self._layout[name]["shape"], hashes[name]) for name in hashes]
-        return xxhash.xxh3_128_hexdigest(json.dumps(sorted(rows)).encode())

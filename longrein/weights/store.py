@@ -1,6 +1,7 @@
 """A run's `weights/` folder: every version as a delta from its parent, with a snapshot now and then."""
 
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
@@ -67,7 +68,7 @@ class WeightStore:
         """Builds a version at `path`, starting from the replica that is already there if that helps."""
         for version, file in self.route(number, replica.checksum if replica else None):
             if not file.exists():
-                raise CorruptWeights(f"Version {number} cannot be rebuilt: {file} is missing.")
+                raise CorruptWeights(f"Version {number} cannot be rebuilt: {file} is missing. See keep_snapshots.")
             if replica is not None and file.suffix == ".delta":
                 replica.apply(file, version.checksum)
                 continue
@@ -77,13 +78,29 @@ class WeightStore:
         assert replica is not None
         return replica
 
-    def add(self, version: Version, snapshot: Path | None) -> None:
-        """Records a version whose delta, if it has a parent, is in place. `snapshot` is a file to keep a copy of."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        self.snapshot(version.number).unlink(missing_ok=True)  # Left by a run that died before the record.
-        if snapshot is not None:
-            with atomically(self.snapshot(version.number)) as draft:
-                shutil.copyfile(snapshot, draft)
+    def kept(self) -> set[int]:
+        """The versions that can still be rebuilt."""
+        kept = set[int]()
+        for number in self.numbers():
+            if self.snapshot(number).exists() or (self.delta(number).exists() and self.version(number).parent in kept):
+                kept.add(number)
+        return kept
+
+    def prune(self, snapshots: int, spared: Iterable[int]) -> None:
+        """Deletes the files from before the last so many snapshots, but those that `spared` versions rest on."""
+        files = [*self.folder.glob("[0-9]*.safetensors"), *self.folder.glob("[0-9]*.delta")]
+        whole = sorted(int(path.stem) for path in files if path.suffix == ".safetensors")
+        if len(whole) > snapshots:
+            needed = {path for number in (*spared, self.numbers()[-1]) for _, path in self.route(number, None)}
+            for path in set(files) - needed:
+                if int(path.stem) < whole[-snapshots]:
+                    path.unlink()
+
+    def record(self, number: int) -> Path:
+        return self._path(number, "json")
+
+    def add(self, version: Version) -> None:
+        """Records a version whose files are in place."""
         with atomically(self._path(version.number, "json")) as draft:
             draft.write_bytes(msgspec.json.encode({"format": FORMAT, **msgspec.structs.asdict(version)}))
 

@@ -17,6 +17,7 @@ from longrein.rollout.config import RolloutConfig
 from longrein.rollout.episodes import EpisodeRunner
 from longrein.rollout.faults import FaultLog
 from longrein.rollout.order import Position, TaskOrder
+from longrein.rollout.player import LocalPlayer
 from longrein.rollout.stream import GroupStream
 from longrein.runs.parts import offer_to_sandboxes
 from longrein.sandboxes.bubblewrap import BubblewrapSandboxes
@@ -42,7 +43,8 @@ async def runner_for(rig):
         def make(command=RUN_AGENT, **settings):
             harness = CommandHarness(command=command, files=[AGENT])
             agent = SandboxedAgent(harness, sandboxes, sockets, 4096, None)
-            return EpisodeRunner(RolloutConfig(**settings), harness, agent, client)
+            config = RolloutConfig(**settings)
+            return EpisodeRunner(config, harness, LocalPlayer(config, agent, client))
 
         yield make
 

@@ -9,6 +9,7 @@ from longrein.harnesses.harness import FunctionHarness
 from longrein.rollout.agents import FunctionAgent
 from longrein.rollout.config import RolloutConfig
 from longrein.rollout.episodes import EpisodeRunner
+from longrein.rollout.player import LocalPlayer
 from longrein.tasks.task import Task
 from longrein.tasks.verifiers import FunctionVerifier
 from tests.support.gateway import user
@@ -21,7 +22,8 @@ def play(rig, then, verifier=None, **settings):
         return await then()
 
     client = GatewayClient(rig.session, rig.url, rig.run.admin_key())
-    runner = EpisodeRunner(RolloutConfig(retries=0, **settings), FunctionHarness(), FunctionAgent(agent), client)
+    config = RolloutConfig(retries=0, **settings)
+    runner = EpisodeRunner(config, FunctionHarness(), LocalPlayer(config, FunctionAgent(agent), client))
     return runner.run(Task("t", "Go.", verifier), temperature=1.0, group="g")
 
 

@@ -9,7 +9,7 @@ from longrein.core.versions import Version
 from longrein.rollout.config import OnlineConfig, RolloutConfig
 from longrein.rollout.online import OnlineStream
 from longrein.trainer.config import TrainerConfig
-from longrein.trainer.step import read_samples
+from longrein.trainer.experience import experience_of, read_played
 from longrein.trajectories.reader import Trajectories
 from longrein.weights.store import WeightStore
 from tests.support.gateway import assistant, until, user
@@ -18,7 +18,7 @@ from tests.support.gateway import assistant, until, user
 async def start(rig, parents=(None,), expire_after=60):
     store = WeightStore(rig.run.weights)
     for number, parent in enumerate(parents):
-        store.add(Version("policy", number, parent, "", 0 if parent is None else store.version(parent).step + 1), None)
+        store.add(Version("policy", number, parent, "", 0 if parent is None else store.version(parent).step + 1))
     config = RolloutConfig(group_size=2, groups_per_step=2, temperature=0.7, max_tokens=50)
     stream = OnlineStream(rig.gateway.episodes, store, config, OnlineConfig(expire_after=expire_after))
     await stream.engines_reached(store.version(len(parents) - 1))
@@ -81,11 +81,12 @@ async def test_a_completions_reward_trains_that_turn_and_the_episodes_trains_the
     [group] = await stream.next_batch()
     assert [each.member for each in group] == [Member(episode["id"], turn) for turn in (1, 3, 2, "rest")]
     with Trajectories.in_folder(rig.run.trajectories) as stored:
-        [sample] = read_samples(stored, [tuple(each.member for each in group)], TrainerConfig.model_validate({}))
+        groups = [tuple(each.member for each in group)]
+        advantages = TrainerConfig.model_validate({}).advantage.per_token(
+            experience_of(read_played(stored, groups), groups).rewards
+        )
     lengths = [len(exchange.output) for exchange in rig.engine.log]
-    assert sample.targets.advantages.tolist() == [
-        a for a, n in zip((5, -3, 0, -2), lengths, strict=True) for _ in range(n)
-    ]
+    assert advantages.tolist() == [a for a, n in zip((5, -3, 0, -2), lengths, strict=True) for _ in range(n)]
 
 
 @pytest.mark.parametrize("closed", [False, True])

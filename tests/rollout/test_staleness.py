@@ -34,6 +34,29 @@ def test_no_group_is_trained_late_or_lost_whatever_the_timing(bound, seed):
     assert min(bound, 1) <= max(staleness) <= bound
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_dropping_never_holds_a_step_and_never_trains_a_late_group(seed):
+    rng, tickets = random.Random(seed), itertools.count()
+    window = StalenessWindow(batch=3, max_staleness=2, step=0, last_step=30, waits=False)
+    born, running, ready, dropped = {}, set(), set(), 0
+    for taken in range(30):
+        while len(ready) < 3:
+            while window.has_room:
+                running.add(ticket := next(tickets))
+                born[ticket] = window.sampling_step
+                window.admit(ticket)
+            ready.add(ticket := rng.choice(sorted(running)))
+            running.remove(ticket)
+            window.complete(ticket, ticket + 1)
+        assert window.take().keys() == ready and max(taken - born[ticket] for ticket in ready) <= 2
+        late = {ticket for ticket in running if taken + 1 - born[ticket] > 2}
+        assert set(window.overdue()) == late
+        for ticket in late:
+            window.discard(ticket)
+        running, ready, dropped, window.sampling_step = running - late, set(), dropped + len(late), taken + 1
+    assert dropped and not window.has_room
+
+
 def test_a_resumed_order_issues_what_was_not_trained_and_then_goes_on():
     tasks = [Task(name, name) for name in "abcdefg"]
     order = TaskOrder(tasks, Shuffle(), 0, Position())

@@ -10,7 +10,8 @@ import openai
 from longrein.core.models import ModelFiles
 from longrein.core.run_folder import RunFolder
 from longrein.core.serving import listen, serving, url_of
-from longrein.engines.client import EngineClient, engine_session
+from longrein.engines.client import engine_session
+from longrein.engines.router import Router
 from longrein.engines.scripted import ScriptedEngine
 from longrein.gateway.calls import Gateway
 from longrein.runs.claim import claim
@@ -76,7 +77,7 @@ async def gateway_rig(model_folder, run_dir, *, history="sent", any_key=False, *
         session = await stack.enter_async_context(engine_session())
         stack.enter_context(run.locked())
         claim(run, "serve", str(model_folder), files, model, history)
-        engines = [EngineClient(session, url_of(engine_port))]
+        engines = await Router.attach(session, "", sglang=[url_of(engine_port)])
         gateway = await start_gateway(stack, run, model, engines, port, any_key=any_key)
         rig = Rig(url_of(port), run, gateway, engine, session, replies)
         yield rig

@@ -45,5 +45,4 @@ async def play(rig, runner, task, *commands, fence="bash"):
 async def train_step(rig, model, group):
     config = TrainerConfig.model_validate({"env": {"CUDA_VISIBLE_DEVICES": ""}, "micro_batch_tokens": 8192})
     async with start_trainer(config, Job(str(rig.run.path), str(model)), {}) as trainer, asyncio.timeout(600):
-        await trainer.ready()
         return await trainer.learn(Step(1, [tuple(scored.member for scored in group)]))

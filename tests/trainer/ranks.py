@@ -104,7 +104,7 @@ def take_gradient(policy, prefix, found):
 def main(scratch, rank):
     layout, cases = pickle.loads((scratch / "cases").read_bytes())
     config = TrainerConfig.model_validate(layout)
-    world = World(config, join(f"{scratch}/meet", rank, config.ranks))
+    world = World(config, join(f"file://{scratch}/meet", rank, config.ranks, rank))
     results = [globals()[name](world, layout, *arguments) for name, *arguments in cases]
     if rank == 0:
         (scratch / "results").write_bytes(pickle.dumps(results))

@@ -29,11 +29,11 @@ def history(tmp_path, steps, snapshot_every=4):
     rng = np.random.default_rng(1)
     states = [{name: rng.integers(0, 2**16, (40, 50), np.uint16) for name in "ab"}]
     store = WeightStore(tmp_path / "weights")
-    publisher = Publisher(store, tmp_path, snapshot_every)
-    publisher.start(tensors(states[0]), 0)
+    publisher = Publisher(store, tmp_path, snapshot_every, lambda: tensors(states[-1]))
+    publisher.start(0)
     for _ in range(steps):
         states.append({name: bits + (rng.random(bits.shape) < 0.02) for name, bits in states[-1].items()})
-        publisher.publish(tensors(states[-1]), len(states) - 1)
+        publisher.publish(len(states) - 1)
     return store, states
 
 
@@ -79,9 +79,11 @@ def test_a_repeated_or_skipped_delta_is_refused(tmp_path, number):
 
 def test_a_resume_never_uses_a_number_again(tmp_path):
     store, states = history(tmp_path, 5)
-    publisher = Publisher(store, tmp_path, 4)
-    restored = publisher.start(tensors(states[2]), 2)
-    version = publisher.publish(tensors(states[0]), 3)
+    held = [states[2]]
+    publisher = Publisher(store, tmp_path, 4, lambda: tensors(held[-1]))
+    restored = publisher.start(2)
+    held.append(states[0])
+    version = publisher.publish(3)
     assert [(each.number, each.parent, each.step) for each in (restored, version)] == [(6, 2, 2), (7, 6, 3)]
     assert store.materialise(6, tmp_path / "restored.safetensors").checksum == store.version(2).checksum
 
@@ -89,7 +91,7 @@ def test_a_resume_never_uses_a_number_again(tmp_path):
 def test_a_resume_from_other_weights_is_refused(tmp_path):
     store, states = history(tmp_path, 2)
     with pytest.raises(LongreinError, match="not this run's version 2"):
-        Publisher(store, tmp_path, 4).start(tensors(states[1]), 2)
+        Publisher(store, tmp_path, 4, lambda: tensors(states[1])).start(2)
 
 
 def test_a_version_from_a_later_release_is_named_as_such(tmp_path):
@@ -98,3 +100,11 @@ def test_a_version_from_a_later_release_is_named_as_such(tmp_path):
     record.write_text(record.read_text().replace('"format":1', '"format":9'))
     with pytest.raises(LongreinError, match="has format 9"):
         store.version(1)
+
+
+def test_pruning_keeps_the_last_snapshots_and_what_a_spared_version_rests_on(tmp_path):
+    store, _ = history(tmp_path, 14)
+    store.prune(2, spared=[1])
+    assert store.kept() == {0, 1, *range(8, 15)} and store.numbers() == list(range(15))
+    assert len(list(store.folder.glob("*.delta"))) == 8
+    assert store.materialise(1, tmp_path / "copy").checksum == store.version(1).checksum

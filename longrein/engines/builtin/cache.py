@@ -19,8 +19,8 @@ class Node:
 class TokenCache:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.roots = defaultdict[str | None, Node](lambda: Node(-1, -1, -1))
-        """By adapter."""
+        self.roots = defaultdict[tuple[str | None, str | None], Node](lambda: Node(-1, -1, -1))
+        """By adapter and salt."""
         self._free: list[int] = []
         self._pools: dict[int, list[torch.Tensor]] = {}
         self._writes = self._reads = torch.empty(0)
@@ -38,8 +38,14 @@ class TokenCache:
         kept = {node for path in paths for node in path}
         for node in (*self.roots.values(), *kept):
             node.children = {token: child for token, child in node.children.items() if child in kept}
+        for key in [key for key, root in self.roots.items() if not root.children]:
+            del self.roots[key]
         # Low slots go first, so the untouched part of the pool costs no memory on a CPU.
         self._free = sorted(set(range(self.capacity)) - {node.slot for node in kept}, reverse=True)
+
+    def release(self) -> None:
+        self.keep_only([])
+        self._pools.clear()
 
     def select(self, writes: torch.Tensor, reads: torch.Tensor) -> None:
         """Sets the slots that the next forward pass fills, and those that it attends to."""

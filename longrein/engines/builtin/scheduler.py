@@ -28,6 +28,7 @@ class Job:
     alternatives: int
     emit: Callable[[Sampled], None]
     adapter: str | None = None
+    salt: str | None = None
     output: list[int] = field(default_factory=list)
     path: list[Node] = field(default_factory=list)
     """The cached nodes of its first tokens."""
@@ -85,15 +86,24 @@ class Scheduler:
         for job in ready:
             self._sample(job, logits[job.path[-1]])
 
-    def load(self, folder: Path, version: str) -> None:
-        """Takes new weights, and drops every cached key and value."""
+    def load(self, folder: Path, version: str, flush: bool) -> None:
+        """Takes new weights. `flush` drops every cached key and value."""
         if self.adapters:
             raise LongreinError("This engine holds another run's adapters. Restart it.")
         self.model.load_state_dict(load_model(folder, torch.bfloat16).state_dict())  # As published.
         self.version = version
+        if flush:
+            for job in self.jobs:
+                job.path = []
+            self._cache.keep_only([])
+
+    def occupy(self, present: bool) -> None:
+        """Gives the GPU's memory up, or takes it again."""
         for job in self.jobs:
             job.path = []
-        self._cache.keep_only([])
+        self._cache.release()
+        self.model.to(self.device if present else "cpu")
+        torch.cuda.empty_cache()
 
     def load_adapter(self, name: str, folder: Path) -> None:
         self.model.load_adapter(str(folder), name)
@@ -102,7 +112,6 @@ class Scheduler:
 
     def unload_adapter(self, name: str) -> None:
         self.model.delete_adapter(name)
-        self._cache.roots.pop(name, None)
         self._active = ""
 
     def _activate(self, adapter: str | None) -> None:
@@ -136,7 +145,10 @@ class Scheduler:
 
     def _extend(self, job: Job, index: int, rows: dict[Node, int]) -> None:
         while len(job.path) < job.length:
-            parent, token = job.path[-1] if job.path else self._cache.roots[job.adapter], job.token(len(job.path))
+            parent, token = (
+                job.path[-1] if job.path else self._cache.roots[job.adapter, job.salt],
+                job.token(len(job.path)),
+            )
             last = len(job.path) == job.length - 1
             node = parent.children.get(token)
             if node is None:

@@ -26,6 +26,7 @@ class _GenerateRequest(msgspec.Struct):
     top_logprobs_num: int = 0
     stream: bool = False
     lora_path: str | None = None
+    cache_salt: str | None = None
 
 
 class EngineServer:
@@ -50,6 +51,8 @@ class EngineServer:
             self.continue_generation,
             self.update_weights_from_disk,
             self.weights_checker,
+            self.release_memory_occupation,
+            self.resume_memory_occupation,
             self.load_lora_adapter,
             self.unload_lora_adapter,
         ):
@@ -96,9 +99,18 @@ class EngineServer:
         self._paused = False
         self._wake.set()
 
+    async def release_memory_occupation(self) -> None:
+        await self.pause_generation()
+        await self._in_turn(self._scheduler.occupy, False)
+
+    async def resume_memory_occupation(self) -> None:
+        await self._in_turn(self._scheduler.occupy, True)
+        await self.continue_generation()
+
     async def update_weights_from_disk(self, body: dict[str, Any]) -> dict[str, Any]:
         try:
-            await self._in_turn(self._scheduler.load, Path(body["model_path"]), body["weight_version"])
+            folder, flush = Path(body["model_path"]), body.get("flush_cache", True)
+            await self._in_turn(self._scheduler.load, folder, body["weight_version"], flush)
         except (OSError, RuntimeError) as error:
             raise RequestError(f"Cannot load {body['model_path']}: {error}") from error
         return {"success": True}
@@ -152,7 +164,7 @@ class EngineServer:
         def emit(sampled: Sampled) -> None:
             loop.call_soon_threadsafe(queue.put_nowait, sampled)
 
-        job = Job(body.input_ids, body.sampling_params, body.top_logprobs_num, emit, body.lora_path)
+        job = Job(body.input_ids, body.sampling_params, body.top_logprobs_num, emit, body.lora_path, body.cache_salt)
         self._replies[job.adapter] += 1
         self._arrivals.append(job)
         self._wake.set()

@@ -10,15 +10,15 @@ from longrein.core.errors import LongreinError
 from longrein.trainer.config import BackendConfig
 
 
-def join(rendezvous: str, rank: int, ranks: int) -> torch.device:
+def join(rendezvous: str, rank: int, ranks: int, gpu: int) -> torch.device:
     device, gpus = torch.device("cpu"), torch.cuda.device_count()
     if gpus:
-        if ranks > gpus:
+        if gpu >= gpus:
             raise LongreinError(f"trainer.ranks is {ranks}, but the trainer sees {gpus} GPUs. Each rank needs one.")
-        device = torch.device("cuda", rank)
+        device = torch.device("cuda", gpu)
         torch.cuda.set_device(device)
     backend = "cpu:gloo,cuda:nccl" if gpus else "gloo"
-    dist.init_process_group(backend, f"file://{rendezvous}", rank=rank, world_size=ranks)
+    dist.init_process_group(backend, rendezvous, rank=rank, world_size=ranks)
     return device
 
 

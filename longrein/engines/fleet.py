@@ -1,0 +1,156 @@
+"""A run's engines: each is kept alive and brought to the newest version, and the routers are told."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from functools import partial
+
+from msgspec.structs import replace
+
+from longrein.core.errors import Fault, LongreinError
+from longrein.core.processes import failure_of
+from longrein.core.versions import Version
+from longrein.engines.client import EngineClient
+from longrein.engines.kinds import Engine
+from longrein.engines.remote import RemoteHost
+from longrein.engines.router import EngineState, describe
+from longrein.engines.supply import Supply
+from longrein.telemetry.logs import log
+from longrein.telemetry.metrics import Metrics
+
+Launch = Callable[[], AbstractAsyncContextManager[list[RemoteHost]]]
+"""Starts or finds one engine, as a host on each of its nodes. The block fails if the engine does."""
+Listener = Callable[[list[EngineState]], Awaitable[None]]
+_POLL_SECONDS = 2
+_RESTARTS = 3
+"""In a row, with no success between."""
+
+
+class Fleet:
+    def __init__(self, config: Engine, key: str, launches: Sequence[Launch], supply: Supply | None) -> None:
+        """With no `supply`, the engines serve the weights that they start with."""
+        self._config, self._launches, self._supply = config, launches, supply
+        self.key = key
+        self._listeners: list[Listener] = []
+        self._serving: dict[int, tuple[EngineState, EngineClient]] = {}
+        self._wanted: Version | None = None
+        self._floor = 0
+        """No engine serves a version below this."""
+        self._changed = asyncio.Condition()
+        self._turns = asyncio.Semaphore(max(1, len(launches) // 4))  # So that the others go on serving.
+        self._last_served = time.monotonic()
+        self._metrics: Metrics = {}
+
+    @property
+    def states(self) -> list[EngineState]:
+        return [state for state, _ in self._serving.values()]
+
+    async def run(self) -> None:
+        """Until it is cancelled."""
+        async with asyncio.TaskGroup() as engines:
+            for number, launch in enumerate(self._launches):
+                engines.create_task(self._keep(number, launch))
+
+    async def want(self, version: Version) -> None:
+        async with self._changed:
+            self._wanted = version
+            self._changed.notify_all()
+
+    async def reached(self, version: Version | None, *, everyone: bool = False) -> None:
+        """Waits until some engine serves, and none that does is behind that version."""
+        number = version.number if version else 0
+        needed = len(self._launches) if everyone and not self._floor else 1  # Later, a lost one holds nothing up.
+        async with self._changed:
+            await self._changed.wait_for(
+                lambda: len(self._serving) >= needed and all((state.version or 0) >= number for state in self.states)
+            )
+            self._floor = max(self._floor, number)
+
+    @asynccontextmanager
+    async def telling(self, listener: Listener) -> AsyncIterator[None]:
+        """Gives it the engines' states, now and at each change."""
+        async with self._changed:
+            await listener(self.states)
+            self._listeners.append(listener)
+        try:
+            yield
+        finally:
+            self._listeners.remove(listener)
+
+    @asynccontextmanager
+    async def making_room(self) -> AsyncIterator[None]:
+        """Colocated engines give up their GPUs' memory for the length of the block."""
+        engines = [engine for _, engine in self._serving.values() if self._config.colocate]
+        await asyncio.gather(*(engine.lend_memory(True) for engine in engines))
+        try:
+            yield
+        finally:
+            with suppress(Fault):  # An engine that is lost meanwhile is its keeper's to start again.
+                await asyncio.gather(*(engine.lend_memory(False) for engine in engines))
+
+    def take_metrics(self) -> Metrics:
+        metrics, self._metrics = self._metrics, {}
+        return {"weights/pause_seconds": 0.0, "engine/restarts": 0, "engine/serving": len(self._serving)} | metrics
+
+    async def _keep(self, number: int, launch: Launch) -> None:
+        failures: int | None = None  # None until it has served once. Before that, a failure is the config's.
+        while cause := await failure_of(self._tend(number, launch)):
+            if self._serving.pop(number, None):
+                failures, self._last_served = 0, time.monotonic()
+                self._metrics["engine/restarts"] = self._metrics.get("engine/restarts", 0) + 1
+                log.warning(f"Engine {number} is lost, and will catch up when it is back. {cause}")
+                await self._announce()
+            elif failures is None or self._hopeless(failures := failures + 1):
+                raise cause
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def _hopeless(self, failures: int) -> bool:
+        if self._config.url is None:
+            return failures >= _RESTARTS
+        return not self._serving and time.monotonic() - self._last_served > self._config.start_timeout
+
+    async def _tend(self, number: int, launch: Launch) -> None:
+        async with launch() as hosts:
+            engine = await hosts[0].engine()
+            state, boot = await describe(engine), (await hosts[0].status()).boot
+            while (await hosts[0].status()).boot == boot:
+                if self._supply and self._wanted and self._is_behind(state.version):
+                    state = await self._update(number, hosts, state, self._supply, self._wanted)
+                fit = self._supply is None or (state.version is not None and state.version >= self._floor)
+                if fit and self._serving.get(number) != (state, engine):
+                    self._serving[number] = (state, engine)
+                    await self._announce()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_POLL_SECONDS), self._changed:
+                        await self._changed.wait_for(partial(self._is_behind, state.version))
+            raise LongreinError(f"The host at {hosts[0].url} has been restarted.")
+
+    def _is_behind(self, held: int | None) -> bool:
+        return self._wanted is not None and (held is None or held < self._wanted.number)
+
+    async def _update(
+        self, number: int, hosts: list[RemoteHost], state: EngineState, supply: Supply, version: Version
+    ) -> EngineState:
+        while len(staged := set(await asyncio.gather(*(supply.stage(host, version) for host in hosts)))) > 1:
+            version = max(staged, key=lambda each: each.number)
+        version = staged.pop()
+        if (adapter := supply.store.adapter()) is not None:
+            name = f"{version.number}-{secrets.token_hex(4)}"
+            for host in reversed(hosts):  # The first tells the engine, whose other nodes then need the files.
+                await host.load_adapter(version, name, adapter)
+            return replace(state, version=version.number, adapter=name)
+        async with self._turns:
+            if number in self._serving:
+                self._serving[number] = (replace(state, pausing=True), self._serving[number][1])
+                await self._announce()
+            keep_kv = self._config.kv == "keep" and number in self._serving
+            pause = await hosts[0].load(version, keep_kv=keep_kv)
+        self._metrics["weights/pause_seconds"] = max(pause, self._metrics.get("weights/pause_seconds", 0))
+        return replace(state, version=version.number)
+
+    async def _announce(self) -> None:
+        async with self._changed:
+            await asyncio.gather(*(listener(self.states) for listener in self._listeners))
+            self._changed.notify_all()

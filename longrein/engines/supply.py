@@ -1,0 +1,54 @@
+"""Getting a version from a run's store to an engine's host."""
+
+import asyncio
+import secrets
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from longrein.core import storage
+from longrein.core.versions import Version
+from longrein.engines.remote import RemoteHost
+from longrein.telemetry.logs import log
+from longrein.weights.codec import CorruptWeights
+from longrein.weights.store import WeightStore
+
+_UPLOADS_KEPT = 8
+
+
+class Supply:
+    snapshot: Callable[[], Awaitable[Version]]
+    """Has the trainer store its last version whole."""
+
+    def __init__(self, store: WeightStore, url: str | None) -> None:
+        """With a `url`, hosts fetch the files from there."""
+        self.store = store
+        self._url = url and f"{url.rstrip('/')}/weights-{secrets.token_hex(4)}"
+        self._uploads: dict[tuple[Path, int], str] = {}
+        self._uploading = asyncio.Lock()
+
+    async def stage(self, host: RemoteHost, version: Version) -> Version:
+        """Sends what the host lacks. Gives what it then holds, which after a repair may be a later version."""
+        try:
+            await self._send(host, version, (await host.status()).staged)
+        except (CorruptWeights, FileNotFoundError) as error:
+            log.warning(f"Version {version.number} did not reach {host.url}, which gets a fresh snapshot: {error}")
+            await self._send(host, version := await self.snapshot(), None)
+        return version
+
+    async def close(self) -> None:
+        if self._url and self._uploads:
+            await asyncio.to_thread(storage.delete, self._url)
+
+    async def _send(self, host: RemoteHost, version: Version, held: str | None) -> None:
+        for each, path in self.store.route(version.number, held):
+            await host.stage(each, path, await self._uploaded(path) if self._url else None)
+
+    async def _uploaded(self, path: Path) -> str:
+        """Once for the whole fleet."""
+        async with self._uploading:
+            if (key := (path, path.stat().st_mtime_ns)) not in self._uploads:
+                await asyncio.to_thread(storage.upload, path, url := f"{self._url}/{key[1]}-{path.name}")
+                self._uploads[key] = url
+            if len(self._uploads) > _UPLOADS_KEPT and (oldest := next(iter(self._uploads))) != key:
+                await asyncio.to_thread(storage.delete, self._uploads.pop(oldest))
+            return self._uploads[key]

@@ -1,0 +1,109 @@
+"""One try at an episode, on this machine: prepare, take a slot, run the agent, give the slot back, grade."""
+
+import asyncio
+import functools
+from contextlib import AsyncExitStack, suppress
+
+from longrein.core.episodes import EpisodeSettings, Outcome
+from longrein.core.errors import Fault
+from longrein.gateway.client import EpisodeState, GatewayClient, OpenedEpisode
+from longrein.rollout.agents import Agent, Ended
+from longrein.rollout.config import RolloutConfig
+from longrein.rollout.episodes import Slot
+from longrein.sandboxes.sandbox import CommandResult, Sandbox
+from longrein.tasks.staging import grade
+from longrein.tasks.task import Attempt, Score, Task, TurnRecord
+from longrein.tasks.verifiers import as_score
+
+
+class LocalPlayer:
+    def __init__(self, config: RolloutConfig, agent: Agent, gateway: GatewayClient) -> None:
+        self._timeout = config.timeout
+        self._grading = asyncio.Semaphore(config.concurrency)
+        self._agent = agent
+        self._gateway = gateway
+
+    async def play(self, task: Task, settings: EpisodeSettings, slot: Slot) -> tuple[str, Outcome]:
+        episode = None
+        async with AsyncExitStack() as stack:
+            try:
+                sandbox = await stack.enter_async_context(self._agent.prepare(task))
+                async with slot:
+                    episode = await self._gateway.open(settings)
+                    ended, state = await self._run_agent(task, sandbox, episode)
+                    await stack.enter_async_context(self._grading)  # With the slot, so that slow grading pushes back.
+                outcome = await self._outcome(task, sandbox, episode, ended, state)
+            except Fault as fault:
+                outcome = Outcome(fault=str(fault))
+            except asyncio.CancelledError:
+                if episode is not None:
+                    with suppress(Fault):
+                        await self._gateway.finish(episode.id, Outcome(fault="The run had no more use for it."))
+                raise
+        episode = episode or await self._gateway.open(settings)  # So that the store has every fault.
+        if outcome.reward is not None or (await self._gateway.close(episode.id)).status != "failed":
+            await self._gateway.finish(episode.id, outcome)
+        return episode.id, outcome
+
+    async def _run_agent(
+        self, task: Task, sandbox: Sandbox | None, episode: OpenedEpisode
+    ) -> tuple[Ended, EpisodeState]:
+        async def model_seconds() -> float:
+            return (await self._gateway.status(episode.id)).model_seconds or 0
+
+        ended = await self._agent.run(task, sandbox, episode, task.timeout or self._timeout, model_seconds)
+        return ended, await self._gateway.close(episode.id)
+
+    async def _outcome(
+        self, task: Task, sandbox: Sandbox | None, episode: OpenedEpisode, ended: Ended, state: EpisodeState
+    ) -> Outcome:
+        result, turns = ended.result, [turn for turn in state.turns if not turn.side]
+        logs = {"stdout": result.stdout, "stderr": result.stderr, **ended.logs}
+        if state.fault is not None:
+            return Outcome(fault=state.fault)
+        if not turns:
+            # The model has said nothing, so nothing that happened is its doing.
+            how = f"hit its {result.limit} limit" if result.limit else f"exited with code {result.exit_code}"
+            why = state.refusal or _last_output(result)
+            return Outcome(fault=f"The harness {how} before any reply from the model. {why}", logs=logs)
+        if task.verifier is None:
+            score = as_score(ended.returned, "The task has no verifier, and the harness")
+        else:
+            replies = {turn.number: turn.reply["content"] for turn in turns if turn.delivered}
+            read_turn = functools.partial(self._read_turn, episode.id)
+            score = await grade(
+                Attempt(
+                    task, sandbox, result, tuple(replies.values()), tuple(replies), read_turn, self._agent.sandboxes
+                )
+            )
+        _check_places(score, state)
+        metrics = {
+            "turns": float(len(turns)),
+            "hit_limit": float(result.limit is not None or state.refusal is not None),
+        }
+        return Outcome(
+            score.total,
+            turn_rewards=dict(score.turn_rewards),
+            token_rewards={turn: list(values) for turn, values in score.token_rewards.items()},
+            metrics=metrics | dict(score.metrics),
+            logs={**logs, "verifier": score.log, **score.artifacts},
+        )
+
+    async def _read_turn(self, episode_id: str, number: int) -> TurnRecord:
+        return await self._gateway.turn(episode_id, number, TurnRecord)
+
+
+def _check_places(score: Score, state: EpisodeState) -> None:
+    lengths = {turn.number: turn.completion_tokens for turn in state.turns}
+    if unknown := (score.turn_rewards.keys() | score.token_rewards.keys()) - lengths.keys():
+        raise Fault(
+            f"A reward is placed on turn {unknown.pop()!r}, and the episode has {len(lengths)}, counted from 0."
+        )
+    for turn, values in score.token_rewards.items():
+        if len(values) != lengths[turn]:
+            raise Fault(f"Turn {turn} has {lengths[turn]} tokens, and the verifier gave {len(values)} token rewards.")
+
+
+def _last_output(result: CommandResult) -> str:
+    lines = (result.stderr.strip() or result.stdout.strip()).splitlines()
+    return f"Its last line: {lines[-1][-500:]}" if lines else "It printed nothing."

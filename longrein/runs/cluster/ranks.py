@@ -1,0 +1,149 @@
+"""The trainer on a cluster. Each rank works in a run folder of its own, which its actor fills and empties."""
+
+import asyncio
+import json
+import secrets
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+import psutil
+import ray
+from msgspec.structs import replace
+
+from longrein.core import storage
+from longrein.core.files import atomically, remove
+from longrein.core.models import ModelFiles
+from longrein.core.run_folder import RunFolder
+from longrein.core.versions import Version
+from longrein.runs.checkpoints import STORED_AT
+from longrein.runs.cluster.actors import Part, actor, answer, in_bundle, started
+from longrein.telemetry.metrics import Metrics
+from longrein.trainer.client import Trainer, rank_process
+from longrein.trainer.config import TrainerConfig
+from longrein.trainer.protocol import Answer, Evaluate, Job, Request, Save, Start, Step
+from longrein.trajectories.shard import Shard
+from longrein.weights.dequantise import unquantised
+from longrein.weights.store import WeightStore
+
+_NAME = "trainer"
+
+
+class RankNode(Part):
+    async def open(self, stack: AsyncExitStack, *arguments: Any) -> None:
+        rank, env = arguments
+        self._run = RunFolder(self.folder / f"rank-{rank}")
+        remove(self._run.path)
+        stack.callback(remove, self._run.path)
+        self._run.scratch.mkdir(parents=True)
+        self._store = WeightStore(self._run.weights)
+        cards = [name for name, own in psutil.net_if_addrs().items() if self.address in (a.address for a in own)]
+        env = dict.fromkeys(["GLOO_SOCKET_IFNAME"] if cards else [], "".join(cards[:1])) | env
+        log = self.folder / "logs" / f"trainer-{rank}.log"
+        self._channel = await stack.enter_async_context(rank_process(log, env))
+
+    async def begin(self, start: Start, records: dict[str, bytes]) -> Answer:
+        """The job names models as the config does, and its checkpoint by a URL."""
+        job, saved = start.job, self._run.checkpoints / "resumed"
+        self._store.folder.mkdir(parents=True)
+        for name, record in records.items():
+            (self._store.folder / name).write_bytes(record)
+        self._handed_over = set(records)
+        model, teacher = [
+            await asyncio.to_thread(_folder_of, name) if name else None for name in (job.model, job.teacher)
+        ]
+        if job.checkpoint:
+            await asyncio.to_thread(storage.download_folder, job.checkpoint, saved)
+        job = replace(job, run_dir=str(self._run.path), model=model, teacher=teacher)
+        job = replace(job, checkpoint=job.checkpoint and str(saved))
+        config = json.dumps(self.localised(json.loads(start.config)))
+        ready = await self._channel.ask(replace(start, job=job, config=config))
+        remove(saved)
+        return ready
+
+    async def take_episodes(self, shard: bytes) -> None:
+        self._run.trajectories.mkdir(exist_ok=True)
+        (self._run.trajectories / "step.sqlite").write_bytes(shard)
+
+    async def ask(self, request: Request) -> Answer:
+        if not isinstance(request, Save):
+            return await self._channel.ask(request)
+        (folder := self._run.checkpoints / secrets.token_hex(4)).mkdir(parents=True)
+        saved = await self._channel.ask(Save(str(folder)))
+        await asyncio.to_thread(storage.upload_folder, folder, request.folder)
+        remove(folder)
+        return saved
+
+    async def hand_over_weights(self, url: str) -> list[str]:
+        """The store's new files, with the records last. Only those stay here."""
+        new = [path for path in self._store.folder.iterdir() if path.name not in self._handed_over]
+        for path in new:
+            await asyncio.to_thread(storage.upload, path, f"{url}/{path.name}")
+            self._handed_over.add(path.name) if path.suffix == ".json" else path.unlink()
+        return sorted((path.name for path in new), key=lambda name: (name[0].isdigit(), name.endswith(".json")))
+
+
+def _folder_of(name: str) -> str:
+    return str(unquantised(ModelFiles.find(name, weights=True)).folder)
+
+
+class _Channel:
+    def __init__(self, handle: Any, records: dict[str, bytes]) -> None:
+        self._handle, self._records = handle, records
+
+    def ask(self, request: Start | Request) -> Awaitable[Answer]:
+        if isinstance(request, Start):
+            return answer(self._handle.begin.remote(request, self._records), _NAME)
+        return answer(self._handle.ask.remote(request), _NAME)
+
+
+class _ClusterTrainer(Trainer):
+    def __init__(self, handles: list[Any], records: dict[str, bytes], run: RunFolder, shard: Shard, url: str) -> None:
+        super().__init__([_Channel(handle, records) for handle in handles])
+        self._handles, self._store, self._shard, self._url = handles, WeightStore(run.weights), shard, url
+
+    async def learn(self, request: Step | Evaluate) -> Metrics:
+        assert isinstance(request, Step)
+        episodes = ray.put(await self._shard.pack({member.episode for group in request.groups for member in group}))
+        await asyncio.gather(*(answer(handle.take_episodes.remote(episodes), _NAME) for handle in self._handles))
+        return await super().learn(request)
+
+    def save(self, folder: Path) -> Awaitable[object]:
+        (folder / STORED_AT).write_text(url := f"{self._url}/checkpoints/{secrets.token_hex(8)}")
+        return self._ask(Save(url))
+
+    async def _version(self, asked: Awaitable[Answer]) -> Version:
+        version, transit = await super()._version(asked), f"{self._url}/transit"
+        self._store.folder.mkdir(parents=True, exist_ok=True)
+        for name in await answer(self._handles[0].hand_over_weights.remote(transit), _NAME):
+            with atomically(self._store.folder / name) as draft:
+                await asyncio.to_thread(storage.download, f"{transit}/{name}", draft)
+            await asyncio.to_thread(storage.delete, f"{transit}/{name}")
+        return version
+
+
+@asynccontextmanager
+async def trainer_on(
+    group: Any, kit: Any, config: TrainerConfig, job: Job, shard: Shard, url: str
+) -> AsyncIterator[Trainer]:
+    run = RunFolder(Path(job.run_dir))
+    store = WeightStore(run.weights)
+    needed = [*map(store.record, {job.version, *store.numbers()[-1:]}), store.folder / "adapter.json"]
+    async with AsyncExitStack() as stack:
+        if job.checkpoint and (pointer := Path(job.checkpoint, STORED_AT)).exists():
+            job = replace(job, checkpoint=pointer.read_text())
+        elif job.checkpoint:  # It is from one machine.
+            stack.push_async_callback(asyncio.to_thread, storage.delete, f"{url}/resumed")
+            await asyncio.to_thread(storage.upload_folder, Path(job.checkpoint), f"{url}/resumed")
+            job = replace(job, checkpoint=f"{url}/resumed")
+        bundles = range(config.ranks)
+        handles = [await stack.enter_async_context(actor(RankNode, kit, in_bundle(group, n))) for n in bundles]
+        places = {handle: await answer(handle.place.remote(), _NAME) for handle in handles}
+        handles.sort(key=lambda handle: (places[handle].node, places[handle].gpus))  # Neighbours split a layer.
+        for rank, handle in enumerate(handles):
+            await stack.enter_async_context(started(handle, f"{_NAME}'s rank {rank}", rank, config.env))
+        trainer = _ClusterTrainer(handles, {p.name: p.read_bytes() for p in needed if p.exists()}, run, shard, url)
+        first = places[handles[0]]
+        await trainer.start(config, job, f"tcp://{first.address}:{first.free_port}", own_gpus=True)
+        yield trainer

@@ -1,0 +1,235 @@
+"""A station is a sandbox worker and the gateway beside it. An episode is played at one, and then sent home."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from longrein.core.episodes import EpisodeSettings, Outcome
+from longrein.core.errors import Fault, LongreinError
+from longrein.core.models import ModelFiles
+from longrein.core.processes import failure_of
+from longrein.core.run_folder import RunFolder
+from longrein.core.serving import listen
+from longrein.engines.client import engine_session
+from longrein.engines.fleet import Fleet
+from longrein.engines.router import EngineState, Router
+from longrein.rollout.episodes import Slot
+from longrein.runs.cluster.actors import Part, actor, answer, in_bundle, started
+from longrein.runs.config import RunConfig
+from longrein.runs.parts import fail_abandoned, offer_to_sandboxes, start_gateway
+from longrein.runs.plan import harness_for, local_player, prepare_harness, tasks_of
+from longrein.tasks.task import Task
+from longrein.telemetry.logs import log
+from longrein.tokenizer_alignment.chat_model import ChatModel
+from longrein.trajectories.shard import Shard
+
+_RESTARTS = 3
+_UNCLAIMED_SECONDS = 3600
+"""An ended episode that no one has asked for by then is sent home all the same."""
+
+
+class GatewayNode(Part):
+    async def open(self, stack: AsyncExitStack, *arguments: Any) -> tuple[str, str, Any, int]:
+        number, files, key, keeps_kv, states = arguments
+        run = RunFolder(self.folder / f"gateway-{number}")
+        stack.enter_context(run.locked())
+        for name, content in files.items():
+            (run.path / name).parent.mkdir(exist_ok=True)
+            (run.path / name).write_bytes(content)
+        session, listener = (
+            await stack.enter_async_context(engine_session()),
+            stack.enter_context(listen("127.0.0.1", 0)),
+        )
+        self._router = Router(session, key, states, tended=True, keeps_kv=keeps_kv)
+        gateway = await start_gateway(stack, run, ChatModel.load(ModelFiles(run.tokenizer)), self._router, listener)
+        await fail_abandoned(gateway.episodes, "Its gateway or its sandbox worker was stopped.")
+        self._shard = gateway.episodes.shard
+        return gateway.url, run.admin_key(), await offer_to_sandboxes(stack, gateway), gateway.context_length
+
+    async def announce(self, states: list[EngineState]) -> None:
+        await self._router.announce(states)
+
+    async def pack(self, ids: list[str], seconds: float) -> tuple[list[str], bytes]:
+        """Those episodes, and any that ended so long ago."""
+        ids = [*ids, *await self._shard.ended_before(time.time() - seconds)]
+        return ids, await self._shard.pack(ids)
+
+    async def forget(self, ids: list[str]) -> None:
+        await self._shard.delete(ids)
+
+
+@dataclass
+class _Try:
+    prepared: asyncio.Event = field(default_factory=asyncio.Event)
+    admitted: asyncio.Event = field(default_factory=asyncio.Event)
+    played: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def end(self, _: object) -> None:
+        self.prepared.set()
+        self.played.set()
+
+    @asynccontextmanager
+    async def slot(self) -> AsyncIterator[None]:
+        self.prepared.set()
+        await self.admitted.wait()
+        try:
+            yield
+        finally:
+            self.played.set()
+
+
+class WorkerNode(Part):
+    async def open(self, stack: AsyncExitStack, *arguments: Any) -> None:
+        table, gateway = arguments
+        config = RunConfig.model_validate(self.localised(table))
+        # It reads the tasks itself, as a verifier of the user's may not survive being sent.
+        training, held_out = tasks_of(config)
+        self._tasks = {False: {task.id: task for task in training}, True: {task.id: task for task in held_out}}
+        harness = harness_for(config, training + held_out)
+        assert harness is not None
+        sandboxes = await prepare_harness(harness, config.sandbox, training + held_out)
+        self._player = await local_player(stack, harness, sandboxes, config.rollout, *gateway)
+        self._tries: dict[int, tuple[_Try, asyncio.Task[tuple[str, Outcome]]]] = {}
+        stack.push_async_callback(lambda: asyncio.gather(*map(self.cancel, list(self._tries))))
+
+    async def prepare(self, key: int, settings: EpisodeSettings) -> bool:
+        """Whether it now waits for a slot. If not, it has failed."""
+        if (task := self._tasks[settings.evaluation].get(str(settings.task))) is None:
+            raise LongreinError(
+                f"{self.address} has no task {settings.task!r}. A suite must load the same ones on every node."
+            )
+        marks = _Try()
+        self._tries[key] = marks, (playing := asyncio.create_task(self._player.play(task, settings, marks.slot())))
+        playing.add_done_callback(marks.end)
+        await marks.prepared.wait()
+        return not playing.done()
+
+    async def run_agent(self, key: int) -> None:
+        marks, _ = self._held(key)
+        marks.admitted.set()
+        await marks.played.wait()
+
+    async def outcome(self, key: int) -> tuple[str, Outcome]:
+        await asyncio.wait([self._held(key)[1]])
+        _, playing = self._held(key)
+        del self._tries[key]
+        return playing.result()
+
+    def _held(self, key: int) -> tuple[_Try, asyncio.Task[tuple[str, Outcome]]]:
+        if key not in self._tries:
+            raise Fault("Its sandbox worker was stopped.")
+        return self._tries[key]
+
+    async def cancel(self, key: int) -> None:
+        if (held := self._tries.pop(key, None)) and held[1].cancel():
+            await asyncio.wait([held[1]])
+
+
+@dataclass(eq=False)
+class _Station:
+    name: str
+    gateway: Any
+    worker: Any = None
+    tries: int = 0
+
+
+class Stations:
+    """A player for the controller. If either actor of a station is lost, both start again."""
+
+    def __init__(self, config: RunConfig, run: RunFolder, kit: Any, group: Any, fleet: Fleet, home: Shard) -> None:
+        self._config, self._run, self._kit, self._group, self._fleet = config, run, kit, group, fleet
+        self._home = home
+        self._open: set[_Station] = set()
+        self._changed = asyncio.Condition()
+        self._keys = itertools.count()
+
+    async def run(self) -> None:
+        """Until it is cancelled."""
+        async with asyncio.TaskGroup() as stations:
+            for number in range(self._group.bundle_count):
+                stations.create_task(self._keep(number))
+
+    async def ready(self) -> None:
+        async with self._changed:
+            await self._changed.wait_for(lambda: len(self._open) == self._group.bundle_count)
+
+    async def play(self, task: Task, settings: EpisodeSettings, slot: Slot) -> tuple[str, Outcome]:
+        async with self._changed:
+            await self._changed.wait_for(lambda: self._open)
+        station, key = min(self._open, key=lambda each: each.tries), next(self._keys)
+        station.tries += 1
+        try:
+            if await answer(station.worker.prepare.remote(key, settings), station.name):
+                async with slot:
+                    await answer(station.worker.run_agent.remote(key), station.name)
+            episode_id, outcome = await answer(station.worker.outcome.remote(key), station.name)
+            await self._collect(station, [episode_id], _UNCLAIMED_SECONDS)
+            return episode_id, outcome
+        except Fault as fault:
+            await asyncio.sleep(1)  # So that its keeper has taken the station out before the next try.
+            return "", Outcome(fault=str(fault))
+        except asyncio.CancelledError:
+            station.worker.cancel.remote(key)
+            raise
+        finally:
+            station.tries -= 1
+
+    async def _keep(self, number: int) -> None:
+        failures: int | None = None  # None until it has opened once. Before that, a failure is the config's.
+
+        async def hold() -> None:
+            nonlocal failures
+            async with self._station(number) as station:
+                failures = 0
+                async with self._changed:
+                    self._open.add(station)
+                    self._changed.notify_all()
+                try:
+                    await asyncio.Future()
+                finally:
+                    self._open.remove(station)
+
+        while cause := await failure_of(hold()):
+            if failures is None or (failures := failures + 1) > _RESTARTS:
+                raise LongreinError(str(cause)) from cause
+            log.warning(f"Worker {number} and its gateway start again. {cause}")
+
+    @asynccontextmanager
+    async def _station(self, number: int) -> AsyncIterator[_Station]:
+        run, fleet, options = self._run, self._fleet, in_bundle(self._group, number, share=0.5)
+        files = {
+            str(path.relative_to(run.path)): path.read_bytes() for path in (run.record_file, *run.tokenizer.iterdir())
+        }
+        async with AsyncExitStack() as stack:
+            gateway = await stack.enter_async_context(actor(GatewayNode, self._kit, options))
+            station = _Station(f"worker {number} or its gateway", gateway)
+            await fleet.reached(None)
+            arguments = number, files, fleet.key, self._config.engine.kv == "keep", fleet.states
+            address = await stack.enter_async_context(started(gateway, f"gateway {number}", *arguments))
+
+            async def announce(states: list[EngineState]) -> None:
+                with suppress(Fault):  # Its keeper knows.
+                    await answer(gateway.announce.remote(states), station.name)
+
+            await stack.enter_async_context(fleet.telling(announce))
+            await self._collect(station, [], 0)
+            stack.push_async_callback(self._collect_last, station)
+            station.worker = await stack.enter_async_context(actor(WorkerNode, self._kit, options))
+            await stack.enter_async_context(
+                started(station.worker, f"worker {number}", self._config.as_table(), address)
+            )
+            yield station
+
+    async def _collect(self, station: _Station, ids: list[str], seconds: float) -> None:
+        """A gateway keeps an episode until it is stored at home."""
+        ids, packed = await answer(station.gateway.pack.remote(ids, seconds), station.name)
+        await self._home.unpack(packed)
+        station.gateway.forget.remote(ids)
+
+    async def _collect_last(self, station: _Station) -> None:
+        with suppress(Fault):
+            await self._collect(station, [], 0)
