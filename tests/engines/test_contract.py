@@ -1,7 +1,8 @@
-"""What the gateway and the trainer rely on, asked of each engine through the one client."""
+"""What the gateway and the trainer rely on, asked of each engine through its client."""
 
 import asyncio
 from contextlib import AsyncExitStack
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,8 +12,9 @@ from longrein.core.errors import LongreinError, RequestError
 from longrein.core.models import ModelFiles
 from longrein.core.run_folder import RunFolder
 from longrein.core.turns import Sampling, as_ids
-from longrein.engines.kinds import BuiltinEngine, SGLangEngine
-from longrein.runs.parts import start_engine
+from longrein.engines.client import engine_session
+from longrein.engines.kinds import BuiltinEngine, Engine
+from longrein.runs.parts import local_launches
 from longrein.weights.publisher import Publisher
 from longrein.weights.store import WeightStore
 from tests.support.engines import assert_engine_holds, named_tensors, nudged, read_weights
@@ -24,15 +26,21 @@ PROMPT = as_ids(range(10, 60))
 class Contract:
     def __init__(self, host, engine, folder, scratch, dtype):
         self.host, self.engine, self.dtype = host, engine, dtype
+        self.cacheable = len(PROMPT) - 1 if engine.api == "sglang" else len(PROMPT) // 16 * 16  # vLLM has blocks.
         self.tolerance = 1e-3 if dtype == torch.float32 else 0.25
         self.model, self.states = reference_model(folder), [read_weights(folder)]
         self.store = WeightStore(scratch / "weights")
-        self.publisher = Publisher(self.store, scratch, 50)
-        self.publisher.start(named_tensors(self.states[0]), 0)
+        self.publisher = Publisher(self.store, scratch, 50, lambda: named_tensors(self.states[-1]))
+        self.publisher.start(0)
 
     def publish(self):
         self.states.append(nudged(self.states[-1], len(self.states)))
-        return self.publisher.publish(named_tensors(self.states[-1]), len(self.states) - 1).number
+        return self.publisher.publish(len(self.states) - 1).number
+
+    async def update(self, number, keep_kv=False):
+        for version, path in self.store.route(number, (await self.host.status()).staged):
+            await self.host.stage(version, path)
+        await self.host.load(self.store.version(number), keep_kv=keep_kv)
 
     def assert_exact(self, prompt, generation, temperature=1.0):
         for version in set(generation.versions):
@@ -44,6 +52,9 @@ class Contract:
 
     async def assert_holds(self, version):
         assert (await self.engine.info()).version == version
+        if self.engine.api == "vllm":  # Its checksums would come from the stand-in worker.
+            self.assert_exact(PROMPT, await self.engine.generate(PROMPT, Sampling(8), [2]))
+            return
         reported = await self.engine.call("POST", "/weights_checker", {"action": "raw_checksum"})
         assert_engine_holds(reported, self.states[version], self.dtype)
 
@@ -55,7 +66,7 @@ class Contract:
 
     async def a_prefix_is_reused(self):
         await self.engine.generate(PROMPT, Sampling(1), [2])
-        assert (await self.engine.generate(PROMPT, Sampling(1), [2])).cached_tokens == len(PROMPT) - 1
+        assert (await self.engine.generate(PROMPT, Sampling(1), [2])).cached_tokens == self.cacheable
 
     async def a_stop_token_ends_the_reply_and_is_in_it(self):
         free = await self.engine.generate(PROMPT, Sampling(6, 0.0), [2])
@@ -68,7 +79,7 @@ class Contract:
             await self.engine.generate(PROMPT, Sampling(4000), [2])
 
     async def an_update_lands_in_mid_generation(self):
-        await self.host.update(self.store, 0)
+        await self.update(0)
         number, started = self.publish(), asyncio.Event()
 
         async def on_tokens(_):
@@ -77,34 +88,70 @@ class Contract:
         # Greedy, as a sampled reply of this length would be likely to end before the update.
         reply = asyncio.create_task(self.engine.generate(PROMPT, Sampling(800, 0.0), [2], on_tokens=on_tokens))
         await started.wait()
-        await self.host.update(self.store, number)
+        await self.update(number)
         generation = await reply
         assert generation.versions == sorted(generation.versions) and set(generation.versions) == {0, number}
         self.assert_exact(PROMPT, generation)
-        self.assert_exact(PROMPT, await self.engine.generate(PROMPT, Sampling(8), [2]))  # No old cache is left.
+        self.assert_exact(PROMPT, await self.engine.generate(PROMPT, Sampling(8), [2]))
         await self.assert_holds(number)
+
+    async def an_update_leaves_no_old_cache(self):
+        await self.engine.generate(PROMPT, Sampling(1), [2])
+        await self.update(self.publish())
+        assert (await self.engine.generate(PROMPT, Sampling(1), [2])).cached_tokens == 0
+
+    async def alternatives_are_the_likeliest_tokens(self):
+        reply = await self.engine.generate(PROMPT, Sampling(3, 0.0), [2], alternatives=4)
+        assert [len(top) for top in reply.alternatives] == [4] * 3
+        assert [top[0][1] for top in reply.alternatives] == reply.ids
+
+    async def weights_cannot_be_changed_without_the_key(self):
+        async with engine_session() as session:
+            with pytest.raises(LongreinError, match="refused our key"):
+                await type(self.engine)(session, self.engine.url, "wrong").reload(Path("none"), 99, keep_kv=False)
+
+    async def a_kept_cache_serves_only_those_who_name_it(self):
+        await self.engine.generate(PROMPT, Sampling(1), [2], cache="old")
+        await self.update(number := self.publish(), keep_kv=True)
+        old, new = [await self.engine.generate(PROMPT, Sampling(4), [2], cache=name) for name in ("old", "new")]
+        assert (old.cached_tokens, new.cached_tokens, set(old.versions)) == (self.cacheable, 0, {number})
+        self.assert_exact(PROMPT, new)
+
+    async def each_chunk_names_its_version(self):
+        seen = []
+
+        async def on_tokens(so_far):
+            seen.append((len(so_far.ids), so_far.versions[:]))
+
+        await self.engine.generate(PROMPT, Sampling(100, 0.0), [2], on_tokens=on_tokens)
+        assert seen and all(versions == [self.publisher.version.number] * count for count, versions in seen)
 
     async def it_catches_up_over_several_deltas_and_refuses_a_damaged_one(self):
         *_, good, bad = (self.publish() for _ in range(4))
-        await self.host.update(self.store, good)
+        await self.update(good)
         self.store.delta(bad).write_bytes(self.store.delta(bad).read_bytes()[:-20] + bytes(20))
         with pytest.raises(LongreinError, match="refused"):
-            await self.host.update(self.store, bad)
+            await self.update(bad)
         await self.assert_holds(good)
 
 
 @pytest.mark.parametrize(
     "kind",
-    ["cpu", pytest.param("gpu", marks=pytest.mark.gpu), pytest.param("sglang", marks=pytest.mark.real(area="loop"))],
+    [
+        "cpu",
+        pytest.param("gpu", marks=pytest.mark.gpu),
+        *(pytest.param(kind, marks=pytest.mark.real(area="loop")) for kind in ("sglang", "vllm")),
+    ],
 )
 async def test_an_engine_keeps_the_contract(kind, tiny_model, tmp_path, request, offline, subtests):
     config = BuiltinEngine(env={"CUDA_VISIBLE_DEVICES": ""} if kind == "cpu" else {})
-    if kind == "sglang":
-        env = request.getfixturevalue("sglang_env")
-        config = SGLangEngine(program=env["PATH"].partition(":")[0] + "/sglang", env=env)
+    if kind in ("sglang", "vllm"):
+        env = request.getfixturevalue(f"{kind}_env")
+        config = Engine.model_validate({"kind": kind, "program": f"{env['PATH'].partition(':')[0]}/{kind}", "env": env})
         offline()
     async with AsyncExitStack() as stack:
-        host = await start_engine(stack, config, ModelFiles(tiny_model), RunFolder(tmp_path), 0, {})
+        [launch] = await local_launches(stack, config, ModelFiles(tiny_model), RunFolder(tmp_path), "key", 0, {})
+        [host] = await stack.enter_async_context(launch())
         dtype = torch.bfloat16 if kind == "gpu" else torch.float32
         contract = Contract(host, await host.engine(), tiny_model, tmp_path, dtype)
         for clause in (
@@ -113,6 +160,11 @@ async def test_an_engine_keeps_the_contract(kind, tiny_model, tmp_path, request,
             contract.a_stop_token_ends_the_reply_and_is_in_it,
             contract.an_overlong_request_is_refused,
             contract.an_update_lands_in_mid_generation,
+            contract.a_kept_cache_serves_only_those_who_name_it,
+            contract.an_update_leaves_no_old_cache,
+            contract.alternatives_are_the_likeliest_tokens,
+            contract.weights_cannot_be_changed_without_the_key,
+            *[contract.each_chunk_names_its_version] * (kind != "vllm"),
             contract.it_catches_up_over_several_deltas_and_refuses_a_damaged_one,
         ):
             with subtests.test(clause.__name__):

@@ -18,7 +18,6 @@ from tests.support.materials import cached
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 IMAGE = "longrein-tests/base"
-SGLANG_CPU = Path(__file__).with_name("sglang_cpu")
 _CLONE_NEWNET = 0x40000000
 
 
@@ -30,17 +29,27 @@ def smol():
 @pytest.fixture(scope="session")
 def sglang_env():
     """What makes the command `sglang` start stock SGLang on the CPU."""
-    requirements = SGLANG_CPU / "requirements.txt"
+    return _engine_env("sglang")
+
+
+@pytest.fixture(scope="session")
+def vllm_env():
+    """The same for `vllm`, whose server and scheduler are stock, around a worker of ours."""
+    return _engine_env("vllm")
+
+
+def _engine_env(name):
+    folder = Path(__file__).with_name(f"{name}_cpu")
 
     def build(venv):
         subprocess.run([sys.executable, "-m", "venv", venv], check=True)
         pip = [venv / "bin/pip", "install", "--quiet", "--no-compile"]
         subprocess.run([*pip, "torch==2.13.0"], check=True)
-        # The list is complete, and leaves out what SGLang needs only with CUDA.
-        subprocess.run([*pip, "--no-deps", "-r", requirements], check=True)
+        # The list is complete, and leaves out what is needed only with CUDA.
+        subprocess.run([*pip, "--no-deps", "-r", folder / "requirements.txt"], check=True)
 
-    venv = cached("sglang", requirements.read_text(), build)
-    return {"PATH": f"{SGLANG_CPU}:{os.environ['PATH']}", "SGLANG_VENV": str(venv)}
+    venv = cached(name, (folder / "requirements.txt").read_text(), build)
+    return {"PATH": f"{folder}:{os.environ['PATH']}", f"{name.upper()}_VENV": str(venv)}
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,118 @@
+"""Where generations go, and what becomes of them when an engine is lost."""
+
+import asyncio
+from contextlib import AsyncExitStack, asynccontextmanager
+
+import pytest
+from msgspec.structs import replace
+
+from longrein.core.errors import Fault
+from longrein.core.serving import listen, serving, url_of
+from longrein.core.turns import Sampling, as_ids
+from longrein.engines.client import engine_session
+from longrein.engines.router import Router, Seat
+from longrein.engines.routing import choose
+from longrein.engines.scripted import ScriptedEngine
+from tests.support.gateway import until
+
+PROMPT = as_ids([1, 2, 3])
+
+
+def count_on(exchange):
+    return list(range(exchange.prompt[-1] + 1, 21))
+
+
+@asynccontextmanager
+async def two_engines(**settings):
+    """The router, and the engines by their URLs. Both count on from the prompt's last token."""
+    async with AsyncExitStack() as stack:
+        engines = {}
+        for _ in range(2):
+            listener = stack.enter_context(listen("127.0.0.1", 0))
+            engines[url_of(listener)] = engine = ScriptedEngine(count_on, str)
+            await stack.enter_async_context(serving(engine.create_app(), listener))
+        session = await stack.enter_async_context(engine_session())
+        states = (await Router.attach(session, "", sglang=list(engines))).states
+        yield Router(session, "", states, **settings), engines
+
+
+def dies_after(count):
+    async def before_token(exchange):
+        await asyncio.sleep(0.03)
+        if len(exchange.output) == count:
+            await asyncio.sleep(0.3)
+            raise ConnectionAbortedError
+
+    return before_token
+
+
+def test_a_tasks_rollouts_meet_on_one_engine_unless_it_is_overloaded():
+    idle = dict.fromkeys("abcd", 10)
+    homes = {task: choose(idle, task, None) for task in map(str, range(200))}
+    assert all(30 < list(homes.values()).count(engine) < 70 for engine in idle)
+    without_d = dict.fromkeys("abc", 10)
+    assert all(choose(without_d, task, None) == home for task, home in homes.items() if home != "d")
+    busy, swamped = idle | {homes["0"]: 16}, idle | {homes["0"]: 40}
+    assert choose(busy, "0", homes["0"]) == homes["0"] != choose(busy, "0", None)
+    assert choose(swamped, "0", homes["0"]) != homes["0"]
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_a_lost_engines_reply_goes_on_elsewhere_from_its_tokens_so_far(streamed):
+    async with two_engines() as (router, engines):
+        (home, first), (_, second) = engines.items()
+        first.before_token, second.version, seen = dies_after(5), 1, []
+
+        async def on_tokens(so_far):
+            seen.append(list(so_far.ids))
+
+        seat = Seat("task", "cache", home)
+        reply = await router.generate(seat, PROMPT, Sampling(12), [], 0, on_tokens if streamed else None)
+    assert (reply.ids, reply.versions, reply.finish_reason) == (list(range(4, 16)), [0] * 5 + [1] * 7, "length")
+    assert second.log[0].prompt == list(range(1, 9)) and seat.home != home
+    assert reply.logprobs == [each.logprob for each in first.log[0].output + second.log[0].output]
+    assert bool(seen) == streamed and all(ids == reply.ids[: len(ids)] for ids in seen)
+
+
+async def test_a_reply_with_a_penalty_starts_again_as_it_cannot_go_on():
+    async with two_engines() as (router, engines):
+        (home, first), (_, second) = engines.items()
+        first.before_token = dies_after(5)
+        reply = await router.generate(Seat("t", "c", home), PROMPT, Sampling(12, presence_penalty=1), [], 0, None)
+    assert second.log[0].prompt == [1, 2, 3] and reply.ids == list(range(4, 16))
+
+
+async def test_with_every_engine_lost_and_no_one_to_tend_them_the_call_is_a_fault():
+    async with two_engines() as (router, engines):
+        for engine in engines.values():
+            engine.before_token = dies_after(1)
+        with pytest.raises(Fault, match="The engine at"):
+            await router.generate(Seat("t", "c"), PROMPT, Sampling(12), [], 0, None)
+
+
+async def test_an_episode_waits_for_an_engine_as_new_as_what_it_has_seen():
+    async with two_engines(tended=True) as (router, engines):
+        behind, ahead = (replace(state, version=number) for number, state in enumerate(router.states))
+        engines[ahead.url].version = 1
+        await router.announce([behind])
+        call = asyncio.create_task(router.generate(Seat("t", "c", behind.url, 1), PROMPT, Sampling(2), [], 0, None))
+        assert not (await asyncio.wait([call], timeout=0.2))[0]
+        await router.announce([behind, ahead])
+        assert (await call).versions == [1, 1] and not engines[behind.url].log
+
+
+async def test_new_episodes_avoid_an_engine_that_is_pausing():
+    async with two_engines(tended=True) as (router, engines):
+        pausing, free = router.states
+        await router.announce([replace(pausing, pausing=True), free])
+        for task in range(10):
+            await router.generate(Seat(str(task), "c"), PROMPT, Sampling(1), [], 0, None)
+        await until(lambda: len(engines[free.url].log) == 10)
+        assert not engines[pausing.url].log
+
+
+async def test_an_engine_that_has_gone_back_to_older_weights_is_a_fault():
+    async with two_engines(tended=True) as (router, _):
+        await router.announce([replace(router.states[0], version=3)])
+        with pytest.raises(Fault, match="has lost version 3"):
+            await router.generate(Seat("t", "c"), PROMPT, Sampling(1), [], 0, None)

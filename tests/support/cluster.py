@@ -1,0 +1,87 @@
+"""A real Ray cluster, whose nodes each have a network namespace and see none of the others' files."""
+
+import secrets
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.support.commands import Background, in_background
+
+RAY = Path(sys.executable).with_name("ray")
+ADDRESSES = "10.77.0.1", "10.77.0.2"
+
+
+@dataclass
+class Node:
+    address: str
+    folder: Path
+    """Its temporary folder, which the other node cannot see."""
+    env: dict
+    holder: Background
+    """A process that does nothing but keep the namespaces."""
+    ray: Background | None = None
+
+    @property
+    def inside(self):
+        return ["-t", str(self.holder.process.pid), "--net", "--mount", f"--wd={Path.cwd()}"]
+
+    def call(self, *command):
+        subprocess.run(["nsenter", *self.inside, *map(str, command)], check=True)
+
+    def start(self, *command, log):
+        return in_background(*self.inside, *command, program="nsenter", log=log, env=self.env)
+
+    def processes(self, words):
+        """Those of Ray's own on this node, or theirs, whose command line has these words."""
+        return [each for each in self.ray.descendants() if words in _command_of(each)]
+
+
+def _command_of(process):
+    try:
+        return Path(f"/proc/{process.pid}/cmdline").read_text().replace("\0", " ")
+    except OSError:
+        return ""
+
+
+@contextmanager
+def ray_cluster(flags, env=None, jobs=False):
+    """`flags` has those of `ray start` for each node, of one or two. The first is the head."""
+    env = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(16), "HF_HUB_OFFLINE": "1", **(env or {})}
+    with ExitStack() as stack:
+        root, nodes = (
+            Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))),
+            [],
+        )  # Sockets need short paths.
+        for number in range(len(flags)):
+            (folder := root / str(number)).mkdir()
+            command = "--net", "--mount", "sh", "-c", "echo held; exec sleep infinity"
+            holder = stack.enter_context(in_background(*command, program="unshare", log=root / f"{number}.held"))
+            holder.wait_for("held")
+            nodes.append(Node(ADDRESSES[number], folder, env | {"TMPDIR": str(folder)}, holder))
+        _join_up(nodes)
+        for node, own in zip(nodes, flags, strict=True):
+            role = ["--head", "--port=6379", f"--include-dashboard={jobs}", "--disable-usage-stats"]
+            role = role if node is nodes[0] else [f"--address={ADDRESSES[0]}:6379"]
+            command = [RAY, "start", "--block", f"--node-ip-address={node.address}", "--object-store-memory=200000000"]
+            node.ray = stack.enter_context(node.start(*command, *role, *own, log=root / f"{node.folder.name}.log"))
+            node.ray.wait_for("--block")
+        yield nodes
+        for node in nodes:
+            node.ray.process.terminate()
+        time.sleep(1)
+
+
+def _join_up(nodes):
+    peer = nodes[-1].holder.process.pid
+    nodes[0].call("ip", "link", "add", "eth0", "type", "veth", "peer", "name", "eth1", "netns", peer)
+    for node, card in zip(nodes, ("eth0", "eth1"), strict=False):
+        node.call("ip", "address", "add", f"{node.address}/24", "dev", card)
+        for name in ("lo", card):
+            node.call("ip", "link", "set", name, "up")
+        for other in nodes:
+            if other is not node:
+                node.call("mount", "-t", "tmpfs", "unseen", other.folder)
