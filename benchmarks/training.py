@@ -1,9 +1,7 @@
 """How much training on the tree saves, and how its time and memory grow."""
 
-import gc
 import multiprocessing
 import random
-import resource
 import statistics
 import tempfile
 import time
@@ -14,6 +12,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
+from benchmarks.support.memory import peak, resident
 from benchmarks.support.report import Report
 from longrein.core.models import ModelFiles
 from longrein.trainer.backends.fsdp import FsdpPolicy
@@ -63,7 +62,7 @@ def timed(policy, batches):
 def policies(folder, budget):
     """One that trains on trees, and one that takes a sequence at a time through the model's own causal attention."""
     config = BackendConfig(micro_batch_tokens=budget)
-    world = World(config, join(f"{tempfile.mkdtemp()}/meet", 0, 1))
+    world = World(config, join(f"file://{tempfile.mkdtemp()}/meet", 0, 1, 0))
     yield FsdpPolicy(folder, config, world)
     with patch("longrein.trainer.backends.fsdp.tree_obstacle", return_value="It is the baseline"):
         yield FsdpPolicy(folder, config, world)
@@ -84,37 +83,21 @@ def growth(folder, count, budget):
     """The tree's tokens, the seconds, and the memory that a step adds at its peak."""
     tree, batch = next(policies(folder, budget)), batch_of(rollouts(count))
     timed(tree, [batch] if GPU else [lone_token()])
-    before = resident()
+    before = resident(on_gpu=GPU)
     seconds = min(timed(tree, [batch]) for _ in range(3))
-    return len(Forest(batch.samples)), seconds, peak() - before
+    return len(Forest(batch.samples)), seconds, peak(on_gpu=GPU) - before
 
 
 def logprob_memory():
     """Forward and backward, with the head and its gradient."""
-    device, before = "cuda" if GPU else "cpu", resident()
+    device, before = "cuda" if GPU else "cpu", resident(on_gpu=GPU)
     dtype = torch.bfloat16 if GPU else torch.float32
     hidden = torch.randn(16_384, 576, device=device, dtype=dtype).requires_grad_()
     head = torch.randn(150_000, 576, device=device, dtype=dtype).div_(24).requires_grad_()
     tokens = torch.randint(150_000, [len(hidden)], device=device)
     logprobs, entropies = token_scores(hidden, head, tokens, torch.ones(len(hidden), device=device))
     (logprobs + entropies).sum().backward()
-    return peak() - before
-
-
-def resident():
-    """Also starts a new count of the peak."""
-    gc.collect()
-    if GPU:
-        torch.cuda.reset_peak_memory_stats()
-        return torch.cuda.memory_allocated()
-    Path("/proc/self/clear_refs").write_text("5")
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
-
-
-def peak():
-    if GPU:
-        return torch.cuda.max_memory_allocated()
-    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    return peak(on_gpu=GPU) - before
 
 
 def apart(function, *arguments):

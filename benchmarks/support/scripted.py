@@ -1,0 +1,36 @@
+"""An agent and an engine that cost next to nothing, for the benchmark of scale."""
+
+import asyncio
+import json
+import random
+import sys
+import urllib.request
+
+from longrein.core.serving import listen, serving
+from longrein.engines.kinds import Engine
+from longrein.engines.scripted import ScriptedEngine
+
+
+async def agent(task, base_url):
+    """Three minutes on average, with one call."""
+    request = {"messages": [{"role": "user", "content": task.prompt}]}
+    urllib.request.urlopen(f"{base_url}/chat/completions", json.dumps(request).encode()).close()
+    await asyncio.sleep(random.uniform(120, 240))
+    return random.random()
+
+
+class Scripted(Engine):
+    def launch(self, model, host, port, key, seed):
+        return [sys.executable, __file__, host, str(port)], {}
+
+
+async def serve(host, port):
+    engine = ScriptedEngine(lambda exchange: [70, 71, exchange.params["stop_token_ids"][0]], str)
+    (app := engine.create_app()).get("/health")(engine.log.clear)
+    with listen(host, port) as listener:
+        async with serving(app, listener):
+            await asyncio.Future()
+
+
+if __name__ == "__main__":
+    asyncio.run(serve(sys.argv[1], int(sys.argv[2])))
