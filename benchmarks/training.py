@@ -1,6 +1,7 @@
 """How much training on the tree saves, and how its time and memory grow."""
 
 import multiprocessing
+import os
 import random
 import statistics
 import tempfile
@@ -15,6 +16,7 @@ import torch
 from benchmarks.support.memory import peak, resident
 from benchmarks.support.report import Report
 from longrein.core.models import ModelFiles
+from longrein.core.processes import torch_environment
 from longrein.trainer.backends.fsdp import FsdpPolicy
 from longrein.trainer.backends.logprobs import token_scores
 from longrein.trainer.backends.world import World, join
@@ -102,6 +104,7 @@ def logprob_memory():
 
 def apart(function, *arguments):
     """In a process of its own, so that its memory is."""
+    os.environ.update(torch_environment(1))  # As a rank of the trainer has.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(function, *arguments).result()
 

@@ -166,10 +166,16 @@ def test_a_stopped_run_leaves_nothing_and_the_same_command_resumes(tiny_model, t
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("trainer", ["{learning_rate=3e-3}", '{learning_rate=3e-3, preset="ppo", lora={rank=8}}'])
-def test_the_loop_runs_on_a_gpu(tiny_model, tmp_path, trainer):
+@pytest.mark.parametrize(
+    "settings",
+    [[], ["trainer.preset=ppo", "trainer.lora.rank=8"], ["engine.colocate=true", "rollout.max_staleness=0"]],
+    ids=["plain", "ppo-lora", "colocated"],
+)
+def test_the_loop_runs_on_a_gpu(tiny_model, tmp_path, settings):
     # A function, as a sandbox's runtime would have to be downloaded.
     harness = f'harness={{kind="{REPOSITORY}/tests/support/toy.py:ask_once"}}'
-    longrein("train", write_config(tmp_path, tiny_model), "engine={}", f"trainer={trainer}", harness)
+    longrein(
+        "train", write_config(tmp_path, tiny_model), "engine={}", "trainer={learning_rate=3e-3}", harness, *settings
+    )
     assert all(line["weights/delta_bytes"] > 1000 for line in read_lines(tmp_path / "run/metrics.jsonl")[1:])
     longrein("audit", tmp_path / "run")
