@@ -42,7 +42,7 @@ class Training:
         config, tokenizer = BackendConfig(), read_tokenizer(files)
         self.policy = FsdpPolicy(files.folder, config, World(config, join(f"file://{scratch}/meet", 0, 1, 0)))
         chats = read_lines(REPOSITORY / "examples/offline/chats.jsonl")
-        self._texts = [tokenizer.encode("\n".join(m["content"] for m in c["messages"][-2:])).ids for c in chats]
+        self._texts = [tokenizer.encode(f"{chat['prompt']}\n{chat['completion']}").ids for chat in chats]
         self._rng = random.Random(0)
 
     def step(self, rate):

@@ -51,7 +51,7 @@ class EngineInfo:
 
 
 class EngineLost(Fault):
-    """It cannot be reached, or it broke off a reply."""
+    """It cannot be reached, it broke off a reply, or its server answers for workers that have died."""
 
 
 class _Busy(Fault):
@@ -215,5 +215,5 @@ class EngineClient(ABC):
     def _refusal(self, status: int, text: str) -> Fault | RequestError:
         if status == 400:
             return RequestError(f"The engine refused the request: {text[:500]}")
-        kind = _Busy if status in (429, 503) else Fault
+        kind = _Busy if status in (429, 503) else EngineLost if status >= 500 else Fault
         return kind(f"The engine at {self.url} failed with {status}: {text[:500]}")

@@ -2,10 +2,10 @@
 
 import asyncio
 import secrets
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import partial
+from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
@@ -40,7 +40,9 @@ class Fleet:
         """No engine serves a version below this."""
         self._changed = asyncio.Condition()
         self._turns = asyncio.Semaphore(max(1, len(launches) // 4))  # So that the others go on serving.
-        self._last_served = time.monotonic()
+        self._has_room = asyncio.Event()
+        self._has_room.set()
+        self._stuck = WeakKeyDictionary[EngineClient, Fault]()
         self._metrics: Metrics = {}
 
     @property
@@ -52,6 +54,7 @@ class Fleet:
         async with asyncio.TaskGroup() as engines:
             for number, launch in enumerate(self._launches):
                 engines.create_task(self._keep(number, launch))
+            await self._watch()
 
     async def want(self, version: Version) -> None:
         async with self._changed:
@@ -82,13 +85,29 @@ class Fleet:
     @asynccontextmanager
     async def making_room(self) -> AsyncIterator[None]:
         """Colocated engines give up their GPUs' memory for the length of the block."""
-        engines = [engine for _, engine in self._serving.values() if self._config.colocate]
-        await asyncio.gather(*(engine.lend_memory(True) for engine in engines))
+        if not self._config.colocate:
+            yield
+            return
+        self._has_room.clear()
         try:
+            await self._lend(True)
             yield
         finally:
-            with suppress(Fault):  # An engine that is lost meanwhile is its keeper's to start again.
-                await asyncio.gather(*(engine.lend_memory(False) for engine in engines))
+            await self._lend(False)
+            self._has_room.set()
+
+    async def _lend(self, lent: bool) -> None:
+        """An engine that fails to is started again."""
+
+        async def ask(number: int, engine: EngineClient) -> None:
+            try:
+                await engine.lend_memory(lent)
+            except Fault as fault:
+                self._stuck[engine] = fault
+                async with self._changed:
+                    await self._changed.wait_for(lambda: number not in self._serving)
+
+        await asyncio.gather(*(ask(number, engine) for number, (_, engine) in self._serving.items()))
 
     def take_metrics(self) -> Metrics:
         metrics, self._metrics = self._metrics, {}
@@ -98,24 +117,35 @@ class Fleet:
         failures: int | None = None  # None until it has served once. Before that, a failure is the config's.
         while cause := await failure_of(self._tend(number, launch)):
             if self._serving.pop(number, None):
-                failures, self._last_served = 0, time.monotonic()
+                failures = 0
                 self._metrics["engine/restarts"] = self._metrics.get("engine/restarts", 0) + 1
                 log.warning(f"Engine {number} is lost, and will catch up when it is back. {cause}")
                 await self._announce()
-            elif failures is None or self._hopeless(failures := failures + 1):
+            elif failures is None or ((failures := failures + 1) >= _RESTARTS and not self._config.url):
                 raise cause
             await asyncio.sleep(_POLL_SECONDS)
 
-    def _hopeless(self, failures: int) -> bool:
-        if self._config.url is None:
-            return failures >= _RESTARTS
-        return not self._serving and time.monotonic() - self._last_served > self._config.start_timeout
+    async def _watch(self) -> None:
+        """Fails if every engine is lost and none comes back, as when their nodes are gone."""
+        async with self._changed:
+            await self._changed.wait_for(lambda: self._serving)
+            while await self._changed.wait_for(lambda: not self._serving):
+                try:
+                    async with asyncio.timeout(seconds := self._config.start_timeout):
+                        await self._changed.wait_for(lambda: self._serving)
+                except TimeoutError:
+                    raise LongreinError(
+                        f"No engine has come back in {seconds} s. Start one, or add nodes, and run the same command."
+                    ) from None
 
     async def _tend(self, number: int, launch: Launch) -> None:
+        await self._has_room.wait()
         async with launch() as hosts:
             engine = await hosts[0].engine()
             state, boot = await describe(engine), (await hosts[0].status()).boot
             while (await hosts[0].status()).boot == boot:
+                if engine in self._stuck:
+                    raise self._stuck[engine]
                 if self._supply and self._wanted and self._is_behind(state.version):
                     state = await self._update(number, hosts, state, self._supply, self._wanted)
                 fit = self._supply is None or (state.version is not None and state.version >= self._floor)
@@ -139,7 +169,7 @@ class Fleet:
         if (adapter := supply.store.adapter()) is not None:
             name = f"{version.number}-{secrets.token_hex(4)}"
             for host in reversed(hosts):  # The first tells the engine, whose other nodes then need the files.
-                await host.load_adapter(version, name, adapter)
+                await host.load_adapter(version, name, adapter, supply.adapters_kept)
             return replace(state, version=version.number, adapter=name)
         async with self._turns:
             if number in self._serving:

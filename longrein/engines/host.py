@@ -52,7 +52,7 @@ class EngineHost:
         self._folder = folder
         self._replica: Replica | None = None
         self._lock = asyncio.Lock()
-        self._adapters = asyncio.Queue[Path]()
+        self._adapters = asyncio.Queue[tuple[Path, int]]()
 
     async def stage(
         self, kind: Literal["snapshot", "delta"], checksum: str, request: Request, url: str | None = None
@@ -83,9 +83,9 @@ class EngineHost:
             return {"pause_seconds": time.monotonic() - started}
 
     async def load_adapter(
-        self, version: int, checksum: str, name: Annotated[str, Query(pattern=r"^[\w-]+$")], request: Request
+        self, version: int, checksum: str, name: Annotated[str, Query(pattern=r"^[\w-]+$")], keep: int, request: Request
     ) -> None:
-        """Loads what is staged beside the earlier adapters, with no pause. The body is an `Adapter`."""
+        """Loads what is staged as the newest of `keep` adapters, with no pause. The body is an `Adapter`."""
         async with self._lock:
             self._check_staged(version, checksum)
             if self.status.loaded is not None:
@@ -97,14 +97,14 @@ class EngineHost:
             await asyncio.to_thread(shutil.copyfile, self._folder / WEIGHTS_FILE, folder / ADAPTER_FILE)
             if self._leads:
                 await self._engine.load_adapter(folder)
-            self._adapters.put_nowait(folder)
+            self._adapters.put_nowait((folder, keep))
 
     async def retire_adapters(self) -> None:
-        """Keeps the last two, as a request may be on its way."""
         loaded = []
         while True:
-            loaded.append(await self._adapters.get())
-            if len(loaded) > 2:
+            folder, keep = await self._adapters.get()
+            loaded.append(folder)
+            while len(loaded) > keep:
                 if self._leads:
                     await self._engine.unload_adapter(loaded[0].name)
                 await asyncio.to_thread(remove, loaded.pop(0))

@@ -45,8 +45,12 @@ class Engine(Plugin):
             raise ValueError(f"{min(chosen)} has no effect with url: set it where `longrein engine` starts")
         if self.port and self.replicas > 1:
             raise ValueError("several replicas cannot share one port")
-        if (listed := self.env.get("CUDA_VISIBLE_DEVICES")) and len(listed.split(",")) % self.replicas:
-            raise ValueError(f"the GPUs in env.CUDA_VISIBLE_DEVICES cannot be dealt to {self.replicas} replicas")
+        listed, each = self.env.get("CUDA_VISIBLE_DEVICES"), self.shape[1]
+        if listed and len(listed.split(",")) != self.replicas * each:
+            raise ValueError(
+                f"env.CUDA_VISIBLE_DEVICES must list {self.replicas * each} GPUs: the parallel sizes come to {each} "
+                "for each replica"
+            )
         return self
 
     @property
@@ -60,7 +64,15 @@ class Engine(Plugin):
 
     def replica(self, number: int) -> Self:
         """With its share of the GPUs that `env` lists."""
-        if not (listed := self.env.get("CUDA_VISIBLE_DEVICES")):
+        if (
+            (listed := self.env.get("CUDA_VISIBLE_DEVICES")) is None
+            and self.replicas > 1
+            and shutil.which("nvidia-smi")
+        ):
+            raise LongreinError(
+                "The replicas would all take the first GPU. List theirs in engine.env.CUDA_VISIBLE_DEVICES."
+            )
+        if not listed:
             return self
         size = len(gpus := listed.split(",")) // self.replicas
         own = {"CUDA_VISIBLE_DEVICES": ",".join(gpus[number * size :][:size])}
@@ -115,8 +127,8 @@ class _StockEngine(Engine):
     def _sizes_divide(self) -> Self:
         if self.tensor_parallel % self.expert_parallel:
             raise ValueError("expert_parallel must divide tensor_parallel")
-        if self.tensor_parallel * self.pipeline_parallel % self.nodes:
-            raise ValueError("nodes must divide tensor_parallel times pipeline_parallel")
+        if self.tensor_parallel * self.pipeline_parallel * self.data_parallel % self.nodes:
+            raise ValueError("nodes must divide the product of tensor_parallel, pipeline_parallel and data_parallel")
         return self
 
     @property
@@ -136,6 +148,12 @@ class _StockEngine(Engine):
 
 class SGLangEngine(_StockEngine):
     program: str = "sglang"
+
+    @model_validator(mode="after")
+    def _copies_share_a_node(self) -> Self:
+        if self.data_parallel > 1 and self.nodes > 1:
+            raise ValueError("SGLang takes no data_parallel on several nodes: use replicas, or --attn-dp-size in args")
+        return self
 
     def on_node(self, number: int, meeting: str) -> Self:
         return self._with("--nnodes", self.nodes, "--node-rank", number, "--dist-init-addr", meeting)

@@ -48,8 +48,8 @@ class RemoteHost:
         query = {"version": str(version.number), "checksum": version.checksum, "keep_kv": str(keep_kv)}
         return float((await self._call("POST", "/weights/load", query))["pause_seconds"])
 
-    async def load_adapter(self, version: Version, name: str, adapter: Adapter) -> None:
-        query = {"version": str(version.number), "checksum": version.checksum, "name": name}
+    async def load_adapter(self, version: Version, name: str, adapter: Adapter, keep: int) -> None:
+        query = {"version": str(version.number), "checksum": version.checksum, "name": name, "keep": str(keep)}
         await self._call("POST", "/weights/adapter", query, msgspec.json.encode(adapter))
 
     async def _call(

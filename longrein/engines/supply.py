@@ -16,12 +16,12 @@ _UPLOADS_KEPT = 8
 
 
 class Supply:
-    snapshot: Callable[[], Awaitable[Version]]
-    """Has the trainer store its last version whole."""
-
-    def __init__(self, store: WeightStore, url: str | None) -> None:
+    def __init__(self, store: WeightStore, url: str | None, staleness: int = 0) -> None:
         """With a `url`, hosts fetch the files from there."""
         self.store = store
+        self.adapters_kept = staleness + 2
+        """SGLang loads none while it waits to unload one that a reply is using."""
+        self._repair: asyncio.Future[Version] | None = None
         self._url = url and f"{url.rstrip('/')}/weights-{secrets.token_hex(4)}"
         self._uploads: dict[tuple[Path, int], str] = {}
         self._uploading = asyncio.Lock()
@@ -32,10 +32,18 @@ class Supply:
             await self._send(host, version, (await host.status()).staged)
         except (CorruptWeights, FileNotFoundError) as error:
             log.warning(f"Version {version.number} did not reach {host.url}, which gets a fresh snapshot: {error}")
-            await self._send(host, version := await self.snapshot(), None)
+            if self._repair is None or self._repair.done():  # Hosts that fail together share one.
+                self._repair = asyncio.ensure_future(self._snapshot())
+            await self._send(host, version := await asyncio.shield(self._repair), None)
         return version
 
+    def trained_by(self, snapshot: Callable[[], Awaitable[Version]]) -> None:
+        """`snapshot` has the trainer store its last version whole."""
+        self._snapshot, self._repair = snapshot, None
+
     async def close(self) -> None:
+        if self._repair is not None:
+            self._repair.cancel()
         if self._url and self._uploads:
             await asyncio.to_thread(storage.delete, self._url)
 

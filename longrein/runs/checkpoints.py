@@ -13,8 +13,14 @@ from longrein.rollout.order import Position
 from longrein.telemetry.metrics import Metrics, best_step
 
 FORMAT = 1
-STORED_AT = "stored-at.url"
-"""In the trainer's folder, in place of files that a cluster has put in its storage."""
+
+
+class _Pointer(msgspec.Struct):
+    """`stored-at.json` in the trainer's folder, in place of files that a cluster has put in its storage."""
+
+    url: str
+    owner: str
+    """The folder of checkpoints that may delete those. A copy of the run may not."""
 
 
 class Checkpoint(msgspec.Struct, frozen=True):
@@ -80,7 +86,22 @@ def _read(folder: Path) -> Checkpoint:
         ) from error
 
 
+def point_to(trainer: Path, url: str) -> None:
+    with atomically(trainer / "stored-at.json") as draft:
+        draft.write_bytes(msgspec.json.encode(_Pointer(url, str(trainer.parents[1].resolve()))))
+
+
+def stored_at(trainer: Path) -> str | None:
+    """The URL of that folder's files, if they are elsewhere."""
+    return pointer.url if (pointer := _pointer(trainer)) else None
+
+
+def _pointer(trainer: Path) -> _Pointer | None:
+    path = trainer / "stored-at.json"
+    return msgspec.json.decode(path.read_bytes(), type=_Pointer) if path.exists() else None
+
+
 def _delete(folder: Path) -> None:
-    if (pointer := folder / "trainer" / STORED_AT).exists():
-        storage.delete(pointer.read_text())
+    if (pointer := _pointer(folder / "trainer")) and pointer.owner == str(folder.parent.resolve()):
+        storage.delete(pointer.url)
     remove(folder)

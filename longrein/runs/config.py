@@ -123,6 +123,10 @@ class RunConfig(LoopConfig):
             raise ValueError(
                 "colocated engines wait while the trainer works. Use [tasks], and rollout.max_staleness = 0"
             )
+        if self.trainer.lora and self.engine.kv == "keep":
+            raise ValueError('engine.kv = "keep" has no effect with trainer.lora: each adapter has a cache of its own')
+        if self.trainer.lora and getattr(self.engine, "data_parallel", 1) > 1:
+            raise ValueError("an engine with data_parallel cannot load adapters as it runs. Use engine.replicas")
         if self.cluster and (self.online or self.gateway.model_dump(exclude_defaults=True).keys() - {"keep_gb"}):
             raise ValueError(
                 "a [cluster]'s gateways serve only their own sandboxes: it takes no [online], host or port"

@@ -31,7 +31,7 @@ from longrein.rollout.config import RolloutConfig
 from longrein.rollout.episodes import EpisodeRunner
 from longrein.rollout.player import LocalPlayer
 from longrein.runs import understudy
-from longrein.runs.checkpoints import STORED_AT
+from longrein.runs.checkpoints import stored_at
 from longrein.runs.config import RunConfig
 from longrein.runs.parts import fail_abandoned, local_launches, offer_to_sandboxes, router_of, start_gateway, trainable
 from longrein.sandboxes.base import Sandboxes
@@ -104,8 +104,8 @@ class Here:
         return await local_launches(stack, engine, self.plan.files, self.run, key, seed, env)
 
     def trainer(self, job: Job) -> AbstractAsyncContextManager[Trainer]:
-        if job.checkpoint and (pointer := Path(job.checkpoint, STORED_AT)).exists():
-            storage.download_folder(pointer.read_text(), self.run.scratch / "resumed")
+        if job.checkpoint and (url := stored_at(Path(job.checkpoint))):
+            storage.download_folder(url, self.run.scratch / "resumed")
             job = replace(job, checkpoint=str(self.run.scratch / "resumed"))
         return start_trainer(self.plan.config.trainer, job, self._env)
 

@@ -136,7 +136,8 @@ async def _start_and_loop(
     async with AsyncExitStack() as stack:
         site = await _site_of(stack, plan, run)
         # Versions are counted on at each resume, so the engines do not repeat their random draws.
-        seed, supply = config.seed + 7919 * len(store.numbers()), Supply(store, config.engine.weights_url)
+        seed = config.seed + 7919 * len(store.numbers())
+        supply = Supply(store, config.engine.weights_url, config.rollout.max_staleness)
         stack.push_async_callback(supply.close)
         engine = config.engine.for_adapters(lora.rank, lora.modules) if lora else config.engine
         fleet = await start_fleet(stack, engine, lambda key: site.launches(stack, engine, key, seed), supply)
@@ -179,7 +180,7 @@ async def _loop(
             async with moving:
                 return await trainer.snapshot()
 
-        supply.snapshot = snapshot
+        supply.trained_by(snapshot)
         await fleet.want(trainer.version)
         await fleet.reached(trainer.version, everyone=True)
         progress.runner, episodes = await site.start_rollout(stack, fleet)

@@ -2,9 +2,11 @@
 
 import functools
 import gc
+import os
 import socket
 import sys
 import threading
+import traceback
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -25,7 +27,10 @@ def main(descriptor: int) -> None:
             channel.sendall(msgspec.json.encode(answer) + b"\n")
 
     def saved(number: int, writing: Future[None]) -> None:
-        send(Answer(number, error=str(error) if (error := writing.exception()) else None))
+        if (error := writing.exception()) and not isinstance(error, LongreinError):  # Such as another rank's death.
+            traceback.print_exception(error)
+            os._exit(1)
+        send(Answer(number, error=str(error) if error else None))
 
     lines, number = channel.makefile("rb"), 0
     try:

@@ -11,7 +11,7 @@ import pytest
 from longrein.core.models import ModelFiles
 from longrein.core.run_folder import RunFolder
 from longrein.engines.client import engine_session
-from longrein.engines.kinds import BuiltinEngine
+from longrein.engines.kinds import BuiltinEngine, Engine
 from longrein.engines.sglang import SGLangClient
 from longrein.engines.supply import Supply
 from longrein.runs.parts import local_launches, start_fleet
@@ -26,7 +26,7 @@ class Trial:
         self.weights, self.store, self.told, self.snapshots = read_weights(model), WeightStore(folder / "w"), [], 0
         self.publisher = Publisher(self.store, folder, 50, lambda: named_tensors(self.weights))
         self.supply = Supply(self.store, url)
-        self.supply.snapshot = self.snapshot
+        self.supply.trained_by(self.snapshot)
         self.publisher.start(0)
 
     async def snapshot(self):
@@ -97,3 +97,32 @@ async def test_a_fleet_follows_the_trainer(by, tiny_model, tmp_path, subtests):
     assert any(tmp_path.glob("transit/*/*")) == (by == "fsspec")
     await trial.supply.close()
     assert not any(tmp_path.glob("transit/*"))
+
+
+async def test_a_colocated_engine_that_dies_comes_back_only_once_the_trainer_has_ended(tiny_model, tmp_path):
+    def engines():
+        return [each for each in psutil.Process().children() if "longrein.engines.builtin" in each.cmdline()]
+
+    config = BuiltinEngine(colocate=True, env={"CUDA_VISIBLE_DEVICES": ""})
+    async with AsyncExitStack() as stack:
+        launches = partial(local_launches, stack, config, ModelFiles(tiny_model), RunFolder(tmp_path), seed=0, env={})
+        fleet = await start_fleet(stack, config, launches, None)
+        await fleet.reached(None)
+        engines()[0].kill()
+        async with fleet.making_room():
+            await asyncio.sleep(4)
+            assert not fleet.states and not engines()
+        await until(lambda: fleet.states, 120)
+
+
+@pytest.mark.parametrize(
+    ("table", "words"),
+    [
+        ({"replicas": 2, "tensor_parallel": 2, "env": {"CUDA_VISIBLE_DEVICES": "0,1"}}, "must list 4 GPUs"),
+        ({"tensor_parallel": 8, "data_parallel": 2, "nodes": 2}, "no data_parallel on several nodes"),
+        ({"kind": "vllm", "tensor_parallel": 4, "nodes": 3}, "nodes must divide"),
+    ],
+)
+def test_a_layout_that_the_engine_would_refuse_is_refused_first(table, words):
+    with pytest.raises(ValueError, match=words):
+        Engine.model_validate({"kind": "sglang"} | table)

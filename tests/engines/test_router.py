@@ -4,6 +4,7 @@ import asyncio
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import pytest
+from fastapi import FastAPI
 from msgspec.structs import replace
 
 from longrein.core.errors import Fault
@@ -72,6 +73,17 @@ async def test_a_lost_engines_reply_goes_on_elsewhere_from_its_tokens_so_far(str
     assert second.log[0].prompt == list(range(1, 9)) and seat.home != home
     assert reply.logprobs == [each.logprob for each in first.log[0].output + second.log[0].output]
     assert bool(seen) == streamed and all(ids == reply.ids[: len(ids)] for ids in seen)
+
+
+async def test_a_server_whose_workers_have_died_is_passed_over():
+    dying = FastAPI()
+    dying.post("/generate", status_code=500)(lambda: {"error": "EngineCore encountered an issue."})
+    async with two_engines() as (router, _):
+        with listen("127.0.0.1", 0) as listener:
+            async with serving(dying, listener):
+                await router.announce([replace(router.states[0], url=url_of(listener)), router.states[1]])
+                reply = await router.generate(Seat("task", "cache", url_of(listener)), PROMPT, Sampling(3), [], 0, None)
+    assert reply.ids == [4, 5, 6]
 
 
 async def test_a_reply_with_a_penalty_starts_again_as_it_cannot_go_on():

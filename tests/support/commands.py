@@ -69,6 +69,7 @@ def in_background(*arguments, log, env=None, program=LONGREIN):
         for process in running.descendants():
             with suppress(psutil.Error):
                 process.kill()
+        running.process.kill()
         running.process.wait()
 
 

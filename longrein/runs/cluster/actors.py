@@ -4,6 +4,7 @@ import asyncio
 import functools
 import os
 import tempfile
+import time
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from longrein.core.errors import LongreinError, ProcessLost, first_cause
@@ -94,15 +95,23 @@ async def answer(call: Awaitable[Any], name: str) -> Any:
 async def reserved(bundles: list[dict[str, float]], strategy: str, name: str, seconds: float) -> AsyncIterator[Any]:
     group = placement_group(bundles, strategy)
     try:
-        if not (await asyncio.wait([asyncio.ensure_future(group.ready())], timeout=seconds))[0]:
+        await placed(group, name, seconds)
+        yield group
+    finally:
+        remove_placement_group(group)
+
+
+async def placed(group: Any, name: str, seconds: float) -> None:
+    """Waits until it has its resources, at first or after losing a node."""
+    deadline, bundles = time.monotonic() + seconds, group.bundle_specs
+    while (await asyncio.to_thread(placement_group_table, group))["state"] != "CREATED":
+        if time.monotonic() > deadline:
             free = {key: value for key, value in ray.available_resources().items() if not key.count("_group_")}
             raise LongreinError(
                 f"The {name} needs {len(bundles)} times {bundles[0]}, and after {seconds:g} s the cluster has only "
                 f"{free} free. Add nodes, or ask for less."
             )
-        yield group
-    finally:
-        remove_placement_group(group)
+        await asyncio.sleep(0.1)
 
 
 def in_bundle(group: Any, index: int, share: float = 1) -> dict[str, Any]:

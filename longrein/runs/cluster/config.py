@@ -1,8 +1,8 @@
 """The `[cluster]` table."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from longrein.core.config import Config, ConfigPath
 
@@ -22,6 +22,12 @@ class ClusterConfig(Config):
     """Ray resources that each actor of a role asks for, besides its GPUs. `CPU` is 1 unless it is here."""
     place_timeout: PositiveFloat = 900
     """Seconds to wait for those."""
+
+    @model_validator(mode="after")
+    def _leave_gpus_to_the_layout(self) -> Self:
+        if "GPU" in self.resources.get("engine", {}) or self.resources.get("trainer", {}).get("GPU", 1) != 1:
+            raise ValueError("a trainer rank takes one GPU, and an engine as many as its parallel sizes come to")
+        return self
 
     def bundle(self, role: Role, gpus: int = 0) -> dict[str, float]:
         return {"CPU": 1.0, **({"GPU": gpus} if gpus else {}), **self.resources.get(role, {})}

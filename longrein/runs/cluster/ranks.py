@@ -10,6 +10,7 @@ from typing import Any
 
 import psutil
 import ray
+from filelock import FileLock
 from msgspec.structs import replace
 
 from longrein.core import storage
@@ -17,8 +18,8 @@ from longrein.core.files import atomically, remove
 from longrein.core.models import ModelFiles
 from longrein.core.run_folder import RunFolder
 from longrein.core.versions import Version
-from longrein.runs.checkpoints import STORED_AT
-from longrein.runs.cluster.actors import Part, actor, answer, in_bundle, started
+from longrein.runs.checkpoints import point_to, stored_at
+from longrein.runs.cluster.actors import Part, actor, answer, in_bundle, placed, started
 from longrein.telemetry.metrics import Metrics
 from longrein.trainer.client import Trainer, rank_process
 from longrein.trainer.config import TrainerConfig
@@ -45,7 +46,7 @@ class RankNode(Part):
 
     async def begin(self, start: Start, records: dict[str, bytes]) -> Answer:
         """The job names models as the config does, and its checkpoint by a URL."""
-        job, saved = start.job, self._run.checkpoints / "resumed"
+        job = start.job
         self._store.folder.mkdir(parents=True)
         for name, record in records.items():
             (self._store.folder / name).write_bytes(record)
@@ -53,14 +54,24 @@ class RankNode(Part):
         model, teacher = [
             await asyncio.to_thread(_folder_of, name) if name else None for name in (job.model, job.teacher)
         ]
-        if job.checkpoint:
-            await asyncio.to_thread(storage.download_folder, job.checkpoint, saved)
-        job = replace(job, run_dir=str(self._run.path), model=model, teacher=teacher)
-        job = replace(job, checkpoint=job.checkpoint and str(saved))
+        saved = job.checkpoint and str(await asyncio.to_thread(self._fetch, job.checkpoint))
+        job = replace(job, run_dir=str(self._run.path), model=model, teacher=teacher, checkpoint=saved)
         config = json.dumps(self.localised(json.loads(start.config)))
-        ready = await self._channel.ask(replace(start, job=job, config=config))
-        remove(saved)
-        return ready
+        return await self._channel.ask(replace(start, job=job, config=config))
+
+    def _fetch(self, url: str) -> Path:
+        """Once for the ranks of a node."""
+        saved = self.folder / "resumed" / url.rpartition("/")[2]
+        with FileLock(self.folder / "resumed.lock"):
+            if not saved.exists():
+                remove(saved.parent)
+                with atomically(saved) as draft:
+                    storage.download_folder(url, draft)
+        return saved
+
+    async def drop_checkpoint(self) -> None:
+        with FileLock(self.folder / "resumed.lock"):
+            remove(self.folder / "resumed")
 
     async def take_episodes(self, shard: bytes) -> None:
         self._run.trajectories.mkdir(exist_ok=True)
@@ -110,7 +121,7 @@ class _ClusterTrainer(Trainer):
         return await super().learn(request)
 
     def save(self, folder: Path) -> Awaitable[object]:
-        (folder / STORED_AT).write_text(url := f"{self._url}/checkpoints/{secrets.token_hex(8)}")
+        point_to(folder, url := f"{self._url}/checkpoints/{secrets.token_hex(8)}")
         return self._ask(Save(url))
 
     async def _version(self, asked: Awaitable[Answer]) -> Version:
@@ -125,18 +136,19 @@ class _ClusterTrainer(Trainer):
 
 @asynccontextmanager
 async def trainer_on(
-    group: Any, kit: Any, config: TrainerConfig, job: Job, shard: Shard, url: str
+    group: Any, kit: Any, config: TrainerConfig, job: Job, shard: Shard, url: str, place_timeout: float
 ) -> AsyncIterator[Trainer]:
+    await placed(group, _NAME, place_timeout)
     run = RunFolder(Path(job.run_dir))
     store = WeightStore(run.weights)
     needed = [*map(store.record, {job.version, *store.numbers()[-1:]}), store.folder / "adapter.json"]
     async with AsyncExitStack() as stack:
-        if job.checkpoint and (pointer := Path(job.checkpoint, STORED_AT)).exists():
-            job = replace(job, checkpoint=pointer.read_text())
+        if job.checkpoint and (elsewhere := stored_at(Path(job.checkpoint))):
+            job = replace(job, checkpoint=elsewhere)
         elif job.checkpoint:  # It is from one machine.
-            stack.push_async_callback(asyncio.to_thread, storage.delete, f"{url}/resumed")
-            await asyncio.to_thread(storage.upload_folder, Path(job.checkpoint), f"{url}/resumed")
-            job = replace(job, checkpoint=f"{url}/resumed")
+            stack.push_async_callback(asyncio.to_thread, storage.delete, copy := f"{url}/{secrets.token_hex(8)}")
+            await asyncio.to_thread(storage.upload_folder, Path(job.checkpoint), copy)
+            job = replace(job, checkpoint=copy)
         bundles = range(config.ranks)
         handles = [await stack.enter_async_context(actor(RankNode, kit, in_bundle(group, n))) for n in bundles]
         places = {handle: await answer(handle.place.remote(), _NAME) for handle in handles}
@@ -146,4 +158,5 @@ async def trainer_on(
         trainer = _ClusterTrainer(handles, {p.name: p.read_bytes() for p in needed if p.exists()}, run, shard, url)
         first = places[handles[0]]
         await trainer.start(config, job, f"tcp://{first.address}:{first.free_port}", own_gpus=True)
+        await asyncio.gather(*(answer(handle.drop_checkpoint.remote(), _NAME) for handle in handles))
         yield trainer

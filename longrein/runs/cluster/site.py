@@ -32,6 +32,7 @@ from longrein.runs.cluster.ranks import trainer_on
 from longrein.runs.cluster.stations import Stations
 from longrein.runs.parts import note_engines
 from longrein.runs.plan import Plan
+from longrein.telemetry.logs import log
 from longrein.trainer.client import Trainer
 from longrein.trainer.protocol import Job
 from longrein.trajectories.shard import Shard
@@ -65,6 +66,11 @@ class Cluster:
             raise LongreinError(f"Cannot join the Ray cluster at {config.address!r}: {error}") from error
         stack.callback(ray.shutdown)
         has_gpus = "GPU" in ray.cluster_resources() or "GPU" in config.resources.get("trainer", {})
+        if not has_gpus:
+            log.warning(
+                "The cluster has no GPU now, so the run uses CPUs. To wait for GPUs that join later, set "
+                "cluster.resources.trainer.GPU = 1."
+            )
         bundles = [config.bundle("trainer", has_gpus)] * plan.config.trainer.ranks
         group = await stack.enter_async_context(reserved(bundles, "PACK", "trainer", config.place_timeout))
         shard = stack.enter_context(Shard(run.trajectories / "cluster.sqlite"))
@@ -91,7 +97,9 @@ class Cluster:
     def trainer(self, job: Job) -> AbstractAsyncContextManager[Trainer]:
         config = self.plan.config
         job = replace(job, model=config.model, teacher=config.trainer.teacher.model if config.trainer.teacher else None)
-        return trainer_on(self.trainer_group, self.kit, config.trainer, job, self.shard, self.url)
+        return trainer_on(
+            self.trainer_group, self.kit, config.trainer, job, self.shard, self.url, self.config.place_timeout
+        )
 
     async def start_rollout(self, stack: AsyncExitStack, fleet: Fleet) -> tuple[EpisodeRunner, Episodes]:
         config, bundle = self.plan.config, self.config.bundle("worker")

@@ -18,7 +18,7 @@ from longrein.engines.client import engine_session
 from longrein.engines.fleet import Fleet
 from longrein.engines.router import EngineState, Router
 from longrein.rollout.episodes import Slot
-from longrein.runs.cluster.actors import Part, actor, answer, in_bundle, started
+from longrein.runs.cluster.actors import Part, actor, answer, in_bundle, placed, started
 from longrein.runs.config import RunConfig
 from longrein.runs.parts import fail_abandoned, offer_to_sandboxes, start_gateway
 from longrein.runs.plan import harness_for, local_player, prepare_harness, tasks_of
@@ -152,6 +152,17 @@ class Stations:
         async with asyncio.TaskGroup() as stations:
             for number in range(self._group.bundle_count):
                 stations.create_task(self._keep(number))
+            while True:
+                await asyncio.sleep(5)
+                if not self._open and self._config.cluster:  # While any is open, one whose node is gone can wait.
+                    await self._await_any(self._config.cluster.place_timeout)
+
+    async def _await_any(self, seconds: float) -> None:
+        try:
+            await placed(self._group, "rollout", seconds)
+        except LongreinError:
+            if not self._open:
+                raise
 
     async def ready(self) -> None:
         async with self._changed:
@@ -205,7 +216,7 @@ class Stations:
             str(path.relative_to(run.path)): path.read_bytes() for path in (run.record_file, *run.tokenizer.iterdir())
         }
         async with AsyncExitStack() as stack:
-            gateway = await stack.enter_async_context(actor(GatewayNode, self._kit, options))
+            gateway = await stack.enter_async_context(actor(GatewayNode, self._kit, options | {"num_gpus": 0}))
             station = _Station(f"worker {number} or its gateway", gateway)
             await fleet.reached(None)
             arguments = number, files, fleet.key, self._config.engine.kv == "keep", fleet.states
