@@ -39,7 +39,7 @@ model = "{write_model(folder / "model")}"
 tasks.source = "tasks.jsonl"
 harness.kind = "{SCRIPTED}:agent"
 engine.kind = "{SCRIPTED}:Scripted"
-cluster = {{storage = "{folder}/storage", workers = 2}}
+cluster = {{storage = "{folder}/storage", workers = 4}}
 
 [rollout]
 groups_per_step = {GROUPS}
@@ -83,7 +83,7 @@ async def control(folder):
 
 def main():
     report = Report(__doc__)
-    with tempfile.TemporaryDirectory() as scratch, ray_cluster([["--num-cpus=4"]]) as [node]:
+    with tempfile.TemporaryDirectory() as scratch, ray_cluster([["--num-cpus=6"]]) as [node]:
         write_inputs(folder := Path(scratch))
         program = f"import asyncio, pathlib, benchmarks.scale as s; asyncio.run(s.control(pathlib.Path({scratch!r})))"
         with node.start(sys.executable, "-c", program, log=folder / "log") as controller:

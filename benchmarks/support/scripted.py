@@ -10,6 +10,9 @@ from longrein.core.serving import listen, serving
 from longrein.engines.kinds import Engine
 from longrein.engines.scripted import ScriptedEngine
 
+# A worker holds 2,600 agents here, a thread for each. Those that wait for the GIL would wake 200 times a second.
+sys.setswitchinterval(0.5)
+
 
 async def agent(task, base_url):
     """Three minutes on average, with one call."""

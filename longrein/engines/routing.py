@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import xxhash
 
-_JOINING, _STAYING = 1.15, 1.6
+_JOINING, _STAYING = 1.0, 1.3
 """The most load, against the mean, at which an engine takes an episode's first call, and a later one."""
 _SLACK = 2
 """Calls beyond that, so that a fleet which is nearly idle does not scatter a group."""

@@ -90,7 +90,7 @@ class FunctionAgent:
     async def run(
         self, task: Task, sandbox: Sandbox | None, episode: OpenedEpisode, timeout: float, excused: Excused
     ) -> Ended:
-        loop = asyncio.new_event_loop()
+        loop = asyncio.SelectorEventLoop()  # Ray would give uvloop's, which holds several times the open files.
         calling = loop.create_task(self._call(task, f"{episode.base_url.removesuffix('/v1')}/e/{episode.api_key}/v1"))
 
         def work() -> Ended:
