@@ -26,7 +26,7 @@ from tests.support.cluster import ray_cluster
 from tests.support.models import write_model
 
 SCRIPTED = Path(__file__).with_name("support") / "scripted.py"
-SLOTS, GROUPS, GROUP, STEPS = 10_400, 32, 8, 60
+SLOTS, GROUPS, GROUP, STEPS = 12_000, 32, 8, 60
 
 
 def write_inputs(folder):

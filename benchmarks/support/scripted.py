@@ -10,15 +10,15 @@ from longrein.core.serving import listen, serving
 from longrein.engines.kinds import Engine
 from longrein.engines.scripted import ScriptedEngine
 
-# A worker holds 2,600 agents here, a thread for each. Those that wait for the GIL would wake 200 times a second.
+# A worker holds 3,000 agents here, a thread for each. Those that wait for the GIL would wake 200 times a second.
 sys.setswitchinterval(0.5)
 
 
 async def agent(task, base_url):
-    """Three minutes on average, with one call."""
+    """One call, and four minutes on average: two cores cannot end and replace episodes much faster."""
     request = {"messages": [{"role": "user", "content": task.prompt}]}
     urllib.request.urlopen(f"{base_url}/chat/completions", json.dumps(request).encode()).close()
-    await asyncio.sleep(random.uniform(120, 240))
+    await asyncio.sleep(random.Random(task.id).uniform(30, 450))
     return random.random()
 
 
