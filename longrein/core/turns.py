@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 from longrein.core.messages import Framing, Message
 
 Ids = NDArray[np.int32]
+Routes = NDArray[np.int16]
+"""[positions, layers * experts chosen in each]."""
+NO_ROUTES: Routes = np.zeros((0, 0), "<i2")
 FinishReason = Literal["end", "stop_string", "length"]
 DEFAULT_POLICY = "policy"
 
@@ -110,6 +113,8 @@ class Turn(msgspec.Struct, frozen=True, kw_only=True, eq=False):
     started: float
     ended: float
     delivered: bool = True
+    routes: Routes = NO_ROUTES
+    """The experts that the engine chose, from the position before `run` to the last but one, if it told them."""
 
     @property
     def prompt_length(self) -> int:

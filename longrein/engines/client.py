@@ -10,7 +10,9 @@ from typing import Any, ClassVar, Literal
 
 import aiohttp
 import msgspec
+import numpy as np
 import orjson
+from numpy.typing import NDArray
 
 from longrein.core.errors import Fault, RequestError
 from longrein.core.turns import FinishReason, Ids, Sampling
@@ -31,12 +33,14 @@ class Generation:
     versions: list[int] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     cached_tokens: int = 0
+    routes: NDArray[np.int16] | None = None
+    """The experts chosen at each position from the one that was asked for, in one flat array."""
 
     def __add__(self, later: "Generation") -> "Generation":
         if not self.ids:
             return later
         lists = (vars(self)[name] + vars(later)[name] for name in ("ids", "logprobs", "alternatives", "versions"))
-        return Generation(*lists, later.finish_reason, self.cached_tokens)  # type: ignore[call-arg]
+        return Generation(*lists, later.finish_reason, self.cached_tokens, later.routes)  # type: ignore[call-arg]
 
 
 OnTokens = Callable[[Generation], Awaitable[None]] | None
@@ -48,6 +52,7 @@ class EngineInfo:
     """The most tokens that a prompt and its reply can have together."""
     dtype: str
     version: int
+    tells_experts: bool = False
 
 
 class EngineLost(Fault):
@@ -126,6 +131,7 @@ class EngineClient(ABC):
         into: Generation | None = None,
         adapter: str | None = None,
         cache: str | None = None,
+        routes_from: int | None = None,
     ) -> Generation:
         """Streams if `on_tokens` is given. Cancelling closes the connection, on which the engine aborts.
 
@@ -136,7 +142,10 @@ class EngineClient(ABC):
         while True:
             try:
                 body = self._request(prompt, sampling, stop_ids, alternatives, streams, adapter)
-                await self._generate(body | ({"cache_salt": cache} if cache else {}), generation, on_tokens)
+                body |= {"cache_salt": cache} if cache else {}
+                if routes_from is not None:
+                    body |= {"return_routed_experts": True, "routed_experts_start_len": routes_from}
+                await self._generate(body, generation, on_tokens)
                 return generation
             except _Busy:  # The queue is then ours. Passing a 429 on would end some harnesses.
                 if generation.ids or time.monotonic() > deadline:

@@ -89,6 +89,14 @@ class Engine(Plugin):
         """The same engine, such that it can load LoRA adapters."""
         return self
 
+    def for_replay(self) -> Self:
+        """The same engine, such that it tells which experts it chose."""
+        if self.url is None:
+            raise LongreinError(
+                'trainer.experts.replay needs engine.kind = "sglang", which tells the experts it chose.'
+            )
+        return self
+
     @abstractmethod
     def launch(self, model: Path, host: str, port: int, key: str, seed: int) -> tuple[list[str], dict[str, str]]:
         """The command that starts it, and what that needs in its environment."""
@@ -160,6 +168,9 @@ class SGLangEngine(_StockEngine):
 
     def for_adapters(self, rank: int, modules: list[str] | None) -> Self:
         return self._with("--enable-lora", "--max-lora-rank", rank, "--lora-target-modules", *(modules or ["all"]))
+
+    def for_replay(self) -> Self:
+        return self._with("--enable-return-routed-experts")
 
     def launch(self, model: Path, host: str, port: int, key: str, seed: int) -> tuple[list[str], dict[str, str]]:
         program = str(Path(self.program).expanduser())

@@ -32,6 +32,7 @@ class EngineState(msgspec.Struct, frozen=True):
     """None for an engine whose weights are someone else's to change."""
     adapter: str | None = None
     pausing: bool = False
+    tells_experts: bool = False
 
 
 @dataclass
@@ -75,7 +76,14 @@ class Router:
         self._changed.set()
 
     async def generate(
-        self, seat: Seat, prompt: Ids, sampling: Sampling, stop_ids: list[int], alternatives: int, on_tokens: OnTokens
+        self,
+        seat: Seat,
+        prompt: Ids,
+        sampling: Sampling,
+        stop_ids: list[int],
+        alternatives: int,
+        on_tokens: OnTokens,
+        routes_from: int | None = None,
     ) -> Generation:
         done, lost = Generation(), list[EngineLost]()
 
@@ -102,6 +110,7 @@ class Router:
                     into=part,
                     adapter=state.adapter,
                     cache=seat.cache if self.keeps_kv else None,
+                    routes_from=routes_from if state.tells_experts else None,
                 )
             except EngineLost as error:
                 lost.append(error)
@@ -153,4 +162,4 @@ class Router:
 
 async def describe(engine: EngineClient) -> EngineState:
     info = await engine.info()
-    return EngineState(engine.api, engine.url, info.context_length, info.dtype)
+    return EngineState(engine.api, engine.url, info.context_length, info.dtype, tells_experts=info.tells_experts)

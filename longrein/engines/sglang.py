@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from longrein.core.errors import Fault
 from longrein.core.turns import Ids, Sampling
@@ -21,6 +22,7 @@ class _Meta(msgspec.Struct):
     weight_version: str | None = None
     """Of this chunk. The spans, which come with the last, are of the whole reply."""
     weight_versions: list[Span] = []
+    routed_experts: bytes | None = None
 
 
 class _Chunk(msgspec.Struct):
@@ -37,7 +39,8 @@ class SGLangClient(EngineClient):
     async def info(self) -> EngineInfo:
         server = await self.call("GET", "/server_info")
         label = (await self.call("GET", "/model_info"))["weight_version"]
-        return EngineInfo(server["max_req_input_len"], server["dtype"], self._version(label))
+        tells_experts = server.get("enable_return_routed_experts", False)
+        return EngineInfo(server["max_req_input_len"], server["dtype"], self._version(label), tells_experts)
 
     async def reload(self, folder: Path, version: int, keep_kv: bool) -> None:
         await self.call("POST", "/pause_generation", {"mode": "in_place" if keep_kv else "retract"})
@@ -96,6 +99,8 @@ class SGLangClient(EngineClient):
             raise self._refusal(reason.get("status_code") or 500, f"aborted: {reason.get('message')}")
         self._label(generation, meta.weight_versions)
         generation.cached_tokens = meta.cached_tokens
+        if meta.routed_experts:
+            generation.routes = np.frombuffer(meta.routed_experts, "<i4").astype("<i2")
         if reason["type"] == "length":
             generation.finish_reason = "length"
         else:

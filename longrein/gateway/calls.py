@@ -116,9 +116,11 @@ class Gateway:
             opening.clear()
             await on_parts(index, parts, so_far)
 
-        generation = await self.engines.generate(
-            call.episode.seat, prompt.ids, sampling, self.model.stop_ids, call.ask.alternatives, on_parts and on_tokens
-        )
+        routes_from = None
+        if any(state.tells_experts for state in self.engines.states):  # Earlier turns have those of the shared part.
+            routes_from = max(call.episode.tree.locate(prompt.ids)[1] - 1, 0)
+        drawn = prompt.ids, sampling, self.model.stop_ids, call.ask.alternatives
+        generation = await self.engines.generate(call.episode.seat, *drawn, on_parts and on_tokens, routes_from)
         if not 0 <= min(generation.ids, default=0) <= max(generation.ids, default=0) < self.model.size:
             url = call.episode.seat.home
             raise Fault(f"The engine at {url} gave a token id that this model lacks. Is it the same model?")
@@ -128,7 +130,7 @@ class Gateway:
         trimmed = bool(detokenizer.stopped or parser.surplus)
         turn = self._record(call, index, DEFAULT_POLICY, sampling, generation, parser.message(), trimmed, started)
         self.metrics.count_turn(turn, generation.cached_tokens, parser.malformed)
-        await self.episodes.shard.add_turn(turn)
+        await self.episodes.shard.add_turn(_with_routes(turn, generation, routes_from))
         if on_parts is not None:
             await on_parts(index, parts, generation)
         return Answer(
@@ -212,6 +214,15 @@ class Gateway:
             episode.raw_texts.record(call.ask.prompt, turn)
         call.turns.append(turn)
         return turn
+
+
+def _with_routes(turn: Turn, generation: Generation, start: int | None) -> Turn:
+    """For the store alone: they are many times the size of the ids, so an open episode does not hold them."""
+    if generation.routes is None or start is None:
+        return turn
+    if len(generation.routes) % (positions := turn.length - 1 - start):
+        raise Fault(f"The engine gave {len(generation.routes)} experts for {positions} positions.")
+    return replace(turn, routes=generation.routes.reshape(positions, -1)[max(turn.shared - 1, 0) - start :])
 
 
 def _check_versions(episode: LiveEpisode, versions: Ids, started: float) -> None:

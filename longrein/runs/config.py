@@ -123,6 +123,8 @@ class RunConfig(LoopConfig):
             raise ValueError(
                 "colocated engines wait while the trainer works. Use [tasks], and rollout.max_staleness = 0"
             )
+        if self.engine.colocate and self.trainer.backend == "megatron":
+            raise ValueError('engine.colocate needs trainer.backend = "fsdp", which can wait in the host\'s memory')
         if self.trainer.lora and self.engine.kv == "keep":
             raise ValueError('engine.kv = "keep" has no effect with trainer.lora: each adapter has a cache of its own')
         if self.trainer.lora and getattr(self.engine, "data_parallel", 1) > 1:

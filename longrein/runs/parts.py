@@ -6,14 +6,14 @@ import secrets
 import socket
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from longrein.core.episodes import Outcome
-from longrein.core.errors import LongreinError
+from longrein.core.errors import LongreinError, require
 from longrein.core.models import ModelFiles
 from longrein.core.processes import alongside
 from longrein.core.run_folder import RunFolder
@@ -31,14 +31,20 @@ from longrein.gateway.episodes import Episodes
 from longrein.gateway.metrics import GatewayMetrics
 from longrein.sandboxes.base import GATEWAY_SOCKET
 from longrein.tokenizer_alignment.chat_model import ChatModel, read_tokenizer
+from longrein.trainer.algorithms.recipe import Experts
 from longrein.trainer.config import BackendConfig, TrainerConfig
+from longrein.trainer.layouts import experts_of
 from longrein.trajectories.shard import Shard
 from longrein.weights.dequantise import unquantised
 
 
-def trainable(name: str, config: BackendConfig) -> ModelFiles:
+def trainable(name: str, config: BackendConfig, *, teaches: bool = False) -> ModelFiles:
     """The model in bf16. A layout that cannot split it is refused before its weights are fetched."""
-    config.check_layout(ModelFiles.find(name, weights=False).text_config)
+    if config.backend == "megatron":
+        require("mbridge", "megatron", "The Megatron backend")
+    config.check_layout(model := ModelFiles.find(name, weights=False).text_config)
+    if isinstance(config, TrainerConfig) and config.experts != Experts() and not (teaches or experts_of(model)):
+        raise LongreinError(f"{name} has no experts. Remove [trainer.experts].")
     return unquantised(ModelFiles.find(name, weights=True))
 
 
@@ -46,7 +52,7 @@ def teacher_of(config: TrainerConfig, student: ModelFiles) -> str | None:
     if config.teacher is None:
         return None
     check_vocabulary(ModelFiles.find(config.teacher.model, weights=False), student, "the student")
-    return str(trainable(config.teacher.model, config).folder)
+    return str(trainable(config.teacher.model, config, teaches=True).folder)
 
 
 def check_vocabulary(model: ModelFiles, other: ModelFiles, name: str) -> None:
@@ -65,9 +71,12 @@ async def start_fleet(
     """`launches` gets the engines' key, unless the config names running ones. This does not wait for them."""
     key = os.environ.get(KEY_VARIABLE) or ("" if config.urls else secrets.token_urlsafe(24))
     session = await stack.enter_async_context(engine_session())
-    attached: list[Launch] = [
-        partial(nullcontext[list[RemoteHost]], [RemoteHost(session, url, key)]) for url in config.urls
-    ]
+
+    @asynccontextmanager
+    async def attach(url: str) -> AsyncIterator[list[RemoteHost]]:
+        yield [RemoteHost(session, url, key)]
+
+    attached: list[Launch] = [partial(attach, url) for url in config.urls]
     fleet = Fleet(config, key, attached or await launches(key), supply)
     await stack.enter_async_context(alongside(fleet.run()))
     return fleet

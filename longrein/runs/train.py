@@ -140,6 +140,7 @@ async def _start_and_loop(
         supply = Supply(store, config.engine.weights_url, config.rollout.max_staleness)
         stack.push_async_callback(supply.close)
         engine = config.engine.for_adapters(lora.rank, lora.modules) if lora else config.engine
+        engine = engine.for_replay() if config.trainer.experts.replay else engine
         fleet = await start_fleet(stack, engine, lambda key: site.launches(stack, engine, key, seed), supply)
         lost_at: list[int] = []
         while cause := await failure_of(_loop(site, fleet, supply, config, tasks, held_out, job, progress)):

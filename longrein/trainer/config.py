@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from longrein.core.config import Config
-from longrein.core.errors import LongreinError
+from longrein.trainer import layouts
 from longrein.trainer.algorithms.recipe import Recipe
 
 
@@ -20,13 +20,17 @@ class Lora(Config):
 class BackendConfig(Config):
     """What every loop has: the layout, the optimizer and the checkpoints."""
 
-    backend: Literal["fsdp"] = "fsdp"
+    backend: Literal["fsdp", "megatron"] = "fsdp"
     ranks: PositiveInt = 1
     """Processes that share the model, each with a GPU of its own if there are any."""
     tensor_parallel: PositiveInt = 1
     """Ranks that split each layer."""
     context_parallel: PositiveInt = 1
     """Ranks that split each micro-batch's tokens."""
+    pipeline_parallel: PositiveInt = 1
+    """Stages that the layers are divided into. With Megatron only."""
+    expert_parallel: PositiveInt = 1
+    """Ranks of a stage that divide its experts among them. With Megatron only."""
     env: dict[str, str] = {}
     """Added to their environment, such as CUDA_VISIBLE_DEVICES."""
     precision: Literal["bf16", "fp32"] | None = None
@@ -54,23 +58,19 @@ class BackendConfig(Config):
 
     @model_validator(mode="after")
     def _check_values(self) -> Self:
-        if self.ranks % (together := self.tensor_parallel * self.context_parallel):
-            raise ValueError(f"ranks must be a multiple of tensor_parallel times context_parallel, which is {together}")
+        if self.backend == "fsdp" and self.pipeline_parallel * self.expert_parallel > 1:
+            raise ValueError('pipeline_parallel and expert_parallel need backend = "megatron"')
+        if self.backend == "megatron" and self.cpu_offload:
+            raise ValueError('cpu_offload needs backend = "fsdp"')
         if not all(0 <= beta < 1 for beta in self.betas):
             raise ValueError("betas must be at least 0 and below 1")
         return self
 
     def check_layout(self, model: dict[str, Any]) -> None:
         """`model` is its config.json."""
-        tensor, context = self.tensor_parallel, self.context_parallel
-        experts = ("num_experts", "num_local_experts", "n_routed_experts")
-        parts = dict.fromkeys(("num_key_value_heads", "intermediate_size", *experts), tensor)
-        for key, ways in ({"num_attention_heads": tensor * context} | parts).items():
-            if isinstance(size := model.get(key), int) and size % ways:
-                raise LongreinError(
-                    f"The model's {key} is {size}, which cannot be split {ways} ways. Lower trainer.tensor_parallel "
-                    "or trainer.context_parallel to divide it."
-                )
+        layouts.check_layout(
+            layouts.Layout(*(getattr(self, key) for key in layouts.Layout._fields)), self.backend, model
+        )
 
     def rate_share(self, step: int, steps: int) -> float:
         """Of the learning rate, at a step counted from 1. A decay would reach 0 just after the last."""

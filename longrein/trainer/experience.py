@@ -40,13 +40,19 @@ def read_played(stored: Trajectories, groups: Sequence[Group]) -> Played:
     return played
 
 
-def experience_of(played: Played, groups: Sequence[Group]) -> Experience:
+def experience_of(played: Played, groups: Sequence[Group], *, routed: bool = False) -> Experience:
+    """With `routed`, the samples have the experts that the engine chose."""
     members = [member for group in groups for member in group]
     owned = [_trained_turns(member, *played[member.episode]) for member in members]
     if not (turns := [turn for each in owned for turn in each]):
         raise LongreinError(
             "No turn of this step's episodes can be trained. A reply that the harness hung up on, or that a "
             "response_format constrained, is context only: check the harness's time-outs and settings."
+        )
+    if not (width := max(turn.routes.shape[1] for turn in turns) if routed else 0) and routed:
+        raise LongreinError(
+            "trainer.experts.replay is on, and these episodes have no record of their experts. They need an SGLang "
+            "that was started with --enable-return-routed-experts."
         )
     lengths = torch.tensor([len(turn.sampled) for turn in turns])
     places = dict(zip(turns, torch.arange(int(lengths.sum())).split(lengths.tolist()), strict=True))
@@ -69,7 +75,7 @@ def experience_of(played: Played, groups: Sequence[Group]) -> Experience:
         turns=by_turn([index for each in owned for index in range(len(each))]),
     )
     return Experience(
-        Batch([sample for tree, _ in played.values() for sample in _samples(tree, places)], targets),
+        Batch([sample for tree, _ in played.values() for sample in _samples(tree, places, width)], targets),
         rewards,
         torch.from_numpy(np.concatenate([turn.versions for turn in turns])),
         torch.tensor([any(turn.finish_reason == "length" for turn in each) for each in owned]),
@@ -80,12 +86,13 @@ def _trained_turns(member: Member, tree: TokenTree, outcome: Outcome) -> list[Tu
     return [turn for turn in tree.turns if turn.trainable and len(turn.sampled) and member.covers(turn.number, outcome)]
 
 
-def _samples(tree: TokenTree, places: Mapping[Turn, Tensor]) -> list[Sample]:
+def _samples(tree: TokenTree, places: Mapping[Turn, Tensor], width: int) -> list[Sample]:
     samples = []
     for branch in tree.branches():
         if trained := [turn for turn in branch if turn in places]:
             positions = torch.cat([torch.arange(turn.prompt_length - 1, turn.length - 1) for turn in trained])
-            samples.append(Sample(tree.ids(trained[-1])[:-1], positions, torch.cat([places[t] for t in trained])))
+            own, routes = torch.cat([places[t] for t in trained]), tree.routes(trained, width) if width else None
+            samples.append(Sample(tree.ids(trained[-1])[:-1], positions, own, routes))
     return samples
 
 

@@ -39,7 +39,7 @@ class Learner:
             found = self.accumulate(part, first=number == 0)
             found |= update(self.policy, self.config.learning_rate * rate_share)
             if self.critic is not None:
-                found |= self._teach_critic(self.critic, part, rate_share)
+                found |= self._teach_critic(self.critic, part.unrouted(), rate_share)
             for key, value in found.items():
                 updates[key].append(value)
         for key, values in updates.items():
@@ -60,15 +60,15 @@ class Learner:
             targets = replace(targets, corrections=corrections)
             metrics["train/masked_share"] = float((corrections == 0).float().mean())
         if self.reference is not None:
-            targets = replace(targets, references=self.reference(batch).scores)
+            targets = replace(targets, references=self.reference(batch.unrouted()).scores)
         rewards = self._shaped(experience.rewards, targets, metrics)
         if self.critic is not None and isinstance(config.advantage, GAE):
-            values = self.critic.forward(batch).scores
+            values = self.critic.forward(batch.unrouted()).scores
             rewards = replace(rewards, values=values.double())
             targets = replace(targets, values=values, returns=config.advantage.returns(rewards).float())
         advantages = _checked(config.advantage.per_token(rewards), targets, config.advantage.kind).float()
         if self.teacher is not None and config.teacher is not None:
-            lead = self.teacher(batch).scores - targets.anchors
+            lead = self.teacher(batch.unrouted()).scores - targets.anchors
             advantages = advantages + config.teacher.coefficient * lead
             metrics["train/teacher_kl"] = -float(lead.mean())
         batch = Batch(batch.samples, replace(targets, advantages=advantages))
@@ -95,12 +95,17 @@ class Learner:
             now = targets.anchors if first and config.anchor == "trainer" else self.policy.forward(batch).scores
             targets = replace(targets, marks=_checked(config.loss.survey(now, targets), targets, config.loss.kind))
         batch = Batch(batch.samples, targets)
-        if config.loss.needs_advantage and not config.entropy_bonus and not self._kl_in("loss"):
+        if config.experts.balance:  # The loads are those of the whole update, so they take a pass of their own.
+            loads = self.policy.forward(batch).loads
+            batch = replace(batch, prices=config.experts.balance * loads * loads.shape[1] / loads.any(1).sum())
+        elif config.loss.needs_advantage and not config.entropy_bonus and not self._kl_in("loss"):
             # The rest have no gradient. If that is all of them, one episode is scored, to measure the gap.
             useful = targets.advantages != 0
             batch = batch.select(useful if useful.any() else targets.episodes == targets.episodes[0])
         output = self.policy.forward_backward(batch, self._loss)
         metrics = summary(output) | {"train/loss": float(self._loss(output.scores, output.entropies, batch.targets))}
+        if config.experts.replay:
+            metrics["experts/rerouted_share"] = output.rerouted
         if first:
             gaps = (output.scores - batch.targets.logprobs).abs()
             metrics |= {"train/logprob_gap": float(gaps.mean()), "train/logprob_gap_max": float(gaps.max())}
@@ -162,7 +167,11 @@ def update(policy: Policy, learning_rate: float) -> Metrics:
 
 
 def summary(output: Output) -> Metrics:
-    return {"train/computed_tokens": output.computed_tokens, "train/tree_tokens": output.tree_tokens}
+    metrics: Metrics = {"train/computed_tokens": output.computed_tokens, "train/tree_tokens": output.tree_tokens}
+    if len(loads := output.loads[output.loads.any(1)]):
+        metrics["experts/load_max"] = float(loads.amax(1).mean()) * loads.shape[1]
+        metrics["experts/idle_share"] = float((loads == 0).float().mean())
+    return metrics
 
 
 def _checked(values: Tensor, targets: Targets, kind: str) -> Tensor:

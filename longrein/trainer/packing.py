@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,6 +27,7 @@ class PackedTree:
     ends: Tensor  # [nodes]: one past the node's last descendant
     positions: Tensor  # [targets]: the node that predicts each
     places: Tensor  # [targets]: where each is in the batch
+    routes: Tensor | None = None  # [nodes, layers * experts chosen in each]
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -34,16 +36,18 @@ class PackedTree:
         """With lone nodes at the end, which nothing reads."""
         extra = torch.arange(len(self), len(self) + -len(self) % multiple)
         tokens, depths = (torch.cat([each, torch.zeros_like(extra)]) for each in (self.tokens, self.depths))
-        return PackedTree(tokens, depths, torch.cat([self.ends, extra + 1]), self.positions, self.places)
+        routes = None if self.routes is None else torch.nn.functional.pad(self.routes, (0, 0, 0, len(extra)), value=-1)
+        return PackedTree(tokens, depths, torch.cat([self.ends, extra + 1]), self.positions, self.places, routes)
 
 
 class Forest:
     """A batch's samples in sorted order, where one shares no more with any earlier one than with the one before."""
 
     def __init__(self, samples: Sequence[Sample]) -> None:
-        self._samples = sorted(samples, key=lambda sample: sample.ids.tobytes())
+        keyed = sorted(zip(map(_keys, samples), samples, strict=True), key=lambda pair: pair[0].tobytes())
+        self._samples = [sample for _, sample in keyed]
         self._lengths = np.array([len(sample.ids) for sample in self._samples])
-        shared = [common_prefix(a.ids, b.ids) for a, b in itertools.pairwise(self._samples)]
+        shared = [common_prefix(a, b) for (a, _), (b, _) in itertools.pairwise(keyed)]
         self._shared = np.array([0, *shared, 0])
         self._totals = np.concatenate([[0], np.cumsum(self._lengths - self._shared[:-1])])
         """The nodes of the samples before each."""
@@ -95,4 +99,15 @@ class Forest:
             depths[start:size] = torch.arange(shared, len(path))
             ends[path] = size
             positions.append(path[sample.positions])
-        return PackedTree(tokens, depths, ends, torch.cat(positions), torch.cat([each.places for each, _ in members]))
+        places = torch.cat([sample.places for sample, _ in members])
+        runs = [sample.routes[shared:] for sample, shared in members if sample.routes is not None]
+        routes = torch.from_numpy(np.concatenate(runs)) if runs else None
+        return PackedTree(tokens, depths, ends, torch.cat(positions), places, routes)
+
+
+def _keys(sample: Sample) -> NDArray[Any]:
+    """What two samples must agree on to share a node: its token and, as a 64-bit hash, any experts that it replays."""
+    if sample.routes is None:
+        return sample.ids
+    factors = np.random.default_rng(0).integers(2**63, size=sample.routes.shape[1])
+    return np.asarray(sample.ids + np.einsum("ij,j", sample.routes, factors))

@@ -10,6 +10,7 @@ import msgspec
 import torch
 import torch.distributed as dist
 
+from longrein.core.errors import LongreinError
 from longrein.core.files import atomically
 from longrein.core.models import ModelFiles
 from longrein.core.run_folder import RunFolder
@@ -17,9 +18,9 @@ from longrein.core.versions import Adapter, Version
 from longrein.telemetry.metrics import Metrics
 from longrein.trainer import supervised
 from longrein.trainer.backends.fsdp import FsdpPolicy
-from longrein.trainer.backends.policy import Policy
+from longrein.trainer.backends.policy import Head, Policy
 from longrein.trainer.backends.world import World
-from longrein.trainer.config import TrainerConfig
+from longrein.trainer.config import BackendConfig, TrainerConfig
 from longrein.trainer.experience import experience_of, read_played
 from longrein.trainer.learner import Learner, update
 from longrein.trainer.protocol import Evaluate, Job, Step
@@ -35,6 +36,7 @@ class _Saved(msgspec.Struct):
 
     kl_growth: float = 1.0
     """The adaptive coefficient over the configured one, which a resume may change."""
+    backend: str = "fsdp"
 
 
 class _Ranks(Team):
@@ -51,16 +53,26 @@ class _Ranks(Team):
         return shared[0]
 
 
-def learner_of(model: Path, teacher: Path | None, config: TrainerConfig, world: World, policy: FsdpPolicy) -> Learner:
+def policy_of(
+    model: Path, config: BackendConfig, world: World, head: Head = "tokens", *, frozen: bool = False
+) -> Policy:
+    if config.backend == "fsdp":
+        return FsdpPolicy(model, config, world, head, frozen=frozen)
+    from longrein.trainer.backends.megatron.policy import MegatronPolicy
+
+    return MegatronPolicy(model, config, world, head, frozen=frozen)
+
+
+def learner_of(model: Path, teacher: Path | None, config: TrainerConfig, world: World, policy: Policy) -> Learner:
     learner = Learner(config, policy)
     if config.has_critic:
-        learner.critic = FsdpPolicy(model, config, world, "scalar")
+        learner.critic = policy_of(model, config, world, "scalar")
     if config.penalised:
         learner.kl_coefficient = config.penalised.coefficient
-        frozen = None if config.lora else FsdpPolicy(model, config, world, frozen=True)
+        frozen = None if config.lora else policy_of(model, config, world, frozen=True)
         learner.reference = frozen.forward if frozen else policy.forward_base
     if teacher is not None:
-        learner.teacher = FsdpPolicy(teacher, config, world, frozen=True).forward
+        learner.teacher = policy_of(teacher, config, world, frozen=True).forward
     return learner
 
 
@@ -72,7 +84,7 @@ class Rank:
         self.warnings: list[str] = []
         """For the controller to show."""
         self._seed(0)
-        policy = FsdpPolicy(Path(job.model), config, world, "scalar" if job.objective == "pairs" else "tokens")
+        policy = policy_of(Path(job.model), config, world, "scalar" if job.objective == "pairs" else "tokens")
         if policy.obstacle is not None:
             self.warnings.append(f"{policy.obstacle}, so it trains one sequence at a time and shares no prefix.")
         self._learner = learner_of(Path(job.model), Path(job.teacher) if job.teacher else None, config, world, policy)
@@ -124,15 +136,20 @@ class Rank:
     def save(self, folder: Path) -> Future[Any]:
         if dist.get_rank() == 0:
             kl = self._config.penalised
-            saved = _Saved(self._learner.kl_coefficient / kl.coefficient if kl else 1)
+            saved = _Saved(self._learner.kl_coefficient / kl.coefficient if kl else 1, self._config.backend)
             with atomically(folder / "learner.json") as draft:
                 draft.write_bytes(msgspec.json.encode(saved))
         parts = [policy.save(folder / name) for name, policy in self._trained().items()]
         return self._world.writing.submit(lambda: [part.result() for part in parts])
 
     def _load(self, folder: Path) -> None:
+        saved = msgspec.json.decode((folder / "learner.json").read_bytes(), type=_Saved)
+        if saved.backend != self._config.backend:
+            raise LongreinError(
+                f'This run\'s checkpoint needs trainer.backend = "{saved.backend}". To change the backend, start a new '
+                "run from the model that `longrein export` gives."
+            )
         if (kl := self._config.penalised) and kl.target:
-            saved = msgspec.json.decode((folder / "learner.json").read_bytes(), type=_Saved)
             self._learner.kl_coefficient *= saved.kl_growth
         for name, policy in self._trained().items():
             if name == "critic" and not (folder / name).exists():
@@ -146,7 +163,8 @@ class Rank:
     def _reinforce(self, request: Step, rate_share: float) -> Metrics:
         source = RunFolder(Path(self._job.replayed)) if self._job.replayed else self._run
         with Trajectories.in_folder(source.trajectories) as stored:
-            experience = experience_of(read_played(stored, request.groups), request.groups)
+            played = read_played(stored, request.groups)
+        experience = experience_of(played, request.groups, routed=self._config.experts.replay)
         metrics = self._learner.step(experience, rate_share)
         if metrics.get("train/updates"):
             self._learner.adapt(metrics, len(experience.rewards.totals))

@@ -1,11 +1,11 @@
 """Targets: one for each token that is trained. They are never merged, though the nodes that predict them may be."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from longrein.core.turns import Ids
+from longrein.core.turns import Ids, Routes
 
 _UNUSED = torch.empty(0)
 
@@ -62,12 +62,20 @@ class Sample:
     """In `ids`, the token that predicts each of its targets."""
     places: Tensor
     """Where each of them is in the batch's targets."""
+    routes: Routes | None = None
+    """For each of `ids`, the experts to replay."""
 
 
 @dataclass(frozen=True)
 class Batch:
     samples: list[Sample]
     targets: Targets
+    prices: Tensor | None = None
+    """[layers, experts]: what the loss charges for a router's probability of each, times a target's weight."""
+
+    def unrouted(self) -> "Batch":
+        """For a model that is not the one that sampled it."""
+        return Batch([replace(sample, routes=None) for sample in self.samples], self.targets)
 
     def select(self, keep: Tensor) -> "Batch":
         """With the targets for which `keep` is true, and only the tokens that lead to those."""
@@ -75,7 +83,9 @@ class Batch:
         for sample in self.samples:
             if (kept := keep[sample.places]).any():
                 positions = sample.positions[kept]
-                samples.append(Sample(sample.ids[: int(positions.max()) + 1], positions, places[sample.places[kept]]))
+                needed = slice(int(positions.max()) + 1)
+                routes = None if sample.routes is None else sample.routes[needed]
+                samples.append(Sample(sample.ids[needed], positions, places[sample.places[kept]], routes))
         return Batch(samples, self.targets[keep])
 
 

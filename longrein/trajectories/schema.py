@@ -13,7 +13,7 @@ import zstandard
 from longrein.core.episodes import Episode, EpisodeSettings, Outcome
 from longrein.core.errors import Fault
 from longrein.core.messages import Message
-from longrein.core.turns import Request, Sampling, Turn
+from longrein.core.turns import NO_ROUTES, Request, Sampling, Turn
 
 FORMAT = 1
 """Kept in `PRAGMA user_version`."""
@@ -33,6 +33,7 @@ CREATE TABLE turns (
     sampled BLOB NOT NULL, logprobs BLOB NOT NULL, versions BLOB NOT NULL, sampled_hash TEXT NOT NULL,
     request BLOB NOT NULL, reply TEXT NOT NULL, sampling TEXT NOT NULL, finish_reason TEXT NOT NULL,
     trimmed INTEGER NOT NULL, started REAL NOT NULL, ended REAL NOT NULL, delivered INTEGER NOT NULL,
+    routes BLOB NOT NULL,
     PRIMARY KEY (episode, number)
 );
 PRAGMA user_version = {FORMAT};
@@ -40,6 +41,7 @@ COMMIT;
 """
 
 _ARRAYS = {"prompt_tail": "<i4", "prefill": "<i4", "sampled": "<i4", "logprobs": "<f8", "versions": "<i4"}
+_ARRAYS["routes"] = "<i2"
 _JSON: dict[str, Any] = {
     "request": Request,
     "reply": Message,
@@ -47,8 +49,8 @@ _JSON: dict[str, Any] = {
     "settings": EpisodeSettings,
     "outcome": Outcome,
 }
-_COMPRESSED = ("request", "versions")
-"""With zstd. The one repeats the prompt as text, and the other is mostly one number."""
+_COMPRESSED = ("request", "versions", "routes")
+"""With zstd. The first repeats the prompt as text, the second is mostly one number, and the third has small ones."""
 
 
 def to_row(record: Episode | Turn, compressor: zstandard.ZstdCompressor) -> dict[str, Any]:
@@ -74,7 +76,10 @@ def turn_from(row: sqlite3.Row) -> Turn:
     fields = _fields(row, tuple(row.keys()))
     if len(fields["sampled"]) != len(fields["logprobs"]):
         raise ValueError(f"turn {row['number']} of {row['episode']} does not have a logprob for each token")
-    return Turn(run=np.concatenate([fields.pop("prompt_tail"), fields.pop("sampled")]), **fields)
+    run, routes = np.concatenate([fields.pop("prompt_tail"), fields.pop("sampled")]), fields.pop("routes")
+    return Turn(
+        run=run, routes=routes.reshape(len(run) - (not row["shared"]), -1) if len(routes) else NO_ROUTES, **fields
+    )
 
 
 def _fields(row: sqlite3.Row, columns: tuple[str, ...]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, ValidationInfo, model_validator
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, ValidationInfo, model_validator
 
 from longrein.core.config import Config, ModelName, folder_of, optional_table
 from longrein.core.errors import LongreinError
@@ -29,6 +29,15 @@ class Critic(Config):
     clip: PositiveFloat = 0.5
 
 
+class Experts(Config):
+    """For a mixture of experts."""
+
+    replay: bool = False
+    """Whether each token is trained through the experts that the engine chose for it."""
+    balance: NonNegativeFloat = 0.0
+    """The coefficient of the load-balancing loss, which costs a forward pass."""
+
+
 class Recipe(Config):
     preset: str | None = None
     advantage: TokenAdvantage = optional_table()
@@ -46,6 +55,7 @@ class Recipe(Config):
     """Batches of groups with equal rewards that one step may discard. 0 keeps them all."""
     teacher: Teacher | None = None
     critic: Critic = Critic()
+    experts: Experts = Experts()
     minibatches: PositiveInt = 1
     """Updates that each pass over a step's episodes is divided into."""
     passes: PositiveInt = 1

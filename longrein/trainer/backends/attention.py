@@ -17,7 +17,7 @@ NAME = "longrein_tree"
 """What transformers knows it as. The model's forward pass takes a `TreeAttention` as its `tree`."""
 FLEX_BLOCK = 128
 _CPU_BLOCK = 256
-_NO_WINDOW = 2**30
+NO_WINDOW = 2**30
 
 
 class TreeAttention:
@@ -46,7 +46,7 @@ class TreeAttention:
 
 
 def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, _: Any, **given: Any) -> tuple[Tensor, None]:
-    window = window_of(module.config, module.layer_idx) or _NO_WINDOW
+    window = window_of(module.config, module.layer_idx) or NO_WINDOW
     scale = given.get("scaling") or query.shape[-1] ** -0.5
     output = given["tree"](query, key, value, window, scale, given.get("s_aux"), given.get("softcap") or 0.0)
     return output.transpose(1, 2).contiguous(), None

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 _CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**25}
@@ -10,7 +11,20 @@ _CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**25}
 
 def token_scores(hidden: Tensor, head: Tensor, tokens: Tensor, temperatures: Tensor, cap: float = 0.0) -> Any:
     """[targets, width] states and the [vocabulary, width] head, to [targets] logprobs and entropies in fp32."""
-    return _Scores.apply(hidden, head, tokens, temperatures, cap)
+    return _Scores.apply(hidden, head, tokens, temperatures, cap)[:2]
+
+
+def token_scores_across(
+    ranks: dist.ProcessGroup, hidden: Tensor, head: Tensor, tokens: Tensor, temperatures: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Each rank has some rows of the head, and counts `tokens` from its first. They trade four numbers a target."""
+    held = (tokens >= 0) & (tokens < len(head))
+    own = torch.stack([*_Scores.apply(hidden, head, tokens * held, temperatures, 0.0), held])
+    dist.all_gather(parts := [torch.empty_like(own) for _ in range(ranks.size())], own.detach(), ranks)
+    parts[ranks.rank()] = own  # Every rank works out the same loss, and follows its gradient into its own rows.
+    logprobs, entropies, normalisers, holders = torch.stack(parts, 1)
+    shares = normalisers.log_softmax(0)
+    return (holders * (logprobs + shares)).sum(0), (shares.exp() * (entropies - shares)).sum(0)
 
 
 def capped(logits: Tensor, cap: float) -> Tensor:
@@ -18,22 +32,26 @@ def capped(logits: Tensor, cap: float) -> Tensor:
 
 
 class _Scores(torch.autograd.Function):
-    """The backward pass computes each chunk's logits again."""
+    """Gives the logs of the softmax's denominators too. The backward pass computes each chunk's logits again."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, head: Tensor, tokens: Tensor, temperatures: Tensor, cap: float) -> Any:
-        logprobs, entropies = (temperatures.new_empty(len(tokens), dtype=torch.float32) for _ in range(2))
+        logprobs, entropies, normalisers = (temperatures.new_empty(len(tokens), dtype=torch.float32) for _ in range(3))
         for rows in _chunks(hidden, head):
-            every = capped(hidden[rows] @ head.T, cap).div_(temperatures[rows, None]).log_softmax(-1)
+            every = capped(hidden[rows] @ head.T, cap).div_(temperatures[rows, None])
+            logit, every = every.gather(1, tokens[rows, None])[:, 0], every.log_softmax(-1)
             logprobs[rows] = every.gather(1, tokens[rows, None])[:, 0]
+            normalisers[rows] = logit - logprobs[rows]
             entropies[rows] = -every.exp().mul_(every).sum(-1)
         ctx.save_for_backward(hidden, head, tokens, temperatures, entropies)
         ctx.set_materialize_grads(False)
         ctx.cap = cap
-        return logprobs, entropies
+        return logprobs, entropies, normalisers
 
     @staticmethod
-    def backward(ctx: Any, by_logprob: Tensor | None, by_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Any, by_logprob: Tensor | None, by_entropy: Tensor | None, by_normaliser: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         hidden, head, tokens, temperatures, entropies = ctx.saved_tensors
         by_logprob = torch.zeros_like(entropies) if by_logprob is None else by_logprob
         by_hidden = torch.empty_like(hidden)
@@ -43,7 +61,7 @@ class _Scores(torch.autograd.Function):
             slopes = 1 - (logits / ctx.cap).square() if ctx.cap else None
             every = logits.div_(temperatures[rows, None]).log_softmax(-1)
             # By a logit, the token's logprob changes by [it is the token] - p, and the entropy by -p (log p + H).
-            factors = by_logprob[rows, None]
+            factors = by_logprob[rows, None] - (0 if by_normaliser is None else by_normaliser[rows, None])
             if by_entropy is not None:
                 factors = (every + entropies[rows, None]).mul_(by_entropy[rows, None]).add_(factors)
             by_logits = every.exp_().mul_(-factors).scatter_add_(1, tokens[rows, None], by_logprob[rows, None])

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from torch import Tensor
 
@@ -25,12 +25,27 @@ class Output:
     computed_tokens: int
     tree_tokens: int
     """What one tree of the whole batch would have taken."""
+    loads: Tensor
+    """[layers, experts]: each expert's share of its layer's work for the targets. A dense layer's row is zero."""
+    rerouted: float
+    """The share of that work which replay gave to another expert than the router's own choice."""
 
 
 class Policy(Protocol):
     """A handle on one model in a backend, which decides how a batch is cut and what runs on which rank."""
 
+    @property
+    def obstacle(self) -> str | None:
+        """Why the model is run one sequence at a time, if it is."""
+
+    @property
+    def adapter(self) -> dict[str, Any] | None:
+        """The `adapter_config.json` of what is trained, if that is an adapter."""
+
     def forward(self, batch: Batch) -> Output: ...
+
+    def forward_base(self, batch: Batch) -> Output:
+        """With the adapter off."""
 
     def forward_backward(self, batch: Batch, loss: LossFunction) -> Output:
         """Adds the loss's gradient to what has been accumulated."""

@@ -28,7 +28,8 @@ class World:
     def __init__(self, config: BackendConfig, device: torch.device) -> None:
         self.device = device
         context, tensor = config.context_parallel, config.tensor_parallel
-        work = init_device_mesh(device.type, (config.ranks // context // tensor, context, tensor), mesh_dim_names=_WORK)
+        data = config.ranks // (config.pipeline_parallel * context * tensor)
+        work = init_device_mesh(device.type, (config.pipeline_parallel, data, context, tensor), mesh_dim_names=_WORK)
         weights = init_device_mesh(device.type, (config.ranks // tensor, tensor), mesh_dim_names=("shards", "tensor"))
         self.data, self.context, self.tensor = work["data"], work["context"], weights["tensor"]
         self.shards = weights["shards"]
@@ -37,5 +38,10 @@ class World:
         self.writers = dist.new_group(backend="gloo")
         self.writing = ThreadPoolExecutor(1, initializer=torch.get_device_module(device).set_device, initargs=(device,))
 
+    def dtype(self, config: BackendConfig) -> torch.dtype:
+        # bf16 arithmetic is many times slower on a CPU, so there the rounded values are held in fp32.
+        precision = config.precision or ("bf16" if self.device.type == "cuda" else "fp32")
+        return torch.bfloat16 if precision == "bf16" else torch.float32
 
-_WORK = ("data", "context", "tensor")
+
+_WORK = ("pipeline", "data", "context", "tensor")

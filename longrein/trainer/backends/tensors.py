@@ -1,0 +1,42 @@
+"""Between torch's tensors and those of safetensors files and weight deltas."""
+
+from pathlib import Path
+
+import safetensors
+import torch
+from torch import Tensor
+
+from longrein.core.errors import LongreinError
+from longrein.weights.replica import NamedTensor
+
+_DTYPE_NAMES = {
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.float32: "F32",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.bool: "BOOL",
+}
+
+
+class Stored:
+    """A folder's tensors, each read when it is asked for."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.names: dict[str, Path] = {}
+        for path in sorted(folder.glob("*.safetensors")):
+            with safetensors.safe_open(path, "pt") as file:
+                self.names |= dict.fromkeys(file.keys(), path)
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self.names:
+            raise LongreinError(f"{self._folder} lacks the tensor {name}.")
+        with safetensors.safe_open(self.names[name], "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        return tensor
+
+
+def named(name: str, tensor: Tensor) -> NamedTensor:
+    data = tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy()
+    return NamedTensor(name, _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), data.view(f"<u{tensor.element_size()}"))
