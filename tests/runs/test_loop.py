@@ -168,8 +168,13 @@ def test_a_stopped_run_leaves_nothing_and_the_same_command_resumes(tiny_model, t
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "settings",
-    [[], ["trainer.preset=ppo", "trainer.lora.rank=8"], ["engine.colocate=true", "rollout.max_staleness=0"]],
-    ids=["plain", "ppo-lora", "colocated"],
+    [
+        [],
+        ["trainer.preset=ppo", "trainer.lora.rank=8"],
+        ["engine.colocate=true", "rollout.max_staleness=0"],
+        ["trainer.backend=megatron"],
+    ],
+    ids=["plain", "ppo-lora", "colocated", "megatron"],
 )
 def test_the_loop_runs_on_a_gpu(tiny_model, tmp_path, settings):
     # A function, as a sandbox's runtime would have to be downloaded.

@@ -1,6 +1,7 @@
 """Weights to update an engine with, and an engine's checksums as the trainer's side would compute them."""
 
 import hashlib
+import re
 
 import safetensors.torch
 import torch
@@ -35,8 +36,14 @@ def assert_engine_holds(reported, state, dtype=torch.float32):
     covered = set()
     for name, checksum in reported["ranks"][0]["checksums"].items():
         parts = next(([name.replace(f, part) for part in _FUSED[f]] for f in _FUSED if f in name), [name])
+        if fused := re.fullmatch(r"(.*\.experts)\.w(13|2)_weight", name):
+            kinds = ["gate", "up"] if fused[2] == "13" else ["down"]
+            count = sum(part.startswith(fused[1]) for part in state) // 3
+            parts = [f"{fused[1]}.{number}.{kind}_proj.weight" for number in range(count) for kind in kinds]
         whole = torch.cat([state[part] for part in parts]).to(dtype)
-        if "embed_tokens" in name and "parallelism_info" in reported["ranks"][0]:  # SGLang pads the vocabulary.
+        if (
+            re.search("embed_tokens|lm_head", name) and "parallelism_info" in reported["ranks"][0]
+        ):  # SGLang pads the vocabulary.
             whole = torch.nn.functional.pad(whole, (0, 0, 0, -len(whole) % 64))
         data = whole.view(torch.uint8).numpy()
         assert checksum == hashlib.sha256(data).hexdigest(), name

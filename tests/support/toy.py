@@ -16,6 +16,14 @@ async def ask_once(task, base_url):
         reply.raise_for_status()
 
 
+async def ask_twice(task, base_url):
+    request = {"messages": [{"role": "user", "content": task.prompt}], "max_tokens": 16}
+    async with aiohttp.ClientSession(raise_for_status=True) as session:
+        for _ in range(2):
+            reply = await (await session.post(f"{base_url}/chat/completions", json=request)).json()
+            request["messages"] += [reply["choices"][0]["message"], {"role": "user", "content": "the answer"}]
+
+
 class Shout:
     """A reply succeeds if it opens with a capital or a digit, as a tenth of a random model's do."""
 

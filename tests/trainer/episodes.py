@@ -1,13 +1,13 @@
 """Seeded random episodes as token trees, with every call also kept whole, as an engine saw it."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from longrein.core.episodes import Member, Outcome
 from longrein.core.messages import Message
-from longrein.core.turns import Request, Sampling, Turn, as_ids
+from longrein.core.turns import NO_ROUTES, Request, Routes, Sampling, Turn, as_ids
 from longrein.trajectories.tree import TokenTree
 
 
@@ -19,6 +19,8 @@ class Call:
     logprobs: list[float] | None = None
     delivered: bool = True
     finish_reason: str = "end"
+    routes: Routes = field(default_factory=lambda: NO_ROUTES)
+    """For every position but the last."""
 
 
 def tree_of(calls):
@@ -41,6 +43,7 @@ def tree_of(calls):
                 sampling=Sampling(temperature=call.temperature),
                 finish_reason=call.finish_reason,
                 delivered=call.delivered,
+                routes=call.routes[max(shared - 1, 0) :],
             )
         )
     return tree

@@ -16,13 +16,13 @@ from longrein.trainer.backends.scorer import Scorer
 from longrein.trainer.backends.world import World, join
 from longrein.trainer.config import TrainerConfig
 from longrein.trainer.experience import experience_of
-from longrein.trainer.rank import learner_of
+from longrein.trainer.rank import learner_of, policy_of
 from tests.support.commands import REPOSITORY
 from tests.trainer.episodes import as_played
 
 
 def on_ranks(layout, cases, gpu=False):
-    """`layout` has keys of [trainer], and each case is the name of a function here and its arguments."""
+    """`layout` has keys of [trainer], and each case is a function, or the name of one here, and its arguments."""
     env = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     env |= {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}
     with tempfile.TemporaryDirectory() as scratch:
@@ -41,7 +41,7 @@ def learner_for(world, layout, model, table):
     config = TrainerConfig.model_validate(layout | table)
     torch.manual_seed(0)
     teacher = Path(config.teacher.model) if config.teacher else None
-    return learner_of(model, teacher, config, world, FsdpPolicy(model, config, world))
+    return learner_of(model, teacher, config, world, policy_of(model, config, world))
 
 
 def whole(tensors):
@@ -105,7 +105,7 @@ def main(scratch, rank):
     layout, cases = pickle.loads((scratch / "cases").read_bytes())
     config = TrainerConfig.model_validate(layout)
     world = World(config, join(f"file://{scratch}/meet", rank, config.ranks, rank))
-    results = [globals()[name](world, layout, *arguments) for name, *arguments in cases]
+    results = [globals().get(name, name)(world, layout, *arguments) for name, *arguments in cases]
     if rank == 0:
         (scratch / "results").write_bytes(pickle.dumps(results))
     dist.destroy_process_group()

@@ -172,7 +172,8 @@ def test_ones_own_keys_add_to_a_preset_and_a_preset_can_be_ones_own(tmp_path):
         ({"critic": {"clip": 0.2}}, "used only by"),
         ({"max_length": 100}, "used only by"),
         ({"preset": "dapo", "max_length": 100}, "no more than max_length"),
-        ({"ranks": 3, "tensor_parallel": 2}, "multiple of"),
+        ({"ranks": 2, "pipeline_parallel": 2}, 'need backend = "megatron"'),
+        ({"backend": "megatron", "cpu_offload": True}, 'needs backend = "fsdp"'),
     ],
 )
 def test_a_setting_that_could_not_work_is_refused(table, words):

@@ -1,6 +1,7 @@
 """Packing, the masks and the chunked logprobs, each against the plain way of doing the same."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -97,3 +98,14 @@ def test_chunked_logprobs_and_entropies_have_the_plain_gradient(cap, monkeypatch
     ours = torch.stack(logprobs.token_scores(hidden, head, tokens, temperatures, cap))
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad((each * mix).sum(), [hidden, head]) for each in (ours, theirs)))
+
+
+def test_rollouts_share_a_node_only_as_far_as_their_experts_agree():
+    first, second = np.zeros((2, 6, 4), "<i2")
+    second[3, :2] = 1, -1
+    samples = samples_of([[1, 2, 3, 4, 5, 6]] * 2)
+    forest = Forest([replace(sample, routes=routes) for sample, routes in zip(samples, (first, second), strict=True)])
+    [tree] = forest.trees(100, 1)
+    assert (len(Forest(samples)), len(forest)) == (6, 9)
+    for place, position in zip(tree.places, tree.positions, strict=True):
+        assert (tree.routes[ancestors(tree)[position]].numpy() == (first, second)[place]).all()
