@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+AT_HAND := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 BENCHMARKS := $(basename $(notdir $(wildcard benchmarks/[a-z]*.py)))
 
 .PHONY: install quickstart lint test test-real test-gpu bench
@@ -29,7 +30,9 @@ test-real: install
 
 # Installs nothing, as GPU machines often have no network. Without .venv it uses the Python that is there.
 test-gpu:
-	HF_HUB_OFFLINE=1 $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m pytest -m gpu
+	HF_HUB_OFFLINE=1 $(AT_HAND) -m pytest -m gpu
+	@set -e; if nvidia-smi >/dev/null 2>&1; then \
+		for name in training throughput weights; do HF_HUB_OFFLINE=1 $(AT_HAND) -m benchmarks.$$name; done; fi
 
 bench: install
 	@set -e; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name; done

@@ -1,22 +1,18 @@
 """How much training on the tree saves, and how its time and memory grow."""
 
-import multiprocessing
-import os
 import random
 import statistics
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
 import torch
 
 from benchmarks.support.memory import peak, resident
+from benchmarks.support.models import GPU, SHAPE_135M, SMALL, apart, random_llama
 from benchmarks.support.report import Report
 from longrein.core.models import ModelFiles
-from longrein.core.processes import torch_environment
 from longrein.trainer.backends.fsdp import FsdpPolicy
 from longrein.trainer.backends.logprobs import token_scores
 from longrein.trainer.backends.world import World, join
@@ -26,11 +22,6 @@ from longrein.trainer.targets import Batch, Sample, Targets
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROLLOUTS, TURNS, PROMPT, SAMPLED, OBSERVED = 8, 10, 1000, 30, 30
-SHAPE_135M = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
-SHAPE_135M |= {"num_attention_heads": 9, "num_key_value_heads": 3}
-SMALL = SHAPE_135M | {"hidden_size": 192, "intermediate_size": 512, "num_hidden_layers": 4, "vocab_size": 8192}
-SMALL |= {"num_attention_heads": 3, "num_key_value_heads": 1}
-GPU = torch.cuda.device_count() > 0
 
 
 def rollouts(count):
@@ -100,21 +91,6 @@ def logprob_memory():
     logprobs, entropies = token_scores(hidden, head, tokens, torch.ones(len(hidden), device=device))
     (logprobs + entropies).sum().backward()
     return peak(on_gpu=GPU) - before
-
-
-def apart(function, *arguments):
-    """In a process of its own, so that its memory is."""
-    os.environ.update(torch_environment(1))  # As a rank of the trainer has.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(function, *arguments).result()
-
-
-def random_llama(folder, shape):
-    from transformers import AutoModelForCausalLM, LlamaConfig
-
-    config = LlamaConfig(**shape, tie_word_embeddings=True)
-    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    return Path(folder)
 
 
 def main():

@@ -1,4 +1,7 @@
-"""The size and cost of weight deltas, on real optimizer steps of the 135M model, through to a running engine."""
+"""The size and cost of weight deltas, on real optimizer steps of the 135M model, through to a running engine.
+
+On a GPU, which may have no network, the model is a random one of 1.2B parameters.
+"""
 
 import asyncio
 import random
@@ -13,6 +16,7 @@ import safetensors.torch
 import torch
 
 from benchmarks.support.memory import peak, resident
+from benchmarks.support.models import GPU, SHAPE_1B, random_llama
 from benchmarks.support.report import Report
 from longrein.core.files import atomically
 from longrein.core.models import ModelFiles
@@ -99,22 +103,22 @@ async def measure(files, scratch):
                 await engine.reload(files.folder, 0, keep_kv=False)  # So that the checksums are of the patched copy.
                 rounds.append((encoding, saving, await host.load(publisher.version), reloading, memory))
         reported = await engine.call("POST", "/weights_checker", {"action": "raw_checksum"})
-    assert_engine_holds(
-        reported, state := training.state(), torch.bfloat16 if torch.cuda.is_available() else torch.float32
-    )
+    assert_engine_holds(reported, state := training.state(), torch.bfloat16 if GPU else torch.float32)
     return sizes, rounds, max(tensor.nbytes for tensor in state.values())
 
 
 def main():
     report = Report(__doc__)
     with tempfile.TemporaryDirectory() as scratch:
-        sizes, rounds, largest = asyncio.run(measure(ModelFiles.find(MODEL, weights=True), Path(scratch)))
+        files = ModelFiles(random_llama(f"{scratch}/1B", SHAPE_1B)) if GPU else ModelFiles.find(MODEL, weights=True)
+        sizes, rounds, largest = asyncio.run(measure(files, Path(scratch)))
     report.note(f"After {len(RATES)} chained deltas, the engine's SHA-256 of every tensor is the trainer's.")
     for (rate, shares), target in zip(sizes.items(), (0.3, 1.5), strict=True):
         report.note(f"At {rate:g}, deltas are from {min(shares):.2%} to {max(shares):.2%} of the model.")
-        report.at_most(
-            f"mean delta at a learning rate of {rate:g}, in % of bf16", 100 * statistics.mean(shares), target
-        )
+        if not GPU:  # Random weights are smaller than trained ones, so more of them change.
+            report.at_most(
+                f"mean delta at a learning rate of {rate:g}, in % of bf16", 100 * statistics.mean(shares), target
+            )
     encoding, saving, pause, reloading, _ = map(statistics.median, zip(*rounds, strict=True))
     report.note(
         f"Seconds: {encoding:.2f} to encode, {saving:.2f} to save, {pause:.3f} paused, {reloading:.3f} to reload."
