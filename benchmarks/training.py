@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from benchmarks.support.memory import peak, resident
-from benchmarks.support.models import GPU, SHAPE_135M, SMALL, apart, random_llama
+from benchmarks.support.models import GPU, SHAPE_1B, SMALL, apart, random_llama
 from benchmarks.support.report import Report
 from longrein.core.models import ModelFiles
 from longrein.trainer.backends.fsdp import FsdpPolicy
@@ -97,7 +97,7 @@ def main():
     report = Report(__doc__)
     with tempfile.TemporaryDirectory() as scratch:
         # A GPU machine may have no network, and the weights' values change no timing.
-        folder = random_llama(f"{scratch}/135M", SHAPE_135M) if GPU else ModelFiles.find(MODEL, weights=True).folder
+        folder = random_llama(f"{scratch}/1B", SHAPE_1B) if GPU else ModelFiles.find(MODEL, weights=True).folder
         tree, episodes, calls = apart(speed, folder)
         report.note(f"Seconds: {tree:.3g} as a tree, {episodes:.3g} by episode and {calls:.3g} by call.")
         report.at_least("speed of the tree over one sample per call", calls / tree, 12)

@@ -12,8 +12,6 @@ from tests.support.models import write_model
 
 SHAPE_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}
 SHAPE_1B |= {"num_attention_heads": 32, "num_key_value_heads": 8}
-SHAPE_135M = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
-SHAPE_135M |= {"num_attention_heads": 9, "num_key_value_heads": 3}
 SMALL = {"hidden_size": 192, "intermediate_size": 512, "num_hidden_layers": 4, "vocab_size": 8192}
 SMALL |= {"num_attention_heads": 3, "num_key_value_heads": 1}
 GPU = torch.cuda.device_count() > 0

@@ -36,6 +36,20 @@ def common_prefix(a: Ids, b: Ids) -> int:
     return int((a[:length] != b[:length]).argmax())
 
 
+class RoutePath(msgspec.Struct, frozen=True):
+    """A branch's routes, left in its turns' arrays: they are large, and an episode may have many branches."""
+
+    runs: list[tuple[int, Routes]]
+    """Each with its first position. A later one takes the place of an earlier."""
+
+    def between(self, start: int, end: int) -> Routes:
+        routes = np.empty((end - start, self.runs[0][1].shape[1]), "<i2")
+        for first, run in self.runs:
+            rows = run[max(start - first, 0) : max(end - first, 0)]
+            routes[max(first - start, 0) :][: len(rows)] = rows
+        return routes
+
+
 class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     """How a reply is drawn."""
 

@@ -189,9 +189,13 @@ class EngineClient(ABC):
         on_tokens: Callable[[Generation], Awaitable[None]],
         body: dict[str, Any],
     ) -> None:
-        pending = b""
+        pending: list[bytes] = []
         while data := await response.content.readany():
-            *lines, pending = (pending + data).split(b"\n")
+            pending.append(data)
+            if b"\n" not in data:  # A last chunk that has the experts can be many megabytes.
+                continue
+            *lines, rest = b"".join(pending).split(b"\n")
+            pending = [rest]
             for line in lines:
                 if line.startswith(b"data: {"):
                     self._absorb(generation, line[6:], body)

@@ -104,6 +104,10 @@ class Learner:
             batch = batch.select(useful if useful.any() else targets.episodes == targets.episodes[0])
         output = self.policy.forward_backward(batch, self._loss)
         metrics = summary(output) | {"train/loss": float(self._loss(output.scores, output.entropies, batch.targets))}
+        if (config.experts.replay or config.experts.balance) and not output.loads.any():
+            raise LongreinError(
+                "This model's routers take no top-k that the trainer can steer. Remove [trainer.experts]."
+            )
         if config.experts.replay:
             metrics["experts/rerouted_share"] = output.rerouted
         if first:

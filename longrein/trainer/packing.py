@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from longrein.core.turns import common_prefix
+from longrein.core.turns import RoutePath, common_prefix
 from longrein.trainer.targets import Sample
 
 _PASS_COST = 1 / 16
@@ -27,7 +27,8 @@ class PackedTree:
     ends: Tensor  # [nodes]: one past the node's last descendant
     positions: Tensor  # [targets]: the node that predicts each
     places: Tensor  # [targets]: where each is in the batch
-    routes: Tensor | None = None  # [nodes, layers * experts chosen in each]
+    routed: Sequence[tuple[RoutePath, int, int]] = ()
+    """The spans of its samples that the nodes are, if their experts are to be replayed."""
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -36,8 +37,12 @@ class PackedTree:
         """With lone nodes at the end, which nothing reads."""
         extra = torch.arange(len(self), len(self) + -len(self) % multiple)
         tokens, depths = (torch.cat([each, torch.zeros_like(extra)]) for each in (self.tokens, self.depths))
-        routes = None if self.routes is None else torch.nn.functional.pad(self.routes, (0, 0, 0, len(extra)), value=-1)
-        return PackedTree(tokens, depths, torch.cat([self.ends, extra + 1]), self.positions, self.places, routes)
+        return replace(self, tokens=tokens, depths=depths, ends=torch.cat([self.ends, extra + 1]))
+
+    def routes(self) -> Tensor:
+        """[nodes, layers * experts chosen in each], with -1 for the padding."""
+        routes = torch.from_numpy(np.concatenate([path.between(*span) for path, *span in self.routed]))
+        return torch.nn.functional.pad(routes, (0, 0, 0, len(self) - len(routes)), value=-1)
 
 
 class Forest:
@@ -100,14 +105,14 @@ class Forest:
             ends[path] = size
             positions.append(path[sample.positions])
         places = torch.cat([sample.places for sample, _ in members])
-        runs = [sample.routes[shared:] for sample, shared in members if sample.routes is not None]
-        routes = torch.from_numpy(np.concatenate(runs)) if runs else None
-        return PackedTree(tokens, depths, ends, torch.cat(positions), places, routes)
+        routed = [(sample.routes, shared, len(sample.ids)) for sample, shared in members if sample.routes]
+        return PackedTree(tokens, depths, ends, torch.cat(positions), places, routed)
 
 
 def _keys(sample: Sample) -> NDArray[Any]:
     """What two samples must agree on to share a node: its token and, as a 64-bit hash, any experts that it replays."""
     if sample.routes is None:
         return sample.ids
-    factors = np.random.default_rng(0).integers(2**63, size=sample.routes.shape[1])
-    return np.asarray(sample.ids + np.einsum("ij,j", sample.routes, factors))
+    routes = sample.routes.between(0, len(sample.ids))
+    factors = np.random.default_rng(0).integers(2**63, size=routes.shape[1])
+    return np.asarray(sample.ids + np.einsum("ij,j", routes, factors))

@@ -165,6 +165,12 @@ class Rank:
         with Trajectories.in_folder(source.trajectories) as stored:
             played = read_played(stored, request.groups)
         experience = experience_of(played, request.groups, routed=self._config.experts.replay)
+        turns = (turn for tree, _ in played.values() for turn in tree.turns if turn.trainable)
+        if self._config.experts.replay and not all(len(turn.routes) for turn in turns):
+            self.warnings.append(
+                "Some turns have no record of their experts, so the trainer chooses those. Does every engine have "
+                "--enable-return-routed-experts?"
+            )
         metrics = self._learner.step(experience, rate_share)
         if metrics.get("train/updates"):
             self._learner.adapt(metrics, len(experience.rewards.totals))

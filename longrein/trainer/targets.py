@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from longrein.core.turns import Ids, Routes
+from longrein.core.turns import Ids, RoutePath
 
 _UNUSED = torch.empty(0)
 
@@ -62,7 +62,7 @@ class Sample:
     """In `ids`, the token that predicts each of its targets."""
     places: Tensor
     """Where each of them is in the batch's targets."""
-    routes: Routes | None = None
+    routes: RoutePath | None = None
     """For each of `ids`, the experts to replay."""
 
 
@@ -83,9 +83,8 @@ class Batch:
         for sample in self.samples:
             if (kept := keep[sample.places]).any():
                 positions = sample.positions[kept]
-                needed = slice(int(positions.max()) + 1)
-                routes = None if sample.routes is None else sample.routes[needed]
-                samples.append(Sample(sample.ids[needed], positions, places[sample.places[kept]], routes))
+                ids = sample.ids[: int(positions.max()) + 1]
+                samples.append(Sample(ids, positions, places[sample.places[kept]], sample.routes))
         return Batch(samples, self.targets[keep])
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from longrein.core.episodes import Episode
 from longrein.core.errors import Fault
 from longrein.core.messages import Conversation, Framing, Message
-from longrein.core.turns import Ids, Routes, Turn, common_prefix
+from longrein.core.turns import Ids, RoutePath, Turn, common_prefix
 
 
 @dataclass(frozen=True)
@@ -58,19 +58,18 @@ class TokenTree:
                 return np.concatenate(runs[::-1])
             end, turn = min(end, turn.shared), self.turns[turn.parent]
 
-    def routes(self, turns: list[Turn], width: int) -> Routes:
+    def routes(self, turns: list[Turn], width: int) -> RoutePath:
         """For each of the last turn's ids but one, the experts of the turn that first ran it, or -1.
 
         Each of these turns, which are on one branch, has its own.
         """
-        routes, line = np.full((turns[-1].length - 1, width), -1, "<i2"), [turns[-1]]
+        line, runs = [turns[-1]], []
         while line[-1].parent is not None:
             line.append(self.turns[line[-1].parent])
         for turn in (*reversed(line), *turns):
-            if len(turn.routes):
-                own = routes[max(turn.shared - 1, 0) : turn.length - 1]
-                own[:] = turn.routes[: len(own)]
-        return routes
+            unknown = np.broadcast_to(np.int16(-1), (turn.length - 1 - (first := max(turn.shared - 1, 0)), width))
+            runs.append((first, turn.routes if len(turn.routes) else unknown))
+        return RoutePath(runs)
 
     def prompt(self, turn: Turn) -> Ids:
         return self.ids(turn)[: turn.prompt_length]

@@ -1,5 +1,6 @@
 """The trainer's side of a weight store: turning each new state of a policy into a version."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -95,11 +96,11 @@ class Publisher:
         return self.version
 
     def _own(self) -> Iterator[NamedTensor]:
-        """Each tensor goes to the rank that has had the fewest bytes so far."""
+        """Each tensor goes to the rank that has had the fewest elements so far."""
         shares = [0] * self._team.size
         for tensor in self._export():
             owner = shares.index(min(shares))
-            shares[owner] += tensor.bits.nbytes
+            shares[owner] += math.prod(tensor.shape)
             if owner == self._team.rank:
                 yield tensor
 

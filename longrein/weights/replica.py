@@ -1,9 +1,10 @@
 """A policy's weights as one safetensors file that deltas patch in place. It needs no torch."""
 
+import functools
 import json
 import shutil
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,7 +30,12 @@ class NamedTensor:
     dtype: str
     """As safetensors spells it: "BF16"."""
     shape: tuple[int, ...]
-    bits: Bits
+    source: Bits | Callable[[], Bits]
+    """Its bits, or how to fetch them from a GPU. Only the rank that encodes it does."""
+
+    @functools.cached_property
+    def bits(self) -> Bits:
+        return self.source() if callable(self.source) else self.source
 
 
 def write_snapshot(path: Path, tensors: Iterable[NamedTensor]) -> None:

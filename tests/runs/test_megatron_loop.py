@@ -76,5 +76,8 @@ def test_a_mixture_of_experts_trains_with_sglang_and_replays_its_routes(trainer,
     assert max(step["experts/rerouted_share"] for step in steps) > 0.02
     with Trajectories.in_folder(run / "trajectories") as stored:
         for tree in (stored.tree(each.id) for each in stored.episodes() if each.status == "finished"):
-            assert tree.turns[1].shared and (tree.routes(tree.turns[1:], 4) >= 0).all()
+            assert (
+                tree.turns[1].shared
+                and (tree.routes(tree.turns[1:], 4).between(0, tree.turns[1].length - 1) >= 0).all()
+            )
     longrein("audit", run)

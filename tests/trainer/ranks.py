@@ -24,7 +24,7 @@ from tests.trainer.episodes import as_played
 def on_ranks(layout, cases, gpu=False):
     """`layout` has keys of [trainer], and each case is a function, or the name of one here, and its arguments."""
     env = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    env |= {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}
+    env |= {"NVIDIA_TF32_OVERRIDE": "0"} if gpu else {"CUDA_VISIBLE_DEVICES": ""}
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "cases").write_bytes(pickle.dumps((layout, cases)))
         command = [sys.executable, "-m", "tests.trainer.ranks", scratch]

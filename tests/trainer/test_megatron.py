@@ -27,7 +27,7 @@ MODELS = {
     "qwen3_moe": EXPERTS | {"num_experts": 4, "norm_topk_prob": True},
     "deepseek_v3": GROUPED
     | {"n_group": 2, "topk_group": 1, "num_key_value_heads": 4, "q_lora_rank": 24, "kv_lora_rank": 16}
-    | {"qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 12, "head_dim": 8, "tie_word_embeddings": False}
+    | {"qk_rope_head_dim": 8, "qk_nope_head_dim": 24, "v_head_dim": 16, "head_dim": 8, "tie_word_embeddings": False}
     | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
     "qwen2": {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
     "qwen2_moe": EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 32},

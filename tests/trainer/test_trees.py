@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from longrein.core.turns import RoutePath
 from longrein.trainer.backends import attention, logprobs
 from longrein.trainer.packing import Forest
 from longrein.trainer.targets import Sample
@@ -104,8 +105,13 @@ def test_rollouts_share_a_node_only_as_far_as_their_experts_agree():
     first, second = np.zeros((2, 6, 4), "<i2")
     second[3, :2] = 1, -1
     samples = samples_of([[1, 2, 3, 4, 5, 6]] * 2)
-    forest = Forest([replace(sample, routes=routes) for sample, routes in zip(samples, (first, second), strict=True)])
+    forest = Forest(
+        [
+            replace(sample, routes=RoutePath([(0, routes)]))
+            for sample, routes in zip(samples, (first, second), strict=True)
+        ]
+    )
     [tree] = forest.trees(100, 1)
     assert (len(Forest(samples)), len(forest)) == (6, 9)
     for place, position in zip(tree.places, tree.positions, strict=True):
-        assert (tree.routes[ancestors(tree)[position]].numpy() == (first, second)[place]).all()
+        assert (tree.routes()[ancestors(tree)[position]].numpy() == (first, second)[place]).all()

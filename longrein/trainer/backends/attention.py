@@ -109,6 +109,8 @@ def block_mask(depths: Tensor, ends: Tensor, window: int) -> BlockMask:
 def _compiled() -> Any:
     # With fullgraph, too many variants are an error. Without it they would run uncompiled, on the whole mask.
     torch._dynamo.config.recompile_limit = 64
+    # A pipeline computes a layer again after later passes, and must then get the graph that it had (pytorch#166926).
+    torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
     return torch.compile(flex_attention, fullgraph=True)
 
 

@@ -73,7 +73,8 @@ class Passes:
         nodes, own = slice(first, first + size), (first <= tree.positions) & (tree.positions < first + size)
         tokens, depths = (each[None, nodes].to(device) for each in (tree.tokens, tree.depths))
         positions, places = (tree.positions[own] - first).to(device), tree.places[own]
-        targets, routes = self._batch.targets[places].to(device), tree.routes
-        routes = None if routes is None else routes[nodes].to(device).view(size, len(self._tally), -1)
+        targets, routes = self._batch.targets[places].to(device), None
+        if tree.routed and len(self._tally):
+            routes = tree.routes()[nodes].to(device).view(size, len(self._tally), -1)
         routing = Routing(size, positions, targets.weights, routes, self._batch.prices, self._tally)
         return Pass(tokens, depths, attention.TreeAttention(tree, device, context), routing, positions, places, targets)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from longrein.core.errors import LongreinError
+from longrein.weights.codec import Bits
 from longrein.weights.replica import NamedTensor
 
 _DTYPE_NAMES = {
@@ -38,5 +39,7 @@ class Stored:
 
 
 def named(name: str, tensor: Tensor) -> NamedTensor:
-    data = tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy()
-    return NamedTensor(name, _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), data.view(f"<u{tensor.element_size()}"))
+    def bits() -> Bits:
+        return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().view(f"<u{tensor.element_size()}")
+
+    return NamedTensor(name, _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), bits)

@@ -60,7 +60,9 @@ def _settings(source: Any, fused: bool) -> dict[str, Any]:
         "attention_backend": "auto",
         "calculate_per_token_loss": True,  # With it nothing is averaged, and our loss is a plain sum.
         "disable_bf16_reduced_precision_matmul": False,
-        **dict.fromkeys(("moe_grouped_gemm", "persist_layer_norm", "bias_activation_fusion"), fused),
+        **dict.fromkeys(
+            ("moe_grouped_gemm", "moe_permute_fusion", "persist_layer_norm", "bias_activation_fusion"), fused
+        ),
         **dict.fromkeys(("bias_dropout_fusion", "masked_softmax_fusion", "moe_shared_expert_overlap"), False),
     }
 
