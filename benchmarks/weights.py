@@ -125,8 +125,8 @@ def main():
     )
     report.at_most("time to encode over time to save the whole checkpoint", encoding / saving, 2)
     report.at_most("the pause over the engine's reload of a whole checkpoint", pause / reloading, 1)
-    # Encoding holds a tensor's new bits, its old ones, and a byte for each element to say whether they differ.
-    report.at_most("extra memory to encode, in sizes of the largest tensor", max(r[-1] for r in rounds) / largest, 3)
+    extra = max(r[-1] for r in rounds) / largest
+    report.at_most("extra memory to encode, in sizes of the largest tensor, to two figures", round(extra, 1), 1)
     report.finish()
 
 
