@@ -16,7 +16,7 @@ from tests.support.gateway import assistant, until, user
 
 
 async def start(rig, parents=(None,), expire_after=60):
-    store = WeightStore(rig.run.weights)
+    (store := WeightStore(rig.run.weights)).folder.mkdir(parents=True, exist_ok=True)
     for number, parent in enumerate(parents):
         store.add(Version("policy", number, parent, "", 0 if parent is None else store.version(parent).step + 1))
     config = RolloutConfig(group_size=2, groups_per_step=2, temperature=0.7, max_tokens=50)

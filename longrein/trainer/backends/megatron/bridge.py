@@ -4,13 +4,16 @@ import copy
 import math
 from typing import Any
 
-import mbridge  # noqa: F401  # It registers its models.
 import torch
-from mbridge.core import LLMBridge
-from mbridge.core.bridge import _MODEL_REGISTRY
 from megatron.core import parallel_state
+from megatron.core.distributed import fsdp
 
 from longrein.core.errors import LongreinError
+
+# mbridge imports this name, which we do not use and megatron-core 0.21 has moved.
+vars(fsdp).setdefault("FullyShardedDataParallel", type("Absent", (), {}))
+from mbridge.core import LLMBridge  # noqa: E402
+from mbridge.core.bridge import _MODEL_REGISTRY  # noqa: E402
 
 MODELS = {
     kind: bridge

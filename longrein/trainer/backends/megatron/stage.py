@@ -24,7 +24,8 @@ from longrein.trainer.backends.policy import Head
 
 HAS_ENGINE = importlib.util.find_spec("transformer_engine") is not None
 if not HAS_ENGINE:  # Two of Megatron's modules then mistake its placeholders for the real thing.
-    moe_utils.te_general_gemm, multi_latent_attention.HAVE_TE = None, False
+    moe_utils.te_general_gemm = None
+    multi_latent_attention.HAVE_TE, multi_latent_attention.QuantizedTensor = False, ()
 
 
 class Stage:
@@ -77,7 +78,7 @@ class Stage:
         own = weight[: self._vocabulary - first]
         return token_scores_across(self._ranks, hidden, own, targets.tokens - first, targets.temperatures)
 
-    def _layer(self, layer: Any, forward: Any, *, attention_mask: Pass, **inputs: Any) -> Any:
+    def _layer(self, layer: Any, forward: Any, hidden_states: Tensor, attention_mask: Pass, **inputs: Any) -> Any:
         """A pipeline has several passes under way, so a layer is told of its own each time that it runs."""
         angles = attention_mask.depths[0, :, None].float() * self._frequencies.to(attention_mask.depths.device)
         angles = torch.cat([angles, angles], 1)[:, None, None]
@@ -87,7 +88,7 @@ class Stage:
             inputs["rotary_pos_emb"] = angles
         if hasattr(layer.mlp, "router"):
             layer.mlp.router.following = attention_mask.routing
-        return forward(attention_mask=attention_mask, **inputs)
+        return forward(hidden_states, attention_mask=attention_mask, **inputs)
 
 
 def _rotation(source: Any) -> tuple[Tensor, float]:
