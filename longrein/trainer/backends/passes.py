@@ -15,7 +15,8 @@ from longrein.trainer.backends.world import World
 from longrein.trainer.packing import Forest, PackedTree
 from longrein.trainer.targets import Batch, Targets
 
-_IDLE = PackedTree(*(torch.tensor(values, dtype=torch.long) for values in ([0], [0], [1], [], [])))
+_ZERO = torch.zeros(1, dtype=torch.long)
+_IDLE = PackedTree(tokens=_ZERO, depths=_ZERO, ends=_ZERO + 1, positions=_ZERO[:0], places=_ZERO[:0])
 
 
 @dataclass(frozen=True)
