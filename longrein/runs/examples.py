@@ -15,7 +15,7 @@ from longrein.core.messages import Conversation
 from longrein.core.models import ModelFiles
 from longrein.core.turns import as_ids
 from longrein.gateway.protocols import chat_completions
-from longrein.tasks.rows import Row, Source, load_rows, structured
+from longrein.tasks.rows import Row, Source, load_rows, structured, with_lower_headers
 from longrein.tasks.suite import Part, share_of
 from longrein.telemetry.logs import log
 from longrein.tokenizer_alignment.chat_model import ChatModel
@@ -58,6 +58,7 @@ class Reader:
 
         def make(row: Row, _: int) -> Example | None:
             nonlocal too_long
+            row = with_lower_headers(row)
             row = {key: structured(value) if _is_structure(key, value) else value for key, value in row.items()}
             key = json.dumps(_identity(row), sort_keys=True, default=str)
             if not source.part[0] <= share_of(key) < source.part[1]:

@@ -37,6 +37,11 @@ class Cell(str):
     """From a CSV file, where a list or an object can only be JSON text."""
 
 
+def with_lower_headers(row: Row) -> Row:
+    """Spreadsheets often capitalise their column names."""
+    return {key.lower() if isinstance(value, Cell) else key: value for key, value in row.items()}
+
+
 def structured(value: Any) -> Any:
     if isinstance(value, Cell) and re.match(r'\s*(\{\s*["}]|\[(\s*\{|-?\d|["\]]))', value):  # Not a shell's `[ -f x ]`.
         try:

@@ -111,7 +111,7 @@ def test_all_turns_or_the_last_are_trained_with_their_stop_token(chatml, tmp_pat
 
 
 def test_a_csv_reply_that_looks_like_json_stays_text(chatml, tmp_path):
-    (tmp_path / "rows.csv").write_text('prompt,completion\na,"{""a"": 1}"\nb,[1] says so\n')
+    (tmp_path / "rows.csv").write_text('Prompt,COMPLETION\na,"{""a"": 1}"\nb,[1] says so\n')
     model = ChatModel.load(files := ModelFiles(chatml))
     rows = Reader(model, files, "chats", 0).read(DataSource(source=tmp_path / "rows.csv"))
     replies = [np.frombuffer(branch.ids, "<i4")[branch.spans[0][0] : -1] for [branch] in rows]

@@ -8,7 +8,7 @@ from pydantic import Field, field_validator
 from longrein.core.config import Config
 from longrein.core.errors import LongreinError
 from longrein.sandboxes.spec import SandboxSpec
-from longrein.tasks.rows import Cell, Row, Source, load_rows, structured
+from longrein.tasks.rows import Row, Source, load_rows, structured, with_lower_headers
 from longrein.tasks.suite import TaskSuite
 from longrein.tasks.task import Solution, Task
 from longrein.tasks.verifiers import Files, VerifierConfig
@@ -39,8 +39,7 @@ class FileTasks(TaskSuite):
         ids, path = set[str](), Path(self.source)
 
         def make(fields: Row, number: int) -> Task:
-            fields = {key.lower() if isinstance(value, Cell) else key: value for key, value in fields.items()}
-            row = _Row.model_validate(fields, context={"folder": path.parent})
+            row = _Row.model_validate(with_lower_headers(fields), context={"folder": path.parent})
             task_id = f"{path.stem}:{number}" if row.id is None else str(row.id)
             if task_id in ids:
                 raise LongreinError(f"an earlier row has the id {task_id!r} too. Give each task its own.")
