@@ -21,7 +21,7 @@ async def start(rig, parents=(None,), expire_after=60):
         store.add(Version("policy", number, parent, "", 0 if parent is None else store.version(parent).step + 1))
     config = RolloutConfig(group_size=2, groups_per_step=2, temperature=0.7, max_tokens=50)
     stream = OnlineStream(rig.gateway.episodes, store, config, OnlineConfig(expire_after=expire_after))
-    await stream.engines_reached(store.version(len(parents) - 1))
+    await stream.batch_ended(store.version(len(parents) - 1))
     return stream
 
 
@@ -86,7 +86,8 @@ async def test_a_completions_reward_trains_that_turn_and_the_episodes_trains_the
             experience_of(read_played(stored, groups), groups).rewards
         )
     lengths = [len(exchange.output) for exchange in rig.engine.log]
-    assert advantages.tolist() == [a for a, n in zip((5, -3, 0, -2), lengths, strict=True) for _ in range(n)]
+    by_turn = (5, -3, 0, -2)  # The targets are in the order of the members.
+    assert advantages.tolist() == [by_turn[turn] for turn in (1, 3, 2, 0) for _ in range(lengths[turn])]
 
 
 @pytest.mark.parametrize("closed", [False, True])
