@@ -198,14 +198,17 @@ def test_a_model_that_would_train_wrongly_is_refused(tmp_path):
         assert isinstance(refusal, LongreinError) and words in str(refusal) and "fsdp" in str(refusal)
 
 
-@pytest.mark.gpu
-def test_on_a_gpu_it_trains_as_fsdp_does(cases):
+@pytest.mark.parametrize(
+    "gpu", [pytest.param(True, marks=pytest.mark.gpu), pytest.param(False, marks=pytest.mark.real(area="megatron"))]
+)
+def test_in_either_precision_both_backends_are_near_fsdp_in_fp32_on_a_cpu(cases, gpu):
     names = [("llama", "fp32"), ("replay", "fp32"), ("llama", "bf16"), ("balance", "bf16"), ("lora", "bf16")]
     wanted = [
         (trials.three_steps, cases[name][0], cases[name][1] | {"precision": p}, cases[name][2]) for name, p in names
     ]
-    exact = [(*case[:2], case[2] | {"precision": "fp32"}, case[3]) for case in wanted]
-    results = zip(names, on_ranks({"backend": "megatron"}, wanted, gpu=True), on_ranks({}, exact), strict=True)
-    errors = {name: error(*(each["gradient", 1]["policy"] for each in pair)) for name, *pair in results}
-    print("Relative errors against FSDP on the CPU:", errors)
-    assert all(each < (1e-4 if precision == "fp32" else 0.2) for (_, precision), each in errors.items())
+    exact = on_ranks({}, [(*case[:2], case[2] | {"precision": "fp32"}, case[3]) for case in wanted])
+    for backend in ("fsdp", "megatron"):
+        results = zip(names, on_ranks({"backend": backend}, wanted, gpu), exact, strict=True)
+        errors = {name: error(*(each["gradient", 1]["policy"] for each in pair)) for name, *pair in results}
+        print(f"Relative errors of {backend}:", errors)
+        assert all(each < 1e-4 if p == "fp32" else 1e-4 < each < 0.2 for (_, p), each in errors.items())

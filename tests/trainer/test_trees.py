@@ -87,6 +87,23 @@ def test_both_masks_are_the_trees_and_skip_what_is_masked(seed, window):
     assert (full | partial).float().mean() < 0.4
 
 
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize(("window", "cap", "sinks"), [(2**30, 3.0, 0), (50, 0.0, 1)])
+def test_flex_attention_without_its_kernel_agrees_with_the_cpus_path(window, cap, sinks, monkeypatch):
+    monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
+    monkeypatch.setattr(attention, "_compiled", lambda: attention.flex_attention)
+    [tree] = Forest(samples_of(random_sequences(0, 6, 200))).trees(10**6, 1)
+    tree, found = tree.padded(attention.FLEX_BLOCK), []
+    torch.manual_seed(0)
+    inputs = [torch.randn(1, heads, len(tree), 16, requires_grad=True) for heads in (4, 2, 2)]
+    inputs += [torch.randn(4, requires_grad=True)] * sinks
+    for attend, mask_of in ((attention._flex, attention.block_mask), (attention._by_blocks, attention._blocks)):
+        mask = mask_of(tree.depths.int(), tree.ends.int(), window)
+        output = attend(*inputs[:3], mask, 0.25, inputs[3] if sinks else None, cap)
+        found.append([output, *torch.autograd.grad(output.square().sum(), inputs)])
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("cap", [0.0, 3.0])
 def test_chunked_logprobs_and_entropies_have_the_plain_gradient(cap, monkeypatch):
     monkeypatch.setitem(logprobs._CHUNK_LOGITS, "cpu", 200)
