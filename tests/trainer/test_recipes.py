@@ -26,7 +26,7 @@ class Table:
         self.slopes = []
 
     def forward(self, batch):
-        return Output(*self.rows.detach()[batch.targets.tokens].T, 0, 0)
+        return Output(*self.rows.detach()[batch.targets.tokens].T, 0, 0, loads=torch.zeros(0, 0), rerouted=0.0)
 
     def forward_backward(self, batch, loss):
         loss(*self.rows[batch.targets.tokens].T, batch.targets).backward()
