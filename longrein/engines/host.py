@@ -180,14 +180,15 @@ async def hosting(
 
 
 async def _await_engine(engine: EngineClient, status: HostStatus, seconds: float, log: Path) -> None:
-    deadline = time.monotonic() + seconds
-    while not status.ready:
-        try:
-            await engine.call("GET", "/health")
-            status.ready = True
-        except Fault as error:
-            if time.monotonic() > deadline:
-                raise LongreinError(
-                    f"The engine was not ready after {seconds} s. See {log}, or raise engine.start_timeout."
-                ) from error
-            await asyncio.sleep(0.3)
+    try:
+        async with asyncio.timeout(seconds):
+            while not status.ready:
+                try:
+                    await engine.call("GET", "/health")
+                    status.ready = True
+                except Fault:
+                    await asyncio.sleep(0.3)
+    except TimeoutError:
+        raise LongreinError(
+            f"The engine was not ready after {seconds} s. See {log}, or raise engine.start_timeout."
+        ) from None
