@@ -29,8 +29,13 @@ class Stop(longrein.Callback):
 
 
 class Watched:
-    def __init__(self, training, run):
-        self.training, self.run = training, run
+    def __init__(self, training, run, nodes):
+        self.training, self.run, self.nodes = training, run, nodes
+
+    def logs(self):
+        """The nodes' folders go with the cluster, so a failure has to quote them."""
+        paths = [path for node in self.nodes for path in node.folder.glob("longrein-*/logs/*")]
+        return "\n".join(f"{path}\n{path.read_text()[-3000:]}" for path in (self.training.log, *paths))
 
     @property
     def lines(self):
@@ -41,7 +46,7 @@ class Watched:
     def until(self, condition, seconds=400):
         deadline = time.monotonic() + seconds
         while not (found := condition()):
-            assert self.training.process.poll() is None and time.monotonic() < deadline, self.training.log.read_text()
+            assert self.training.process.poll() is None and time.monotonic() < deadline, self.logs()
             time.sleep(0.2)
         return found
 
@@ -85,7 +90,7 @@ def test_a_run_on_two_nodes_outlives_each_of_its_parts(tiny_model, sglang_env, t
         command += [f'cluster={{storage="file://{tmp_path}/storage", resources={RESOURCES}}}']
         command += [f'callbacks=[{{kind="{head.folder}/stop.py:Stop"}}]', "trainer.keep_snapshots=100"]
         with head.start(*command, log=tmp_path / "log") as training:
-            watched = Watched(training, run)
+            watched = Watched(training, run, (head, other))
             watched.steps(2)
             for node in (head, other):
                 for part in ("longrein.trainer", "cpu_launch.py", "ray::GatewayNode", "ray::WorkerNode", "agent.py"):

@@ -1,11 +1,12 @@
 """A station is a sandbox worker and the gateway beside it. An episode is played at one, and then sent home."""
 
 import asyncio
+import functools
 import itertools
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from longrein.core.episodes import EpisodeSettings, Outcome
@@ -19,6 +20,7 @@ from longrein.engines.fleet import Fleet
 from longrein.engines.router import EngineState, Router
 from longrein.rollout.episodes import Slot
 from longrein.runs.cluster.actors import Part, actor, answer, in_bundle, placed, started
+from longrein.runs.cluster.tries import Tries
 from longrein.runs.config import RunConfig
 from longrein.runs.parts import fail_abandoned, offer_to_sandboxes, start_gateway
 from longrein.runs.plan import harness_for, local_player, prepare_harness, tasks_of
@@ -62,26 +64,6 @@ class GatewayNode(Part):
         await self._shard.delete(ids)
 
 
-@dataclass
-class _Try:
-    prepared: asyncio.Event = field(default_factory=asyncio.Event)
-    admitted: asyncio.Event = field(default_factory=asyncio.Event)
-    played: asyncio.Event = field(default_factory=asyncio.Event)
-
-    def end(self, _: object) -> None:
-        self.prepared.set()
-        self.played.set()
-
-    @asynccontextmanager
-    async def slot(self) -> AsyncIterator[None]:
-        self.prepared.set()
-        await self.admitted.wait()
-        try:
-            yield
-        finally:
-            self.played.set()
-
-
 class WorkerNode(Part):
     async def open(self, stack: AsyncExitStack, *arguments: Any) -> None:
         table, gateway = arguments
@@ -93,40 +75,24 @@ class WorkerNode(Part):
         assert harness is not None
         sandboxes = await prepare_harness(harness, config.sandbox, training + held_out)
         self._player = await local_player(stack, harness, sandboxes, config.rollout, *gateway)
-        self._tries: dict[int, tuple[_Try, asyncio.Task[tuple[str, Outcome]]]] = {}
-        stack.push_async_callback(lambda: asyncio.gather(*map(self.cancel, list(self._tries))))
+        self._tries = Tries()
+        stack.push_async_callback(self._tries.close)
 
     async def prepare(self, key: int, settings: EpisodeSettings) -> bool:
-        """Whether it now waits for a slot. If not, it has failed."""
         if (task := self._tasks[settings.evaluation].get(str(settings.task))) is None:
             raise LongreinError(
                 f"{self.address} has no task {settings.task!r}. A suite must load the same ones on every node."
             )
-        marks = _Try()
-        self._tries[key] = marks, (playing := asyncio.create_task(self._player.play(task, settings, marks.slot())))
-        playing.add_done_callback(marks.end)
-        await marks.prepared.wait()
-        return not playing.done()
+        return await self._tries.prepare(key, functools.partial(self._player.play, task, settings))
 
     async def run_agent(self, key: int) -> None:
-        marks, _ = self._held(key)
-        marks.admitted.set()
-        await marks.played.wait()
+        await self._tries.run_agent(key)
 
     async def outcome(self, key: int) -> tuple[str, Outcome]:
-        await asyncio.wait([self._held(key)[1]])
-        _, playing = self._held(key)
-        del self._tries[key]
-        return playing.result()
-
-    def _held(self, key: int) -> tuple[_Try, asyncio.Task[tuple[str, Outcome]]]:
-        if key not in self._tries:
-            raise Fault("Its sandbox worker was stopped.")
-        return self._tries[key]
+        return await self._tries.outcome(key)
 
     async def cancel(self, key: int) -> None:
-        if (held := self._tries.pop(key, None)) and held[1].cancel():
-            await asyncio.wait([held[1]])
+        self._tries.cancel(key)
 
 
 @dataclass(eq=False)
