@@ -21,8 +21,9 @@ lint: install
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
+# A file's tests stay together, as they share trained runs. With more threads, each worker's would spin on the other's core.
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 test-real: install
 	@scripts/system-packages dockerd:docker.io mmdebstrap:mmdebstrap ip:iproute2

@@ -13,6 +13,7 @@ import urllib.request
 import zipfile
 from dataclasses import dataclass
 
+from filelock import FileLock
 from tokenizers import AddedToken, Tokenizer
 
 from longrein.core.files import cache_folder, remove
@@ -65,11 +66,13 @@ _ADDED = r"</?(?:seed:|minimax:)?(?:think|tool_call|tool_response|arg_key|arg_va
 def cached(name, recipe, build):
     """A folder that `build` fills, once for each recipe."""
     folder = cache_folder() / "tests" / f"{name}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:8]}"
-    if not (folder / ".done").exists():
-        remove(folder)
-        folder.mkdir(parents=True)
-        build(folder)
-        (folder / ".done").touch()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if not (folder / ".done").exists():
+            remove(folder)
+            folder.mkdir()
+            build(folder)
+            (folder / ".done").touch()
     return folder
 
 
