@@ -4,9 +4,12 @@ import asyncio
 import errno
 import hmac
 import ipaddress
+import os
 import socket
+import sys
 from collections.abc import AsyncIterator, Awaitable, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
 from typing import TypeVar
 
 import uvicorn
@@ -30,6 +33,21 @@ def listen(host: str, port: int) -> socket.socket:
     # Connections inherit this. Without it, a reply's body can wait 40 ms for its headers to be acknowledged.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
+
+
+@contextmanager
+def listen_at(path: Path) -> Iterator[socket.socket]:
+    """A Unix socket that any user who can see its folder may connect to."""
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        with socket.socket(socket.AF_UNIX) as listener:
+            # An address holds 107 bytes, and a TMPDIR can be longer.
+            listener.bind(f"/proc/self/fd/{folder}/{path.name}" if sys.platform == "linux" else str(path))
+            listener.listen(4096)
+            path.chmod(0o666)
+            yield listener
+    finally:
+        os.close(folder)
 
 
 def url_of(listener: socket.socket) -> str:

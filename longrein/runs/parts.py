@@ -17,7 +17,7 @@ from longrein.core.errors import LongreinError, require
 from longrein.core.models import ModelFiles
 from longrein.core.processes import alongside
 from longrein.core.run_folder import RunFolder
-from longrein.core.serving import listen, serving, url_of
+from longrein.core.serving import listen, listen_at, serving, url_of
 from longrein.engines.client import engine_session
 from longrein.engines.fleet import Fleet, Launch
 from longrein.engines.host import hosting
@@ -150,9 +150,6 @@ async def offer_to_sandboxes(stack: AsyncExitStack, gateway: Gateway) -> Path:
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="longrein-")), "gateway")
     folder.mkdir()
     folder.chmod(0o755)
-    listener = stack.enter_context(socket.socket(socket.AF_UNIX))
-    listener.bind(str(folder / GATEWAY_SOCKET))
-    listener.listen(4096)
-    (folder / GATEWAY_SOCKET).chmod(0o666)
+    listener = stack.enter_context(listen_at(folder / GATEWAY_SOCKET))
     await stack.enter_async_context(serving(create_app(gateway, admin_key=None), listener))
     return folder

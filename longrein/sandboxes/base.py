@@ -18,6 +18,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from longrein.core.errors import Fault, LongreinError
 from longrein.core.plugins import Plugin
+from longrein.core.serving import listen_at
 from longrein.sandboxes.bundles import RUNTIME, Bundle
 from longrein.sandboxes.sandbox import Running, Sandbox
 from longrein.sandboxes.spec import SandboxSpec
@@ -106,11 +107,9 @@ class Sandboxes(Plugin):
             mounts = {bundle.mount: bundle.folder for bundle in (RUNTIME, *bundles)} | {_CONTROL: control}
             mounts |= {str(folder): folder for folder in spec.mounts} | ({_GATEWAY: gateway} if gateway else {})
             calls: asyncio.Queue[_Connection] = asyncio.Queue()
-            server = await asyncio.start_unix_server(
-                lambda *ends: calls.put_nowait(ends), control / "sock", limit=2**27
-            )
+            listener = stack.enter_context(listen_at(control / "sock"))
+            server = await asyncio.start_unix_server(lambda *ends: calls.put_nowait(ends), sock=listener, limit=2**27)
             stack.callback(server.close)
-            (control / "sock").chmod(0o666)
             await stack.enter_async_context(self.holding_image(spec))
             async with self._starting:
                 running = await stack.enter_async_context(self.start(Box(spec, mounts, Path(scratch))))

@@ -81,7 +81,9 @@ async def test_it_sees_none_of_the_hosts_network_files_or_environment(backend, t
         assert "Read-only" in (await sh(sandbox, f"touch {RUNTIME.mount}/x")).stderr
 
 
-async def test_it_reaches_the_model_routes_and_no_others(backend, rig):
+async def test_it_reaches_the_model_routes_and_no_others(backend, rig, tmp_path, monkeypatch):
+    (deep := tmp_path / ("longer than a socket's address " * 4).strip()).mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(deep))
     episode = await rig.open()
     async with AsyncExitStack() as stack:
         sandbox = await stack.enter_async_context(backend.open(gateway=await offer_to_sandboxes(stack, rig.gateway)))
