@@ -95,7 +95,8 @@ class Bench:
 
         async def hold_last_reply(turn):
             if turn == TURNS - 1:
-                await asyncio.wait_for(together.wait(), 900)
+                async with asyncio.timeout(900):
+                    await together.wait()
 
         async def play(gateway):
             agent = Agent(self.session, *await gateway.open(), self.engine, stream=True)

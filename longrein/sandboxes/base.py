@@ -135,7 +135,8 @@ class Sandboxes(Plugin):
 async def _first_call(calls: asyncio.Queue[_Connection], running: Running) -> _Connection:
     for _ in range(START_SECONDS * 2):
         try:
-            return await asyncio.wait_for(calls.get(), 0.5)
+            async with asyncio.timeout(0.5):
+                return await calls.get()
         except TimeoutError:
             if (words := await running.last_words()) is not None:
                 raise Fault(f"The sandbox could not start: {words}") from None
@@ -144,7 +145,8 @@ async def _first_call(calls: asyncio.Queue[_Connection], running: Running) -> _C
 
 async def _greeting(reader: asyncio.StreamReader, running: Running) -> Any:
     try:
-        greeting = json.loads(await asyncio.wait_for(reader.readuntil(), START_SECONDS))
+        async with asyncio.timeout(START_SECONDS):
+            greeting = json.loads(await reader.readuntil())
     except (asyncio.IncompleteReadError, ConnectionError, TimeoutError) as error:
         await asyncio.sleep(0.5)  # It is still exiting.
         raise Fault(f"The sandbox could not start: {await running.last_words()}") from error

@@ -51,7 +51,8 @@ class BubblewrapSandboxes(Sandboxes):
             yield _Running(process, log)
         finally:
             try:
-                await asyncio.wait_for(process.wait(), 2)  # The supervisor exits when we hang up.
+                async with asyncio.timeout(2):
+                    await process.wait()  # The supervisor exits when we hang up.
             except TimeoutError:
                 pass
             finally:

@@ -165,7 +165,8 @@ class Sandbox:
 
     async def _in_time(self, answer: Awaitable[dict[str, Any]]) -> dict[str, Any]:
         try:
-            return await asyncio.wait_for(answer, ANSWER_SECONDS)
+            async with asyncio.timeout(ANSWER_SECONDS):
+                return await answer
         except TimeoutError as error:
             raise Fault(f"The sandbox did not answer for {ANSWER_SECONDS} s.") from error
 

@@ -62,7 +62,8 @@ async def test_text_arrives_while_the_engine_is_still_sampling(rig):
 
     async def hold_back(exchange):
         if len(exchange.output) == 2:
-            await asyncio.wait_for(seen.wait(), 20)
+            async with asyncio.timeout(20):
+                await seen.wait()
 
     rig.engine.before_token = hold_back
     rig.replies.append("zzzz")

@@ -12,6 +12,7 @@ import pytest
 from longrein.core.errors import LongreinError
 from longrein.core.serving import listen
 from longrein.runs.parts import offer_to_sandboxes
+from longrein.sandboxes.base import _first_call
 from longrein.sandboxes.bubblewrap import BubblewrapSandboxes
 from longrein.sandboxes.bundles import RUNTIME
 from longrein.sandboxes.docker import DockerSandboxes
@@ -153,3 +154,16 @@ asyncio.run(main())"""
 async def test_bubblewrap_refuses_a_task_that_names_an_image():
     with pytest.raises(LongreinError, match='kind = "docker"'):
         await BubblewrapSandboxes().prepare([SandboxSpec("debian:12")])
+
+
+@pytest.mark.parametrize("passes", range(4))
+async def test_a_start_that_is_cancelled_just_as_its_sandbox_calls_ends(passes):
+    calls = asyncio.Queue()
+    starting = asyncio.create_task(_first_call(calls, running=None))
+    await asyncio.sleep(0.01)
+    calls.put_nowait("a connection")
+    for _ in range(passes):
+        await asyncio.sleep(0)
+    was_running = starting.cancel()
+    await asyncio.wait([starting])
+    assert starting.cancelled() == was_running

@@ -130,7 +130,8 @@ async def actor(part: type[Part], kit: Any, options: dict[str, Any]) -> AsyncIte
         yield handle
     finally:
         with suppress(LongreinError, TimeoutError):
-            await asyncio.wait_for(answer(handle.stop.remote(), "actor"), _STOP_SECONDS)
+            async with asyncio.timeout(_STOP_SECONDS):
+                await answer(handle.stop.remote(), "actor")
         ray.kill(handle)
 
 
