@@ -27,10 +27,15 @@ class Sampler(Plugin):
 class Shuffle(Sampler):
     """Sources take turns by their weights, and each goes through its tasks in a new order every epoch."""
 
+    _tasks: Sequence[Task] = ()
+    _sources: dict[str, list[Task]] = {}
+
     def next(self, tasks: Sequence[Task], state: State) -> Task:
-        sources: dict[str, list[Task]] = {}
-        for task in tasks:
-            sources.setdefault(str(task.source), []).append(task)
+        if tasks is not self._tasks:  # A run gives the same ones each time, and may have a million.
+            self._tasks, self._sources = tasks, {}
+            for task in tasks:
+                self._sources.setdefault(str(task.source), []).append(task)
+        sources = self._sources
         source, place = draw({name: (len(each), each[0].weight) for name, each in sources.items()}, state)
         return sources[source][place]
 
