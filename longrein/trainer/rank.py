@@ -17,6 +17,7 @@ from longrein.core.run_folder import RunFolder
 from longrein.core.versions import Adapter, Version
 from longrein.telemetry.metrics import Metrics
 from longrein.trainer import supervised
+from longrein.trainer.backends.exchange import Ranks
 from longrein.trainer.backends.fsdp import FsdpPolicy
 from longrein.trainer.backends.policy import Head, Policy
 from longrein.trainer.backends.world import World
@@ -26,7 +27,7 @@ from longrein.trainer.learner import Learner, update
 from longrein.trainer.profiles import profiled
 from longrein.trainer.protocol import Evaluate, Job, Step
 from longrein.trajectories.reader import Trajectories
-from longrein.weights.publisher import Publisher, Team
+from longrein.weights.publisher import Publisher
 from longrein.weights.store import WeightStore
 
 _MUCH_RECOMPUTED = 3
@@ -38,20 +39,6 @@ class _Saved(msgspec.Struct):
     kl_growth: float = 1.0
     """The adaptive coefficient over the configured one, which a resume may change."""
     backend: str = "fsdp"
-
-
-class _Ranks(Team):
-    def __init__(self) -> None:
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
-
-    def gather(self, value: Any) -> list[Any]:
-        everyone = [None] * self.size if self.rank == 0 else []
-        dist.gather_object(value, everyone or None)
-        return everyone
-
-    def share(self, value: Any) -> Any:
-        dist.broadcast_object_list(shared := [value])
-        return shared[0]
 
 
 def policy_of(
@@ -94,7 +81,7 @@ class Rank:
         if job.checkpoint is not None:
             self._load(Path(job.checkpoint))
         self._publisher = Publisher(
-            self._store, self._run.scratch, config.snapshot_every, policy.export_weights, _Ranks()
+            self._store, self._run.scratch, config.snapshot_every, policy.export_weights, Ranks()
         )
         adapter = None
         if policy.adapter is not None and dist.get_rank() == 0:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from longrein.core.errors import LongreinError
 from longrein.core.files import atomically
 from longrein.core.versions import Adapter, Version
-from longrein.weights.replica import NamedTensor, Replica, checksum_of, write_delta, write_snapshot
+from longrein.weights.replica import NamedTensor, Replica, Row, checksum_of, write_delta, write_snapshot
 from longrein.weights.store import WeightStore
 
 T = TypeVar("T")
@@ -20,11 +20,11 @@ class Team:
 
     rank, size = 0, 1
 
-    def gather(self, value: T) -> list[T]:
-        """Everyone's, on the first rank."""
+    def gather(self, value: T, kind: Any) -> list[T]:
+        """Everyone's, on the first rank. `kind` is the value's type."""
         return [value]
 
-    def share(self, value: T) -> T:
+    def share(self, value: T, kind: Any) -> T:
         """The first rank's."""
         return value
 
@@ -51,13 +51,13 @@ class Publisher:
         write_snapshot(self._path, self._own())
         self._replica = Replica(self._path)
         checksum, first = self._checksum(), self._team.rank == 0
-        if self._team.share(first and not self._store.numbers()):
+        if self._team.share(first and not self._store.numbers(), bool):
             self.version = Version(self._store.policy, number, None, checksum, 0)
             if first:
                 self._store.describe_adapter(adapter)
             return self._record(snapshot=True)
         stored: Any = (self._store.version(number), self._store.numbers()[-1]) if first else None
-        self.version, last = self._team.share(stored)
+        self.version, last = self._team.share(stored, tuple[Version, int])
         if self.version.checksum != checksum or (first and self._store.adapter() != adapter):
             raise LongreinError(
                 f"The trainer's weights are not this run's version {number}: the model or the checkpoint has "
@@ -77,8 +77,8 @@ class Publisher:
         with atomically(self._store.snapshot(self.version.number)) as draft:
             write_snapshot(draft, self._export())
 
-    def _add(self, changes: dict[str, Any], number: int, step: int) -> Version:
-        parent, everyone = self.version, self._team.gather(changes)
+    def _add(self, changes: dict[str, bytes], number: int, step: int) -> Version:
+        parent, everyone = self.version, self._team.gather(changes, dict[str, bytes])
         self.version = Version(parent.policy, number, parent.number, self._checksum(), step)
         if self._team.rank == 0:
             with atomically(self._store.delta(number)) as draft:
@@ -105,4 +105,5 @@ class Publisher:
                 yield tensor
 
     def _checksum(self) -> str:
-        return self._team.share(checksum_of(row for rows in self._team.gather(self._replica.rows()) for row in rows))
+        everyone = self._team.gather(self._replica.rows(), list[Row])
+        return self._team.share(checksum_of(row for rows in everyone for row in rows), str)

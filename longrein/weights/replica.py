@@ -53,9 +53,9 @@ def write_snapshot(path: Path, tensors: Iterable[NamedTensor]) -> None:
         shutil.copyfileobj(data, file)
 
 
-def write_delta(path: Path, parent: str, checksum: str, changes: dict[str, Bits]) -> None:
+def write_delta(path: Path, parent: str, checksum: str, changes: dict[str, bytes]) -> None:
     header = {"longrein_delta": str(DELTA_FORMAT), "parent": parent, "checksum": checksum}
-    safetensors.numpy.save_file(changes, path, header)
+    safetensors.numpy.save_file({name: np.frombuffer(delta, np.uint8) for name, delta in changes.items()}, path, header)
 
 
 def checksum_of(rows: Iterable[Row]) -> str:
@@ -85,14 +85,14 @@ class Replica:
         hashes = hashes or self._hashes
         return [(name, self._layout[name]["dtype"], self._layout[name]["shape"], hashes[name]) for name in hashes]
 
-    def advance(self, tensors: Iterable[NamedTensor]) -> dict[str, Bits]:
+    def advance(self, tensors: Iterable[NamedTensor]) -> dict[str, bytes]:
         """Becomes these tensors, and gives the changes that take another replica the same way."""
         changes, seen = {}, set()
         for tensor in tensors:
             seen.add(tensor.name)
             old = self._bits(tensor.name)
             if delta := codec.encode(old, tensor.bits):
-                changes[tensor.name] = np.frombuffer(delta, np.uint8)
+                changes[tensor.name] = delta
                 old[:] = tensor.bits
                 self._hashes[tensor.name] = hash_arrays(tensor.bits)
         if missing := self._layout.keys() - seen:

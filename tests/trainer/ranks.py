@@ -96,7 +96,7 @@ def steps(world, layout, model, table, groups, load=None, save=None):
     metrics = learner.step(experience, 1.0)
     if writing:
         writing.result()
-    return exported | {"last": bits_of(learner.policy), "metrics": metrics}
+    return exported | {"last": bits_of(learner.policy), "metrics": metrics, "folder": save}
 
 
 def adapters(world, layout, model, groups, save):
@@ -139,7 +139,9 @@ def main(scratch, rank):
     layout, cases = pickle.loads((scratch / "cases").read_bytes())
     config = TrainerConfig.model_validate(layout)
     world = World(config, join(f"file://{scratch}/meet", rank, config.ranks, rank))
-    results = [globals().get(name, name)(world, layout, *arguments) for name, *arguments in cases]
+    # All of torch's collectives on objects come down to this, whichever library calls them.
+    with patch("torch.distributed.distributed_c10d._tensor_to_object", side_effect=AssertionError("A rank unpickled.")):
+        results = [globals().get(name, name)(world, layout, *arguments) for name, *arguments in cases]
     if rank == 0:
         (scratch / "results").write_bytes(pickle.dumps(results))
     dist.destroy_process_group()

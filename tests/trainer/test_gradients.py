@@ -167,6 +167,8 @@ def test_a_checkpoint_goes_on_in_any_layout_and_the_export_is_the_models_file(mo
     assert kept["first"].keys() == stored.keys() and (flat(kept["first"]) == flat(stored)).all()
     assert (flat(kept["last"]) == flat(restored["last"])).all()
     assert (flat(kept["last"]) != flat(kept["middle"])).mean() > 0.3
+    files = [safetensors.torch.load_file(path) for path in kept["folder"].glob("*.safetensors")]
+    assert sum(each.numel() for file in files for each in file.values()) == 3 * len(flat(stored)) + 1  # None twice.
     if moved := found(layout).get((kind, "loads another's")):
         theirs = found("tensor")[kind, "saves"]
         assert (flat(moved["middle"]) == flat(theirs["middle"])).all()

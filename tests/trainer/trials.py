@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from transformers.core_model_loading import revert_weight_conversion
 
+from longrein.trainer.backends.exchange import Ranks
 from longrein.trainer.backends.fsdp import FsdpPolicy
 from longrein.trainer.backends.lora import saved_name
 from longrein.trainer.experience import experience_of
@@ -25,10 +26,9 @@ def state_of(policy, kind):
     from longrein.trainer.backends.megatron.checkpoint import Saved
 
     with tempfile.TemporaryDirectory() as scratch:
-        dist.broadcast_object_list(folders := [Path(scratch)])
-        policy.save(folders[0]).result()
+        policy.save(folder := Path(Ranks().share(scratch, str))).result()
         dist.all_reduce(torch.zeros(1))
-        saved = Saved(folders[0])
+        saved = Saved(folder)
 
         def values(slot):
             return saved.read(slot, kind, 0, slot.tensor.numel()).view(slot.tensor.shape)

@@ -83,7 +83,7 @@ class FsdpPolicy:
 
     def save(self, folder: Path) -> Future[None]:
         assert self._optimizer is not None
-        self._saving = [self._world.writing.submit(self._optimizer.save, folder, self._world.writers)]
+        self._saving = [self._world.writing.submit(self._optimizer.save, folder, self._world)]
         return self._saving[0]
 
     def load(self, folder: Path) -> None:

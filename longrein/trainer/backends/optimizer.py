@@ -5,14 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from longrein.core.errors import LongreinError
+from longrein.trainer.backends import checkpoint
+from longrein.trainer.backends.world import World
 from longrein.trainer.config import BackendConfig
-
-_FILE_ELEMENTS = 2**25
-"""A checkpoint's file is built in memory, so it ends once a rank has put this many weights in it."""
 
 
 class Optimizer:
@@ -60,26 +57,11 @@ class Optimizer:
             parameter.grad = self.masters[name].grad = None
         return norm
 
-    def save(self, folder: Path, ranks: Any) -> None:
-        """As safetensors files, which hold no code, in which each slice names its place in the whole."""
-        state, files, elements = self._state(), {}, 0
-        for name, tensor in state.items():
-            files[name] = 1 + elements // (_FILE_ELEMENTS * ranks.size())
-            elements += tensor.numel()
-        writer = dcp.HuggingFaceStorageWriter(str(folder), files, save_distributed=True)  # type: ignore[attr-defined]
-        try:
-            dcp.save(state, storage_writer=writer, process_group=ranks)  # type: ignore[attr-defined]
-        except dcp.CheckpointException as error:  # type: ignore[attr-defined]
-            raise LongreinError(f"Cannot write the checkpoint {folder}: {_cause(error)}") from error
+    def save(self, folder: Path, world: World) -> None:
+        checkpoint.save(self._state(), folder, world)
 
     def load(self, folder: Path) -> None:
-        state = self._state()
-        try:
-            dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(folder)))  # type: ignore[attr-defined]
-        except dcp.CheckpointException as error:  # type: ignore[attr-defined]
-            raise LongreinError(
-                f"Cannot read the checkpoint {folder}: {_cause(error)}. Move it away to resume from the one before."
-            ) from error
+        checkpoint.load(state := self._state(), folder)
         for master in self.masters.values():
             self._adam.state[master]["step"].fill_(float(state["updates"]))
         self._round()
@@ -96,7 +78,3 @@ class Optimizer:
             adam = self._adam.state[master]
             state |= {f"{name}:{key}": adam.get(key, master).detach() for key in ("master", "exp_avg", "exp_avg_sq")}
         return state | {"updates": adam["step"].cpu().clone()[None]}
-
-
-def _cause(error: Any) -> str:
-    return str(next(iter(error.failures.values()))[0]).strip().splitlines()[0]

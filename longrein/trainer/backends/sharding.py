@@ -4,6 +4,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from longrein.core.errors import LongreinError
 from longrein.core.tree_attention import empty_model, load_model
+from longrein.trainer.backends.exchange import Ranks
 from longrein.trainer.backends.policy import Head
 from longrein.trainer.backends.tensor_parallel import split_layer
 from longrein.trainer.backends.world import World
@@ -46,9 +48,9 @@ def shard(root: Any, config: BackendConfig, world: World, dtype: torch.dtype) ->
 
 
 def _share_buffers(root: torch.nn.Module, device: torch.device) -> None:
-    buffers = [dict(root.named_buffers(remove_duplicate=False))]
-    dist.broadcast_object_list(buffers)
-    for name, buffer in buffers[0].items():
+    own = () if dist.get_rank() else root.named_buffers(remove_duplicate=False)
+    packed = safetensors.torch.save({name: each.clone(memory_format=torch.contiguous_format) for name, each in own})
+    for name, buffer in safetensors.torch.load(Ranks().share(packed, bytes)).items():
         owner, _, attribute = name.rpartition(".")
         setattr(root.get_submodule(owner), attribute, buffer.to(device))
 

@@ -96,7 +96,7 @@ class AdapterPolicy:
         return self.optimizer.step(learning_rate)
 
     def save(self, folder: Path) -> Future[None]:
-        self._saving = [self._base.world.writing.submit(self.optimizer.save, folder, self._base.world.writers)]
+        self._saving = [self._base.world.writing.submit(self.optimizer.save, folder, self._base.world)]
         return self._saving[0]
 
     def load(self, folder: Path) -> None:

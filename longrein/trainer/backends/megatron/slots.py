@@ -12,6 +12,7 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from longrein.core.errors import LongreinError
+from longrein.trainer.backends.exchange import Ranks
 from longrein.trainer.backends.tensors import Stored
 
 _EMBEDDING = "embedding.word_embeddings.weight"
@@ -135,8 +136,8 @@ class Catalogue:
 
     def __init__(self, slots: list[Slot], bridge: Any) -> None:
         self._slots, self._bridge = {slot.shape: slot for slot in slots}, bridge
-        listed: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(listed, [(slot.shape, slot.part) for slot in slots if not slot.copy])
+        held = [(slot.shape, slot.part) for slot in slots if not slot.copy]
+        listed = Ranks().gather_everywhere(held, list[tuple[Shape, int]])
         self.holders: dict[Shape, dict[int, int]] = {}
         for rank, own in enumerate(listed):
             for shape, part in own:
