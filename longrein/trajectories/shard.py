@@ -78,7 +78,7 @@ class Shard:
         return await self._in_order(run)
 
     def ended_before(self, moment: float) -> asyncio.Future[list[str]]:
-        query = "SELECT id FROM episodes WHERE ended <= ?"
+        query = "SELECT id FROM listing WHERE ended <= ?"
         return self._in_order(lambda: [row[0] for row in self._db.execute(query, [moment])])
 
     def pack(self, ids: Collection[str]) -> asyncio.Future[bytes]:

@@ -124,7 +124,13 @@ def in_bundle(group: Any, index: int, share: float = 1) -> dict[str, Any]:
 async def actor(part: type[Part], kit: Any, options: dict[str, Any]) -> AsyncIterator[Any]:
     """`kit` is Ray's reference to the run's `Kit`."""
     environment = {"TOKENIZERS_PARALLELISM": os.environ.get("TOKENIZERS_PARALLELISM", "false")}
-    settings = {"max_concurrency": 2**20, "runtime_env": {"env_vars": environment}, **options}
+    # Ray would report each call to its head, for its dashboard, and there are several for each episode.
+    settings = {
+        "max_concurrency": 2**20,
+        "enable_task_events": False,
+        "runtime_env": {"env_vars": environment},
+        **options,
+    }
     handle: Any = ray.remote(part).options(**settings).remote(kit)
     try:
         yield handle

@@ -6,7 +6,7 @@ import itertools
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from longrein.core.episodes import EpisodeSettings, Outcome
@@ -30,6 +30,7 @@ from longrein.telemetry.logs import log
 from longrein.tokenizer_alignment.chat_model import ChatModel
 
 _RESTARTS = 3
+_PARCEL_EPISODES = 32
 _UNCLAIMED_SECONDS = 3600
 """An ended episode that no one has asked for by then is sent home all the same."""
 
@@ -56,7 +57,7 @@ class GatewayNode(Part):
 
     async def pack(self, ids: list[str], seconds: float) -> tuple[list[str], bytes]:
         """Those episodes, and any that ended so long ago."""
-        ids = [*ids, *await self._shard.ended_before(time.time() - seconds)]
+        ids = [*dict.fromkeys([*ids, *await self._shard.ended_before(time.time() - seconds)])]
         return ids, await self._shard.pack(ids)
 
     async def forget(self, ids: list[str]) -> None:
@@ -100,6 +101,9 @@ class _Station:
     gateway: Any
     worker: Any = None
     tries: int = 0
+    ended: dict[str, None] = field(default_factory=dict)
+    """The episodes that wait to be sent home, oldest first."""
+    sending: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class Stations:
@@ -201,12 +205,18 @@ class Stations:
             yield station
 
     async def _collect(self, station: _Station, ids: list[str], seconds: float) -> None:
-        """A gateway keeps an episode until it is stored at home."""
-        ids, packed = await answer(station.gateway.pack.remote(ids, seconds), station.name)
-        await self._home.shard.unpack(packed)
-        for episode_id in dict.fromkeys(ids):
-            self._home.on_end(episode_id)
-        station.gateway.forget.remote(ids)
+        """A gateway keeps an episode until it is stored at home. Those that end meanwhile share the next parcel."""
+        station.ended |= dict.fromkeys(ids)
+        async with station.sending:
+            if ids and station.ended.keys().isdisjoint(ids):
+                return
+            ids = [*ids, *itertools.islice(station.ended, _PARCEL_EPISODES)]
+            ids, packed = await answer(station.gateway.pack.remote(ids, seconds), station.name)
+            await self._home.shard.unpack(packed)
+            for episode_id in ids:
+                station.ended.pop(episode_id, None)
+                self._home.on_end(episode_id)
+            station.gateway.forget.remote(ids)
 
     async def _collect_last(self, station: _Station) -> None:
         with suppress(Fault):
