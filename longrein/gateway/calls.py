@@ -58,7 +58,7 @@ class Gateway:
     @asynccontextmanager
     async def call(self, episode: LiveEpisode, policy: Policy, call_id: str, ask: Ask) -> AsyncIterator[Call]:
         """Spans a call until its reply has been sent. If the block is cut short, its turns were not delivered."""
-        call, result = None, "abandoned"
+        call, result, episode.silent_since = None, "abandoned", time.monotonic()
         try:
             async with episode.calling():
                 call = await self._prepare(episode, policy, call_id, ask)
@@ -79,6 +79,8 @@ class Gateway:
             raise fault from None
         finally:
             self.metrics.calls.labels(result).inc()
+            if not ask.side:
+                episode.unanswered_seconds = 0 if result == "delivered" else time.monotonic() - episode.silent_since
             if call is not None and result != "delivered":
                 await asyncio.gather(*map(self.episodes.shard.mark_undelivered, call.turns))
 
@@ -114,6 +116,7 @@ class Gateway:
 
         async def on_tokens(so_far: Generation) -> None:
             assert on_parts is not None
+            call.episode.silent_since = time.monotonic()
             parts = [*opening, *parser.feed(detokenizer.feed(so_far.ids))]
             opening.clear()
             await on_parts(index, parts, so_far)

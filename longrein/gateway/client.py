@@ -33,6 +33,7 @@ class EpisodeState(msgspec.Struct, frozen=True):
     turns: list[TurnSummary] = []
     refusal: str | None = None
     misnamed: str | None = None
+    unanswered_seconds: float | None = None
 
 
 class GatewayClient:

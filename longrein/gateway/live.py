@@ -53,6 +53,10 @@ class LiveEpisode:
         """The limit on turns or context that its last call met."""
         self.misnamed: str | None = None
         """The error of its last call, if that named no policy."""
+        self.silent_since = 0.0
+        """When a call last began, or had tokens to pass on."""
+        self.unanswered_seconds = 0.0
+        """If its last call was given up, for how long that had been silent."""
         self.lock = asyncio.Lock()
         self._calls: set[asyncio.Timeout] = set()
         self._waited = self._waiting_since = 0.0

@@ -22,6 +22,8 @@ from longrein.tasks.verifiers import as_score
 from longrein.telemetry.spans import recording, span
 
 _MOST_SPANS = 10_000
+_SILENCE_SECONDS = 5
+"""A harness that leaves a call sooner than this after its last token may have disliked what the model said."""
 _STAGES: dict[str, Stage] = {"sandbox": "sandbox", "agent": "harness", "grading": "verifier"}
 """By the span that a fault ends."""
 
@@ -94,6 +96,9 @@ class LocalPlayer:
             return Outcome(fault=state.fault, fault_stage="model")
         if state.misnamed and (not turns or (result.exit_code and not result.limit)):  # The config's doing.
             return Outcome(fault=f"The harness ended on an error. {state.misnamed}", logs=logs, fault_stage="harness")
+        if result.exit_code and not result.limit and (silence := state.unanswered_seconds or 0) >= _SILENCE_SECONDS:
+            cause = f"The harness gave up after {silence:.0f} s of waiting for the model. Raise its own time-out, or"
+            return Outcome(fault=f"{cause} lower rollout.concurrency.", logs=logs, fault_stage="model")
         if not turns:
             # The model has said nothing, so nothing that happened is its doing.
             how = f"hit its {result.limit} limit" if result.limit else f"exited with code {result.exit_code}"

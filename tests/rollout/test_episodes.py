@@ -4,6 +4,7 @@ import asyncio
 import json
 import math
 import random
+import shlex
 import threading
 import time
 from contextlib import AsyncExitStack
@@ -134,6 +135,25 @@ async def test_the_agents_clock_stops_while_it_waits_for_the_model(rig, runner_f
     rig.replies.append("```bash\ntouch made\n```")
     scored = await play(runner_for(timeout=4))
     assert (scored.reward, scored.metrics["hit_limit"]) == (1, 0)
+
+
+@pytest.mark.parametrize(("stream", "pace", "scored"), [(False, 600, False), (True, 600, False), (True, 0.1, True)])
+async def test_a_harness_that_gives_up_on_a_silent_engine_is_not_scored(
+    rig, runner_for, monkeypatch, stream, pace, scored
+):
+    monkeypatch.setattr("longrein.rollout.player._SILENCE_SECONDS", 1.5)
+    rig.engine.before_token = lambda exchange: asyncio.sleep(pace * (len(rig.engine.log) > 1))
+    rig.replies += ["Done.", "On and on. " * 100]
+    impatient = f"""
+import json, os, signal, urllib.request as u
+body = json.dumps({{"messages": [{{"role": "user", "content": "More."}}], "stream": {stream}}}).encode()
+headers = {{"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}}
+signal.alarm(3)
+u.urlopen(u.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body, headers)).read()
+"""
+    result = await play(runner_for(after_the_agent(f"$1 -c {shlex.quote(impatient)}"), retries=0))
+    assert len(rig.engine.log) == 2 and (result is not None) == scored
+    assert scored or "of waiting for the model" in outcomes(rig)[0].fault
 
 
 async def test_a_group_trains_with_two_survivors_and_is_replaced_with_fewer(runner_for):
