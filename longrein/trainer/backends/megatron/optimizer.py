@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,7 @@ from megatron.core.distributed import finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
+from longrein.trainer.backends.exchange import Ranks
 from longrein.trainer.backends.megatron.slots import Slot
 from longrein.trainer.config import BackendConfig
 
@@ -30,12 +32,19 @@ class Range:
         return self.start + len(self.state["master"])
 
 
+def _gather_group_keys(everyone: list[Any], keys: list[Any], group: Any = None) -> None:
+    """Megatron would send the keys of its parameter groups as pickles. As a dict's keys they come back as tuples."""
+    everyone[:] = map(list, Ranks(group).gather_everywhere(dict.fromkeys(keys), dict[Any, None]))
+
+
 class Optimizer:
     def __init__(self, model: Any, slots: list[Slot], config: BackendConfig) -> None:
         """`model` is wrapped in Megatron's DDP."""
         self._model, self._slots, self._config = model, slots, config
         settings = {"bf16": model.config.bf16, "params_dtype": model.config.params_dtype, "lr": 0.0}
-        self._megatron = get_megatron_optimizer(OptimizerConfig(use_distributed_optimizer=True, **settings), [model])
+        distributed = OptimizerConfig(use_distributed_optimizer=True, **settings)
+        with patch.object(dist, "all_gather_object", _gather_group_keys):
+            self._megatron = get_megatron_optimizer(distributed, [model])
         self._adams: list[torch.optim.AdamW] = []
         self.ranges: list[Range] = []
         for each in self._megatron.chained_optimizers:
