@@ -14,6 +14,7 @@ from longrein.core.threads import in_own_thread
 from longrein.core.turns import DEFAULT_POLICY
 from longrein.gateway.client import OpenedEpisode
 from longrein.harnesses.harness import Assignment, Harness
+from longrein.rollout.agent_loop import AgentLoop
 from longrein.sandboxes.base import Sandboxes
 from longrein.sandboxes.sandbox import CommandResult, Sandbox, SandboxError, our_doing
 from longrein.tasks.staging import staged
@@ -90,14 +91,9 @@ class FunctionAgent:
     async def run(
         self, task: Task, sandbox: Sandbox | None, episode: OpenedEpisode, timeout: float, excused: Excused
     ) -> Ended:
-        loop = asyncio.SelectorEventLoop()  # Ray would give uvloop's, which holds several times the open files.
+        loop = AgentLoop()
         calling = loop.create_task(self._call(task, f"{episode.base_url.removesuffix('/v1')}/e/{episode.api_key}/v1"))
-
-        def work() -> Ended:
-            with asyncio.Runner(loop_factory=lambda: loop) as runner:
-                return runner.get_loop().run_until_complete(calling)
-
-        running = in_own_thread(work)
+        running = in_own_thread(lambda: loop.run_and_close(calling))
         try:
             in_time = await done_within(running, timeout, excused)
         finally:
