@@ -85,7 +85,7 @@ def _episode_routes(gateway: Gateway, admin_key: str) -> APIRouter:
         live, record = episodes.live.get(episode_id), await episodes.close(episode_id)
         await asyncio.sleep(0)  # For the calls that were cut to mark their turns as not delivered.
         turns = [turn.summary() for turn in (await episodes.tree(episode_id)).turns]
-        known_while_open = "refusal", "misnamed", "unanswered_seconds", "model_seconds"
+        known_while_open = "refusal", "misnamed", "unanswered_seconds", "overtaken", "model_seconds"
         ending = {key: live and getattr(live, key) for key in known_while_open}
         return _json({**summary(record), "turns": turns, **ending})
 

@@ -58,7 +58,8 @@ class Gateway:
     @asynccontextmanager
     async def call(self, episode: LiveEpisode, policy: Policy, call_id: str, ask: Ask) -> AsyncIterator[Call]:
         """Spans a call until its reply has been sent. If the block is cut short, its turns were not delivered."""
-        call, result, episode.silent_since = None, "abandoned", time.monotonic()
+        call, result = None, "abandoned"
+        began = episode.silent_since = time.monotonic()
         try:
             async with episode.calling():
                 call = await self._prepare(episode, policy, call_id, ask)
@@ -79,8 +80,9 @@ class Gateway:
             raise fault from None
         finally:
             self.metrics.calls.labels(result).inc()
-            if not ask.side:
-                episode.unanswered_seconds = 0 if result == "delivered" else time.monotonic() - episode.silent_since
+            if not ask.side:  # A refusal is an answer, unless it is the episode's end that cuts the call short.
+                answered = result == "delivered" or (result == "refused" and episode.record.status == "open")
+                episode.call_ended(began, answered=answered)
             if call is not None and result != "delivered":
                 await asyncio.gather(*map(self.episodes.shard.mark_undelivered, call.turns))
 

@@ -34,6 +34,7 @@ class EpisodeState(msgspec.Struct, frozen=True):
     refusal: str | None = None
     misnamed: str | None = None
     unanswered_seconds: float | None = None
+    overtaken: bool | None = None
 
 
 class GatewayClient:

@@ -57,9 +57,11 @@ class LiveEpisode:
         """When a call last began, or had tokens to pass on."""
         self.unanswered_seconds = 0.0
         """If its last call was given up, for how long that had been silent."""
+        self.overtaken = False
+        """Whether another call was answered while that one waited, so that the harness may have done without it."""
         self.lock = asyncio.Lock()
         self._calls: set[asyncio.Timeout] = set()
-        self._waited = self._waiting_since = 0.0
+        self._waited = self._waiting_since = self._last_answer = 0.0
         self._last_used = time.monotonic()
 
     @property
@@ -127,6 +129,13 @@ class LiveEpisode:
                         self._waited += time.monotonic() - self._waiting_since
         except TimeoutError:
             raise closed from None
+
+    def call_ended(self, began: float, *, answered: bool) -> None:
+        now = time.monotonic()
+        self.unanswered_seconds = 0 if answered else now - self.silent_since
+        self.overtaken = self._last_answer > began
+        if answered:
+            self._last_answer = now
 
     def cut_calls(self) -> None:
         for call in self._calls:

@@ -96,7 +96,8 @@ class LocalPlayer:
             return Outcome(fault=state.fault, fault_stage="model")
         if state.misnamed and (not turns or (result.exit_code and not result.limit)):  # The config's doing.
             return Outcome(fault=f"The harness ended on an error. {state.misnamed}", logs=logs, fault_stage="harness")
-        if result.exit_code and not result.limit and (silence := state.unanswered_seconds or 0) >= _SILENCE_SECONDS:
+        needed = result.exit_code or not state.overtaken  # A harness may print its time-out, and exit with 0.
+        if needed and not result.limit and (silence := state.unanswered_seconds or 0) >= _SILENCE_SECONDS:
             cause = f"The harness gave up after {silence:.0f} s of waiting for the model. Raise its own time-out, or"
             return Outcome(fault=f"{cause} lower rollout.concurrency.", logs=logs, fault_stage="model")
         if not turns:

@@ -13,6 +13,7 @@ import pytest
 
 from longrein.core.errors import LongreinError
 from longrein.gateway.client import GatewayClient
+from longrein.gateway.prompting import build_prompt, check_fit
 from longrein.harnesses.command import CommandHarness
 from longrein.rollout.agents import SandboxedAgent
 from longrein.rollout.config import RolloutConfig
@@ -137,23 +138,57 @@ async def test_the_agents_clock_stops_while_it_waits_for_the_model(rig, runner_f
     assert (scored.reward, scored.metrics["hit_limit"]) == (1, 0)
 
 
-@pytest.mark.parametrize(("stream", "pace", "scored"), [(False, 600, False), (True, 600, False), (True, 0.1, True)])
+def one_more_call(script, stream=False):
+    """After the agent's own turn, the harness runs a script in which `ask()` calls the model."""
+    asking = f"""
+import json, os, threading, time, urllib.request as u
+body = json.dumps({{"messages": [{{"role": "user", "content": "More."}}], "stream": {stream}}}).encode()
+headers = {{"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}}
+ask = lambda: u.urlopen(u.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body, headers)).read()
+"""
+    return after_the_agent(f"$1 -c {shlex.quote(asking + script)}")
+
+
+@pytest.mark.parametrize(
+    ("stream", "pace", "code", "scored"),
+    [(False, 600, 1, False), (True, 600, 1, False), (False, 600, 0, False), (True, 0.1, 1, True)],
+)
 async def test_a_harness_that_gives_up_on_a_silent_engine_is_not_scored(
-    rig, runner_for, monkeypatch, stream, pace, scored
+    rig, runner_for, monkeypatch, stream, pace, code, scored
 ):
     monkeypatch.setattr("longrein.rollout.player._SILENCE_SECONDS", 1.5)
     rig.engine.before_token = lambda exchange: asyncio.sleep(pace * (len(rig.engine.log) > 1))
     rig.replies += ["Done.", "On and on. " * 100]
-    impatient = f"""
-import json, os, signal, urllib.request as u
-body = json.dumps({{"messages": [{{"role": "user", "content": "More."}}], "stream": {stream}}}).encode()
-headers = {{"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}}
-signal.alarm(3)
-u.urlopen(u.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body, headers)).read()
-"""
-    result = await play(runner_for(after_the_agent(f"$1 -c {shlex.quote(impatient)}"), retries=0))
+    impatient = f"threading.Timer(3, os._exit, [{code}]).start(); ask()"
+    result = await play(runner_for(one_more_call(impatient, stream), retries=0))
     assert len(rig.engine.log) == 2 and (result is not None) == scored
     assert scored or "of waiting for the model" in outcomes(rig)[0].fault
+
+
+@pytest.mark.parametrize(("code", "scored"), [(0, True), (1, False)])
+async def test_a_harness_that_ends_well_may_leave_a_call_that_a_later_one_overtook(
+    rig, runner_for, monkeypatch, code, scored
+):
+    monkeypatch.setattr("longrein.rollout.player._SILENCE_SECONDS", 0.5)
+    rig.engine.before_token = lambda exchange: asyncio.sleep(600 * any(exchange is it for it in rig.engine.log[1:2]))
+    rig.replies += ["Done.", "A title.", "Done again."]
+    leaving = f"threading.Thread(target=ask).start(); time.sleep(1); ask(); time.sleep(1); os._exit({code})"
+    result = await play(runner_for(one_more_call(leaving), retries=0))
+    assert len(rig.engine.log) == 3 and (result is not None) == scored
+
+
+async def test_a_refusal_that_is_slow_to_come_is_an_answer(rig, runner_for, monkeypatch):
+    async def slowly_too_long(model, track, ask, context_length):
+        if not rig.engine.log:
+            return await build_prompt(model, track, ask, context_length)
+        await asyncio.sleep(1)
+        return check_fit(context_length, context_length)
+
+    monkeypatch.setattr("longrein.rollout.player._SILENCE_SECONDS", 0.5)
+    monkeypatch.setattr("longrein.gateway.calls.build_prompt", slowly_too_long)
+    rig.replies.append("Done.")
+    scored = await play(runner_for(one_more_call("ask()"), retries=0))
+    assert (scored.reward, scored.metrics["hit_limit"]) == (0, 1)
 
 
 async def test_a_group_trains_with_two_survivors_and_is_replaced_with_fewer(runner_for):
