@@ -199,7 +199,7 @@ class Gateway:
             side=call.ask.side,
             parent=parent,
             shared=shared,
-            run=np.concatenate([prompt[shared:], sampled]),
+            run=call.prompt.run(shared, sampled),
             prompt_hash=hash_arrays(prompt),
             prefill=prompt[len(prompt) - call.prompt.prefill_length :].copy(),
             logprobs=logprobs,

@@ -1,6 +1,7 @@
 """From what a request asks to the ids and sampling settings that go to the engine."""
 
 import asyncio
+import mmap
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,10 +18,12 @@ from longrein.tokenizer_alignment.aligner import NotQuick, TooLong
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.tokenizer_alignment.history import Node
 from longrein.tokenizer_alignment.prefill import call_opening
+from longrein.tokenizer_alignment.prompts import Prompt
 from longrein.tokenizer_alignment.replies import PROMPT_END
 from longrein.tokenizer_alignment.vocabulary import unescape
 
 _NO_IDS = as_ids([])
+_OWN_PAGES_BYTES = 2**16
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,15 @@ class Prompted:
     prefill_length: int = 0
     tools: list[Any] | None = None
     """Those that the reply may call."""
+    pieces: Prompt | None = None
+    """What the ids before the prefill were joined from."""
+
+    def run(self, shared: int, sampled: Ids) -> Ids:
+        """What a turn keeps: the ids after the `shared` ones, and then what it sampled."""
+        rendered = len(self.ids) - self.prefill_length
+        if self.pieces is None or shared >= rendered:
+            return np.concatenate([self.ids[shared:], sampled])
+        return self.pieces.lend_ids(rendered - shared, np.concatenate([self.ids[rendered:], sampled]))
 
 
 async def build_prompt(model: ChatModel, track: Track, ask: Ask, context_length: int) -> Prompted:
@@ -97,5 +109,16 @@ async def _from_conversation(
     elif ask.sampling.json_schema is not None:
         prefill = model.format.to_answer(end)  # Or the JSON would be written inside the reasoning.
     forced = model.vocabulary.encode(prefill) if prefill else _NO_IDS
-    ids = np.concatenate([*(piece.ids for piece in prompt.pieces()), forced])
-    return Prompted(ids, node, end, unescape(prefill), len(forced), tools)
+    ids = _joined([*(piece.ids for piece in prompt.pieces()), forced])
+    return Prompted(ids, node, end, unescape(prefill), len(forced), tools, prompt)
+
+
+def _joined(runs: list[Ids]) -> Ids:
+    """A long prompt gets pages of its own, which go back to the system when its call ends.
+
+    An episode's next prompt is a little longer than its last. On the heap, none would fit where an earlier one was
+    freed, and among many episodes each call would leave a gap of a whole prompt.
+    """
+    if (size := sum(run.nbytes for run in runs)) < _OWN_PAGES_BYTES:
+        return np.concatenate(runs)
+    return np.concatenate(runs, out=np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), "<i4"))

@@ -8,7 +8,7 @@ from longrein.core.turns import Ids
 from longrein.tokenizer_alignment.chat_model import ChatModel
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Prompt:
     """The last piece of a prompt. Prompts share their earlier pieces, so memory follows the new text."""
 
@@ -29,6 +29,18 @@ class Prompt:
 
     def whole_text(self) -> str:
         return "".join([piece.text for piece in self.pieces()])
+
+    def lend_ids(self, new: int, after: Ids) -> Ids:
+        """Its last `new` ids and then `after`. The pieces are moved into that same array, so each id is held once."""
+        pieces, moved, length = self.pieces(), list[Prompt](), 0
+        while length < new:
+            moved.insert(0, pieces.pop())
+            length += len(moved[0].ids)
+        whole, start = np.concatenate([*(piece.ids for piece in moved), after]), 0
+        for piece in moved:
+            piece.ids = whole[start : start + len(piece.ids)]
+            start += len(piece.ids)
+        return whole[length - new :]
 
 
 def append_text(model: ChatModel, previous: Prompt | None, text: str) -> Prompt:

@@ -1,5 +1,6 @@
 import asyncio
 
+import numpy as np
 import openai
 import pytest
 
@@ -123,3 +124,17 @@ async def test_a_restarted_gateway_continues_its_open_episodes(chatml, tmp_path)
         await second.chat(episode, [user("hi"), assistant("hello"), user("more")])
         [sequence] = (await second.read(episode))["sequences"]
     assert_trained_is_sampled([sequence], first.engine.log + second.engine.log)
+
+
+async def test_a_long_conversation_is_stored_as_it_was_sent_and_its_ids_are_held_once(rig):
+    episode, messages = await rig.open(), []
+    for _ in range(3):
+        messages.append(user("1 2 3 4 5 6 7 8 9 " * 1000))
+        await rig.chat(episode, messages)
+        messages.append(assistant("hello"))
+    assert len(rig.engine.log[-1].prompt) > 2**14
+    assert_trained_is_sampled((await rig.read(episode))["sequences"], rig.engine.log)
+    live = rig.gateway.episodes.live[episode["id"]]
+    asked = live.track(rig.policy).aligner.history.find(live.tree.conversation(live.tree.turns[-1]))
+    for piece in asked.prompt.pieces():
+        assert any(np.shares_memory(piece.ids, turn.run) for turn in live.tree.turns)
