@@ -15,6 +15,9 @@ from longrein.trainer.packing import Forest
 from longrein.trainer.rank import policy_of
 
 BUDGET = 16_384 if GPU else 4096
+BACKENDS = ("fsdp", "megatron")
+ROUNDS = 1 if GPU else 7
+"""A shared CPU's speed drifts by more than the backends differ, so there they take turns."""
 PEAKS = {"H100": 989e12, "H200": 989e12, "A100": 312e12}
 """Dense bf16 operations a second of the SXM cards, from NVIDIA's data sheets."""
 
@@ -30,7 +33,7 @@ def operations(batch, shape):
 
 def update_seconds(folder, backend, batch):
     config, times = BackendConfig(backend=backend, micro_batch_tokens=BUDGET), []
-    policy = policy_of(folder, config, World(config, join(f"file://{folder}/{backend}", 0, 1, 0)))
+    policy = policy_of(folder, config, World(config, join(f"file://{tempfile.mkdtemp(dir=folder)}/meet", 0, 1, 0)))
     for _ in range(7):
         started = time.perf_counter()
         output = policy.forward_backward(batch, lambda logprobs, *_: -logprobs.sum())
@@ -42,19 +45,20 @@ def update_seconds(folder, backend, batch):
 
 
 def main():
-    report, shape, seconds = Report(__doc__), SHAPE_1B if GPU else SMALL, {}
+    report, shape = Report(__doc__), SHAPE_1B if GPU else SMALL
     batch, card = batch_of(rollouts(96 if GPU else 8)), torch.cuda.get_device_name() if GPU else "the CPU"
     peak = next((peak for name, peak in PEAKS.items() if name in card), None)
     with tempfile.TemporaryDirectory() as scratch:
         folder = random_llama(scratch, shape)
-        for backend in ("fsdp", "megatron"):
-            seconds[backend], tokens = apart(update_seconds, folder, backend, batch)
-            rate = operations(batch, shape) / seconds[backend]
-            use = f", an MFU of {rate / peak:.0%}" if peak else ""
-            report.note(
-                f"{backend} on {card}: {tokens / seconds[backend]:.0f} tokens and {rate:.3g} operations a second{use}."
-            )
-    report.at_least("Megatron's speed over FSDP's", seconds["fsdp"] / seconds["megatron"], 0.8)
+        rounds = [[apart(update_seconds, folder, backend, batch) for backend in BACKENDS] for _ in range(ROUNDS)]
+    for backend, runs in zip(BACKENDS, zip(*rounds, strict=True), strict=True):
+        seconds, tokens = statistics.median(each for each, _ in runs), runs[0][1]
+        rate = operations(batch, shape) / seconds
+        use = f", an MFU of {rate / peak:.0%}" if peak else ""
+        report.note(f"{backend} on {card}: {tokens / seconds:.0f} tokens and {rate:.3g} operations a second{use}.")
+    ratios = [fsdp / megatron for (fsdp, _), (megatron, _) in rounds]
+    report.note(f"The rounds' ratios range from {min(ratios):.2f} to {max(ratios):.2f}.")
+    report.at_least("Megatron's speed over FSDP's", statistics.median(ratios), 0.8)
     report.finish()
 
 
