@@ -15,6 +15,7 @@ import orjson
 from numpy.typing import NDArray
 
 from longrein.core.errors import Fault, RequestError
+from longrein.core.pages import joined
 from longrein.core.turns import FinishReason, Ids, Sampling
 
 Api = Literal["sglang", "vllm"]
@@ -155,7 +156,7 @@ class EngineClient(ABC):
     async def _generate(self, body: dict[str, Any], generation: Generation, on_tokens: OnTokens) -> None:
         # orjson writes an array without making a Python int of each id, which was a fifth of a long call's cost.
         # Its result keeps six times the memory that it needs, so that is copied.
-        data = bytes(memoryview(orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)))
+        data = joined([np.frombuffer(orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY), np.uint8)]).data
         try:
             async with self._session.post(self.url + self.route, data=data, headers=self._headers) as response:
                 del data

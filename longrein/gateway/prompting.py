@@ -1,7 +1,6 @@
 """From what a request asks to the ids and sampling settings that go to the engine."""
 
 import asyncio
-import mmap
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +10,7 @@ from msgspec.structs import replace
 from longrein.core.episodes import EpisodeSettings
 from longrein.core.errors import RequestError
 from longrein.core.messages import Conversation
+from longrein.core.pages import joined
 from longrein.core.turns import Ids, Sampling, as_ids
 from longrein.gateway.asks import Ask
 from longrein.gateway.live import Track
@@ -23,7 +23,6 @@ from longrein.tokenizer_alignment.replies import PROMPT_END
 from longrein.tokenizer_alignment.vocabulary import unescape
 
 _NO_IDS = as_ids([])
-_OWN_PAGES_BYTES = 2**16
 
 
 @dataclass(frozen=True)
@@ -109,16 +108,5 @@ async def _from_conversation(
     elif ask.sampling.json_schema is not None:
         prefill = model.format.to_answer(end)  # Or the JSON would be written inside the reasoning.
     forced = model.vocabulary.encode(prefill) if prefill else _NO_IDS
-    ids = _joined([*(piece.ids for piece in prompt.pieces()), forced])
+    ids = joined([*(piece.ids for piece in prompt.pieces()), forced])
     return Prompted(ids, node, end, unescape(prefill), len(forced), tools, prompt)
-
-
-def _joined(runs: list[Ids]) -> Ids:
-    """A long prompt gets pages of its own, which go back to the system when its call ends.
-
-    An episode's next prompt is a little longer than its last. On the heap, none would fit where an earlier one was
-    freed, and among many episodes each call would leave a gap of a whole prompt.
-    """
-    if (size := sum(run.nbytes for run in runs)) < _OWN_PAGES_BYTES:
-        return np.concatenate(runs)
-    return np.concatenate(runs, out=np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), "<i4"))
