@@ -3,7 +3,7 @@ BIN := .venv/bin
 AT_HAND := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 BENCHMARKS := $(basename $(notdir $(wildcard benchmarks/[a-z]*.py)))
 
-.PHONY: install quickstart lint test test-real test-gpu bench
+.PHONY: install quickstart lint test test-slow test-real test-gpu bench
 
 install: .venv/.installed
 	@scripts/system-packages bwrap:bubblewrap
@@ -23,9 +23,13 @@ lint: install
 
 # A file's tests stay together, as they share trained runs. With more threads, each worker's would spin on the other's core.
 # The package is compiled first, or under PYTHONDONTWRITEBYTECODE each of hundreds of processes would do it again.
+PYTEST_PARALLEL := $(BIN)/python -m compileall -q longrein && OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --dist loadfile --durations 20
+
 test: lint
-	$(BIN)/python -m compileall -q longrein
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+	$(PYTEST_PARALLEL)
+
+test-slow: install
+	$(PYTEST_PARALLEL) -m slow
 
 test-real: install
 	@scripts/system-packages dockerd:docker.io mmdebstrap:mmdebstrap ip:iproute2 chromium:chromium prometheus:prometheus

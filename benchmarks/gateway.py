@@ -15,7 +15,7 @@ import uvloop
 from benchmarks.support.gateways import Longrein, Rllm, Verifiers, peers_python
 from benchmarks.support.report import Report
 from benchmarks.support.workload import Agent, PlaybackEngine
-from longrein.core.serving import listen, serving, url_of
+from longrein.runtime.http import listen, serving, url_of
 from tests.support.collector import collector
 from tests.support.materials import Family
 

@@ -14,9 +14,9 @@ from pathlib import Path
 import psutil
 
 from benchmarks.support.report import Report
-from longrein.core.models import ModelFiles
-from longrein.core.serving import listen, serving, url_of
-from longrein.engines.scripted import ScriptedEngine
+from longrein.models.files import ModelFiles
+from longrein.runtime.http import listen, serving, url_of
+from longrein.testing.scripted_engine import ScriptedEngine
 from tests.support.commands import in_background
 from tests.support.gateway import assistant, user
 from tests.support.materials import Family

@@ -11,10 +11,10 @@ from statistics import fmean, median
 import uvloop
 
 from benchmarks.support.report import Report
-from longrein.core.episodes import Episode
 from longrein.rollout.evaluation import run_all
 from longrein.tasks.task import Task
 from longrein.tasks.verifiers import CommandVerifier
+from longrein.types.episodes import EpisodeRecord
 from tests.support.gateway import gateway_rig
 from tests.support.models import byte_tokenizer, write_tokenizer
 from tests.support.real import IMAGE, own_daemon
@@ -41,7 +41,7 @@ async def waits(folder):
     async with gateway_rig(write_tokenizer(folder / "model", byte_tokenizer()), folder / "run") as rig:
         async with runner_on(rig, tasks, HARNESS, {"kind": "docker", "image": IMAGE}, concurrency=1) as runner:
             await run_all(runner, tasks, 1.0, lambda: None)
-        episodes: list[Episode] = await rig.gateway.episodes.shard.read(lambda stored: list(stored.episodes()))
+        episodes: list[EpisodeRecord] = await rig.gateway.episodes.shard.read(lambda stored: list(stored.episodes()))
     spans = [list(map(float, episode.outcome.logs["stdout"].split())) for episode in episodes]
     return [after[0] - before[1] for before, after in itertools.pairwise(spans)]
 

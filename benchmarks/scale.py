@@ -13,16 +13,16 @@ from pathlib import Path
 import psutil
 
 from benchmarks.support.report import Report
-from longrein.core.processes import alongside
-from longrein.core.run_folder import RunFolder
-from longrein.core.versions import Version
-from longrein.rollout.order import Position, TaskOrder
-from longrein.rollout.stream import GroupStream
-from longrein.runs.cluster.site import Cluster
-from longrein.runs.config import RunConfig, load_config
-from longrein.runs.fleets import start_fleets
-from longrein.runs.plan import Plan
-from longrein.runs.task_sets import tasks_of
+from longrein.orchestrator.config import RunConfig, load_config
+from longrein.orchestrator.launchers.ray.launcher import RayLauncher
+from longrein.orchestrator.policy_runtime import start_fleets
+from longrein.orchestrator.resolved_run import ResolvedRun
+from longrein.orchestrator.task_sets import tasks_of
+from longrein.rollout.scheduler import RolloutScheduler
+from longrein.rollout.task_order import SamplerState, TaskOrder
+from longrein.runtime.processes import background_task
+from longrein.runtime.run_folder import RunFolder
+from longrein.types.versions import Version
 from tests.support.cluster import ray_cluster
 from tests.support.models import write_model
 
@@ -64,16 +64,16 @@ async def control(folder):
     config, me = load_config(folder / "run.toml", [], RunConfig), psutil.Process()
     run, tasks = RunFolder(config.run_dir), tasks_of(config)[0]
     async with AsyncExitStack() as stack:
-        plan = await Plan.check(stack, config, tasks, training=True)
+        plan = await ResolvedRun.check(stack, config, tasks, training=True)
         stack.enter_context(run.locked())
         plan.claim(run, "train")
-        site = await Cluster.join(stack, plan, run, config.cluster)
+        site = await RayLauncher.join(stack, plan, run, config.cluster)
         untrained = dataclasses.replace(plan.policies[None], trainer=None)
         fleets = await start_fleets(stack, [untrained], run, site.launches, 0)
         await fleets.serving[None].reached(None, everyone=True)
         runner, episodes = await site.start_rollout(stack, fleets)
-        stream = GroupStream(runner, TaskOrder(tasks, config.sampler, 0, Position()), step=0, last_step=10**6)
-        await stack.enter_async_context(alongside(stream.produce()))
+        stream = RolloutScheduler(runner, TaskOrder(tasks, config.sampler, 0, SamplerState()), step=0, last_step=10**6)
+        await stack.enter_async_context(background_task(stream.produce()))
         for step in range(1, STEPS + 1):
             batch = await stream.next_batch()
             await episodes.shard.pack({scored.member.episode for group in batch for scored in group})

@@ -9,10 +9,10 @@ import torch
 from benchmarks.support.models import GPU, SHAPE_1B, SMALL, apart, random_llama
 from benchmarks.support.report import Report
 from benchmarks.training import batch_of, rollouts
-from longrein.trainer.backends.world import World, join
+from longrein.trainer.backends.parallel_dims import ParallelDims, join
 from longrein.trainer.config import BackendConfig
-from longrein.trainer.packing import Forest
-from longrein.trainer.rank import policy_of
+from longrein.trainer.packing import TreePacker
+from longrein.trainer.worker import policy_of
 
 BUDGET = 16_384 if GPU else 4096
 BACKENDS = ("fsdp", "megatron")
@@ -24,7 +24,7 @@ PEAKS = {"H100": 989e12, "H200": 989e12, "A100": 312e12}
 
 def operations(batch, shape):
     """Forward and backward: six for each weight that a token meets, and twelve a dimension for a pair that attends."""
-    trees = Forest(batch.samples).trees(BUDGET, 1)
+    trees = TreePacker(batch.samples).trees(BUDGET, 1)
     width, heads, shared = shape["hidden_size"], shape["num_attention_heads"], shape["num_key_value_heads"]
     weights = width * (2 * 64 * (heads + shared) + 3 * shape["intermediate_size"])
     layer = sum(6 * weights * len(tree) + 12 * 64 * heads * int((tree.depths + 1).sum()) for tree in trees)
@@ -33,7 +33,9 @@ def operations(batch, shape):
 
 def update_seconds(folder, backend, batch):
     config, times = BackendConfig(backend=backend, micro_batch_tokens=BUDGET), []
-    policy = policy_of(folder, config, World(config, join(f"file://{tempfile.mkdtemp(dir=folder)}/meet", 0, 1, 0)))
+    policy = policy_of(
+        folder, config, ParallelDims(config, join(f"file://{tempfile.mkdtemp(dir=folder)}/meet", 0, 1, 0))
+    )
     for _ in range(7):
         started = time.perf_counter()
         output = policy.forward_backward(batch, lambda logprobs, *_: -logprobs.sum())

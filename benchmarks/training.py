@@ -12,13 +12,13 @@ import torch
 from benchmarks.support.memory import peak, resident
 from benchmarks.support.models import GPU, SHAPE_1B, SMALL, apart, random_llama
 from benchmarks.support.report import Report
-from longrein.core.models import ModelFiles
-from longrein.trainer.backends.fsdp import FsdpPolicy
+from longrein.models.files import ModelFiles
+from longrein.trainer.backends.fsdp import FsdpBackend
 from longrein.trainer.backends.logprobs import token_scores
-from longrein.trainer.backends.world import World, join
+from longrein.trainer.backends.parallel_dims import ParallelDims, join
 from longrein.trainer.config import BackendConfig
-from longrein.trainer.packing import Forest
-from longrein.trainer.targets import Batch, Sample, Targets
+from longrein.trainer.packing import TreePacker
+from longrein.trainer.targets import Batch, LossInputs, Sample
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROLLOUTS, TURNS, PROMPT, SAMPLED, OBSERVED = 8, 10, 1000, 30, 30
@@ -37,12 +37,12 @@ def batch_of(episodes, turns=range(TURNS)):
     places = torch.arange(len(episodes) * len(sampled)).view(len(episodes), -1)
     samples = [Sample(ids[: ends[-1] - 1], sampled - 1, own) for ids, own in zip(episodes, places, strict=True)]
     tokens = torch.cat([torch.tensor(ids).long()[sampled] for ids in episodes])
-    return Batch(samples, Targets(tokens, torch.ones(len(tokens)), places.ravel() // len(sampled)))
+    return Batch(samples, LossInputs(tokens, torch.ones(len(tokens)), places.ravel() // len(sampled)))
 
 
 def lone_token():
     zero = torch.zeros(1, dtype=torch.long)
-    return Batch([Sample(np.zeros(1, "<i4"), zero, zero)], Targets(zero, torch.ones(1), zero))
+    return Batch([Sample(np.zeros(1, "<i4"), zero, zero)], LossInputs(zero, torch.ones(1), zero))
 
 
 def timed(policy, batches):
@@ -55,10 +55,10 @@ def timed(policy, batches):
 def policies(folder, budget):
     """One that trains on trees, and one that takes a sequence at a time through the model's own causal attention."""
     config = BackendConfig(micro_batch_tokens=budget)
-    world = World(config, join(f"file://{tempfile.mkdtemp()}/meet", 0, 1, 0))
-    yield FsdpPolicy(folder, config, world)
+    world = ParallelDims(config, join(f"file://{tempfile.mkdtemp()}/meet", 0, 1, 0))
+    yield FsdpBackend(folder, config, world)
     with patch("longrein.trainer.backends.fsdp.tree_obstacle", return_value="It is the baseline"):
-        yield FsdpPolicy(folder, config, world)
+        yield FsdpBackend(folder, config, world)
 
 
 def speed(folder):
@@ -78,7 +78,7 @@ def growth(folder, count, budget):
     timed(tree, [batch] if GPU else [lone_token()])
     before = resident(on_gpu=GPU)
     seconds = min(timed(tree, [batch]) for _ in range(3))
-    return len(Forest(batch.samples)), seconds, peak(on_gpu=GPU) - before
+    return len(TreePacker(batch.samples)), seconds, peak(on_gpu=GPU) - before
 
 
 def logprob_memory():

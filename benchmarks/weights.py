@@ -18,16 +18,16 @@ import torch
 from benchmarks.support.memory import peak, resident
 from benchmarks.support.models import GPU, SHAPE_1B, random_llama
 from benchmarks.support.report import Report
-from longrein.core.files import atomically
-from longrein.core.models import ModelFiles
-from longrein.core.run_folder import RunFolder
-from longrein.engines.kinds import BuiltinEngine
-from longrein.runs.parts import local_launches
+from longrein.engines.config import BuiltinEngine
+from longrein.models.files import ModelFiles
+from longrein.orchestrator.parts import local_launches
+from longrein.runtime.files import atomically
+from longrein.runtime.run_folder import RunFolder
 from longrein.tokenizer_alignment.chat_model import read_tokenizer
-from longrein.trainer.backends.fsdp import FsdpPolicy
-from longrein.trainer.backends.world import World, join
+from longrein.trainer.backends.fsdp import FsdpBackend
+from longrein.trainer.backends.parallel_dims import ParallelDims, join
 from longrein.trainer.config import BackendConfig
-from longrein.trainer.targets import Batch, Sample, Targets
+from longrein.trainer.targets import Batch, LossInputs, Sample
 from longrein.weights.publisher import Publisher
 from longrein.weights.store import WeightStore
 from tests.support.commands import REPOSITORY, read_lines
@@ -44,7 +44,7 @@ class Training:
 
     def __init__(self, files, scratch):
         config, tokenizer = BackendConfig(), read_tokenizer(files)
-        self.policy = FsdpPolicy(files.folder, config, World(config, join(f"file://{scratch}/meet", 0, 1, 0)))
+        self.policy = FsdpBackend(files.folder, config, ParallelDims(config, join(f"file://{scratch}/meet", 0, 1, 0)))
         chats = read_lines(REPOSITORY / "examples/offline/chats.jsonl")
         self._texts = [tokenizer.encode(f"{chat['prompt']}\n{chat['completion']}").ids for chat in chats]
         self._rng = random.Random(0)
@@ -57,7 +57,7 @@ class Training:
             for ids, own in zip(texts, places, strict=True)
         ]
         batch = Batch(
-            samples, Targets(torch.tensor(texts[0][-8:] + texts[1][-8:]), torch.ones(16), places.ravel() // 8)
+            samples, LossInputs(torch.tensor(texts[0][-8:] + texts[1][-8:]), torch.ones(16), places.ravel() // 8)
         )
         self.policy.forward_backward(
             batch, lambda logprobs, _, targets: (logprobs * (targets.episodes - 0.5)).sum() / 8

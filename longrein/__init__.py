@@ -10,16 +10,14 @@ if TYPE_CHECKING:
     from longrein.api.runs import evaluate as evaluate
     from longrein.api.runs import train as train
     from longrein.api.serving import serve as serve
-    from longrein.core.config import ConfigPath as ConfigPath
-    from longrein.core.errors import Fault as Fault
-    from longrein.core.errors import LongreinError as LongreinError
-    from longrein.engines.kinds import Engine as Engine
+    from longrein.config.base import ConfigPath as ConfigPath
+    from longrein.engines.config import Engine as Engine
     from longrein.gateway.episode_handle import Episode as Episode
-    from longrein.harnesses.harness import Assignment as Assignment
-    from longrein.harnesses.harness import Harness as Harness
-    from longrein.harnesses.harness import Launch as Launch
-    from longrein.runs.callbacks import Callback as Callback
-    from longrein.runs.callbacks import Training as Training
+    from longrein.harnesses.base import Assignment as Assignment
+    from longrein.harnesses.base import Harness as Harness
+    from longrein.harnesses.base import Launch as Launch
+    from longrein.orchestrator.callbacks import Callback as Callback
+    from longrein.orchestrator.callbacks import Training as Training
     from longrein.sandboxes.base import Sandboxes as Sandboxes
     from longrein.sandboxes.bundles import Bundle as Bundle
     from longrein.sandboxes.sandbox import Running as Running
@@ -39,16 +37,18 @@ if TYPE_CHECKING:
     from longrein.trainer.algorithms.advantages import TokenAdvantage as TokenAdvantage
     from longrein.trainer.algorithms.corrections import Correction as Correction
     from longrein.trainer.algorithms.losses import Loss as Loss
+    from longrein.types.errors import Fault as Fault
+    from longrein.types.errors import LongreinError as LongreinError
 
 _MODULES = {
     "api.runs": ("evaluate", "train"),
     "api.serving": ("serve",),
-    "core.config": ("ConfigPath",),
-    "core.errors": ("Fault", "LongreinError"),
-    "engines.kinds": ("Engine",),
+    "config.base": ("ConfigPath",),
+    "types.errors": ("Fault", "LongreinError"),
+    "engines.config": ("Engine",),
     "gateway.episode_handle": ("Episode",),
-    "harnesses.harness": ("Assignment", "Harness", "Launch"),
-    "runs.callbacks": ("Callback", "Training"),
+    "harnesses.base": ("Assignment", "Harness", "Launch"),
+    "orchestrator.callbacks": ("Callback", "Training"),
     "sandboxes.base": ("Sandboxes",),
     "sandboxes.bundles": ("Bundle",),
     "sandboxes.sandbox": ("Running",),

@@ -31,8 +31,8 @@ def pytest_runtest_makereport(item):
 def _no_keys_from_outside(monkeypatch):
     for name in ("LONGREIN_ADMIN_KEY", "LONGREIN_ENGINE_KEY", "LONGREIN_GATEWAY"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr("longrein.core.masking._known", ())  # Nor those of an earlier test.
-    monkeypatch.setattr("longrein.core.masking._shown", ())
+    monkeypatch.setattr("longrein.redaction.masking._known", ())  # Nor those of an earlier test.
+    monkeypatch.setattr("longrein.redaction.masking._shown", ())
 
 
 @pytest.fixture(scope="session")

@@ -10,9 +10,9 @@ import pytest
 import structlog
 from huggingface_hub import constants, hf_hub_download
 
-from longrein.core import hub
-from longrein.core.errors import LongreinError
-from longrein.core.models import ModelFiles
+from longrein.models import hub
+from longrein.models.files import ModelFiles
+from longrein.types.errors import LongreinError
 from tests.support.models import reference_model
 from tests.support.real import SMOL
 

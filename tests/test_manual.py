@@ -14,9 +14,9 @@ import tomli_w
 import typer.main
 
 from longrein.cli.main import app
-from longrein.runs.config import RunConfig, load_config, load_engine
-from longrein.runs.replay import ReplayConfig
-from longrein.runs.supervised import SupervisedConfig
+from longrein.orchestrator.commands.replay import ReplayConfig
+from longrein.orchestrator.commands.supervised import SupervisedConfig
+from longrein.orchestrator.config import RunConfig, load_config, load_engine
 from longrein.tinker.serve import TinkerConfig
 from tests.support.commands import REPOSITORY, in_background, longrein, read_lines
 

@@ -13,14 +13,14 @@ from pydantic_core import to_jsonable_python
 
 import longrein
 from longrein.cli.main import app
-from longrein.core.config import Config
-from longrein.core.plugins import Plugin
+from longrein.config.base import Config
+from longrein.config.plugins import Plugin
 from longrein.gateway.app import create_app
-from longrein.runs.config import RunConfig
-from longrein.runs.control import control_app
-from longrein.runs.progress import Progress
-from longrein.runs.replay import ReplayConfig
-from longrein.runs.supervised import SupervisedConfig
+from longrein.orchestrator.commands.replay import ReplayConfig
+from longrein.orchestrator.commands.supervised import SupervisedConfig
+from longrein.orchestrator.config import RunConfig
+from longrein.orchestrator.control import control_app
+from longrein.orchestrator.state import Progress
 from longrein.tinker.serve import TinkerConfig
 from tests.support.commands import REPOSITORY, assert_page_has
 

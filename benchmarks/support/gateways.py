@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 from uv import find_uv_bin
 
-from longrein.core.serving import listen
+from longrein.runtime.http import listen
 from longrein.sandboxes.bundles import RUNTIME
 from tests.support.commands import LONGREIN, in_background
 from tests.support.materials import cached

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from longrein.core.processes import torch_environment
+from longrein.runtime.processes import torch_environment
 from tests.support.models import write_model
 
 SHAPE_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}

@@ -6,9 +6,9 @@ import random
 import sys
 import urllib.request
 
-from longrein.core.serving import listen, serving
-from longrein.engines.kinds import Engine
-from longrein.engines.scripted import ScriptedEngine
+from longrein.engines.config import Engine
+from longrein.runtime.http import listen, serving
+from longrein.testing.scripted_engine import ScriptedEngine
 
 # A worker holds 3,000 agents here, a thread for each. Those that wait for the GIL would wake 200 times a second.
 sys.setswitchinterval(0.5)

@@ -4,8 +4,8 @@ import asyncio
 import time
 from contextlib import asynccontextmanager
 
-from longrein.engines.kinds import BuiltinEngine
-from longrein.sandboxes.bubblewrap import BubblewrapSandboxes
+from longrein.engines.config import BuiltinEngine
+from longrein.sandboxes.providers.bubblewrap import BubblewrapSandboxes
 from longrein.trainer.algorithms.losses import DPPO
 
 _SLOW_ENGINE = """

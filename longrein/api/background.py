@@ -11,10 +11,10 @@ from typing import Any, Generic, TypeVar
 import structlog
 import uvloop
 
-from longrein.core.errors import LongreinError, first_cause
-from longrein.core.processes import allow_many_files
-from longrein.core.terminal import printable
+from longrein.runtime.processes import allow_many_files
+from longrein.runtime.terminal import printable
 from longrein.telemetry.logs import configure_logs
+from longrein.types.errors import LongreinError, first_cause
 
 T = TypeVar("T")
 

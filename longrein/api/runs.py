@@ -8,15 +8,15 @@ from typing import Any
 from longrein.api.background import Background
 from longrein.cli.display import step_line
 from longrein.cli.running import say
-from longrein.core import plugins
-from longrein.core.errors import LongreinError
-from longrein.runs import evaluate as evaluating
-from longrein.runs import train as training
-from longrein.runs.config import RunConfig, load_config
-from longrein.runs.loop import Trained
-from longrein.runs.progress import Progress
-from longrein.sandboxes.images import name_of
+from longrein.config import plugins
+from longrein.orchestrator.commands import evaluate as evaluating
+from longrein.orchestrator.commands import train as training
+from longrein.orchestrator.config import RunConfig, load_config
+from longrein.orchestrator.loop import Trained
+from longrein.orchestrator.state import Progress
+from longrein.sandboxes.providers.docker_images import name_of
 from longrein.telemetry.logs import warn_once
+from longrein.types.errors import LongreinError
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 

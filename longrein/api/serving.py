@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from longrein.api.background import Background
-from longrein.core.errors import LongreinError
-from longrein.core.run_folder import RunFolder
 from longrein.gateway.episode_handle import Episode
-from longrein.runs import serve as serving
+from longrein.orchestrator.commands import serve as serving
+from longrein.runtime.run_folder import RunFolder
 from longrein.tokenizer_alignment.history import HistoryMode
+from longrein.types.errors import LongreinError
 
 _Path = str | os.PathLike[str]
 

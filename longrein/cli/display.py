@@ -12,8 +12,8 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from longrein.cli.figures import duration, figures
-from longrein.core.terminal import guarded_stdout, printable
-from longrein.runs.progress import Progress
+from longrein.orchestrator.state import Progress
+from longrein.runtime.terminal import guarded_stdout, printable
 from longrein.telemetry.metrics import Metrics
 
 

@@ -10,11 +10,11 @@ import typer
 from typer import Argument, Option
 
 from longrein.cli.running import AsJson, Overrides, print_json, run
-from longrein.core.errors import LongreinError
-from longrein.core.terminal import printable
+from longrein.runtime.terminal import printable
+from longrein.types.errors import LongreinError
 
 if TYPE_CHECKING:
-    from longrein.runs.doctor.examine import Report
+    from longrein.diagnostics.doctor.checks import Report
 
 app = typer.Typer()
 _COLOURS = {"ok": "green", "absent": "dim", "warning": "yellow", "problem": "bold red"}
@@ -41,11 +41,11 @@ def doctor(
         raise LongreinError("Describe a machine with both --gpus and --gpu-gb, such as --gpus 8 --gpu-gb 80.")
     if (gpus or context) and not (config or settings):
         raise LongreinError("An estimate needs a model. Give a config, or model=NAME.")
-    from longrein.runs.doctor.examine import examine
-    from longrein.runs.doctor.machine import Machine
+    from longrein.diagnostics.doctor.checks import run_checks
+    from longrein.diagnostics.doctor.machine import Machine
 
     other = Machine.described(gpus, gpu_gb, nodes) if gpus and gpu_gb else None
-    report = run(examine(Path(config) if config else None, settings, other, context, evaluating=evaluating))
+    report = run(run_checks(Path(config) if config else None, settings, other, context, evaluating=evaluating))
     if as_json:
         print_json({"passed": report.passed, **dataclasses.asdict(report)})
     else:
@@ -58,8 +58,8 @@ def _print(report: "Report") -> None:
     from rich.table import Table
     from rich.text import Text
 
-    from longrein.runs.doctor.findings import gb
-    from longrein.runs.doctor.fit import Estimate
+    from longrein.diagnostics.doctor.fit import Estimate
+    from longrein.diagnostics.doctor.results import gb
 
     console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 1000)
 

@@ -14,7 +14,7 @@ app = typer.Typer(no_args_is_help=True, help="List the harnesses, or check one a
 @app.command("list")
 def list_harnesses(as_json: AsJson = False) -> None:
     """List the built-in harnesses, and those of installed packages."""
-    from longrein.harnesses.catalogue import catalogue
+    from longrein.harnesses.catalog import catalogue
 
     entries = catalogue()
     if as_json:
@@ -39,10 +39,10 @@ def check(
 ) -> None:
     """Run a harness on a short task with a scripted model. Exits with 1 unless its tool ran."""
     from longrein.cli.reports import harness_text
-    from longrein.reports.harness import harness_report
-    from longrein.runs.config import load_harness
-    from longrein.runs.harness_check import check_harness
-    from longrein.runs.understudy import PROMPT
+    from longrein.diagnostics.check_harness import check_harness
+    from longrein.diagnostics.harness_report import harness_report
+    from longrein.orchestrator.config import load_harness
+    from longrein.testing.scripted_model import PROMPT
 
     config = load_harness(name, overrides or ())
     seen = run(check_harness(config, reply or ()))

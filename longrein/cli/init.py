@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Argument
 
-from longrein.core.errors import LongreinError
+from longrein.types.errors import LongreinError
 
 app = typer.Typer()
 _STARTER, _FILES = Path(__file__).with_name("starter"), ("run.toml", "agent.py", "train.jsonl", "eval.jsonl")

@@ -13,10 +13,10 @@ from typer import Argument, Option
 
 from longrein.cli import doctor, harness, init, tasks, tinker, training, viewing, watching
 from longrein.cli.running import AsJson, ConfigFile, Interrupted, Overrides, RunDir, print_json, run, say, short
-from longrein.core.errors import LongreinError, first_cause, known_cause
-from longrein.core.processes import allow_many_files
-from longrein.core.terminal import guarded_stdout
+from longrein.runtime.processes import allow_many_files
+from longrein.runtime.terminal import guarded_stdout
 from longrein.telemetry.logs import configure_logs
+from longrein.types.errors import LongreinError, first_cause, known_cause
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(init.app)
@@ -54,8 +54,8 @@ def evaluate(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = 
     """Run the config's held-out tasks on its model, with no trainer. Exits with 1 if faults took any episodes."""
     from longrein.cli.display import showing
     from longrein.cli.reports import evaluation_text
-    from longrein.runs.config import RunConfig, load_config
-    from longrein.runs.evaluate import evaluate
+    from longrein.orchestrator.commands.evaluate import evaluate
+    from longrein.orchestrator.config import RunConfig, load_config
 
     settings = load_config(config, overrides or (), RunConfig)
     with showing(sys.stderr) as progress:
@@ -96,8 +96,8 @@ def serve(
     otlp: Annotated[str | None, Option(metavar="URL", help="An OpenTelemetry collector, for episodes' traces.")] = None,
 ) -> None:
     """Serve OpenAI's, Anthropic's and Gemini's APIs, and record the exact tokens of every call."""
-    from longrein.core.run_folder import ADMIN_KEY_VARIABLE
-    from longrein.runs.serve import ServeOptions, read_template_arguments, serve
+    from longrein.orchestrator.commands.serve import ServeOptions, read_template_arguments, serve
+    from longrein.runtime.run_folder import ADMIN_KEY_VARIABLE
 
     folder = run_dir or Path("runs", f"serve-{Path(model).resolve().name}")
     key = f"${ADMIN_KEY_VARIABLE}" if os.environ.get(ADMIN_KEY_VARIABLE) else folder / "admin.key"
@@ -134,7 +134,7 @@ def run_command(
 ) -> None:
     """Run a command as one episode, with its model calls going to a gateway. Exits as the command does."""
     from longrein.gateway.episode_handle import Episode
-    from longrein.runs.around import run_in, verified
+    from longrein.orchestrator.commands.run_command import run_in, verified
 
     with Episode(gateway, task=task, group=group) as episode:
         code = run_in(episode, command)
@@ -161,8 +161,8 @@ def engine(
     log: Annotated[Path, Option(metavar="FILE", help="The engine's own output.")] = Path("runs/engine.log"),
 ) -> None:
     """On an inference host: run an engine, and apply the deltas that a trainer sends."""
-    from longrein.runs.config import load_engine
-    from longrein.runs.serve import host_engine
+    from longrein.orchestrator.commands.serve import host_engine
+    from longrein.orchestrator.config import load_engine
 
     def on_ready(url: str, engine_url: str) -> None:
         print(f"Ready for a run with engine.url={url}\nThe engine itself is at {engine_url}", flush=True)
@@ -179,8 +179,8 @@ def audit(
 ) -> None:
     """Check that the stored tokens are what was sent and sampled. Exits with 1 if they are not."""
     from longrein.cli.reports import audit_text, audits_text
-    from longrein.core.run_folder import RunFolder
-    from longrein.reports.audit import Audit, audit, audit_each
+    from longrein.diagnostics.audit import Audit, audit, audit_each
+    from longrein.runtime.run_folder import RunFolder
 
     def fields(report: Audit) -> dict[str, object]:
         return {"passed": report.passed, **dataclasses.asdict(report)}
@@ -209,9 +209,9 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write a run's episodes (JSON lines, token sequences or chats), or its weights (a model or an adapter)."""
-    from longrein.core.run_folder import RunFolder
-    from longrein.reports.export import ExportFormat, export
-    from longrein.reports.models import chosen_step, export_weights
+    from longrein.diagnostics.export import ExportFormat, export
+    from longrein.diagnostics.export_weights import chosen_step, export_weights
+    from longrein.runtime.run_folder import RunFolder
 
     weights = kind in ("model", "adapter")
     if (min_reward if weights else step) is not None:
@@ -220,8 +220,8 @@ def export(
     folder = folder.choose(policy, "--policy") if weights or policy else folder
     exports = run_dir / "exports" / (folder.policy or "")
     if weights:
-        from longrein.runs.checkpoints import Checkpoints
-        from longrein.runs.recovery import write_weights
+        from longrein.orchestrator.checkpoints import Checkpoints
+        from longrein.orchestrator.recovery import write_weights
 
         saved = Checkpoints(folder.checkpoints).versions(folder.policy)
         number, trained = chosen_step(folder, step or "last", saved)

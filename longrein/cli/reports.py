@@ -6,9 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 from longrein.cli.figures import by_policy
-from longrein.reports.audit import Audit
-from longrein.reports.branches import Branch
-from longrein.reports.harness import HarnessReport
+from longrein.diagnostics.audit import Audit
+from longrein.diagnostics.branches import Branch
+from longrein.diagnostics.harness_report import HarnessReport
 from longrein.telemetry.metrics import Metrics, by_owner
 
 _SHOWN, _SHOWN_BRANCHES = 10, 3

@@ -15,8 +15,8 @@ from typing import Annotated, Any, TypeVar
 import uvloop
 from typer import Argument, Option
 
-from longrein.core.processes import hide_own_arguments
-from longrein.core.terminal import printable
+from longrein.runtime.processes import hide_own_arguments
+from longrein.runtime.terminal import printable
 
 T = TypeVar("T")
 ConfigFile = Annotated[Path, Argument(metavar="CONFIG.toml", help="The run's config.")]

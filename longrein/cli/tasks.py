@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from longrein.cli.running import AsJson, ConfigFile, Overrides, print_json, run, say
-from longrein.core.errors import LongreinError
-from longrein.core.masking import masked
+from longrein.redaction.masking import masked
+from longrein.types.errors import LongreinError
 
 if TYPE_CHECKING:
-    from longrein.runs.config import RunConfig
-    from longrein.runs.tasks_check import TaskVerdict
+    from longrein.diagnostics.check_tasks import TaskVerdict
+    from longrein.orchestrator.config import RunConfig
 
 app = typer.Typer(no_args_is_help=True, help="Show and check a config's tasks.")
 ExcludeFile = Annotated[
@@ -31,8 +31,8 @@ _SHOWN_FAILURES = 3
 @app.command()
 def show(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Print how each task was understood. It needs no sandbox and no model."""
-    from longrein.runs.tasks_check import all_tasks
-    from longrein.runs.tasks_show import describe_task
+    from longrein.diagnostics.check_tasks import all_tasks
+    from longrein.diagnostics.show_tasks import describe_task
 
     loaded = _load(config, overrides)
     tasks = [task for task, _ in all_tasks(loaded)]
@@ -50,7 +50,7 @@ def check(
     config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False, exclude_file: ExcludeFile = None
 ) -> None:
     """Run each task's solution, an agent that does nothing, and agents that cheat. Exits with 1 if one is unsound."""
-    from longrein.runs.tasks_check import check_tasks
+    from longrein.diagnostics.check_tasks import check_tasks
 
     def progress(verdict: "TaskVerdict") -> None:
         say(f"{verdict.task}: {verdict.status}")
@@ -70,7 +70,7 @@ def check(
 
 def _load(config: Path, overrides: Sequence[str] | None) -> "RunConfig":
     """These commands use neither a run folder nor a model, so the config may leave them out."""
-    from longrein.runs.config import RunConfig, load_config, read_table
+    from longrein.orchestrator.config import RunConfig, load_config, read_table
 
     table = read_table(config)
     stand_ins = [f"{key}=unused" for key in ("run_dir", "model") if key not in table]
@@ -79,7 +79,7 @@ def _load(config: Path, overrides: Sequence[str] | None) -> "RunConfig":
 
 def _add_ids(path: Path, ids: Sequence[str]) -> None:
     """What the file has stays, since tasks that it already excludes were not checked again."""
-    from longrein.core.files import atomically, read_text
+    from longrein.runtime.files import atomically, read_text
 
     earlier = read_text(path, "file of ids").splitlines() if path.exists() else []
     lines = list(dict.fromkeys(filter(None, [*earlier, *ids])))

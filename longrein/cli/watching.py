@@ -10,8 +10,8 @@ from typer import Option
 from longrein.cli.running import AsJson, RunDir, print_json, say
 
 if TYPE_CHECKING:
-    from longrein.reports.explain import Explanation
-    from longrein.runs.status import Order, Status
+    from longrein.diagnostics.explain import Explanation
+    from longrein.orchestrator.status import ControlCommand, RunStatus
 
 app = typer.Typer()
 Wait = Annotated[bool, Option(help="Wait until it has taken effect.")]
@@ -34,8 +34,8 @@ _LIMITS = {
 @app.command()
 def status(run_dir: RunDir, as_json: AsJson = False) -> None:
     """Say how far a run is, and what it is doing now."""
-    from longrein.core.run_folder import RunFolder
-    from longrein.runs.status import status_of
+    from longrein.orchestrator.status import status_of
+    from longrein.runtime.run_folder import RunFolder
 
     _print_status(status_of(RunFolder.existing(run_dir)), as_json)
 
@@ -47,8 +47,8 @@ def explain(
     as_json: AsJson = False,
 ) -> None:
     """Say where a run's time goes, which stage limits it, what to change, and what keeps it from learning."""
-    from longrein.core.run_folder import RunFolder
-    from longrein.reports.explain import explain
+    from longrein.diagnostics.explain import explain
+    from longrein.runtime.run_folder import RunFolder
 
     found = explain(RunFolder.existing(run_dir), last)
     print_json(dataclasses.asdict(found)) if as_json else print(_explanation_text(found))
@@ -78,9 +78,9 @@ def stop(run_dir: RunDir, wait: Wait = True, as_json: AsJson = False) -> None:
     _order(run_dir, "stop", wait, as_json)
 
 
-def _order(run_dir: RunDir, order: "Order", wait: bool, as_json: bool) -> None:
-    from longrein.core.run_folder import RunFolder
-    from longrein.runs.status import await_effect, give_order
+def _order(run_dir: RunDir, order: "ControlCommand", wait: bool, as_json: bool) -> None:
+    from longrein.orchestrator.status import await_effect, give_order
+    from longrein.runtime.run_folder import RunFolder
 
     status = give_order(run := RunFolder.existing(run_dir), order)
     if wait:
@@ -90,11 +90,11 @@ def _order(run_dir: RunDir, order: "Order", wait: bool, as_json: bool) -> None:
     _print_status(status, as_json)
 
 
-def _print_status(status: "Status", as_json: bool) -> None:
+def _print_status(status: "RunStatus", as_json: bool) -> None:
     import msgspec
 
     from longrein.cli.figures import duration, figures
-    from longrein.core.run_folder import SERVERS
+    from longrein.runtime.run_folder import SERVERS
 
     if as_json:
         return print_json(msgspec.to_builtins(status))

@@ -14,13 +14,13 @@ from pathlib import Path
 
 import numpy as np
 
-from longrein.core.errors import Fault, LongreinError
-from longrein.core.turns import Sampling, as_ids
-from longrein.engines.client import Checksums, EngineClient
+from longrein.engines.clients.base import Checksums, EngineClient
 from longrein.engines.pairing import Part, first_layer, pair_tensors
 from longrein.telemetry.logs import warn_once
+from longrein.types.errors import Fault, LongreinError
+from longrein.types.turns import Sampling, as_ids
 from longrein.weights.codec import Bits
-from longrein.weights.replica import Replica
+from longrein.weights.local_checkpoint import LocalCheckpoint
 
 _ALWAYS_CHECKED = 3
 """A run's first updates are checked whatever that costs."""
@@ -62,7 +62,7 @@ class CheckedLoader:
         self._suspicions = 0
         self._challenges = 0
 
-    async def load(self, replica: Replica, version: int, keep_kv: bool) -> float:
+    async def load(self, replica: LocalCheckpoint, version: int, keep_kv: bool) -> float:
         """Have the engine take the replica's file as this version. Returns the seconds for which it was paused."""
         if self._parts is None:
             self._parts = await self._survey(replica, version)
@@ -80,7 +80,7 @@ class CheckedLoader:
         await self._engine.resume()
         return time.monotonic() - started
 
-    async def _survey(self, replica: Replica, version: int) -> list[Part]:
+    async def _survey(self, replica: LocalCheckpoint, version: int) -> list[Part]:
         """Ask for all the engine's checksums once, to learn its tensors' names and choose those to watch."""
         try:
             ranks = await self._engine.checksums(None)
@@ -100,7 +100,7 @@ class CheckedLoader:
             self._seen = {part: _Seen(None, _checksums_of(part, ranks)) for part in parts}
         return parts
 
-    def _expected_checksums(self, replica: Replica) -> dict[Part, dict[int, str]]:
+    def _expected_checksums(self, replica: LocalCheckpoint) -> dict[Part, dict[int, str]]:
         """By a value's width, the SHA-256 of each part that the engine holds, or may hold, as the file has it."""
         dtypes = {name: dtype for name, dtype, _, _ in replica.rows()}
         expected = {}
@@ -113,7 +113,9 @@ class CheckedLoader:
                     expected[part] = {width: _sha256(bits, width) for width in _WIDTHS}
         return expected
 
-    async def _check(self, replica: Replica, version: int, keep_kv: bool, expected: dict[Part, dict[int, str]]) -> None:
+    async def _check(
+        self, replica: LocalCheckpoint, version: int, keep_kv: bool, expected: dict[Part, dict[int, str]]
+    ) -> None:
         started = time.monotonic()
         ranks = await self._engine.checksums(self._names)
         seconds = time.monotonic() - started
@@ -140,7 +142,7 @@ class CheckedLoader:
         if self._checks >= _ALWAYS_CHECKED and seconds > _CHEAP_SECONDS:
             self._next_check = time.monotonic() + seconds / _TIME_SHARE
 
-    async def _challenge_by_checksums(self, replica: Replica, version: int, keep_kv: bool, part: Part) -> None:
+    async def _challenge_by_checksums(self, replica: LocalCheckpoint, version: int, keep_kv: bool, part: Part) -> None:
         """Any change in any tensor will do, so that the verdict does not rest on how we paired the names."""
         before = await self._engine.checksums(None)
         await self._load_spoiled(replica, version, keep_kv, part.ours)
@@ -149,7 +151,7 @@ class CheckedLoader:
         if spoiled[part.rank] == before[part.rank]:
             raise _refusal(self._engine, version, f"its checksums stay the same whatever {part.ours[0]} holds")
 
-    async def _challenge_by_logprobs(self, replica: Replica, version: int) -> None:
+    async def _challenge_by_logprobs(self, replica: LocalCheckpoint, version: int) -> None:
         """Only before an engine first serves, as it must sample from spoiled weights."""
         matrices = {name: shape for name, _, shape, _ in replica.rows() if len(shape) > 1}
         await self._engine.pause(False)
@@ -160,7 +162,7 @@ class CheckedLoader:
         if np.allclose(await _probe(self._engine), spoiled, rtol=0, atol=_SAME_LOGPROBS):
             raise _refusal(self._engine, version, "it gives the same logprobs whatever weights it is told to load")
 
-    async def _load_spoiled(self, replica: Replica, version: int, keep_kv: bool, names: Iterable[str]) -> None:
+    async def _load_spoiled(self, replica: LocalCheckpoint, version: int, keep_kv: bool, names: Iterable[str]) -> None:
         await asyncio.to_thread(_flip_signs, replica, names)
         try:
             await self._engine.load_weights(replica.path.parent, version, keep_kv)
@@ -170,7 +172,7 @@ class CheckedLoader:
 
 def write_decoy(adapter_file: Path) -> None:
     """Fill an adapter's factors with random values that change each adapted layer's output by as much as its input."""
-    replica = Replica(adapter_file)
+    replica = LocalCheckpoint(adapter_file)
     generator = np.random.default_rng(0)
     for name, dtype, shape, _ in replica.rows():
         if ".lora_" in name:
@@ -219,7 +221,7 @@ def _sha256(bf16: Bits, width: int) -> str:
     return hashlib.sha256((bf16 if width == 2 else bf16.astype("<u4") << 16).data).hexdigest()
 
 
-def _flip_signs(replica: Replica, names: Iterable[str]) -> None:
+def _flip_signs(replica: LocalCheckpoint, names: Iterable[str]) -> None:
     """Negate every third value, which reaches every rank's share of a tensor. Doing it twice undoes it."""
     for name in names:
         bits = replica.bits(name)

@@ -11,12 +11,12 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from longrein.core.errors import Fault
-from longrein.core.turns import Ids, Sampling, as_ids
 from longrein.engines.apis import CLIENTS
-from longrein.engines.client import SILENCE_SECONDS, Api, EngineClient, EngineLost, Generation, OnTokens
+from longrein.engines.clients.base import SILENCE_SECONDS, Api, EngineClient, EngineLost, Generation, OnTokens
 from longrein.engines.routing import choose
 from longrein.telemetry.logs import log
+from longrein.types.errors import Fault
+from longrein.types.turns import Ids, Sampling, as_ids
 
 _TRIES = 3
 """Engines that one call may lose, since it may be what kills them."""
@@ -36,7 +36,7 @@ class EngineState(msgspec.Struct, frozen=True):
 
 
 @dataclass
-class Seat:
+class SessionAffinity:
     """What the router remembers of one episode."""
 
     task: str
@@ -81,7 +81,7 @@ class Router:
 
     async def generate(
         self,
-        seat: Seat,
+        seat: SessionAffinity,
         prompt: Ids,
         sampling: Sampling,
         stop_ids: list[int],
@@ -136,7 +136,7 @@ class Router:
             if done.ids:
                 log.info(f"A reply goes on elsewhere after {len(done.ids)} tokens, as {state.url} was lost.")
 
-    def _labelled(self, part: Generation, state: EngineState, seat: Seat) -> Generation:
+    def _labelled(self, part: Generation, state: EngineState, seat: SessionAffinity) -> Generation:
         if state.version is not None and part.ids:
             if state.adapter is not None:
                 part.versions = [state.version] * len(part.ids)
@@ -145,7 +145,7 @@ class Router:
             seat.version = max(seat.version, part.versions[-1])
         return part
 
-    async def _place(self, seat: Seat, lost: list[EngineLost]) -> EngineState:
+    async def _place(self, seat: SessionAffinity, lost: list[EngineLost]) -> EngineState:
         """Never on weights older than the episode has seen, and on an engine that is pausing only if it is home."""
         deadline = time.monotonic() + SILENCE_SECONDS
         while True:

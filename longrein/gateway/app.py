@@ -11,16 +11,15 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from longrein.core.config import suggest
-from longrein.core.episodes import Episode, EpisodeSettings, Outcome
-from longrein.core.errors import LongreinError, RequestError
-from longrein.core.serving import bearer, same_key
-from longrein.engines.hosted import require_litellm
-from longrein.gateway.calls import Gateway
+from longrein.engines.clients.hosted import require_litellm
+from longrein.gateway.completion import Gateway
 from longrein.gateway.model_routes import ModelRoutes
 from longrein.gateway.policies import Policies
 from longrein.gateway.protocols.openai import error_body
 from longrein.gateway.wire import read_json, status_of
+from longrein.runtime.http import bearer, same_key
+from longrein.types.episodes import EpisodeRecord, EpisodeSettings, Outcome
+from longrein.types.errors import LongreinError, RequestError, suggest
 
 
 class _Reward(msgspec.Struct, forbid_unknown_fields=True):
@@ -61,7 +60,7 @@ def _episode_routes(gateway: Gateway, admin_key: str) -> APIRouter:
 
     router, episodes = APIRouter(dependencies=[Depends(check_key)]), gateway.episodes
 
-    def summary(record: Episode) -> dict[str, Any]:
+    def summary(record: EpisodeRecord) -> dict[str, Any]:
         live = episodes.live.get(record.id)
         return {**record.summary(), "model_seconds": live and live.model_seconds}
 

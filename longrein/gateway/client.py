@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 import aiohttp
 import msgspec
 
-from longrein.core.episodes import EpisodeSettings, Outcome, Status
-from longrein.core.errors import Fault
+from longrein.types.episodes import EpisodeSettings, EpisodeStatus, Outcome
+from longrein.types.errors import Fault
 
 T = TypeVar("T")
 
@@ -29,7 +29,7 @@ class TurnSummary(msgspec.Struct, frozen=True):
 
 
 class EpisodeState(msgspec.Struct, frozen=True):
-    status: Status
+    status: EpisodeStatus
     fault: str | None
     model_seconds: float | None
     turns: list[TurnSummary] = []

@@ -2,7 +2,7 @@
 
 from pydantic import Field, PositiveFloat
 
-from longrein.core.config import Config
+from longrein.config.base import Config
 
 
 class GatewayConfig(Config):

@@ -10,13 +10,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from longrein.core.errors import RequestError
-from longrein.gateway.episodes import Episodes, Lookup
+from longrein.gateway.episodes import EpisodeRegistry, Lookup
 from longrein.gateway.live import LiveEpisode
 from longrein.gateway.protocols.fields import Object, Shape, Unused, from_json
 from longrein.gateway.protocols.responses_conversations import HeldConversation, find_conversation
 from longrein.gateway.protocols.responses_items import Changes, read_items
 from longrein.gateway.wire import bad_input
+from longrein.types.errors import RequestError
 
 _Metadata = Annotated[
     dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]], Meta(max_length=16)
@@ -46,7 +46,7 @@ class _Page(msgspec.Struct):
 
 @dataclass(frozen=True)
 class ConversationRoutes:
-    episodes: Episodes
+    episodes: EpisodeRegistry
     admit: Callable[[Request], Awaitable[tuple[LiveEpisode | None, bytes]]]
     """Checks the key, and gives its episode and the request's body."""
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import tinker
 
-from longrein.core.errors import LongreinError
-from longrein.core.turns import DEFAULT_POLICY
+from longrein.types.errors import LongreinError
+from longrein.types.turns import DEFAULT_POLICY
 
 
 def datums_of(episode: dict[str, Any], advantage: float, model: str | None) -> list[tinker.Datum]:

@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from longrein.core.clients import client_environment
-from longrein.core.errors import LongreinError, require
-from longrein.core.run_folder import ADMIN_KEY_VARIABLE, RunFolder
+from longrein.runtime.client_environment import client_environment
+from longrein.runtime.run_folder import ADMIN_KEY_VARIABLE, RunFolder
+from longrein.types.errors import LongreinError, require
 
 if TYPE_CHECKING:
     import tinker

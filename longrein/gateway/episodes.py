@@ -11,24 +11,24 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from longrein.core.episodes import Episode, EpisodeSettings, Member, Outcome
-from longrein.core.errors import RequestError
-from longrein.core.masking import masked_record
-from longrein.core.messages import Conversation
-from longrein.gateway.asks import Ask
 from longrein.gateway.live import LiveEpisode, episode_of
-from longrein.gateway.policies import Policy
+from longrein.gateway.policies import ServedPolicy
+from longrein.gateway.requests import CompletionRequest
+from longrein.redaction.masking import masked_record
 from longrein.tokenizer_alignment.history import HistoryMode
-from longrein.trajectories.shard import Shard
 from longrein.trajectories.tree import TokenTree
+from longrein.trajectories.writer import TrajectoryWriter
+from longrein.types.episodes import EpisodeRecord, EpisodeSettings, Outcome, SampleRef
+from longrein.types.errors import RequestError
+from longrein.types.messages import Conversation
 
 KEY_PREFIX = "lr-episode-"
 KEYLESS_EPISODES = 256
 """How many episodes without a key can still be continued. Older ones stay in the store, and can be finished."""
 
 
-class Episodes:
-    def __init__(self, shard: Shard, mode: HistoryMode) -> None:
+class EpisodeRegistry:
+    def __init__(self, shard: TrajectoryWriter, mode: HistoryMode) -> None:
         self.shard = shard
         self.live: dict[str, LiveEpisode] = {}
         self.closed: dict[str, float] = {}
@@ -37,7 +37,7 @@ class Episodes:
         self._expiring = False
         self.adjust: Callable[[EpisodeSettings], EpisodeSettings] = lambda settings: settings
         """Lays a run's own settings over those that an episode is opened with."""
-        self.on_reward: Callable[[Episode], None] = lambda record: None
+        self.on_reward: Callable[[EpisodeRecord], None] = lambda record: None
         """Called once a reward for the episode, or for one of its turns, is stored."""
         self.on_end: Callable[[str], None] = lambda episode_id: None
         """Called once the episode is stored with its outcome."""
@@ -67,9 +67,9 @@ class Episodes:
 
     def unstored(self) -> LiveEpisode:
         """An episode to build a prompt in, when nothing is to be sampled."""
-        return LiveEpisode(Episode("", time.time()), None, self._mode)
+        return LiveEpisode(EpisodeRecord("", time.time()), None, self._mode)
 
-    async def continued(self, policy: Policy, ask: Ask) -> LiveEpisode | None:
+    async def continued(self, policy: ServedPolicy, ask: CompletionRequest) -> LiveEpisode | None:
         """The keyless episode that a request continues best."""
         best, best_score = None, 0
         prompt = policy.model.settings.applied_to(ask.prompt) if isinstance(ask.prompt, Conversation) else ask.prompt
@@ -81,7 +81,7 @@ class Episodes:
                 best, best_score = episode, score
         return best
 
-    async def join(self, policy: Policy, ask: Ask) -> LiveEpisode:
+    async def join(self, policy: ServedPolicy, ask: CompletionRequest) -> LiveEpisode:
         """For a call without an episode's key: the keyless episode that it continues, or else a new one."""
         if (best := await self.continued(policy, ask)) is None:
             self.unstored().completed(ask)  # Raises if it names a response that is gone.
@@ -98,14 +98,14 @@ class Episodes:
             self._keyless[episode_id] = episode
         return episode
 
-    async def get(self, episode_id: str) -> Episode:
+    async def get(self, episode_id: str) -> EpisodeRecord:
         if episode := self.live.get(episode_id):
             return episode.record
         if record := await self.shard.read(lambda stored: stored.episode(episode_id)):
             return record
         raise RequestError(f"There is no episode {episode_id!r}.", status=404)
 
-    async def close(self, episode_id: str) -> Episode:
+    async def close(self, episode_id: str) -> EpisodeRecord:
         """Revokes the key and ends the calls under way. The reward can come later."""
         async with self._changing:
             record = await self.get(episode_id)
@@ -116,7 +116,7 @@ class Episodes:
             return episode.tree
         return await self.shard.read(lambda stored: stored.tree(episode_id))
 
-    async def finish(self, episode_id: str, outcome: Outcome) -> Episode:
+    async def finish(self, episode_id: str, outcome: Outcome) -> EpisodeRecord:
         outcome = masked_record(outcome)
         if placed := outcome.turn_rewards.keys() | outcome.token_rewards.keys():
             turns = (await self.tree(episode_id)).turns
@@ -134,7 +134,7 @@ class Episodes:
             status = "finished" if outcome.fault is None else "failed"
             return await self._score(record, replace(record, status=status, outcome=outcome, ended=time.time()))
 
-    async def reward_call(self, call_id: str, choice: int, reward: float) -> Episode:
+    async def reward_call(self, call_id: str, choice: int, reward: float) -> EpisodeRecord:
         """Scores one reply. Its episode stays open."""
         turns = (await self.tree(episode_of(call_id))).turns
         if not (found := [turn.number for turn in turns if (turn.call, turn.choice) == (call_id, choice)]):
@@ -158,22 +158,22 @@ class Episodes:
                     if (record := await self.get(name)).ended is None:
                         await self._update(replace(record, status="expired", ended=time.time()))
 
-    async def _score(self, before: Episode, record: Episode) -> Episode:
+    async def _score(self, before: EpisodeRecord, record: EpisodeRecord) -> EpisodeRecord:
         turns = record.outcome.turn_rewards.keys() - before.outcome.turn_rewards.keys()
-        rewarded = [Member(record.id, turn) for turn in sorted(turns)]
+        rewarded = [SampleRef(record.id, turn) for turn in sorted(turns)]
         if record.status == "finished":
-            rewarded.append(Member(record.id, "rest"))
+            rewarded.append(SampleRef(record.id, "rest"))
         await self._update(record, rewarded)
         if rewarded:
             self.on_reward(record)
         return record
 
     async def _open(self, settings: EpisodeSettings, key_hash: str | None) -> LiveEpisode:
-        record = Episode(secrets.token_hex(8), time.time(), settings)
+        record = EpisodeRecord(secrets.token_hex(8), time.time(), settings)
         await self.shard.add_episode(record, key_hash)
         return self._hold(record, key_hash)
 
-    def _hold(self, record: Episode, key_hash: str | None) -> LiveEpisode:
+    def _hold(self, record: EpisodeRecord, key_hash: str | None) -> LiveEpisode:
         episode = LiveEpisode(record, key_hash, self._mode)
         self.live[record.id] = episode
         if key_hash is not None:
@@ -190,7 +190,7 @@ class Episodes:
         self._keyless.pop(episode.record.id, None)
         self._by_key.pop(episode.key_hash or "", None)
 
-    async def _update(self, record: Episode, rewarded: Sequence[Member] = ()) -> Episode:
+    async def _update(self, record: EpisodeRecord, rewarded: Sequence[SampleRef] = ()) -> EpisodeRecord:
         if episode := self.live.get(record.id):
             episode.record = record
             if record.status != "open":
@@ -220,7 +220,7 @@ class Episodes:
 class Lookup:
     """Finds what an episode keeps under the name that a request gives, such as a thread's or a conversation's."""
 
-    episodes: Episodes
+    episodes: EpisodeRegistry
     episode: LiveEpisode | None
     """The key's. For a request with no key, it becomes the keyless episode that keeps what the request named."""
 
@@ -229,7 +229,7 @@ class Lookup:
         return self.episode.kept.get(name) if self.episode else None
 
 
-def _with_rewards(record: Episode, new: dict[int, float]) -> dict[int, float]:
+def _with_rewards(record: EpisodeRecord, new: dict[int, float]) -> dict[int, float]:
     """A reward may have been trained on already, so it can be sent again and never changed."""
     held = record.outcome.turn_rewards
     for turn, reward in new.items():
@@ -240,7 +240,7 @@ def _with_rewards(record: Episode, new: dict[int, float]) -> dict[int, float]:
     return held | new
 
 
-def _check_takes_rewards(record: Episode) -> None:
+def _check_takes_rewards(record: EpisodeRecord) -> None:
     reasons = {
         "finished": f"already has the reward {record.outcome.reward}.",
         "failed": f"failed, so it takes no reward: {record.outcome.fault}",

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from starlette.requests import Request
 from starlette.types import Message
 
-from longrein.core.errors import RequestError
-from longrein.core.messages import Conversation, ToolCall
-from longrein.gateway.asks import Ask
+from longrein.gateway.requests import CompletionRequest
+from longrein.types.errors import RequestError
+from longrein.types.messages import Conversation, ToolCall
 
 MAX_BODY_BYTES = 64 * 2**20
 MAX_VALUES = 2_000_000
@@ -71,7 +71,7 @@ class Repeats:
             )
 
 
-def check_ask(ask: Ask) -> None:
+def check_ask(ask: CompletionRequest) -> None:
     """These are paid for again in each of a request's replies."""
     if len(ask.sampling.json_schema or "") > MAX_SCHEMA_CHARACTERS:
         raise RequestError(f"The response's schema has more than {MAX_SCHEMA_CHARACTERS:,} characters.", status=413)

@@ -9,18 +9,18 @@ from contextlib import asynccontextmanager
 
 import numpy as np
 
-from longrein.core.episodes import Episode
-from longrein.core.errors import RequestError
-from longrein.core.messages import Conversation
-from longrein.engines.router import Seat
-from longrein.gateway.asks import Ask
+from longrein.engines.router import SessionAffinity
 from longrein.gateway.kept import Kept
 from longrein.gateway.limits import Load
-from longrein.gateway.policies import Policy
+from longrein.gateway.policies import ServedPolicy
+from longrein.gateway.requests import CompletionRequest
 from longrein.tokenizer_alignment.aligner import Aligner
 from longrein.tokenizer_alignment.history import HistoryMode
 from longrein.tokenizer_alignment.raw_text import RawTexts
 from longrein.trajectories.tree import TokenTree
+from longrein.types.episodes import EpisodeRecord
+from longrein.types.errors import RequestError
+from longrein.types.messages import Conversation
 
 _CALL_DIGITS = 12
 
@@ -29,27 +29,27 @@ def episode_of(call_id: str) -> str:
     return call_id[:-_CALL_DIGITS]
 
 
-class Track:
+class PolicySession:
     """An episode as one policy sees it. What another policy said is text to it, like anything the harness sends."""
 
-    def __init__(self, policy: Policy, record: Episode, tree: TokenTree, mode: HistoryMode) -> None:
+    def __init__(self, policy: ServedPolicy, record: EpisodeRecord, tree: TokenTree, mode: HistoryMode) -> None:
         self.aligner = Aligner(policy.model, mode, record.opened)
         self.raw_texts = RawTexts(policy.model.vocabulary, tree)
         settings = record.settings
-        self.seat = Seat(settings.task or settings.group or record.id, settings.group or record.id)
+        self.seat = SessionAffinity(settings.task or settings.group or record.id, settings.group or record.id)
         for turn in tree.turns:  # Those from before a restart.
             if turn.policy in (policy.id, policy.hosted) and not turn.request.raw:
                 self.aligner.history.record(self.aligner.history.find(tree.conversation(turn)), turn)
 
 
 class LiveEpisode:
-    def __init__(self, record: Episode, key_hash: str | None, mode: HistoryMode) -> None:
+    def __init__(self, record: EpisodeRecord, key_hash: str | None, mode: HistoryMode) -> None:
         self.record = record
         self.key_hash = key_hash
         self.tree = TokenTree()
         self.kept = Kept()
         self._mode: HistoryMode = mode
-        self._tracks: dict[str, Track] = {}
+        self._tracks: dict[str, PolicySession] = {}
         self.unread = False
         """Whether the store has turns of it, from before a restart, that are not in memory yet."""
         self.refusal: str | None = None
@@ -85,7 +85,7 @@ class LiveEpisode:
         """It starts with the episode's, so that a reply's id is enough to find its turn."""
         return self.record.id + secrets.token_hex(_CALL_DIGITS // 2)
 
-    def completed(self, ask: Ask) -> Ask:
+    def completed(self, ask: CompletionRequest) -> CompletionRequest:
         """With the part of its conversation that it left to us."""
         if (follows := ask.follows) is None:
             return ask
@@ -99,12 +99,12 @@ class LiveEpisode:
         whole = Conversation((*new[: follows.at], *earlier, *new[follows.at :]), ask.prompt.framing)
         return dataclasses.replace(ask, prompt=whole, follows=None)
 
-    def track(self, policy: Policy) -> Track:
+    def track(self, policy: ServedPolicy) -> PolicySession:
         if policy.id not in self._tracks:
-            self._tracks[policy.id] = Track(policy, self.record, self.tree, self._mode)
+            self._tracks[policy.id] = PolicySession(policy, self.record, self.tree, self._mode)
         return self._tracks[policy.id]
 
-    def continued_by(self, policy: Policy, prompt: Conversation | str | list[int]) -> int:
+    def continued_by(self, policy: ServedPolicy, prompt: Conversation | str | list[int]) -> int:
         """0 if the prompt does not continue this episode, and otherwise more for a better match."""
         if isinstance(prompt, Conversation):
             return self.track(policy).aligner.history.continued_by(prompt)

@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
-from longrein.core.turns import Turn
+from longrein.types.turns import Turn
 
 
 class GatewayMetrics:

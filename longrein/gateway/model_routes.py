@@ -11,33 +11,33 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from longrein.core.errors import LongreinError, RequestError
-from longrein.core.masking import masked_request
-from longrein.core.messages import Conversation, Part
-from longrein.core.serving import bearer, could_be_web_page, unless_disconnected
-from longrein.core.side_calls import is_side_call
-from longrein.engines.client import Generation
-from longrein.gateway.calls import Call, Gateway
+from longrein.engines.clients.base import Generation
+from longrein.gateway.completion import Call, Gateway
 from longrein.gateway.conversation_routes import ConversationRoutes
 from longrein.gateway.episodes import KEY_PREFIX, Lookup
 from longrein.gateway.limits import Load
 from longrein.gateway.live import LiveEpisode
-from longrein.gateway.policies import Policy
+from longrein.gateway.policies import ServedPolicy
 from longrein.gateway.protocols import anthropic, chat_completions, completions, gemini, models, responses
-from longrein.gateway.protocols.protocol import Dialect, Head, Writer
+from longrein.gateway.protocols.protocol import Head, WireProtocol, Writer
 from longrein.gateway.reply import Reply
 from longrein.gateway.wire import read_body, status_of
+from longrein.redaction.masking import masked_request
+from longrein.runtime.http import bearer, could_be_web_page, unless_disconnected
 from longrein.telemetry.logs import warn_once
+from longrein.types.errors import LongreinError, RequestError
+from longrein.types.messages import Conversation, Part
+from longrein.types.side_calls import is_side_call
 
 _GEMINI = "/{version}/models/{model:path}"
 _GEMINI_CALL = f"{_GEMINI}:{{action}}"
 """Routed last, since it also matches countTokens."""
-_COUNTING: dict[str, tuple[Dialect, Callable[[int], Any]]] = {
+_COUNTING: dict[str, tuple[WireProtocol, Callable[[int], Any]]] = {
     "/v1/responses/input_tokens": (responses, responses.token_count),
     "/v1/messages/count_tokens": (anthropic, anthropic.token_count),
     f"{_GEMINI}:countTokens": (gemini, gemini.token_count),
 }
-_CALLING: dict[str, Dialect] = {
+_CALLING: dict[str, WireProtocol] = {
     "/v1/chat/completions": chat_completions,
     "/v1/completions": completions,
     "/v1/responses": responses,
@@ -112,7 +112,7 @@ class _CallRoute:
 
     routes: ModelRoutes
     path: str
-    dialect: Dialect
+    dialect: WireProtocol
 
     @property
     def label(self) -> str:
@@ -148,7 +148,7 @@ class _CallRoute:
         del wire  # A thousand calls may be waiting, each with its whole history.
         await unless_disconnected(request, respond(gateway.call(episode, policy, head.call, ask), writer, reply))
 
-    async def _policy(self, episode: LiveEpisode, name: str, *, side: bool) -> Policy:
+    async def _policy(self, episode: LiveEpisode, name: str, *, side: bool) -> ServedPolicy:
         policies, episode.misnamed = self.routes.gateway.policies, None
         try:
             return await policies.find(episode.record.settings.model or name)

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from longrein.core.config import suggest
-from longrein.core.errors import RequestError
-from longrein.core.turns import DEFAULT_POLICY, Ids, Sampling
-from longrein.engines.client import Generation, OnTokens
-from longrein.engines.router import Seat
+from longrein.engines.clients.base import Generation, OnTokens
+from longrein.engines.router import SessionAffinity
 from longrein.tokenizer_alignment.chat_model import ChatModel
+from longrein.types.errors import RequestError, suggest
+from longrein.types.turns import DEFAULT_POLICY, Ids, Sampling
 
 
 class Engines(Protocol):
@@ -20,7 +19,7 @@ class Engines(Protocol):
 
     async def generate(
         self,
-        seat: Seat,
+        seat: SessionAffinity,
         prompt: Ids,
         sampling: Sampling,
         stop_ids: list[int],
@@ -31,7 +30,7 @@ class Engines(Protocol):
 
 
 @dataclass(frozen=True)
-class Policy:
+class ServedPolicy:
     id: str
     """What its turns record. Only turns with one id share tokens, sequences and an order of versions."""
     name: str
@@ -45,31 +44,31 @@ class Policy:
 
 class Policies(Protocol):
     @property
-    def listed(self) -> Sequence[Policy]:
+    def listed(self) -> Sequence[ServedPolicy]:
         """What `GET /v1/models` shows: at least one."""
 
-    async def find(self, name: str) -> Policy:
+    async def find(self, name: str) -> ServedPolicy:
         """By a request's `model`, which may be empty, or by a policy's id. Raises a `RequestError` if there is none."""
 
 
 class OnePolicy:
     """It answers to every name."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: ServedPolicy) -> None:
         self.listed = (policy,)
 
-    async def find(self, name: str) -> Policy:
+    async def find(self, name: str) -> ServedPolicy:
         return self.listed[0]
 
 
 class NamedPolicies:
     """Each answers to its own name, and the first also to the one that every harness is told."""
 
-    def __init__(self, policies: Sequence[Policy]) -> None:
+    def __init__(self, policies: Sequence[ServedPolicy]) -> None:
         self.listed = policies
         self._by_name = {DEFAULT_POLICY: policies[0]} | {policy.id: policy for policy in policies}
 
-    async def find(self, name: str) -> Policy:
+    async def find(self, name: str) -> ServedPolicy:
         if name not in self._by_name:
             known = [policy.id for policy in self.listed]
             message = f"The model {name[:100]!r} is none of this run's policies. {suggest(name[:100], known)}"

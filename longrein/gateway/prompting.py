@@ -7,22 +7,22 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from longrein.core.episodes import EpisodeSettings
-from longrein.core.errors import RequestError
-from longrein.core.messages import Conversation
-from longrein.core.pages import joined
-from longrein.core.turns import Ids, Sampling, as_ids
-from longrein.gateway.asks import Ask
 from longrein.gateway.limits import check_arguments
-from longrein.gateway.live import Track
+from longrein.gateway.live import PolicySession
+from longrein.gateway.requests import CompletionRequest
+from longrein.runtime.pages import joined
 from longrein.tokenizer_alignment.aligner import Aligner, NotQuick
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.tokenizer_alignment.history import Node
 from longrein.tokenizer_alignment.lengths import TooLong, check_conversation, check_text
+from longrein.tokenizer_alignment.parser import PROMPT_END
 from longrein.tokenizer_alignment.prefill import call_opening
 from longrein.tokenizer_alignment.prompts import Prompt
-from longrein.tokenizer_alignment.replies import PROMPT_END
 from longrein.tokenizer_alignment.vocabulary import unescape
+from longrein.types.episodes import EpisodeSettings
+from longrein.types.errors import RequestError
+from longrein.types.messages import Conversation
+from longrein.types.turns import Ids, Sampling, as_ids
 
 _NO_IDS = as_ids([])
 
@@ -51,7 +51,7 @@ class Prompted:
         return self.pieces.lend_ids(rendered - shared, np.concatenate([self.ids[rendered:], sampled]))
 
 
-async def build_prompt(model: ChatModel, track: Track, ask: Ask, context_length: int) -> Prompted:
+async def build_prompt(model: ChatModel, track: PolicySession, ask: CompletionRequest, context_length: int) -> Prompted:
     """Raises TooLong for a prompt that is far over the context. One that is a little over is built."""
     if isinstance(ask.prompt, Conversation):
         prompted = await _from_conversation(model, track, ask, ask.prompt, context_length)
@@ -97,7 +97,7 @@ def sampling_for(asked: Sampling, settings: EpisodeSettings, room: int | None) -
 
 
 async def _from_conversation(
-    model: ChatModel, track: Track, ask: Ask, conversation: Conversation, context_length: int
+    model: ChatModel, track: PolicySession, ask: CompletionRequest, conversation: Conversation, context_length: int
 ) -> Prompted:
     aligner = track.aligner
     check_conversation(conversation, context_length)

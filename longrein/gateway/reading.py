@@ -3,10 +3,10 @@
 import bisect
 from collections.abc import Callable, Sequence
 
-from longrein.core.messages import Message, Part, Text
 from longrein.tokenizer_alignment.detokenizer import Detokenizer
-from longrein.tokenizer_alignment.replies import ReplyParser
+from longrein.tokenizer_alignment.parser import ReplyParser
 from longrein.tokenizer_alignment.vocabulary import Vocabulary
+from longrein.types.messages import Message, Part, Text
 
 
 class Reading:

@@ -11,15 +11,15 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
-from longrein.core.messages import Message, Part, Reasoning
-from longrein.core.turns import Ids, Sampling, as_ids
-from longrein.engines.client import Generation, OnTokens
+from longrein.engines.clients.base import Generation, OnTokens
 from longrein.gateway.prompting import Prompted
 from longrein.gateway.reading import Reading, start_of_text
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.tokenizer_alignment.detokenizer import Detokenizer
 from longrein.tokenizer_alignment.formats import PLAIN
-from longrein.tokenizer_alignment.replies import ReplyParser
+from longrein.tokenizer_alignment.parser import ReplyParser
+from longrein.types.messages import Message, Part, Reasoning
+from longrein.types.turns import Ids, Sampling, as_ids
 
 Generate = Callable[[Ids, Sampling, OnTokens], Awaitable[Generation]]
 PassOn = Callable[[list[Part], Generation], Awaitable[None]]

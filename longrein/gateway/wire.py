@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import msgspec
 from starlette.requests import Request
 
-from longrein.core.errors import LongreinError, RequestError
 from longrein.gateway.limits import check_size, check_width
+from longrein.types.errors import LongreinError, RequestError
 
 T = TypeVar("T")
 MAX_MESSAGES = 200_000

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from pydantic import Field, field_validator
 
-from longrein.core.clients import client_environment
-from longrein.core.config import ConfigPath, MayHoldKeys
-from longrein.core.errors import LongreinError
-from longrein.core.private_files import files_under
-from longrein.harnesses.harness import FOLDER, Assignment, Harness, Launch
+from longrein.config.base import ConfigPath, MayHoldKeys
+from longrein.harnesses.base import FOLDER, Assignment, Harness, Launch
+from longrein.runtime.client_environment import client_environment
+from longrein.runtime.private_files import files_under
 from longrein.sandboxes.bundles import Bundle
+from longrein.types.errors import LongreinError
 
 
 class CommandHarness(Harness):

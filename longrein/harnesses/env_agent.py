@@ -5,12 +5,12 @@ from typing import Any
 
 import aiohttp
 
-from longrein.core.errors import Fault
-from longrein.core.messages import without_annotations
-from longrein.core.turns import DEFAULT_POLICY
 from longrein.tasks.envs.game import Completion
 from longrein.tasks.envs.referee import run_episode
 from longrein.tasks.task import Score, Task
+from longrein.types.errors import Fault
+from longrein.types.messages import without_annotations
+from longrein.types.turns import DEFAULT_POLICY
 
 _OWN_LIMITS = ("context_length_exceeded", "turn_limit")
 

@@ -8,19 +8,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from longrein.core.clock import Excused, done_within
-from longrein.core.errors import Fault, LongreinError
-from longrein.core.threads import in_own_thread
-from longrein.core.turns import DEFAULT_POLICY
 from longrein.gateway.client import OpenedEpisode
-from longrein.harnesses.harness import Assignment, Harness
+from longrein.harnesses.base import Assignment, Harness
 from longrein.rollout.agent_loop import AgentLoop
+from longrein.runtime.clock import PausedSeconds, done_within
+from longrein.runtime.threads import in_own_thread
 from longrein.sandboxes.base import Sandboxes
 from longrein.sandboxes.sandbox import CommandResult, Sandbox, SandboxError, our_doing
 from longrein.tasks.envs.referee import Play, models_play, score_after_hang
 from longrein.tasks.staging import staged
 from longrein.tasks.task import Score, Task
 from longrein.telemetry.logs import warn_once
+from longrein.types.errors import Fault, LongreinError
+from longrein.types.turns import DEFAULT_POLICY
 
 T = TypeVar("T")
 _OUR_CANCEL = "The episode is over."
@@ -41,7 +41,7 @@ class Agent(Protocol):
         """All that can be done before the episode has a slot."""
 
     async def run(
-        self, task: Task, sandbox: Sandbox | None, episode: OpenedEpisode, timeout: float, excused: Excused
+        self, task: Task, sandbox: Sandbox | None, episode: OpenedEpisode, timeout: float, paused_seconds: PausedSeconds
     ) -> Ended: ...
 
 
@@ -56,7 +56,7 @@ class SandboxedAgent:
         return staged(self.sandboxes, task, list(filter(None, [self.harness.bundle()])), self.socket_folder)
 
     async def run(
-        self, task: Task, sandbox: Sandbox | None, episode: OpenedEpisode, timeout: float, excused: Excused
+        self, task: Task, sandbox: Sandbox | None, episode: OpenedEpisode, timeout: float, paused_seconds: PausedSeconds
     ) -> Ended:
         assert sandbox is not None
         reply = min(episode.max_tokens or 32_000, self.context_window // 4)
@@ -74,7 +74,7 @@ class SandboxedAgent:
             command[0] = bundle.program(command[0])
         try:
             result = await sandbox.run(
-                command, env=launch.env, stdin=launch.stdin, user=user, timeout=timeout, excused=excused
+                command, env=launch.env, stdin=launch.stdin, user=user, timeout=timeout, paused_seconds=paused_seconds
             )
         except SandboxError as error:
             result = CommandResult(137, "", str(error), "memory")
@@ -94,11 +94,11 @@ class FunctionAgent:
         return nullcontext()
 
     async def run(
-        self, task: Task, sandbox: Sandbox | None, episode: OpenedEpisode, timeout: float, excused: Excused
+        self, task: Task, sandbox: Sandbox | None, episode: OpenedEpisode, timeout: float, paused_seconds: PausedSeconds
     ) -> Ended:
         base_url = f"{episode.base_url.removesuffix('/v1')}/e/{episode.api_key}/v1"
         play = Play()
-        ended = await _in_own_loop(self._call(task, base_url, play), timeout, excused)
+        ended = await _in_own_loop(self._call(task, base_url, play), timeout, paused_seconds)
         if ended is not None:
             return ended
         out_of_time = CommandResult(137, "", "", "time")
@@ -125,13 +125,13 @@ class FunctionAgent:
         return Ended(CommandResult(0, printed, ""), returned=returned)
 
 
-async def _in_own_loop(work: Coroutine[Any, Any, T], timeout: float, excused: Excused | None) -> T | None:
+async def _in_own_loop(work: Coroutine[Any, Any, T], timeout: float, paused_seconds: PausedSeconds | None) -> T | None:
     """None if it does not end in time."""
     loop = AgentLoop()
     working = loop.create_task(work)
     running = in_own_thread(lambda: loop.run_and_close(working))
     try:
-        in_time = await done_within(running, timeout, excused)
+        in_time = await done_within(running, timeout, paused_seconds)
     finally:
         running.cancel()
         with suppress(RuntimeError):  # The loop has closed.

@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean, mean
 
-from longrein.rollout.episodes import Scored
+from longrein.rollout.runner import ScoredSample
 from longrein.telemetry.metrics import Metrics, source_key
 
 _OWN_METRICS = ("turns", "hit_limit", "broke_verifier")
 """Those that Longrein itself stores with an episode."""
 
 
-def averages(prefix: str, episodes: Sequence[Scored]) -> Metrics:
+def averages(prefix: str, episodes: Sequence[ScoredSample]) -> Metrics:
     """Each metric is a mean over the episodes that have it."""
     values = defaultdict(list)
     for episode in episodes:
@@ -23,7 +23,7 @@ def averages(prefix: str, episodes: Sequence[Scored]) -> Metrics:
     return metrics | {f"{prefix}/episodes": len(episodes)}
 
 
-def averages_by_source(prefix: str, episodes: Iterable[Scored]) -> Metrics:
+def averages_by_source(prefix: str, episodes: Iterable[ScoredSample]) -> Metrics:
     by_source = defaultdict(list)
     for episode in episodes:
         if episode.source_name:
@@ -34,7 +34,7 @@ def averages_by_source(prefix: str, episodes: Iterable[Scored]) -> Metrics:
     return metrics
 
 
-def stage_seconds(episodes: Iterable[Scored]) -> Metrics:
+def stage_seconds(episodes: Iterable[ScoredSample]) -> Metrics:
     timed = [episode.seconds for episode in episodes if episode.seconds]
     return {f"time/{stage}": fmean(each.get(stage, 0) for each in timed) for stage in (timed[0] if timed else ())}
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from longrein.core.config import Config
+from longrein.config.base import Config
 
 
 class RolloutConfig(Config):

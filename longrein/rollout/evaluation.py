@@ -7,15 +7,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from longrein.core.errors import LongreinError
 from longrein.rollout.averages import averages
 from longrein.rollout.config import NO_OVERRIDES, EvalOverrides
-from longrein.rollout.episodes import EpisodeRunner, Scored
 from longrein.rollout.intervals import lower_bound, upper_bound
-from longrein.rollout.stream import Lookahead
+from longrein.rollout.runner import EpisodeRunner, ScoredSample
+from longrein.rollout.scheduler import SandboxPrefetcher
 from longrein.tasks.task import Task
 from longrein.tasks.verifiers import reward_range
 from longrein.telemetry.metrics import Metrics, policy_key, source_key
+from longrein.types.errors import LongreinError
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class HeldOutSet:
 
 @dataclass(frozen=True)
 class _TaskResult:
-    scored: Sequence[Scored]
+    scored: Sequence[ScoredSample]
     faults: int
     """How many of its episodes are left without a score."""
     lowest_reward: float
@@ -53,11 +53,11 @@ async def run_all(
     temperature: float,
     on_done: Callable[[], None],
     overrides: EvalOverrides = NO_OVERRIDES,
-) -> dict[str, list[Scored]]:
+) -> dict[str, list[ScoredSample]]:
     """One episode for each entry. The caller keeps the weights still meanwhile."""
-    episodes, scored = [], defaultdict[str, list[Scored]](list)
+    episodes, scored = [], defaultdict[str, list[ScoredSample]](list)
     async with asyncio.TaskGroup() as running:
-        ahead = Lookahead(runner, running)
+        ahead = SandboxPrefetcher(runner, running)
         for task in tasks:
             episodes.append(await ahead.start(task, temperature, overrides=overrides))
             episodes[-1].add_done_callback(lambda _: on_done())
@@ -66,7 +66,7 @@ async def run_all(
     return scored
 
 
-def summary(sets: Sequence[HeldOutSet], scored: Mapping[str, Sequence[Scored]]) -> Metrics:
+def summary(sets: Sequence[HeldOutSet], scored: Mapping[str, Sequence[ScoredSample]]) -> Metrics:
     """The figures over all tasks, and those of each set and source. `scored` has the episodes by their task's id."""
     if not any(scored.values()):
         raise LongreinError("Every evaluation episode failed. The warnings above give the causes.")
@@ -90,7 +90,7 @@ def summary(sets: Sequence[HeldOutSet], scored: Mapping[str, Sequence[Scored]]) 
     return metrics
 
 
-def _results(held_out: HeldOutSet, scored: Mapping[str, Sequence[Scored]]) -> list[_TaskResult]:
+def _results(held_out: HeldOutSet, scored: Mapping[str, Sequence[ScoredSample]]) -> list[_TaskResult]:
     # Rewards can lie below their verifier's stated range, as an environment's penalties do.
     lowest_seen = defaultdict[str, float](lambda: math.inf)
     for task in held_out.tasks:

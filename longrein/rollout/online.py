@@ -8,16 +8,16 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from longrein.core.episodes import Episode, EpisodeSettings
-from longrein.core.turns import Turn
-from longrein.core.versions import Version
-from longrein.gateway.episodes import Episodes
+from longrein.gateway.episodes import EpisodeRegistry
 from longrein.rollout.config import OnlineConfig, RolloutConfig
-from longrein.rollout.episodes import Scored
-from longrein.rollout.order import Position
+from longrein.rollout.runner import ScoredSample
+from longrein.rollout.task_order import SamplerState
 from longrein.telemetry.logs import warn_once
 from longrein.telemetry.metrics import Metrics
-from longrein.trajectories.shard import Reward
+from longrein.trajectories.writer import Reward
+from longrein.types.episodes import EpisodeRecord, EpisodeSettings
+from longrein.types.turns import Turn
+from longrein.types.versions import Version
 from longrein.weights.store import WeightStore
 
 
@@ -25,7 +25,7 @@ from longrein.weights.store import WeightStore
 class _Waiting:
     number: int
     """The reward's, in the store."""
-    scored: Scored
+    scored: ScoredSample
     group: str | None
     versions: frozenset[tuple[str, int]]
     """Each with its policy."""
@@ -38,11 +38,11 @@ class OnlineStream:
 
     def __init__(
         self,
-        episodes: Episodes,
+        episodes: EpisodeRegistry,
         stores: Sequence[WeightStore],
         config: RolloutConfig,
         online: OnlineConfig,
-        position: Position,
+        position: SamplerState,
     ) -> None:
         """`stores` are those of the policies that are trained. Rewards that `position` had not trained come first."""
         self._episodes, self._config, self._online = episodes, config, online
@@ -60,9 +60,9 @@ class OnlineStream:
         episodes.adjust, episodes.on_reward = self._adjust, self._note
 
     @property
-    def position(self) -> Position:
+    def position(self) -> SamplerState:
         waiting = self._to_read_again | {each.number for each in self._waiting}
-        return Position({"read_up_to": self._read_up_to, "waiting": sorted(waiting)})
+        return SamplerState({"read_up_to": self._read_up_to, "waiting": sorted(waiting)})
 
     @property
     def running(self) -> int:
@@ -95,7 +95,7 @@ class OnlineStream:
             while version.parent is not None and (version := store.version(version.parent)).step >= oldest:
                 self._fresh.add((version.policy, version.number))
 
-    async def next_batch(self) -> list[list[Scored]]:
+    async def next_batch(self) -> list[list[ScoredSample]]:
         while True:
             self._changed.clear()
             await self._read_rewards()
@@ -117,7 +117,7 @@ class OnlineStream:
         turns = min(settings.max_turns or self._config.max_turns, self._config.max_turns)
         return replace(settings, temperature=self._config.temperature, max_tokens=limit, max_turns=turns)
 
-    def _note(self, episode: Episode) -> None:
+    def _note(self, episode: EpisodeRecord) -> None:
         if not episode.settings.evaluation:
             self._unread_since.append(episode.opened)
             self._changed.set()
@@ -138,7 +138,7 @@ class OnlineStream:
         covered = [turn for turn in turns if member.covers(turn.number, episode.outcome)]
         trained = [turn for turn in covered if turn.trainable and turn.policy in self._stores]
         if versions := frozenset((turn.policy, version) for turn in trained for version in turn.versions.tolist()):
-            scored, group = Scored.of(member, episode.outcome), episode.settings.group
+            scored, group = ScoredSample.of(member, episode.outcome), episode.settings.group
             self._waiting.append(_Waiting(reward.number, scored, group, versions, episode.opened, reward.received))
         elif covered:
             self._untrainable += 1

@@ -14,16 +14,16 @@ from typing import Any, ClassVar
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from longrein.core.errors import Fault, LongreinError
-from longrein.core.plugins import Plugin
-from longrein.core.private_files import private_in
-from longrein.core.serving import listen_at
-from longrein.core.temporary import temporary_folder
+from longrein.config.plugins import Plugin
+from longrein.runtime.http import listen_at
+from longrein.runtime.private_files import private_in
+from longrein.runtime.temporary import temporary_folder
 from longrein.sandboxes import supervisor
 from longrein.sandboxes.bundles import RUNTIME, Bundle
 from longrein.sandboxes.sandbox import CONTROL_MOUNT, Running, Sandbox
 from longrein.sandboxes.spec import SandboxSpec
 from longrein.telemetry.logs import warn_once
+from longrein.types.errors import Fault, LongreinError
 
 START_SECONDS = 120
 GATEWAY_SOCKET = "gateway.sock"

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from filelock import AsyncFileLock
 
-from longrein.core.errors import LongreinError
-from longrein.core.files import atomically, cache_folder
-from longrein.core.key_shapes import Place, cleaned, keys_in
+from longrein.redaction.key_patterns import KeyContext, cleaned, keys_in
+from longrein.runtime.files import atomically, cache_folder
 from longrein.telemetry.logs import log
+from longrein.types.errors import LongreinError
 
 FORMAT = 1
 _PYTHON, _NODE = "python=3.12", "nodejs=24"
@@ -46,7 +46,7 @@ class Bundle:
     @property
     def name(self) -> str:
         recipe = (FORMAT, self._conda_packages, self.pip, self.npm, os.uname().machine)
-        return hashlib.sha256(cleaned(repr(recipe), Place.PLAIN).encode()).hexdigest()[:12]
+        return hashlib.sha256(cleaned(repr(recipe), KeyContext.PLAIN).encode()).hexdigest()[:12]
 
     @property
     def folder(self) -> Path:
@@ -108,7 +108,7 @@ class Bundle:
         python, before = str(prefix / "bin/python"), set((prefix / "bin").iterdir())
         if self.pip:
             # A URL with a password goes through the standard input, since anyone can read a command line.
-            private = [package for package in self.pip if keys_in(package, Place.PLAIN)]
+            private = [package for package in self.pip if keys_in(package, KeyContext.PLAIN)]
             install = ["pip", "install", "--quiet", "--python", python, "--link-mode", "copy"]
             install += ["--requirements", "-"] if private else []
             install += ["--", *(package for package in self.pip if package not in private)]

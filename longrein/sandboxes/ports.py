@@ -6,9 +6,9 @@ import secrets
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
-from longrein.core.errors import LongreinError
-from longrein.core.serving import listen_at
+from longrein.runtime.http import listen_at
 from longrein.sandboxes.sandbox import CONTROL_MOUNT, Sandbox
+from longrein.types.errors import LongreinError
 
 _Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 _MOST_PORTS = 64

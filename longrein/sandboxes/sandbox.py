@@ -11,10 +11,10 @@ from typing import Any, Literal
 
 import msgspec
 
-from longrein.core.clock import Excused, done_within
-from longrein.core.errors import Fault, LongreinError
+from longrein.runtime.clock import PausedSeconds, done_within
 from longrein.sandboxes.bundles import Bundle
 from longrein.sandboxes.spec import SandboxSpec
+from longrein.types.errors import Fault, LongreinError
 
 ANSWER_SECONDS = 120
 """How long the supervisor may take over anything but a command."""
@@ -117,15 +117,15 @@ class Sandbox:
         env: Mapping[str, str] | None = None,
         stdin: str = "",
         user: str | None = None,
-        excused: Excused | None = None,
+        paused_seconds: PausedSeconds | None = None,
     ) -> CommandResult:
-        """Runs a command in the work folder. `excused` gives the seconds that do not count against `timeout`."""
+        """Runs a command in the work folder. `paused_seconds` gives the seconds that do not count against `timeout`."""
         async with self._lock:
             env = {**self.env, **(env or {})}
             answer = asyncio.ensure_future(self._ask("run", command=list(command), env=env, stdin=stdin, user=user))
             disk = asyncio.ensure_future(self._watch_disk())
             try:
-                if not await done_within(answer, timeout, excused):
+                if not await done_within(answer, timeout, paused_seconds):
                     self._writer.write(b"\n")
                 result = await self._in_time(answer)
                 if result.get("limit") and disk.done() and disk.result():

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from longrein.core.files import atomically, cache_folder
+from longrein.runtime.files import atomically, cache_folder
 from longrein.sandboxes.bundles import RUNTIME
 from longrein.sandboxes.inside.exit_guard import WORK_LIST
 from longrein.sandboxes.sandbox import CONTROL_MOUNT, Sandbox

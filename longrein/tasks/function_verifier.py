@@ -10,12 +10,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from longrein.core.errors import LongreinError
-from longrein.core.threads import in_own_thread
+from longrein.runtime.threads import in_own_thread
 from longrein.sandboxes.sandbox import SandboxError
 from longrein.tasks.scores import NotAScore, as_score
 from longrein.tasks.task import Attempt, Score, VerifierError
 from longrein.tasks.work import WorkRules, work_of
+from longrein.types.errors import LongreinError
 
 _DATA_ERRORS = (
     *(ValueError, LookupError, TypeError, AttributeError, ArithmeticError, AssertionError, RecursionError),

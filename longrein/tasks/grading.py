@@ -11,7 +11,6 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from longrein.core.errors import Fault, LongreinError
 from longrein.sandboxes.sandbox import CommandResult, SandboxError
 from longrein.tasks.command_verifier import CommandVerifier
 from longrein.tasks.function_verifier import FunctionVerifier
@@ -21,6 +20,7 @@ from longrein.tasks.staging import scripted_attempt
 from longrein.tasks.task import Attempt, Score, Solution, Task, Verifier, VerifierError
 from longrein.tasks.verifiers import Rubric, reward_range
 from longrein.telemetry.logs import warn_once
+from longrein.types.errors import Fault, LongreinError
 
 SOLUTION_SECONDS = 1800
 """How long a solution may run as a control, if its task sets no time-out."""

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, ValidationInfo
 
-from longrein.core.config import folder_of
-from longrein.core.files import read_text
+from longrein.config.base import folder_of
+from longrein.runtime.files import read_text
 
 
 def _anchor_files(entries: Any, info: ValidationInfo) -> Any:

@@ -5,11 +5,11 @@ import json
 import re
 from dataclasses import dataclass
 
-from longrein.core.errors import RequestError
-from longrein.core.messages import Conversation, Message, Text
-from longrein.core.turns import Sampling
-from longrein.engines.hosted import ask_hosted
+from longrein.engines.clients.hosted import ask_hosted
 from longrein.tasks.task import Attempt, Score, VerifierError
+from longrein.types.errors import RequestError
+from longrein.types.messages import Conversation, Message, Text
+from longrein.types.turns import Sampling
 
 _INSTRUCTIONS = """\
 You grade an agent's work by one criterion. The user's message is a JSON object with the task and the agent's \

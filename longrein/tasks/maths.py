@@ -17,10 +17,10 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from longrein.core.errors import Fault, LongreinError
-from longrein.core.threads import in_own_thread
+from longrein.runtime.threads import in_own_thread
 from longrein.tasks.rows import structured
 from longrein.tasks.task import Attempt, Score, VerifierError
+from longrein.types.errors import Fault, LongreinError
 
 CPU_SECONDS = 10
 """For one answer. It is not wall time, so that a busy machine changes no score."""

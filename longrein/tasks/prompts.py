@@ -4,8 +4,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
-from longrein.core.errors import LongreinError
-from longrein.core.messages import Role
+from longrein.types.errors import LongreinError
+from longrein.types.messages import Role
 
 _ROLES = get_args(Role)
 _EXAMPLE = '{"role": "user", "content": "Hello"}'

@@ -13,9 +13,9 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator, ValidationError, ValidationInfo
 
-from longrein.core.config import describe, resolve_path
-from longrein.core.errors import LongreinError
+from longrein.config.base import describe, resolve_path
 from longrein.tasks.tables import SUFFIXES, Cell, check_text, read_records
+from longrein.types.errors import LongreinError
 
 T = TypeVar("T")
 Row = dict[str, Any]

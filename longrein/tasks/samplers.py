@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from longrein.core.plugins import Plugin
+from longrein.config.plugins import Plugin
 from longrein.tasks.task import Task
 
 State = dict[str, Any]

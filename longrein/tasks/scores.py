@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from longrein.core.errors import Fault
 from longrein.tasks.task import Score
+from longrein.types.errors import Fault
 
 
 class NotAScore(Fault):

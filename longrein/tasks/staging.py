@@ -5,12 +5,12 @@ from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from longrein.core.errors import Fault
 from longrein.sandboxes.base import Sandboxes
 from longrein.sandboxes.bundles import Bundle
 from longrein.sandboxes.sandbox import Sandbox, our_doing
 from longrein.sandboxes.spec import SandboxSpec
 from longrein.tasks.task import Attempt, Solution, Task
+from longrein.types.errors import Fault
 
 
 def specs_of(tasks: Collection[Task]) -> list[SandboxSpec]:

@@ -12,12 +12,11 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, SerializeAsAny
 
-from longrein.core.config import suggest
-from longrein.core.episodes import Episode
-from longrein.core.errors import LongreinError
-from longrein.core.plugins import Plugin
+from longrein.config.plugins import Plugin
 from longrein.tasks.ids import IdEntries, IdSet
 from longrein.tasks.task import Task
+from longrein.types.episodes import EpisodeRecord
+from longrein.types.errors import LongreinError, suggest
 
 _Share = Annotated[float, Field(ge=0, le=1)]
 Part = tuple[_Share, _Share]
@@ -62,7 +61,7 @@ class TaskSuite(Plugin):
     def load(self) -> list[Task]:
         """Every task, checked. A bad one raises `LongreinError`, before the run starts."""
 
-    def write_results(self, episodes: Sequence[Episode], model: str, folder: Path) -> None:
+    def write_results(self, episodes: Sequence[EpisodeRecord], model: str, folder: Path) -> None:
         """Writes what the benchmark's own tools take, given an evaluation's scored episodes of these tasks."""
 
     def input_files(self) -> list[Path]:
@@ -151,7 +150,7 @@ class Mix(TaskSuite):
     def input_files(self) -> list[Path]:
         return [path for source in self.sources for path in source.input_files()]
 
-    def write_results(self, episodes: Sequence[Episode], model: str, folder: Path) -> None:
+    def write_results(self, episodes: Sequence[EpisodeRecord], model: str, folder: Path) -> None:
         sources = {task.id: task.source for task in self.load()}
         for number, source in enumerate(self.sources):
             own = [episode for episode in episodes if sources.get(str(episode.settings.task)) == number]

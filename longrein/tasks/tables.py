@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import msgspec
 
-from longrein.core.errors import LongreinError
-from longrein.core.files import read_text
+from longrein.runtime.files import read_text
+from longrein.types.errors import LongreinError
 
 if TYPE_CHECKING:
     import datasets

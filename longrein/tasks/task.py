@@ -5,12 +5,12 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from longrein.core.errors import Fault, LongreinError
-from longrein.core.turns import DEFAULT_POLICY
 from longrein.sandboxes.base import Sandboxes
 from longrein.sandboxes.sandbox import CommandResult, Sandbox
 from longrein.sandboxes.spec import SandboxSpec
 from longrein.tasks.transcript import Transcript
+from longrein.types.errors import Fault, LongreinError
+from longrein.types.turns import DEFAULT_POLICY
 
 
 @dataclass(frozen=True)

@@ -12,16 +12,16 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, PositiveFloat, ValidationInfo, field_validator, model_validator
 
-from longrein.core.config import Config, MayHoldKeys
-from longrein.core.errors import LongreinError
-from longrein.core.plugins import anchored, load_attribute
-from longrein.engines.hosted import require_litellm
+from longrein.config.base import Config, MayHoldKeys
+from longrein.config.plugins import anchored, load_attribute
+from longrein.engines.clients.hosted import require_litellm
 from longrein.sandboxes.sandbox import argument_problem
 from longrein.tasks.command_verifier import CommandVerifier
 from longrein.tasks.function_verifier import FunctionVerifier, rewards_seen_from
 from longrein.tasks.judge import Judge
 from longrein.tasks.task import Attempt, Score, Verifier, VerifierError
 from longrein.tasks.work import WorkRules
+from longrein.types.errors import LongreinError
 
 
 def _check_path(path: str) -> str:

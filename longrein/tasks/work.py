@@ -12,7 +12,6 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from longrein.core.errors import Fault
 from longrein.sandboxes.ports import forwarded_ports
 from longrein.sandboxes.sandbox import Sandbox, our_doing
 from longrein.sandboxes.supervisor import guard_exits
@@ -20,6 +19,7 @@ from longrein.sandboxes.trees import Entry, Tree, copy_tree, list_tree, remove, 
 from longrein.tasks.planted import Check, PlantedFiles
 from longrein.tasks.staging import staged
 from longrein.tasks.task import Attempt, Task
+from longrein.types.errors import Fault
 
 _PATH_IN_TEXT = re.compile(r"(?<![A-Za-z0-9_/.:<~-])(~?(?:/[\w.@+-]*[\w@+-])+)")
 _ASCII_PATH_IN_TEXT = re.compile(_PATH_IN_TEXT.pattern, re.ASCII)

@@ -5,8 +5,8 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field
 
-from longrein.core.config import Config
-from longrein.core.errors import require
+from longrein.config.base import Config
+from longrein.types.errors import require
 
 
 def _http_url(url: str) -> str:

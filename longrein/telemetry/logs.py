@@ -7,7 +7,7 @@ import traceback
 
 import structlog
 
-from longrein.core.terminal import printable
+from longrein.runtime.terminal import printable
 
 
 class _Log:

@@ -9,8 +9,8 @@ from typing import Literal
 
 import xxhash
 
-from longrein.core.errors import LongreinError
-from longrein.core.files import atomically
+from longrein.runtime.files import atomically
+from longrein.types.errors import LongreinError
 
 Metrics = dict[str, int | float]
 _SUMMED = (

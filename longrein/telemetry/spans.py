@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, TypeVar, cast
 
-from longrein.core.errors import first_cause
-from longrein.core.masking import masked
-from longrein.core.spans import Span
+from longrein.redaction.masking import masked
+from longrein.types.errors import first_cause
+from longrein.types.spans import Span
 
 F = TypeVar("F", bound=Callable[..., Any])
 Sink = Callable[[Span, str], None]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import msgspec
 
-from longrein.core.spans import Span
+from longrein.types.spans import Span
 
 
 class TimelineFile:

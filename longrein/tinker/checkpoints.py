@@ -11,9 +11,9 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
-from longrein.core.checksums import seal, verify
-from longrein.core.errors import LongreinError, RequestError
-from longrein.core.files import atomically, read_record, remove, write_record
+from longrein.runtime.checksums import seal, verify
+from longrein.runtime.files import atomically, read_record, remove, write_record
+from longrein.types.errors import LongreinError, RequestError
 
 FORMAT = 1
 Kind = Literal["weights", "sampler_weights"]

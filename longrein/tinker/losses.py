@@ -10,10 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from longrein.core.turns import Ids, common_prefix
 from longrein.trainer.algorithms.losses import CISPO, GSPO, PPO, ratio
-from longrein.trainer.backends.policy import Policy
-from longrein.trainer.targets import Batch, Sample, Targets
+from longrein.trainer.backends.base import TrainBackend
+from longrein.trainer.targets import Batch, LossInputs, Sample
+from longrein.types.turns import Ids, common_prefix
 
 Floats = NDArray[np.float32]
 Settings = Mapping[str, float]
@@ -31,24 +31,24 @@ class Datum:
 
 @dataclass(frozen=True)
 class Loss:
-    of_targets: Callable[[Tensor, Targets, Settings], Tensor]
+    of_targets: Callable[[Tensor, LossInputs, Settings], Tensor]
     defaults: Settings = field(default_factory=dict)
     """Of its `loss_fn_config`. Thresholds bound the ratio itself."""
     required: tuple[str, ...] = ("logprobs", "advantages")
     optional: tuple[str, ...] = ()
 
 
-def _clipped(kind: type[PPO | GSPO]) -> Callable[[Tensor, Targets, Settings], Tensor]:
+def _clipped(kind: type[PPO | GSPO]) -> Callable[[Tensor, LossInputs, Settings], Tensor]:
     return lambda logprobs, targets, settings: kind.model_construct(
         clip_low=1 - settings[_LOW], clip_high=settings[_HIGH] - 1
     )(logprobs, targets)
 
 
-def _cispo(logprobs: Tensor, targets: Targets, settings: Settings) -> Tensor:
+def _cispo(logprobs: Tensor, targets: LossInputs, settings: Settings) -> Tensor:
     return CISPO.model_construct(low=settings[_LOW], high=settings[_HIGH])(logprobs, targets)
 
 
-def _dro(logprobs: Tensor, targets: Targets, settings: Settings) -> Tensor:
+def _dro(logprobs: Tensor, targets: LossInputs, settings: Settings) -> Tensor:
     """arXiv:2405.19107."""
     return settings["beta"] / 2 * (logprobs - targets.anchors).square() - logprobs * targets.advantages
 
@@ -64,11 +64,11 @@ LOSSES = {
 
 
 def run_loss(
-    policy: Policy, data: Sequence[Datum], name: str, settings: Settings, backward: bool
+    policy: TrainBackend, data: Sequence[Datum], name: str, settings: Settings, backward: bool
 ) -> tuple[list[Floats], float]:
     """Each datum's logprobs, and the loss."""
 
-    def loss(logprobs: Tensor, _: Tensor, targets: Targets) -> Tensor:
+    def loss(logprobs: Tensor, _: Tensor, targets: LossInputs) -> Tensor:
         return (targets.weights * LOSSES[name].of_targets(logprobs, targets, settings)).sum()
 
     batch, places = batch_of(data)
@@ -101,7 +101,7 @@ def batch_of(data: Sequence[Datum]) -> tuple[Batch, list[NDArray[np.int64]]]:
         kept.append({name: column[own] for name, column in row.items() if name not in ("key", "positions")})
         places[number], before = place.reshape(shape), number
     columns = {name: torch.from_numpy(np.concatenate([each[name] for each in kept])) for name in kept[0]}
-    return Batch(samples, Targets(**columns, temperatures=torch.ones(count))), [places[n] for n in range(len(data))]
+    return Batch(samples, LossInputs(**columns, temperatures=torch.ones(count))), [places[n] for n in range(len(data))]
 
 
 def _columns(datum: Datum, number: int) -> dict[str, NDArray[Any]]:

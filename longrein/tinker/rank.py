@@ -14,16 +14,16 @@ from typing import Any
 import safetensors.torch
 import torch.distributed as dist
 
-from longrein.core.errors import Fault, LongreinError, RequestError
-from longrein.core.stopping import leave_stopping_to_the_parent
-from longrein.core.versions import Adapter, Version
+from longrein.runtime.stopping import leave_stopping_to_the_parent
 from longrein.tinker.checkpoints import Shape
 from longrein.tinker.losses import Datum, Floats, Settings, batch_of, run_loss
+from longrein.trainer.backends.parallel_dims import ParallelDims, join
 from longrein.trainer.backends.shared_base import AdapterPolicy, SharedBase
-from longrein.trainer.backends.world import World, join
 from longrein.trainer.config import BackendConfig, Lora
+from longrein.types.errors import Fault, LongreinError, RequestError
+from longrein.types.versions import LoRAMetadata, Version
 from longrein.weights.folders import ADAPTER_CONFIG, ADAPTER_FILE
-from longrein.weights.replica import Replica, write_snapshot
+from longrein.weights.local_checkpoint import LocalCheckpoint, write_snapshot
 from longrein.weights.store import WeightStore
 
 
@@ -31,7 +31,7 @@ class Adapters:
     """Every rank gets each call, with the same arguments."""
 
     def start(self, model: Path, config: BackendConfig, rendezvous: str) -> None:
-        world = World(config, join(rendezvous, rank := int(sys.argv[2]), config.ranks, rank))
+        world = ParallelDims(config, join(rendezvous, rank := int(sys.argv[2]), config.ranks, rank))
         self._base, self._config = SharedBase(model, config, world), config
         self._policies: dict[str, AdapterPolicy] = {}
         gc.freeze()
@@ -79,8 +79,8 @@ class Adapters:
         policy, store = self._policy(model), WeightStore(folder.parent, folder.name)
         if dist.get_rank() == 0:
             write_snapshot(store.snapshot(0), policy.export_weights())
-            store.describe_adapter(Adapter(policy.adapter, fingerprint))
-            store.add(Version(path, 0, None, Replica(store.snapshot(0)).checksum, 0))
+            store.describe_adapter(LoRAMetadata(policy.adapter, fingerprint))
+            store.add(Version(path, 0, None, LocalCheckpoint(store.snapshot(0)).checksum, 0))
             (folder / ADAPTER_FILE).symlink_to(store.snapshot(0).name)
             (folder / ADAPTER_CONFIG).write_text(
                 json.dumps(policy.adapter | {"base_model_name_or_path": base}, indent=2)

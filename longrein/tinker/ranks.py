@@ -10,10 +10,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Literal
 
-from longrein.core.errors import LongreinError, ProcessLost
-from longrein.core.processes import child_process
-from longrein.core.run_folder import RunFolder
+from longrein.runtime.processes import child_process
+from longrein.runtime.run_folder import RunFolder
 from longrein.trainer.config import BackendConfig
+from longrein.types.errors import LongreinError, ProcessLost
 
 Method = Literal["start", "create", "unload", "run", "step", "save", "export", "score"]
 """Of `rank.Adapters`."""

@@ -13,14 +13,14 @@ from starlette.exceptions import HTTPException
 from tinker import types
 from tinker.proto import tinker_public_pb2 as pb
 
-from longrein.core.config import describe
-from longrein.core.errors import LongreinError, RequestError
-from longrein.core.serving import same_key
+from longrein.config.base import describe
+from longrein.runtime.http import same_key
 from longrein.tinker.checkpoints import ModelRecord
 from longrein.tinker.listings import listing_routes
 from longrein.tinker.sampling import MOST_SAMPLES
 from longrein.tinker.service import Service
 from longrein.tinker.sessions import Result, Session, Work, failure
+from longrein.types.errors import LongreinError, RequestError
 
 KEY_PREFIX = "tml-"
 """The SDK refuses a key without it."""

@@ -8,15 +8,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from longrein.core.errors import Fault, RequestError
-from longrein.core.processes import failure_of
-from longrein.core.versions import Version
-from longrein.engines.client import Generation, engine_session
-from longrein.engines.fleet import Fleet
+from longrein.engines.clients.base import Generation, engine_session
+from longrein.engines.pool import EnginePool
 from longrein.engines.router import Router
-from longrein.engines.supply import Supply
-from longrein.gateway.policies import Engines, Policy
+from longrein.engines.weight_sync import WeightSync
+from longrein.gateway.policies import Engines, ServedPolicy
+from longrein.runtime.processes import capture_error
 from longrein.tinker.checkpoints import Checkpoints
+from longrein.types.errors import Fault, RequestError
+from longrein.types.versions import Version
 from longrein.weights.store import SCHEME, WeightStore
 
 BASE = "base"
@@ -35,7 +35,7 @@ class _Loaded:
 class Samplers:
     """It is also the gateway's `Policies`."""
 
-    def __init__(self, base: Policy, fleet: Fleet, weights_url: str | None, saved: Checkpoints) -> None:
+    def __init__(self, base: ServedPolicy, fleet: EnginePool, weights_url: str | None, saved: Checkpoints) -> None:
         self.listed, self._fleet, self._url, self._saved = (base,), fleet, weights_url, saved
         self._session, self._keepers = engine_session(), set[asyncio.Task[None]]()
         self._loaded: dict[Version, _Loaded] = {}
@@ -47,7 +47,7 @@ class Samplers:
         await asyncio.gather(*self._keepers, return_exceptions=True)
         await self._session.close()
 
-    async def find(self, name: str) -> Policy:
+    async def find(self, name: str) -> ServedPolicy:
         if name in (BASE, (base := self.listed[0]).name):
             return base
         if not name.startswith(SCHEME):
@@ -86,7 +86,7 @@ class Samplers:
 
         async def hold() -> None:
             async with AsyncExitStack() as stack:
-                (supply := Supply(store, self._url)).trained_by(damaged)
+                (supply := WeightSync(store, self._url)).trained_by(damaged)
                 stack.push_async_callback(supply.close)
                 fleet = await stack.enter_async_context(self._fleet.adapter(secrets.token_hex(8), supply))
                 await fleet.want(version)
@@ -98,7 +98,7 @@ class Samplers:
                 loaded.router.set_result(router)
                 await loaded.unwanted.wait()
 
-        if (cause := await failure_of(hold())) and not loaded.router.done():
+        if (cause := await capture_error(hold())) and not loaded.router.done():
             loaded.router.set_exception(Fault(f"The engines cannot load {version.policy}. {cause}"))
         if self._loaded.get(version) is loaded:
             del self._loaded[version]

@@ -7,15 +7,15 @@ import numpy as np
 from msgspec.structs import replace
 from tinker import types
 
-from longrein.core.errors import RequestError
-from longrein.core.turns import Ids, Sampling, as_ids, hash_arrays
-from longrein.engines.client import Generation
-from longrein.engines.router import Seat
+from longrein.engines.clients.base import Generation
+from longrein.engines.router import SessionAffinity
 from longrein.gateway.policies import Engines
 from longrein.tinker.losses import Datum, Floats
 from longrein.tinker.ranks import Ranks
 from longrein.tinker.samplers import Samplers
 from longrein.tinker.wire import NO_STABLE_REINFORCE, TEXT_ONLY, Limits, write_samples
+from longrein.types.errors import RequestError
+from longrein.types.turns import Ids, Sampling, as_ids, hash_arrays
 
 MOST_SAMPLES, _MOST_ALTERNATIVES = 4096, 20
 
@@ -80,7 +80,7 @@ async def _draw(
     engines: Engines, prompt: Ids, sampling: Sampling, stop_ids: list[int], alternatives: int, endless: bool
 ) -> Generation:
     """Engines stop at the end of a text, so an `endless` reply is asked to go on from there."""
-    done, seat, most = Generation(), Seat(hash_arrays(prompt), ""), sampling.max_tokens or 0
+    done, seat, most = Generation(), SessionAffinity(hash_arrays(prompt), ""), sampling.max_tokens or 0
     while len(done.ids) < most:
         given, left = np.concatenate([prompt, as_ids(done.ids)]), replace(sampling, max_tokens=most - len(done.ids))
         done += await engines.generate(seat, given, _nth(left, len(done.ids)), stop_ids, alternatives, None)

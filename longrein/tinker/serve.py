@@ -11,16 +11,16 @@ from typing import Self
 from pydantic import PositiveFloat, PositiveInt, model_validator
 from starlette.routing import Mount
 
-from longrein.core.config import Config, ConfigPath, ModelName, TemplateArguments, optional_table
-from longrein.core.files import remove_drafts
-from longrein.core.processes import alongside, torch_environment
-from longrein.core.run_folder import RunFolder
-from longrein.core.serving import listen
-from longrein.core.stopping import finish_saves
-from longrein.engines.kinds import Engine
-from longrein.gateway.policies import Policy
-from longrein.runs.claim import claim
-from longrein.runs.parts import local_launches, note_engines, router_of, start_fleet, start_gateway, trainable
+from longrein.config.base import Config, ConfigPath, ModelName, TemplateArguments, optional_table
+from longrein.engines.config import Engine
+from longrein.gateway.policies import ServedPolicy
+from longrein.orchestrator.manifest import claim
+from longrein.orchestrator.parts import local_launches, note_engines, router_of, start_fleet, start_gateway, trainable
+from longrein.runtime.files import remove_drafts
+from longrein.runtime.http import listen
+from longrein.runtime.processes import background_task, torch_environment
+from longrein.runtime.run_folder import RunFolder
+from longrein.runtime.stopping import finish_saves
 from longrein.tinker.checkpoints import Checkpoints
 from longrein.tinker.ranks import start_ranks
 from longrein.tinker.routes import create_app
@@ -84,7 +84,7 @@ async def serve(
 
         name = Path(config.model).name if Path(config.model).is_absolute() else config.model
         remove_drafts(run.weights)
-        saved, policy = Checkpoints(run.weights), Policy(BASE, name, model, router.context_length, router)
+        saved, policy = Checkpoints(run.weights), ServedPolicy(BASE, name, model, router.context_length, router)
         samplers = await stack.enter_async_context(aclosing(Samplers(policy, fleet, engine.weights_url, saved)))
         limits = Limits(files.text_config["vocab_size"], router.context_length)
         base = Base(config.model, frozenset({name, config.model}), fingerprint, limits, config.max_rank)
@@ -92,7 +92,7 @@ async def serve(
         api = Mount("/api/v1", create_app(service, run.admin_key()))
         gateway = await start_gateway(stack, run, samplers, listener, routes=[api])
         stack.callback(service.stop)
-        await stack.enter_async_context(alongside(gateway.episodes.expire(config.expire_after)))
+        await stack.enter_async_context(background_task(gateway.episodes.expire(config.expire_after)))
         on_ready(gateway.url)
         try:
             await service.sweep(config.expire_after)

@@ -11,8 +11,7 @@ from pathlib import Path
 from tinker import types
 from tinker.proto import tinker_public_pb2 as pb
 
-from longrein.core.errors import LongreinError, RequestError
-from longrein.core.files import remove
+from longrein.runtime.files import remove
 from longrein.telemetry.logs import log, warn_once
 from longrein.tinker import wire
 from longrein.tinker.checkpoints import Checkpoint, Checkpoints, Kind, ModelRecord, Shape, expiry, now
@@ -20,6 +19,7 @@ from longrein.tinker.ranks import Ranks
 from longrein.tinker.samplers import Samplers
 from longrein.tinker.sampling import sample
 from longrein.tinker.sessions import Model, Result, Session
+from longrein.types.errors import LongreinError, RequestError
 
 _UNNAMED_KEPT = 32
 _SWEEP_SECONDS = 30

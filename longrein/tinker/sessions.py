@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from longrein.core.errors import LongreinError, RequestError, first_cause
 from longrein.telemetry.logs import log
 from longrein.tinker.checkpoints import ModelRecord
+from longrein.types.errors import LongreinError, RequestError, first_cause
 
 Result = bytes | dict[str, Any]
 """Protobuf or JSON."""

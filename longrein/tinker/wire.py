@@ -9,11 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 from tinker.proto import tinker_public_pb2 as pb
 
-from longrein.core.config import suggest
-from longrein.core.errors import RequestError
-from longrein.core.turns import Ids, as_ids
-from longrein.engines.client import Generation
+from longrein.engines.clients.base import Generation
 from longrein.tinker.losses import LOSSES, Datum, Floats
+from longrein.types.errors import RequestError, suggest
+from longrein.types.turns import Ids, as_ids
 
 NO_STABLE_REINFORCE = (
     "Tinker has not published how stable_reinforce is computed, so this server does not have it. "

@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from longrein.core.errors import RequestError
-from longrein.core.messages import Framing
-from longrein.core.turns import Turn
 from longrein.tokenizer_alignment.chat_model import ChatModel
-from longrein.tokenizer_alignment.habits import INSTRUCTING
 from longrein.tokenizer_alignment.history import History, HistoryMode, Node
+from longrein.tokenizer_alignment.incremental import Change, canary, window_change, window_is_exact
 from longrein.tokenizer_alignment.lengths import TooLong, check_text, size_of
 from longrein.tokenizer_alignment.prompts import Prompt, append_text, branch
+from longrein.tokenizer_alignment.sentinels import TEXT, TRACER, end_of_turn, is_blank, keeps_every_part, traced
 from longrein.tokenizer_alignment.template import Chat
-from longrein.tokenizer_alignment.tracers import TEXT, TRACER, end_of_turn, is_blank, keeps_every_part, traced
+from longrein.tokenizer_alignment.template_traits import INSTRUCTING
 from longrein.tokenizer_alignment.vocabulary import unescape
-from longrein.tokenizer_alignment.window import Change, canary, window_change, window_is_exact
+from longrein.types.errors import RequestError
+from longrein.types.messages import TemplateArgs
+from longrein.types.turns import Turn
 
 QUICK_MESSAGES = 16
 QUICK_CHARACTERS = 32_000
@@ -34,7 +34,7 @@ class Aligner:
         self.history = History(mode)
         self._model = model
         self._opened = opened
-        self._variables: dict[Framing, dict[str, Any]] = {}
+        self._variables: dict[TemplateArgs, dict[str, Any]] = {}
 
     def prompt(self, node: Node, *, quick: bool = False, max_tokens: int = 2**31) -> Prompt:
         """Builds on the prompt of the last own turn, and first builds that one if an edit has changed it."""
@@ -64,7 +64,7 @@ class Aligner:
         if node is not None and self.history.release(node):
             self._variables.pop(node.framing, None)
 
-    def variables(self, framing: Framing) -> dict[str, Any]:
+    def variables(self, framing: TemplateArgs) -> dict[str, Any]:
         if framing not in self._variables:
             self._variables[framing] = self._model.variables(framing, self._opened)
         return self._variables[framing]

@@ -12,11 +12,11 @@ from typing import Any
 
 import regex
 
-from longrein.core.messages import ToolCall
 from longrein.tokenizer_alignment.casting import Parameters, Readings
 from longrein.tokenizer_alignment.formats import ResponseFormat, Tags, compiled
 from longrein.tokenizer_alignment.literals import Cursor, readings_of
 from longrein.tokenizer_alignment.vocabulary import unescape
+from longrein.types.messages import ToolCall
 
 IsKey = Callable[[str], bool]
 """Says whether the tool that is called has an argument of some name."""

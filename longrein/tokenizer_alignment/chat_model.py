@@ -7,18 +7,18 @@ from weakref import WeakKeyDictionary
 
 from tokenizers import Tokenizer
 
-from longrein.core.errors import LongreinError, RequestError
-from longrein.core.files import read_text
-from longrein.core.messages import Framing, Message
-from longrein.core.models import TOOL_USE_TEMPLATE, ModelFiles
+from longrein.models.files import TOOL_USE_TEMPLATE, ModelFiles
+from longrein.runtime.files import read_text
 from longrein.telemetry.logs import warn_once
 from longrein.tokenizer_alignment import probes
-from longrein.tokenizer_alignment.habits import Habits
 from longrein.tokenizer_alignment.probes import QUESTION, RESULT, TEXT, THOUGHT, call, reply, said
 from longrein.tokenizer_alignment.reply_trials import ReplyTrials
 from longrein.tokenizer_alignment.settings import TemplateSettings
 from longrein.tokenizer_alignment.template import Chat, ChatTemplate, clock_at, with_tool_use
+from longrein.tokenizer_alignment.template_traits import TemplateTraits
 from longrein.tokenizer_alignment.vocabulary import Vocabulary, any_of
+from longrein.types.errors import LongreinError, RequestError
+from longrein.types.messages import Message, TemplateArgs
 
 _SPECIAL_TOKENS = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 
@@ -34,11 +34,11 @@ class ChatModel:
         arguments: dict[str, Any] | None = None,
     ) -> None:
         self.template = template
-        self._framings = WeakKeyDictionary[Framing, dict[str, Any]]()
+        self._framings = WeakKeyDictionary[TemplateArgs, dict[str, Any]]()
         """A run's episodes share their tools, which can be most of a prompt. They are kept while an episode is."""
         self.size = size
         """The rows of the model's embedding. An id outside them kills SGLang."""
-        self.habits = Habits.probe(template)
+        self.habits = TemplateTraits.probe(template)
         # Some templates put their tags together from pieces, so that only a rendering shows them.
         sample = self.try_render([QUESTION, reply(THOUGHT, call()), RESULT], tools=probes.TOOLS)
         self.vocabulary = Vocabulary(tokenizer, template.source + sample)
@@ -89,13 +89,13 @@ class ChatModel:
             warn_once(f"Requests with `tools` will be refused: {self._verdict.calls_problem}.")
         return self
 
-    def variables(self, framing: Framing, moment: float) -> dict[str, Any]:
+    def variables(self, framing: TemplateArgs, moment: float) -> dict[str, Any]:
         """What the template gets besides the messages."""
         if (read := self._framings.get(framing)) is None:
             read = self._framings[framing] = self._read_framing(framing)
         return {**read, "strftime_now": clock_at(moment)}
 
-    def _read_framing(self, framing: Framing) -> dict[str, Any]:
+    def _read_framing(self, framing: TemplateArgs) -> dict[str, Any]:
         given, tools = json.loads(framing.template_kwargs), json.loads(framing.tools)
         for name in given:
             if name not in self.template.source:

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from longrein.core.errors import LongreinError
-from longrein.core.messages import Conversation
-from longrein.core.turns import Ids, common_prefix
 from longrein.tokenizer_alignment import probes
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.tokenizer_alignment.reply_trials import turn_in
+from longrein.types.errors import LongreinError
+from longrein.types.messages import Conversation
+from longrein.types.turns import Ids, common_prefix
 
 
 def ids_of_chat(model: ChatModel, chat: Conversation, moment: float) -> Ids:

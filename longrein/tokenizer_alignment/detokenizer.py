@@ -4,8 +4,8 @@ import itertools
 
 from tokenizers.decoders import DecodeStream
 
-from longrein.core.turns import Ids
 from longrein.tokenizer_alignment.vocabulary import BREAK, LEAD, LITERAL_LEAD, Vocabulary
+from longrein.types.turns import Ids
 
 
 class Detokenizer:

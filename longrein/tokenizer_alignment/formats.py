@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 import msgspec
 import regex
 
-from longrein.core.errors import LongreinError
+from longrein.types.errors import LongreinError
 
 Marker = Literal["reasoning", "text", "calls", "skip", "close"]
 Watched = list[tuple[Marker, regex.Pattern[str]]]

@@ -7,10 +7,10 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from longrein.core.messages import Conversation, Framing, Message, ToolCall
-from longrein.core.turns import Request, Turn
 from longrein.tokenizer_alignment.prompts import Prompt
 from longrein.tokenizer_alignment.template import Chat
+from longrein.types.messages import Conversation, Message, TemplateArgs, ToolCall
+from longrein.types.turns import RecordedRequest, Turn
 
 HistoryMode = Literal["sent", "sampled"]
 
@@ -19,7 +19,7 @@ HistoryMode = Literal["sent", "sampled"]
 class Node:
     """The conversation that ends with one message. A root has no message, and stands for a framing."""
 
-    framing: Framing
+    framing: TemplateArgs
     parent: "Node | None" = None
     message: Message = field(default=Message("system"))
     depth: int = 0
@@ -63,7 +63,7 @@ class Node:
 class History:
     def __init__(self, mode: HistoryMode) -> None:
         self.mode = mode
-        self._roots: dict[Framing, Node] = {}
+        self._roots: dict[TemplateArgs, Node] = {}
         self._answers: dict[Message, list[tuple[Node, Turn]]] = defaultdict(list)
         """Turns under the last message of their request, so that they are found when earlier ones change."""
         self._by_call_id: dict[str, Turn] = {}
@@ -104,13 +104,13 @@ class History:
             node = node.children.get(message)
         return score
 
-    def request_at(self, node: Node) -> Request:
+    def request_at(self, node: Node) -> RecordedRequest:
         """The conversation, as a change to the stored request that shares the most with it."""
         base = node
         while base.first_turn is None and base.parent is not None:
             base = base.parent
         messages = tuple(step.message for step in node.since(base))
-        return Request(messages, base.first_turn, base.depth, node.framing if base.first_turn is None else None)
+        return RecordedRequest(messages, base.first_turn, base.depth, node.framing if base.first_turn is None else None)
 
     def record(self, node: Node, turn: Turn) -> None:
         self._answers[node.message].append((node, turn))

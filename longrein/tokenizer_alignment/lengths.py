@@ -2,8 +2,8 @@
 
 import random
 
-from longrein.core.messages import Conversation, Message, ToolCall
 from longrein.tokenizer_alignment.vocabulary import Vocabulary
+from longrein.types.messages import Conversation, Message, ToolCall
 
 CHARACTERS_PER_TOKEN = 16
 """The most that a prompt may have for each token of the context. Prose and code have from three to five."""

@@ -5,13 +5,13 @@ from typing import Any
 
 import regex
 
-from longrein.core.errors import RequestError
-from longrein.core.messages import Message, ToolCall
 from longrein.tokenizer_alignment import probes
 from longrein.tokenizer_alignment.call_reader import new_call_id
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.tokenizer_alignment.reply_trials import turn_in
 from longrein.tokenizer_alignment.vocabulary import shared_length, unescape
+from longrein.types.errors import RequestError
+from longrein.types.messages import Message, ToolCall
 
 _NAME = "probe_forced"
 

@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
-from longrein.core.errors import RequestError
-from longrein.core.messages import Message, Part, Reasoning, Role, Text, ToolCall
 from longrein.tokenizer_alignment.template import Chat, ChatTemplate, clock_at
+from longrein.types.errors import RequestError
+from longrein.types.messages import Message, Part, Reasoning, Role, Text, ToolCall
 
 NAME, KEY, VALUE, CALL_ID = "probe_tool", "probe_key", "probe value", "probe0000"
 

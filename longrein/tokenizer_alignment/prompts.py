@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from longrein.core.turns import Ids
 from longrein.tokenizer_alignment.chat_model import ChatModel
+from longrein.types.turns import Ids
 
 
 @dataclass(slots=True, eq=False)

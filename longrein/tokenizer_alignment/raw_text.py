@@ -3,9 +3,9 @@
 import numpy as np
 import xxhash
 
-from longrein.core.turns import Ids, Turn, as_ids
 from longrein.tokenizer_alignment.vocabulary import Vocabulary
 from longrein.trajectories.tree import TokenTree
+from longrein.types.turns import Ids, Turn, as_ids
 
 
 class RawTexts:

@@ -8,7 +8,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from longrein.core.messages import Message, Part, ToolCall
 from longrein.tokenizer_alignment import probes
 from longrein.tokenizer_alignment.detokenizer import Detokenizer
 from longrein.tokenizer_alignment.formats import (
@@ -19,10 +18,11 @@ from longrein.tokenizer_alignment.formats import (
     compiled,
     read_response_template,
 )
-from longrein.tokenizer_alignment.habits import Habits
+from longrein.tokenizer_alignment.parser import PROMPT_END, ReplyParser
 from longrein.tokenizer_alignment.probes import QUESTION, TEXT, THOUGHT
-from longrein.tokenizer_alignment.replies import PROMPT_END, ReplyParser
+from longrein.tokenizer_alignment.template_traits import TemplateTraits
 from longrein.tokenizer_alignment.vocabulary import Vocabulary, shared_length
+from longrein.types.messages import Message, Part, ToolCall
 
 Render = Callable[..., str]
 """Takes messages, `prompting` and template variables. Gives "" if the template refuses them."""
@@ -51,7 +51,7 @@ class ReplyTrials:
         self._stop_ids = stop_ids
         self._renderings: dict[tuple[Message, str], list[tuple[str, list[str]]]] = {}
 
-    def verdict(self, source: str, response_template: dict[str, Any] | None, habits: Habits) -> Verdict:
+    def verdict(self, source: str, response_template: dict[str, Any] | None, habits: TemplateTraits) -> Verdict:
         reasoning = next((style for style in built_in_styles().reasoning if style.sign in source), None)
         layout: TextLayout | None = None
         own_style: CallStyle | None = None

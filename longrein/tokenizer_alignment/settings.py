@@ -9,15 +9,14 @@ from typing import Any
 
 import msgspec
 
-from longrein.core.config import suggest
-from longrein.core.errors import LongreinError, RequestError
-from longrein.core.messages import Conversation, Framing
 from longrein.telemetry.logs import warn_once
 from longrein.tokenizer_alignment import probes
 from longrein.tokenizer_alignment.arguments import argument_names
 from longrein.tokenizer_alignment.template import ChatTemplate
 from longrein.tokenizer_alignment.thinking import EFFORTS, Arguments, Thinking
 from longrein.tokenizer_alignment.tool_defaults import ToolDefaults
+from longrein.types.errors import LongreinError, RequestError, suggest
+from longrein.types.messages import Conversation, TemplateArgs
 
 _SWITCH, _EFFORT = "enable_thinking", "reasoning_effort"
 """The two arguments that mean the same on every model."""
@@ -52,10 +51,10 @@ class TemplateSettings:
     def applied_to(self, conversation: Conversation) -> Conversation:
         asked = conversation.framing
         arguments = self._arguments(msgspec.json.decode(asked.template_kwargs))
-        return Conversation(conversation.messages, Framing(self._tools(asked.tools), _compact(arguments)))
+        return Conversation(conversation.messages, TemplateArgs(self._tools(asked.tools), _compact(arguments)))
 
     def _tools(self, asked: str) -> str:
-        if asked == Framing().tools or not self._tool_defaults.may_change(asked):
+        if asked == TemplateArgs().tools or not self._tool_defaults.may_change(asked):
             return asked
         return _compact(list(map(self._tool_defaults.fill, msgspec.json.decode(asked))))
 

@@ -12,8 +12,8 @@ from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from longrein.core.errors import LongreinError, RequestError
 from longrein.tokenizer_alignment.vocabulary import restore_marks
+from longrein.types.errors import LongreinError, RequestError
 
 Chat = dict[str, Any]
 """A message as templates take it."""

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer, decoders, normalizers
 
-from longrein.core.turns import Ids, as_ids, common_prefix
 from longrein.tokenizer_alignment.words import Words, byte_alphabet
+from longrein.types.turns import Ids, as_ids, common_prefix
 
 # Marks are pairs of Unicode noncharacters that begin with LEAD. `tokenizers` splits added tokens out before it
 # normalizes, so a control spelling with BREAK inside, which our normalizer deletes, is encoded as plain text.

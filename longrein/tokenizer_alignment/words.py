@@ -13,7 +13,7 @@ from typing import Self
 import numpy as np
 from tokenizers import Tokenizer, models
 
-from longrein.core.turns import Ids
+from longrein.types.turns import Ids
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 """What the ByteLevel pre-tokenizer splits by, if it splits."""

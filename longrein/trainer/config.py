@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from longrein.core.config import Config, MayHoldKeys
+from longrein.config.base import Config, MayHoldKeys
 from longrein.trainer import layouts
 from longrein.trainer.algorithms.recipe import Recipe
 

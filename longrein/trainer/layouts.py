@@ -4,7 +4,7 @@ import itertools
 import math
 from typing import Any, NamedTuple
 
-from longrein.core.errors import LongreinError
+from longrein.types.errors import LongreinError
 
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _OFFERED = 3

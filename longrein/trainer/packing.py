@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from longrein.core.turns import RoutePath, common_prefix
 from longrein.trainer.targets import Sample
+from longrein.types.turns import RoutedExperts, common_prefix
 
 _PASS_COST = 1 / 16
 """What a pass costs however few tokens it has, as a share of the budget."""
@@ -27,7 +27,7 @@ class PackedTree:
     ends: Tensor  # [nodes]: one past the node's last descendant
     positions: Tensor  # [targets]: the node that predicts each
     places: Tensor  # [targets]: where each is in the batch
-    routed: Sequence[tuple[RoutePath, int, int]] = ()
+    routed: Sequence[tuple[RoutedExperts, int, int]] = ()
     """The spans of its samples that the nodes are, if their experts are to be replayed."""
 
     def __len__(self) -> int:
@@ -45,7 +45,7 @@ class PackedTree:
         return torch.nn.functional.pad(routes, (0, 0, 0, len(self) - len(routes)), value=-1)
 
 
-class Forest:
+class TreePacker:
     """A batch's samples in sorted order, where one shares no more with any earlier one than with the one before."""
 
     def __init__(self, samples: Sequence[Sample]) -> None:

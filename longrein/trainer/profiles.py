@@ -7,7 +7,7 @@ from pathlib import Path
 import torch.distributed as dist
 from torch.profiler import profile, record_function
 
-from longrein.core.files import atomically
+from longrein.runtime.files import atomically
 
 
 @contextmanager

@@ -5,15 +5,15 @@ from typing import Literal
 
 import msgspec
 
-from longrein.core.episodes import Group
-from longrein.core.run_folder import RunFolder
-from longrein.core.versions import Version
+from longrein.runtime.run_folder import RunFolder
 from longrein.telemetry.metrics import Metrics
+from longrein.types.episodes import Group
+from longrein.types.versions import Version
 
 Objective = Literal["episodes", "chats", "pairs"]
 
 
-class Job(msgspec.Struct, frozen=True):
+class TrainJob(msgspec.Struct, frozen=True):
     run_dir: str
     model: str
     objective: Objective = "episodes"
@@ -36,7 +36,7 @@ class Job(msgspec.Struct, frozen=True):
 
 
 class Start(msgspec.Struct, tag=True):
-    job: Job
+    job: TrainJob
     config: str
     """The `[trainer]` table, as JSON."""
     rank: int
@@ -84,7 +84,7 @@ class Save(msgspec.Struct, tag=True):
 Request = Step | Evaluate | Publish | Snapshot | Save
 
 
-class Answer(msgspec.Struct):
+class WorkerReply(msgspec.Struct):
     number: int
     """Of the request, where the start is 0."""
     version: Version | None = None

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from longrein.core.turns import Ids, RoutePath
+from longrein.types.turns import Ids, RoutedExperts
 
 _UNUSED = torch.empty(0)
 
 
 @dataclass(frozen=True)
-class Targets:
+class LossInputs:
     """Each field is a [targets] tensor, or is empty where the step has no use for it."""
 
     tokens: Tensor
@@ -39,11 +39,11 @@ class Targets:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def __getitem__(self, which: Tensor) -> "Targets":
-        return Targets(**{name: values[which] if len(values) else values for name, values in vars(self).items()})
+    def __getitem__(self, which: Tensor) -> "LossInputs":
+        return LossInputs(**{name: values[which] if len(values) else values for name, values in vars(self).items()})
 
-    def to(self, device: torch.device) -> "Targets":
-        return Targets(**{name: values.to(device) for name, values in vars(self).items()})
+    def to(self, device: torch.device) -> "LossInputs":
+        return LossInputs(**{name: values.to(device) for name, values in vars(self).items()})
 
     def episode_sum(self, values: Tensor) -> Tensor:
         """For each target, the sum of [targets] values over its episode, whatever branches that has."""
@@ -62,14 +62,14 @@ class Sample:
     """In `ids`, the token that predicts each of its targets."""
     places: Tensor
     """Where each of them is in the batch's targets."""
-    routes: RoutePath | None = None
+    routes: RoutedExperts | None = None
     """For each of `ids`, the experts to replay."""
 
 
 @dataclass(frozen=True)
 class Batch:
     samples: list[Sample]
-    targets: Targets
+    targets: LossInputs
     prices: Tensor | None = None
     """[layers, experts]: what the loss charges for a router's probability of each, times a target's weight."""
 

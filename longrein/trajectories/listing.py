@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 import msgspec
 
-from longrein.core.episodes import Status
 from longrein.trajectories import schema, search
 from longrein.trajectories.reader import Trajectories
+from longrein.types.episodes import EpisodeStatus
 
 Place = tuple[float | None, float, str]
 """Where an episode is in a list: the value that is sorted by, when it opened, and its id."""
@@ -55,7 +55,7 @@ class Query(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     group: str | None = None
     version: Annotated[int, msgspec.Meta(ge=0, le=2**31)] | None = None
     """The first that the episode sampled from."""
-    status: Status | None = None
+    status: EpisodeStatus | None = None
     evaluation: bool | None = None
     min_reward: float | None = None
     max_reward: float | None = None
@@ -206,7 +206,7 @@ def _index(stored: Trajectories, query: Query) -> str:
 
 def _parts(query: Query) -> Iterator[tuple[str, bool]]:
     scored = (query.min_reward, query.max_reward) != (None, None)
-    statuses = [query.status] if query.status else ["finished"] if scored else get_args(Status)
+    statuses = [query.status] if query.status else ["finished"] if scored else get_args(EpisodeStatus)
     return itertools.product(statuses, (False, True) if query.evaluation is None else [query.evaluation])
 
 

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Self
 
-from longrein.core.episodes import Episode
 from longrein.trajectories import schema
 from longrein.trajectories.tree import TokenTree
+from longrein.types.episodes import EpisodeRecord
 
 
 class Trajectories:
@@ -29,14 +29,14 @@ class Trajectories:
     def in_folder(cls, folder: Path, *, briefly: bool = False) -> Self:
         return cls(sorted(folder.glob("*.sqlite")), briefly=briefly)
 
-    def episodes(self) -> Iterator[Episode]:
+    def episodes(self) -> Iterator[EpisodeRecord]:
         """Shard by shard, oldest first."""
         for path, connection in self._shards.items():
             with schema.storage_errors(path):
                 for row in connection.execute("SELECT * FROM episodes ORDER BY rowid"):
                     yield schema.episode_from(row)
 
-    def episode(self, episode_id: str) -> Episode | None:
+    def episode(self, episode_id: str) -> EpisodeRecord | None:
         for path, connection in self._shards.items():
             with schema.storage_errors(path):
                 for row in connection.execute("SELECT * FROM episodes WHERE id = ?", [episode_id]).fetchall():

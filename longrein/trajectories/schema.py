@@ -11,11 +11,11 @@ import numpy as np
 import xxhash
 import zstandard
 
-from longrein.core.episodes import Episode, EpisodeSettings, Outcome
-from longrein.core.errors import Fault
-from longrein.core.files import check_format
-from longrein.core.messages import Message
-from longrein.core.turns import NO_ROUTES, Request, Sampling, Turn
+from longrein.runtime.files import check_format
+from longrein.types.episodes import EpisodeRecord, EpisodeSettings, Outcome
+from longrein.types.errors import Fault
+from longrein.types.messages import Message
+from longrein.types.turns import NO_ROUTES, RecordedRequest, Sampling, Turn
 
 FORMAT = 3
 """Kept in `PRAGMA user_version`. Format 1 has `TABLES`, 2 adds the listing, and 3 the checksums and the rewards."""
@@ -94,7 +94,7 @@ PASSING_LISTING = _LISTING.format(place="temp")
 _ARRAYS = {"prompt_tail": "<i4", "prefill": "<i4", "sampled": "<i4", "logprobs": "<f8", "versions": "<i4"}
 _ARRAYS["routes"] = "<i2"
 _JSON: dict[str, Any] = {
-    "request": Request,
+    "request": RecordedRequest,
     "reply": Message,
     "sampling": Sampling,
     "settings": EpisodeSettings,
@@ -121,7 +121,7 @@ def _first_version(versions: bytes) -> int:
     return int.from_bytes(zstandard.decompress(versions)[:4], "little", signed=True)
 
 
-def to_row(record: Episode | Turn, compressor: zstandard.ZstdCompressor) -> dict[str, Any]:
+def to_row(record: EpisodeRecord | Turn, compressor: zstandard.ZstdCompressor) -> dict[str, Any]:
     row = msgspec.structs.asdict(record)
     if isinstance(record, Turn):
         row |= {"prompt_tail": row.pop("run")[: record.prompt_length - record.shared], "sampled": record.sampled}
@@ -151,8 +151,8 @@ def _checked(row: sqlite3.Row) -> dict[str, Any]:
     return columns
 
 
-def episode_from(row: sqlite3.Row) -> Episode:
-    return Episode(**decoded(_checked(row), Episode.__struct_fields__))
+def episode_from(row: sqlite3.Row) -> EpisodeRecord:
+    return EpisodeRecord(**decoded(_checked(row), EpisodeRecord.__struct_fields__))
 
 
 def turn_from(row: sqlite3.Row) -> Turn:

@@ -6,9 +6,9 @@ import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from longrein.core.messages import Framing, Part, ToolCall
 from longrein.trajectories import schema
 from longrein.trajectories.reader import Trajectories
+from longrein.types.messages import Part, TemplateArgs, ToolCall
 
 Pattern = re.Pattern[str]
 _TERMINAL_COLOUR = re.compile(r"\x1b\[[\d;]*m")
@@ -73,7 +73,7 @@ def _texts(stored: Trajectories, episode_id: str) -> Iterator[tuple[str | int, s
         for message in (*request.messages, reply):
             yield from ((number, as_shown(part)) for part in message.parts)
             yield from ((number, call.arguments) for call in message.calls)  # As the tokens spell them.
-        if request.framing is not None and request.framing.tools != Framing().tools:
+        if request.framing is not None and request.framing.tools != TemplateArgs().tools:
             yield number, json.dumps(json.loads(request.framing.tools), ensure_ascii=False)
     for name, text in episode.outcome.logs.items():
         yield f"log {name}", _TERMINAL_COLOUR.sub("", text)

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 
-from longrein.core.episodes import Episode
-from longrein.core.spans import Attributes, Span
-from longrein.core.turns import Turn
+from longrein.types.episodes import EpisodeRecord
+from longrein.types.spans import Attributes, Span
+from longrein.types.turns import Turn
 
 
-def episode_spans(episode: Episode, turns: Sequence[Turn]) -> list[Span]:
+def episode_spans(episode: EpisodeRecord, turns: Sequence[Turn]) -> list[Span]:
     """By their start. The built-in names are sandbox, queue, agent, generation, tools, grading and cleanup."""
     agent = next((span for span in episode.outcome.spans if span.name == "agent" and not span.parent), None)
     parent, spans = agent.id if agent else "", list(episode.outcome.spans)

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from longrein.core.episodes import Episode, Outcome
-from longrein.core.errors import Fault
-from longrein.core.messages import Conversation, Framing, Message
-from longrein.core.turns import DEFAULT_POLICY, Ids, RoutePath, Turn, common_prefix
+from longrein.types.episodes import EpisodeRecord, Outcome
+from longrein.types.errors import Fault
+from longrein.types.messages import Conversation, Message, TemplateArgs
+from longrein.types.turns import DEFAULT_POLICY, Ids, RoutedExperts, Turn, common_prefix
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class TokenTree:
                 return np.concatenate(runs[::-1])
             end, turn = min(end, turn.shared), self.turns[turn.parent]
 
-    def routes(self, turns: list[Turn], width: int) -> RoutePath:
+    def routes(self, turns: list[Turn], width: int) -> RoutedExperts:
         """For each of the last turn's ids but one, the experts of the turn that first ran it, or -1.
 
         Each of these turns, which are on one branch, has its own.
@@ -80,7 +80,7 @@ class TokenTree:
         for turn in (*reversed(line), *turns):
             unknown = np.broadcast_to(np.int16(-1), (turn.length - 1 - (first := max(turn.shared - 1, 0)), width))
             runs.append((first, turn.routes if len(turn.routes) else unknown))
-        return RoutePath(runs)
+        return RoutedExperts(runs)
 
     def prompt(self, turn: Turn) -> Ids:
         return self.ids(turn)[: turn.prompt_length]
@@ -91,7 +91,7 @@ class TokenTree:
         while chain[-1].base is not None:
             chain.append(self.turns[chain[-1].base].request)
         messages: list[Message] = []
-        framing = Framing()
+        framing = TemplateArgs()
         for request in reversed(chain):
             messages[request.kept :] = request.messages
             framing = request.framing or framing
@@ -131,7 +131,7 @@ class TokenTree:
             )
         return sequences
 
-    def describe(self, episode: Episode) -> dict[str, Any]:
+    def describe(self, episode: EpisodeRecord) -> dict[str, Any]:
         """The turns and sequences, as the episode routes and exports give them."""
         sequences = self.sequences(trained=not episode.settings.evaluation)
         return {"turns": [turn.summary() for turn in self.turns], "sequences": [s.summary() for s in sequences]}

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 
-from longrein.core.serving import bearer, has_local_host, same_key
+from longrein.runtime.http import bearer, has_local_host, same_key
 
 KEY_VARIABLE = "LONGREIN_VIEW_KEY"
 _HEADERS = {

@@ -15,10 +15,10 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import PlainTextResponse, Response
 from fastapi.staticfiles import StaticFiles
 
-from longrein.core.errors import LongreinError, RequestError
-from longrein.core.serving import is_loopback, listen, serving, url_of
+from longrein.runtime.http import is_loopback, listen, serving, url_of
 from longrein.trajectories import listing
 from longrein.trajectories.reader import Trajectories
+from longrein.types.errors import LongreinError, RequestError
 from longrein.viewer import episodes, metrics, settings, timeline
 from longrein.viewer.access import KEY_VARIABLE, Guard
 from longrein.viewer.runs import Runs, state

@@ -8,19 +8,19 @@ from typing import Any
 
 import msgspec
 
-from longrein.core.episodes import Episode
-from longrein.core.errors import RequestError
-from longrein.core.messages import Framing, Message, Text
-from longrein.core.models import ModelFiles
-from longrein.core.run_folder import RunFolder
-from longrein.core.turns import Turn
-from longrein.reports.branches import Branch, branches_of
+from longrein.diagnostics.branches import Branch, branches_of
+from longrein.models.files import ModelFiles
+from longrein.runtime.run_folder import RunFolder
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.tokenizer_alignment.history import History, Node
 from longrein.trajectories import listing
 from longrein.trajectories.reader import Trajectories
 from longrein.trajectories.timeline import episode_spans
 from longrein.trajectories.tree import TokenTree
+from longrein.types.episodes import EpisodeRecord
+from longrein.types.errors import RequestError
+from longrein.types.messages import Message, TemplateArgs, Text
+from longrein.types.turns import Turn
 from longrein.viewer.runs import frozen_policies
 
 
@@ -78,7 +78,7 @@ def tokens(run: RunFolder, episode_id: str, branch: int) -> dict[str, Any]:
     return {"ids": ids, "texts": texts, "replies": replies}
 
 
-def _read(run: RunFolder, episode_id: str) -> tuple[Episode, TokenTree]:
+def _read(run: RunFolder, episode_id: str) -> tuple[EpisodeRecord, TokenTree]:
     """The start of an id, as a list shows it, is enough."""
     with Trajectories.in_folder(run.trajectories, briefly=True) as stored:
         ids = listing.ids_starting_with(stored, episode_id)
@@ -110,7 +110,7 @@ def _hosted_branches(tree: TokenTree, asked: dict[Turn, Node]) -> list[list[Turn
 
 
 def _as_messages(request: Node, turn: Turn) -> Iterator[Message | _Reply | _Tools]:
-    if request.framing.tools != Framing().tools:
+    if request.framing.tools != TemplateArgs().tools:
         yield _Tools(request.framing.tools)
     yield from (_Reply(node.own.number) if node.own else node.message for node in request.since())
     yield _Reply(turn.number)
@@ -129,7 +129,7 @@ def _forks(run: RunFolder, tree: TokenTree) -> Iterator[Branch]:
         yield from branches_of(_model(run, policy), tree, History(run.record().history), policy)
 
 
-def _describe(episode: Episode, turn: Turn, frozen: set[str]) -> dict[str, Any]:
+def _describe(episode: EpisodeRecord, turn: Turn, frozen: set[str]) -> dict[str, Any]:
     return turn.summary() | {
         "reply": turn.reply,
         "hosted": turn.hosted,
@@ -139,7 +139,7 @@ def _describe(episode: Episode, turn: Turn, frozen: set[str]) -> dict[str, Any]:
     }
 
 
-def _why_untrained(episode: Episode, turn: Turn, frozen: set[str]) -> str | None:
+def _why_untrained(episode: EpisodeRecord, turn: Turn, frozen: set[str]) -> str | None:
     reasons = {
         "a hosted model": turn.hosted,
         "a frozen policy": turn.policy in frozen,

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from longrein.core.run_folder import RunFolder
-from longrein.telemetry.catalogue import describe
+from longrein.runtime.run_folder import RunFolder
+from longrein.telemetry.catalog import describe
 from longrein.telemetry.metrics import Metrics, MetricsFile, by_owner, evaluations, split_key
 from longrein.trajectories import listing
 from longrein.trajectories.reader import Trajectories

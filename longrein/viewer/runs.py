@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from longrein.core.errors import LongreinError, RequestError
-from longrein.core.run_folder import RunFolder
+from longrein.runtime.run_folder import RunFolder
+from longrein.types.errors import LongreinError, RequestError
 
 _RECORDS = ("run.json", "evals/*/run.json")
 

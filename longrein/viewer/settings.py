@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from longrein.core.redaction import comparable_settings
-from longrein.core.run_folder import RunFolder
+from longrein.config.redaction import comparable_settings
+from longrein.runtime.run_folder import RunFolder
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import heapq
 from typing import Any
 
-from longrein.core.run_folder import RunFolder
+from longrein.runtime.run_folder import RunFolder
 from longrein.telemetry.timeline import TimelineFile
 from longrein.trajectories import listing
 from longrein.trajectories.reader import Trajectories

@@ -4,12 +4,12 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from longrein.core.errors import LongreinError
-from longrein.core.files import atomically
-from longrein.core.models import ModelFiles
-from longrein.core.versions import Adapter, Version
+from longrein.models.files import ModelFiles
+from longrein.runtime.files import atomically
+from longrein.types.errors import LongreinError
+from longrein.types.versions import LoRAMetadata, Version
 from longrein.weights.folders import ADAPTER_CONFIG, ADAPTER_FILE
-from longrein.weights.replica import Replica
+from longrein.weights.local_checkpoint import LocalCheckpoint
 from longrein.weights.store import WeightStore
 
 
@@ -22,11 +22,11 @@ def read_adapter(folder: Path) -> dict[str, Any]:
 
 
 def store_adapter(store: WeightStore, folder: Path, base: ModelFiles) -> Version:
-    adapter = Adapter(read_adapter(folder), base.fingerprint())
+    adapter = LoRAMetadata(read_adapter(folder), base.fingerprint())
     store.folder.mkdir(parents=True, exist_ok=True)
     with atomically(store.snapshot(0)) as draft:
         version = Version(
-            store.policy, 0, None, Replica(Path(shutil.copyfile(folder / ADAPTER_FILE, draft))).checksum, 0
+            store.policy, 0, None, LocalCheckpoint(Path(shutil.copyfile(folder / ADAPTER_FILE, draft))).checksum, 0
         )
         if store.numbers() and (store.version(0), store.adapter()) != (version, adapter):
             raise LongreinError(

@@ -11,7 +11,7 @@ import numpy as np
 import zstandard
 from numpy.typing import NDArray
 
-from longrein.core.errors import LongreinError
+from longrein.types.errors import LongreinError
 
 Bits = NDArray[Any]
 """A tensor's elements, flat, as unsigned integers of the same width."""

@@ -5,13 +5,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from longrein.core.files import atomically
-from longrein.core.models import ModelFiles
-from longrein.core.run_folder import RunFolder
-from longrein.core.versions import Adapter
+from longrein.models.files import ModelFiles
+from longrein.runtime.files import atomically
+from longrein.runtime.run_folder import RunFolder
+from longrein.types.versions import LoRAMetadata
 from longrein.weights.codec import CorruptWeights
-from longrein.weights.dequantise import unquantised
-from longrein.weights.replica import Replica
+from longrein.weights.dequantize import dequantized
+from longrein.weights.local_checkpoint import LocalCheckpoint
 from longrein.weights.store import WeightStore
 
 WEIGHTS_FILE, ADAPTER_FILE, ADAPTER_CONFIG = "model.safetensors", "adapter_model.safetensors", "adapter_config.json"
@@ -26,7 +26,7 @@ def write_version(run: RunFolder, number: int, folder: Path, snapshot: Path | No
     adapter = store.adapter()
     weights = folder / (ADAPTER_FILE if adapter else WEIGHTS_FILE)
     with suppress(CorruptWeights):  # A damaged one is written again.
-        if weights.exists() and Replica(weights).checksum == store.version(number).checksum:
+        if weights.exists() and LocalCheckpoint(weights).checksum == store.version(number).checksum:
             return
     with atomically(folder) as draft:
         files.copy_without_weights(draft)
@@ -35,12 +35,12 @@ def write_version(run: RunFolder, number: int, folder: Path, snapshot: Path | No
             _write_json(draft / ADAPTER_CONFIG, adapter.config | {"base_model_name_or_path": run.record().model})
         else:
             _write_json(draft / "config.json", _model_config(files, scalar=run.record().command == "reward"))
-        start = Replica(snapshot.replace(draft / weights.name)) if snapshot else None
+        start = LocalCheckpoint(snapshot.replace(draft / weights.name)) if snapshot else None
         store.materialise(number, draft / weights.name, start)
 
 
-def base_of(run: RunFolder, adapter: Adapter) -> Path:
-    files = unquantised(ModelFiles.find(run.record().model, weights=True))
+def base_of(run: RunFolder, adapter: LoRAMetadata) -> Path:
+    files = dequantized(ModelFiles.find(run.record().model, weights=True))
     adapter.check_base(files.fingerprint(), f"The model in {files.folder}")
     return files.folder
 

@@ -7,16 +7,23 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any, TypeVar
 
-from longrein.core.errors import LongreinError
-from longrein.core.files import atomically, remove_drafts
-from longrein.core.versions import Adapter, Version
-from longrein.weights.replica import NamedTensor, Replica, Row, checksum_of, write_delta, write_snapshot
+from longrein.runtime.files import atomically, remove_drafts
+from longrein.types.errors import LongreinError
+from longrein.types.versions import LoRAMetadata, Version
+from longrein.weights.local_checkpoint import (
+    LocalCheckpoint,
+    NamedTensor,
+    Row,
+    checksum_of,
+    write_delta,
+    write_snapshot,
+)
 from longrein.weights.store import WeightStore
 
 T = TypeVar("T")
 
 
-class Team:
+class ObjectCollectives:
     """The ranks that publish together. As it stands, a team of one."""
 
     rank, size = 0, 1
@@ -34,7 +41,7 @@ class Publisher:
     """Every rank makes each call. Each keeps and encodes its share of the tensors, and the first writes the store."""
 
     version: Version
-    _replica: Replica
+    _replica: LocalCheckpoint
 
     def __init__(
         self,
@@ -42,15 +49,20 @@ class Publisher:
         scratch: Path,
         snapshot_every: int,
         export: Callable[[], Iterable[NamedTensor]],
-        team: Team | None = None,
+        team: ObjectCollectives | None = None,
     ) -> None:
-        self._store, self._snapshot_every, self._export, self._team = store, snapshot_every, export, team or Team()
+        self._store, self._snapshot_every, self._export, self._team = (
+            store,
+            snapshot_every,
+            export,
+            team or ObjectCollectives(),
+        )
         self._path = scratch / f"{store.policy}-{self._team.rank}.safetensors"
 
-    def start(self, number: int, adapter: Adapter | None = None) -> Version:
+    def start(self, number: int, adapter: LoRAMetadata | None = None) -> Version:
         """Takes the weights that training starts from. In a resumed run they must be the version `number`."""
         write_snapshot(self._path, self._own(self._agreed_export()))
-        self._replica = Replica(self._path)
+        self._replica = LocalCheckpoint(self._path)
         checksum, first = self._checksum(), self._team.rank == 0
         if self._team.share(first and not self._store.numbers(), bool):
             self.version = Version(self._store.policy, number, None, checksum, 0)

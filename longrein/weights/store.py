@@ -7,13 +7,13 @@ from typing import Self
 
 import msgspec
 
-from longrein.core.errors import LongreinError
-from longrein.core.files import read_record, write_record
-from longrein.core.run_folder import RunFolder
-from longrein.core.turns import DEFAULT_POLICY
-from longrein.core.versions import Adapter, Version
+from longrein.runtime.files import read_record, write_record
+from longrein.runtime.run_folder import RunFolder
+from longrein.types.errors import LongreinError
+from longrein.types.turns import DEFAULT_POLICY
+from longrein.types.versions import LoRAMetadata, Version
 from longrein.weights.codec import CorruptWeights
-from longrein.weights.replica import Replica
+from longrein.weights.local_checkpoint import LocalCheckpoint
 
 FORMAT = 1
 SCHEME = "tinker://"
@@ -40,14 +40,14 @@ class WeightStore:
         except (OSError, msgspec.DecodeError) as error:
             raise CorruptWeights(f"Cannot read {self.record(number)}: {error}.", self.record(number)) from error
 
-    def adapter(self) -> Adapter | None:
+    def adapter(self) -> LoRAMetadata | None:
         path = self.folder / "adapter.json"
         try:
-            return read_record(path, Adapter, None) if path.exists() else None
+            return read_record(path, LoRAMetadata, None) if path.exists() else None
         except msgspec.DecodeError as error:
             raise LongreinError(f"Cannot read {path}: {error}. Restore it from a copy.") from error
 
-    def describe_adapter(self, adapter: Adapter | None) -> None:
+    def describe_adapter(self, adapter: LoRAMetadata | None) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         (self.folder / "adapter.json").unlink(missing_ok=True)
         if adapter is not None:
@@ -72,7 +72,7 @@ class WeightStore:
             version = parent
         return files[::-1]
 
-    def materialise(self, number: int, path: Path, replica: Replica | None = None) -> Replica:
+    def materialise(self, number: int, path: Path, replica: LocalCheckpoint | None = None) -> LocalCheckpoint:
         """Builds a version at `path`, starting from the replica that is already there if that helps."""
         for version, file in self.route(number, replica.checksum if replica else None):
             if not file.exists():
@@ -81,7 +81,7 @@ class WeightStore:
                 replica.apply(file, version.checksum)
                 continue
             try:
-                replica = Replica(Path(shutil.copyfile(file, path)))
+                replica = LocalCheckpoint(Path(shutil.copyfile(file, path)))
             except CorruptWeights as error:
                 raise CorruptWeights(f"The snapshot {file} is damaged: {error.__cause__}.", file) from error
             if replica.checksum != version.checksum:

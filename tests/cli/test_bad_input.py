@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from longrein.core.serving import listen
+from longrein.runtime.http import listen
 from tests.support.commands import longrein
 from tests.support.tiny_run import write_config
 

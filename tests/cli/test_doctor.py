@@ -9,9 +9,9 @@ import sys
 
 import pytest
 
-from longrein.core.serving import listen, url_of
-from longrein.runs.doctor.examine import examine
-from longrein.runs.doctor.machine import Machine
+from longrein.diagnostics.doctor.checks import run_checks
+from longrein.diagnostics.doctor.machine import Machine
+from longrein.runtime.http import listen, url_of
 from tests.support.commands import REPOSITORY, longrein
 from tests.support.models import byte_tokenizer, write_tokenizer
 from tests.support.real import IMAGE
@@ -66,14 +66,14 @@ def said(report, *statuses):
 
 
 async def test_a_sound_config_passes_and_leaves_no_run_folder(config, tmp_path):
-    report = await examine(config, [], None, None)
+    report = await run_checks(config, [], None, None)
     assert said(report, "problem", "warning") == "" and not (tmp_path / "run").exists()
     assert "6 to train on and 4 to evaluate" in said(report, "ok") and "starts on bubblewrap" in said(report, "ok")
 
 
 async def test_a_task_that_needs_a_sandbox_needs_a_harness(config, tmp_path):
     (tmp_path / "shell.jsonl").write_text('{"id": "shell", "prompt": "Make a file.", "verifier": "test -f made"}')
-    report = await examine(config, ["harness={kind='env'}", f"tasks.source={tmp_path}/shell.jsonl"], None, None)
+    report = await run_checks(config, ["harness={kind='env'}", f"tasks.source={tmp_path}/shell.jsonl"], None, None)
     assert said(report, "problem").startswith("harness: The task 'shell' needs a [harness]")
 
 
@@ -93,15 +93,15 @@ async def test_a_task_that_needs_a_sandbox_needs_a_harness(config, tmp_path):
     ],
 )
 async def test_each_thing_that_would_stop_a_run_is_one_problem(config, tmp_path, override, words):
-    report = await examine(config, [override.replace("{folder}", str(tmp_path))], None, None)
+    report = await run_checks(config, [override.replace("{folder}", str(tmp_path))], None, None)
     assert re.match(words, said(report, "problem")), said(report, "problem")
     assert not report.passed and sum(each.status == "problem" for each in report.checks) == 1
 
 
 async def test_an_evaluation_needs_no_trainer(config):
-    report = await examine(config, ["trainer.tensor_parallel=3"], None, None, evaluating=True)
+    report = await run_checks(config, ["trainer.tensor_parallel=3"], None, None, evaluating=True)
     assert report.passed and "0 to train on and 4 to evaluate" in said(report, "ok") and len(report.memory) == 1
-    report = await examine(config, ["eval={pass_mark=0.5}"], None, None)  # No training has such a table.
+    report = await run_checks(config, ["eval={pass_mark=0.5}"], None, None)  # No training has such a table.
     assert report.passed and "0 to train on and 6 to evaluate" in said(report, "ok")
 
 
@@ -110,13 +110,13 @@ async def test_it_goes_on_after_a_problem(config, chatml):
         url = url_of(closed)
     with listen("127.0.0.1", 0) as taken:
         overrides = [f"model={chatml}", f"engine={{url='{url}'}}", f"gateway.port={taken.getsockname()[1]}"]
-        problems = said(await examine(config, overrides, None, None), "problem")
+        problems = said(await run_checks(config, overrides, None, None), "problem")
     assert all(words in problems for words in ("no *.safetensors", "No `longrein engine` answers", "is in use"))
 
 
 @pytest.mark.parametrize(("name", "words"), [("sft", "for `longrein sft`"), ("reward", "for `longrein reward`")])
 async def test_an_offline_config_has_its_rows_read(tiny_model, name, words):
-    report = await examine(REPOSITORY / f"examples/offline/{name}.toml", [f"model={tiny_model}"], None, None)
+    report = await run_checks(REPOSITORY / f"examples/offline/{name}.toml", [f"model={tiny_model}"], None, None)
     assert report.passed and f"data: 120 rows {words}" in said(report, "ok")
 
 
@@ -127,7 +127,7 @@ async def test_gpus_and_engines_are_found_and_tried(programs, tmp_path, monkeypa
     programs("python", "echo False")
     monkeypatch.setattr(sys, "executable", str(tmp_path / "bin/python"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,GPU-1")
-    report = await examine(None, [without_weights(tmp_path, "8B"), "trainer.lora={}"], None, None)
+    report = await run_checks(None, [without_weights(tmp_path, "8B"), "trainer.lora={}"], None, None)
     assert "2 of NVIDIA H100 80GB HBM3, with 85.5 GB each" in said(report, "ok")
     assert "sglang 1.0.1, at" in said(report, "ok") and "ImportError: libcuda.so.1" in said(report, "warning")
     assert said(report, "problem").startswith("torch: It sees no GPU")
@@ -150,16 +150,18 @@ async def test_gpus_and_engines_are_found_and_tried(programs, tmp_path, monkeypa
 )
 async def test_a_config_that_does_not_fit_passes_with_the_split(config, tmp_path, name, machine, settings, expected):
     overrides, machine = [without_weights(tmp_path, name), *SGLANG, *settings], Machine.described(*machine)
-    before = await examine(config, overrides, machine, None)
+    before = await run_checks(config, overrides, machine, None)
     assert not before.passed and set(expected) <= set(before.split), before.split
-    after = await examine(config, overrides + before.split, machine, None)
+    after = await run_checks(config, overrides + before.split, machine, None)
     assert after.passed and after.split == [] and after.memory == before.memory_with_split
     assert after.memory[0].bytes < machine.gpu_bytes
 
 
 async def test_a_split_does_not_rewrite_a_table_that_holds_a_key(config, tmp_path):
     env = "trainer.env={CUDA_VISIBLE_DEVICES='0',HF_TOKEN='hf_q7Zp2Lx9Vb4Nc8Rt1Km6q7Zp2Lx9Vb4Nc8'}"
-    report = await examine(config, [without_weights(tmp_path, "32B"), *SGLANG, env], Machine.described(8, 80, 4), None)
+    report = await run_checks(
+        config, [without_weights(tmp_path, "32B"), *SGLANG, env], Machine.described(8, 80, 4), None
+    )
     assert report.split and not any("HF_TOKEN" in override for override in report.split)
     assert "remove CUDA_VISIBLE_DEVICES from trainer.env" in said(report, "warning")
 
@@ -175,7 +177,7 @@ async def test_a_split_does_not_rewrite_a_table_that_holds_a_key(config, tmp_pat
     ],
 )
 async def test_gpus_that_are_shared_or_absent(config, settings, words):
-    report = await examine(config, SGLANG + settings, Machine.described(4, 80, 1), None)
+    report = await run_checks(config, SGLANG + settings, Machine.described(4, 80, 1), None)
     assert words in said(report, "problem") if words else report.passed
 
 
@@ -185,16 +187,16 @@ async def test_gpus_that_are_shared_or_absent(config, settings, words):
 async def test_the_trainers_of_the_examples_fit_their_machines(config, tmp_path, example, name, nodes):
     tasks = f"tasks={{source='{tmp_path}/train.jsonl'}}", f"eval.tasks={{source='{tmp_path}/eval.jsonl'}}"
     overrides, machine = [without_weights(tmp_path, name), *tasks], Machine.described(8, 80, nodes)
-    report = await examine(REPOSITORY / f"examples/swebench/{example}.toml", overrides, machine, None)
+    report = await run_checks(REPOSITORY / f"examples/swebench/{example}.toml", overrides, machine, None)
     assert report.passed and "A trainer rank takes" in said(report, "ok")
     assert not any("_parallel" in override for override in report.split)  # A layout that fits is left alone.
 
 
 async def test_offloading_a_mixture_of_experts_comes_with_the_machines_that_megatron_needs(tmp_path):
     model = [without_weights(tmp_path, "235B-A22B")]
-    few = await examine(None, model, Machine.described(8, 80, 8), None)
+    few = await run_checks(None, model, Machine.described(8, 80, 8), None)
     nodes = int(re.search(r"Megatron .* --nodes (\d+)", said(few, "warning"))[1])
-    enough = await examine(None, model, Machine.described(8, 80, nodes), None)
+    enough = await run_checks(None, model, Machine.described(8, 80, nodes), None)
     assert "trainer.cpu_offload=true" in few.split and "Megatron" not in said(enough, "warning")
     assert "trainer.backend=megatron" in enough.split and not any("lora" in each for each in enough.split)
 
@@ -216,7 +218,7 @@ YARN = {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_posit
 async def test_a_context_must_fit_the_model_and_the_engine(tmp_path, scaling, context, flags, status, words):
     overrides = [without_weights(tmp_path, "8B"), f"engine.args={flags}"]
     (tmp_path / "8B/config.json").write_text(json.dumps(QWEN | MODELS["8B"] | scaling))
-    report = await examine(None, overrides, Machine.described(8, 80, 1), context)
+    report = await run_checks(None, overrides, Machine.described(8, 80, 1), context)
     findings = [each for each in report.checks if each.name == "context"]
     assert [(each.status, words in each.text) for each in findings] == ([(status, True)] if status else [])
 
@@ -229,20 +231,20 @@ async def test_engines_with_few_episodes_get_a_warning_and_a_split_with_more(con
     overrides = [without_weights(tmp_path, "8B"), *SGLANG, "cluster.storage=/shared", "trainer.ranks=16"]
     overrides += ["engine.replicas=16", f"rollout.concurrency={concurrency}", "rollout.groups_per_step=4"]
     machine = Machine.described(8, 80, 4)
-    before = await examine(config, overrides, machine, 8192)
+    before = await run_checks(config, overrides, machine, 8192)
     assert re.search(words, said(before, "warning"))
-    after = await examine(config, overrides + before.split, machine, 8192)
+    after = await run_checks(config, overrides + before.split, machine, 8192)
     assert (said(after, "problem", "warning"), after.split) == ("", [])
 
 
 async def test_fine_tuning_is_not_told_to_add_a_cluster_that_it_would_refuse(tiny_model):
     path = REPOSITORY / "examples/offline/sft.toml"
-    report = await examine(path, [f"model={tiny_model}"], Machine.described(8, 80, 2), None)
+    report = await run_checks(path, [f"model={tiny_model}"], Machine.described(8, 80, 2), None)
     assert "only one node" in said(report, "problem") and "trainer.ranks=8" in report.split
 
 
 async def test_a_model_that_fits_in_no_way_gets_no_split(tmp_path):
-    report = await examine(None, [without_weights(tmp_path, "32B")], Machine.described(1, 24, 1), None)
+    report = await run_checks(None, [without_weights(tmp_path, "32B")], Machine.described(1, 24, 1), None)
     assert report.split is None and "No split of these GPUs fits" in said(report, "warning")
 
 
@@ -268,8 +270,8 @@ def test_a_machine_on_which_no_sandbox_starts_fails(programs):
 
 @pytest.mark.real(area="loop")
 async def test_real_docker_and_sglang_are_tried(config, docker_daemon, offline, sglang_env):
-    await examine(config, [], None, None)  # Builds the bundles.
+    await run_checks(config, [], None, None)  # Builds the bundles.
     offline()
     engine = f"engine={{kind='sglang', program='{sglang_env['SGLANG_VENV']}/bin/sglang'}}"
-    report = await examine(config, [engine, f"sandbox={{image='{IMAGE}'}}"], None, None)
+    report = await run_checks(config, [engine, f"sandbox={{image='{IMAGE}'}}"], None, None)
     assert "starts on docker" in said(report, "ok") and "engine: sglang 1.0" in said(report, "ok"), report.checks

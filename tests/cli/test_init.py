@@ -1,5 +1,5 @@
-from longrein.runs.config import RunConfig, load_config
-from longrein.runs.task_sets import tasks_of
+from longrein.orchestrator.config import RunConfig, load_config
+from longrein.orchestrator.task_sets import tasks_of
 from tests.support.commands import REPOSITORY, longrein
 
 

@@ -8,15 +8,15 @@ import psutil
 import pytest
 import torch
 
-from longrein.core.low_rank import Adaptable
-from longrein.core.models import ModelFiles
-from longrein.core.run_folder import RunFolder
-from longrein.core.turns import Sampling, as_ids
-from longrein.core.versions import Adapter
-from longrein.engines.kinds import BuiltinEngine
-from longrein.engines.router import Seat
-from longrein.engines.supply import Supply
-from longrein.runs.parts import local_launches, router_of, start_fleet
+from longrein.engines.config import BuiltinEngine
+from longrein.engines.router import SessionAffinity
+from longrein.engines.weight_sync import WeightSync
+from longrein.models.files import ModelFiles
+from longrein.models.lora import MultiLoRA
+from longrein.orchestrator.parts import local_launches, router_of, start_fleet
+from longrein.runtime.run_folder import RunFolder
+from longrein.types.turns import Sampling, as_ids
+from longrein.types.versions import LoRAMetadata
 from longrein.weights.publisher import Publisher
 from longrein.weights.store import WeightStore
 from tests.support.engines import named_tensors, nudged
@@ -29,7 +29,7 @@ PROMPT = as_ids(range(10, 40))
 class Line:
     def __init__(self, model, folder, rank, modules):
         self.config, self.folder = {"r": rank, "lora_alpha": 8, "target_modules": modules}, model
-        layers, generator = Adaptable(reference_model(model)), torch.Generator().manual_seed(rank)
+        layers, generator = MultiLoRA(reference_model(model)), torch.Generator().manual_seed(rank)
         self.weights = {
             name: (torch.randn(shape, generator=generator) / 10).bfloat16()
             for layer in layers.layers
@@ -38,10 +38,10 @@ class Line:
         }
         self.store = WeightStore(folder / "weights", f"rank-{rank}")
         self.publisher = Publisher(self.store, folder, 50, lambda: named_tensors(self.weights))
-        self.publisher.start(0, Adapter(self.config, ModelFiles(model).fingerprint()))
+        self.publisher.start(0, LoRAMetadata(self.config, ModelFiles(model).fingerprint()))
 
     async def join(self, stack, base):
-        self.fleet = await stack.enter_async_context(base.adapter(self.store.policy, Supply(self.store, None)))
+        self.fleet = await stack.enter_async_context(base.adapter(self.store.policy, WeightSync(self.store, None)))
         await self.fleet.want(self.publisher.version)
         self.router = await router_of(stack, self.fleet)
 
@@ -56,7 +56,7 @@ class Line:
 
 
 async def assert_samples(router, model, version):
-    reply = await router.generate(Seat("", ""), PROMPT, Sampling(12), [2], 0, None)
+    reply = await router.generate(SessionAffinity("", ""), PROMPT, Sampling(12), [2], 0, None)
     assert set(reply.versions) == {version}
     assert reply.logprobs == pytest.approx(reference_logprobs(model, [*PROMPT, *reply.ids], 30).tolist(), abs=1e-3)
 

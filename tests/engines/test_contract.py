@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import torch
 
-from longrein.core.errors import LongreinError, RequestError
-from longrein.core.models import ModelFiles
-from longrein.core.run_folder import RunFolder
-from longrein.core.turns import Sampling, as_ids
-from longrein.engines.client import engine_session
-from longrein.engines.kinds import BuiltinEngine, Engine
-from longrein.runs.parts import local_launches
+from longrein.engines.clients.base import engine_session
+from longrein.engines.config import BuiltinEngine, Engine
+from longrein.models.files import ModelFiles
+from longrein.orchestrator.parts import local_launches
+from longrein.runtime.run_folder import RunFolder
+from longrein.types.errors import LongreinError, RequestError
+from longrein.types.turns import Sampling, as_ids
 from longrein.weights.publisher import Publisher
 from longrein.weights.store import WeightStore
 from tests.support.engines import assert_engine_holds, named_tensors, nudged, read_weights

@@ -8,13 +8,13 @@ from functools import partial
 import psutil
 import pytest
 
-from longrein.core.models import ModelFiles
-from longrein.core.run_folder import RunFolder
-from longrein.engines.client import engine_session
-from longrein.engines.kinds import BuiltinEngine, Engine
-from longrein.engines.sglang import SGLangClient
-from longrein.engines.supply import Supply
-from longrein.runs.parts import local_launches, start_fleet
+from longrein.engines.clients.base import engine_session
+from longrein.engines.clients.sglang import SGLangClient
+from longrein.engines.config import BuiltinEngine, Engine
+from longrein.engines.weight_sync import WeightSync
+from longrein.models.files import ModelFiles
+from longrein.orchestrator.parts import local_launches, start_fleet
+from longrein.runtime.run_folder import RunFolder
 from longrein.weights.publisher import Publisher
 from longrein.weights.store import WeightStore
 from tests.support.engines import assert_engine_holds, named_tensors, nudged, read_weights
@@ -25,7 +25,7 @@ class Trial:
     def __init__(self, model, folder, url):
         self.weights, self.store, self.told, self.snapshots = read_weights(model), WeightStore(folder / "w"), [], 0
         self.publisher = Publisher(self.store, folder, 50, lambda: named_tensors(self.weights))
-        self.supply = Supply(self.store, url)
+        self.supply = WeightSync(self.store, url)
         self.supply.trained_by(self.snapshot)
         self.publisher.start(0)
 

@@ -9,15 +9,15 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from longrein.core.models import ModelFiles
-from longrein.core.run_folder import RunFolder
-from longrein.core.serving import listen
-from longrein.engines.client import engine_session
-from longrein.engines.kinds import Engine
+from longrein.diagnostics.audit import audit
+from longrein.engines.clients.base import engine_session
+from longrein.engines.config import Engine
 from longrein.engines.router import Router, describe
-from longrein.reports.audit import audit
-from longrein.runs.claim import claim
-from longrein.runs.parts import local_launches, one_policy, start_gateway
+from longrein.models.files import ModelFiles
+from longrein.orchestrator.manifest import claim
+from longrein.orchestrator.parts import local_launches, one_policy, start_gateway
+from longrein.runtime.http import listen
+from longrein.runtime.run_folder import RunFolder
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.trajectories.reader import Trajectories
 from tests.support.gateway import user

@@ -3,11 +3,11 @@ import sys
 
 import aiohttp
 
-from longrein.core.models import ModelFiles
-from longrein.core.processes import failure_of
-from longrein.core.serving import listen, url_of
-from longrein.engines.host import hosting
-from longrein.engines.kinds import BuiltinEngine, Engine, SGLangEngine
+from longrein.engines.config import BuiltinEngine, Engine, SGLangEngine
+from longrein.engines.sidecar import hosting
+from longrein.models.files import ModelFiles
+from longrein.runtime.http import listen, url_of
+from longrein.runtime.processes import capture_error
 from tests.support.gateway import until
 
 LISTEN = "import socket, sys, time; held = socket.create_server((sys.argv[1], int(sys.argv[2]))); time.sleep(600)"
@@ -26,7 +26,7 @@ async def test_an_engine_that_listens_and_never_answers_is_given_up_at_its_start
             async with hosting(config, files, listener, key="k", scratch=tmp_path / "copy", log=tmp_path / "log"):
                 await until(lambda: False, 30)
 
-    assert "not ready after 2 s" in str(await failure_of(host()))
+    assert "not ready after 2 s" in str(await capture_error(host()))
 
 
 def test_sglang_prefills_one_prompt_at_a_time_on_the_lora_backend_that_confuses_adapters(tmp_path):

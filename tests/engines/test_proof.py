@@ -6,22 +6,22 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import pytest
 import torch
 
-from longrein.core.errors import LongreinError
-from longrein.core.low_rank import Adaptable
-from longrein.core.models import ModelFiles
-from longrein.core.processes import alongside
-from longrein.core.serving import listen, serving, url_of
-from longrein.core.versions import Adapter
 from longrein.engines import proof
 from longrein.engines.builtin.scheduler import Scheduler
 from longrein.engines.builtin.server import EngineServer
-from longrein.engines.client import engine_session
-from longrein.engines.host import EngineHost, _create_app
+from longrein.engines.clients.base import engine_session
+from longrein.engines.clients.sglang import SGLangClient
 from longrein.engines.pairing import pair_tensors
 from longrein.engines.proof import WrongWeights
-from longrein.engines.remote import RemoteHost
-from longrein.engines.sglang import SGLangClient
-from longrein.engines.supply import Supply, failed_proof
+from longrein.engines.sidecar import EngineSidecar, _create_app
+from longrein.engines.sidecar_client import SidecarClient
+from longrein.engines.weight_sync import WeightSync, failed_proof
+from longrein.models.files import ModelFiles
+from longrein.models.lora import MultiLoRA
+from longrein.runtime.http import listen, serving, url_of
+from longrein.runtime.processes import background_task
+from longrein.types.errors import LongreinError
+from longrein.types.versions import LoRAMetadata
 from longrein.weights.publisher import Publisher
 from longrein.weights.store import WeightStore
 from tests.support.engines import assert_engine_holds, named_tensors, nudged, read_weights
@@ -70,7 +70,7 @@ def unavailable(_):
 class Trial:
     def __init__(self, host, weights, folder, adapter):
         self.host, self.weights, self.adapter = host, weights, adapter
-        self.supply = Supply(WeightStore(folder / "weights"), None)
+        self.supply = WeightSync(WeightStore(folder / "weights"), None)
         self.publisher = Publisher(self.supply.store, folder, 50, lambda: named_tensors(self.weights))
         self.publisher.start(0, adapter)
 
@@ -110,12 +110,12 @@ def trial_of(tiny_model, tmp_path):
             session = await stack.enter_async_context(engine_session())
             inner, outer = (stack.enter_context(listen("127.0.0.1", 0)) for _ in range(2))
             client = SGLangClient(session, url_of(inner))
-            host = EngineHost(client, 0, files, tmp_path / "copy", leads=True, spans_nodes=False)
+            host = EngineSidecar(client, 0, files, tmp_path / "copy", leads=True, spans_nodes=False)
             await stack.enter_async_context(serving(server.create_app(), inner))
             await stack.enter_async_context(serving(_create_app(host, "key"), outer))
-            await stack.enter_async_context(alongside(server.run()))
+            await stack.enter_async_context(background_task(server.run()))
             yield Trial(
-                RemoteHost(session, url_of(outer), "key"), weights or read_weights(tiny_model), tmp_path, adapter
+                SidecarClient(session, url_of(outer), "key"), weights or read_weights(tiny_model), tmp_path, adapter
             )
 
     return start
@@ -157,7 +157,7 @@ async def test_a_resumed_run_catches_it_at_its_first_update_and_notes_that_until
         with pytest.raises(WrongWeights, match="did not take version 1"):
             await trial.update()
         assert failed_proof(trial.supply.store).step == 1
-        engine.keeps, trial.supply = None, Supply(trial.supply.store, None)
+        engine.keeps, trial.supply = None, WeightSync(trial.supply.store, None)
         await trial.update()
         assert failed_proof(trial.supply.store) is None
 
@@ -205,9 +205,9 @@ async def test_an_engine_must_apply_its_adapters(trial_of, tiny_model, conduct, 
             if conduct != "honest":
                 self.adapters[name] = {} if conduct == "applies none" else next(iter(self.adapters.values()))
 
-    shapes = Adaptable(reference_model(tiny_model)).shapes("model.layers.0.self_attn.q_proj", 1)
+    shapes = MultiLoRA(reference_model(tiny_model)).shapes("model.layers.0.self_attn.q_proj", 1)
     untrained = {name: torch.zeros(shape).bfloat16() for name, shape in shapes.items()}
-    adapter = Adapter({"r": 1, "lora_alpha": 1e-6}, ModelFiles(tiny_model).fingerprint())
+    adapter = LoRAMetadata({"r": 1, "lora_alpha": 1e-6}, ModelFiles(tiny_model).fingerprint())
     async with trial_of(engine := Adapting(tiny_model), adapter, untrained) as trial:
         assert await trial.first_refused(1) == caught_at
     assert not any("decoy" in name for name in engine.adapters)

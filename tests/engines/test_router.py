@@ -7,13 +7,13 @@ import pytest
 from fastapi import FastAPI
 from msgspec.structs import replace
 
-from longrein.core.errors import Fault
-from longrein.core.serving import listen, serving, url_of
-from longrein.core.turns import Sampling, as_ids
-from longrein.engines.client import engine_session
-from longrein.engines.router import Router, Seat
+from longrein.engines.clients.base import engine_session
+from longrein.engines.router import Router, SessionAffinity
 from longrein.engines.routing import choose
-from longrein.engines.scripted import ScriptedEngine
+from longrein.runtime.http import listen, serving, url_of
+from longrein.testing.scripted_engine import ScriptedEngine
+from longrein.types.errors import Fault
+from longrein.types.turns import Sampling, as_ids
 from tests.support.gateway import until
 
 PROMPT = as_ids([1, 2, 3])
@@ -67,7 +67,7 @@ async def test_a_lost_engines_reply_goes_on_elsewhere_from_its_tokens_so_far(str
         async def on_tokens(so_far):
             seen.append(list(so_far.ids))
 
-        seat = Seat("task", "cache", home)
+        seat = SessionAffinity("task", "cache", home)
         reply = await router.generate(seat, PROMPT, Sampling(12), [], 0, on_tokens if streamed else None)
     assert (reply.ids, reply.versions, reply.finish_reason) == (list(range(4, 16)), [0] * 5 + [1] * 7, "length")
     assert second.log[0].prompt == list(range(1, 9)) and seat.home != home
@@ -82,7 +82,9 @@ async def test_a_server_whose_workers_have_died_is_passed_over():
         with listen("127.0.0.1", 0) as listener:
             async with serving(dying, listener):
                 await router.announce([replace(router.states[0], url=url_of(listener)), router.states[1]])
-                reply = await router.generate(Seat("task", "cache", url_of(listener)), PROMPT, Sampling(3), [], 0, None)
+                reply = await router.generate(
+                    SessionAffinity("task", "cache", url_of(listener)), PROMPT, Sampling(3), [], 0, None
+                )
     assert reply.ids == [4, 5, 6]
 
 
@@ -90,7 +92,9 @@ async def test_a_reply_with_a_penalty_starts_again_as_it_cannot_go_on():
     async with two_engines() as (router, engines):
         (home, first), (_, second) = engines.items()
         first.before_token = dies_after(5)
-        reply = await router.generate(Seat("t", "c", home), PROMPT, Sampling(12, presence_penalty=1), [], 0, None)
+        reply = await router.generate(
+            SessionAffinity("t", "c", home), PROMPT, Sampling(12, presence_penalty=1), [], 0, None
+        )
     assert second.log[0].prompt == [1, 2, 3] and reply.ids == list(range(4, 16))
 
 
@@ -99,7 +103,7 @@ async def test_with_every_engine_lost_and_no_one_to_tend_them_the_call_is_a_faul
         for engine in engines.values():
             engine.before_token = dies_after(1)
         with pytest.raises(Fault, match="The engine at"):
-            await router.generate(Seat("t", "c"), PROMPT, Sampling(12), [], 0, None)
+            await router.generate(SessionAffinity("t", "c"), PROMPT, Sampling(12), [], 0, None)
 
 
 async def test_an_episode_waits_for_an_engine_as_new_as_what_it_has_seen():
@@ -107,7 +111,9 @@ async def test_an_episode_waits_for_an_engine_as_new_as_what_it_has_seen():
         behind, ahead = (replace(state, version=number) for number, state in enumerate(router.states))
         engines[ahead.url].version = 1
         await router.announce([behind])
-        call = asyncio.create_task(router.generate(Seat("t", "c", behind.url, 1), PROMPT, Sampling(2), [], 0, None))
+        call = asyncio.create_task(
+            router.generate(SessionAffinity("t", "c", behind.url, 1), PROMPT, Sampling(2), [], 0, None)
+        )
         assert not (await asyncio.wait([call], timeout=0.2))[0]
         await router.announce([behind, ahead])
         assert (await call).versions == [1, 1] and not engines[behind.url].log
@@ -118,7 +124,7 @@ async def test_new_episodes_avoid_an_engine_that_is_pausing():
         pausing, free = router.states
         await router.announce([replace(pausing, pausing=True), free])
         for task in range(10):
-            await router.generate(Seat(str(task), "c"), PROMPT, Sampling(1), [], 0, None)
+            await router.generate(SessionAffinity(str(task), "c"), PROMPT, Sampling(1), [], 0, None)
         await until(lambda: len(engines[free.url].log) == 10)
         assert not engines[pausing.url].log
 
@@ -127,4 +133,4 @@ async def test_an_engine_that_has_gone_back_to_older_weights_is_a_fault():
     async with two_engines(tended=True) as (router, _):
         await router.announce([replace(router.states[0], version=3)])
         with pytest.raises(Fault, match="has lost version 3"):
-            await router.generate(Seat("t", "c"), PROMPT, Sampling(1), [], 0, None)
+            await router.generate(SessionAffinity("t", "c"), PROMPT, Sampling(1), [], 0, None)

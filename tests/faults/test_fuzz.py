@@ -12,13 +12,13 @@ import pytest
 import safetensors.numpy
 import zstandard
 
-from longrein.core.errors import LongreinError
-from longrein.core.models import ModelFiles
+from longrein.models.files import ModelFiles
 from longrein.tasks.suite import TaskSuite
 from longrein.tokenizer_alignment.chat_model import ChatModel
-from longrein.tokenizer_alignment.replies import PROMPT_END, ReplyParser
+from longrein.tokenizer_alignment.parser import PROMPT_END, ReplyParser
+from longrein.types.errors import LongreinError
+from longrein.weights.local_checkpoint import NamedTensor
 from longrein.weights.publisher import Publisher
-from longrein.weights.replica import NamedTensor
 from longrein.weights.store import WeightStore
 from tests.support.materials import Family
 from tests.support.writer import TOOLS, Writer

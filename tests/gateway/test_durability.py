@@ -9,9 +9,9 @@ import aiohttp
 import pytest
 from tokenizers import Tokenizer
 
-from longrein.core.serving import listen, serving, url_of
-from longrein.engines.scripted import ScriptedEngine
-from longrein.runs import retention
+from longrein.orchestrator import retention
+from longrein.runtime.http import listen, serving, url_of
+from longrein.testing.scripted_engine import ScriptedEngine
 from longrein.trajectories.reader import Trajectories
 from tests.support.commands import in_background
 from tests.support.gateway import assert_trained_is_sampled, assistant, until, user

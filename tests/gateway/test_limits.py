@@ -12,10 +12,10 @@ import anthropic
 import openai
 import pytest
 
-from longrein.core import connections
-from longrein.core.errors import RequestError
 from longrein.gateway import limits
 from longrein.gateway.wire import decode
+from longrein.runtime import connections
+from longrein.types.errors import RequestError
 from tests.support.gateway import assistant, gateway_rig, until, user
 
 CHAT = "/v1/chat/completions"

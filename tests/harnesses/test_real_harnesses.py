@@ -7,13 +7,13 @@ import re
 
 import pytest
 
-from longrein.core.models import ModelFiles
-from longrein.engines.scripted import ScriptedEngine
-from longrein.reports.harness import harness_report
-from longrein.runs import understudy
-from longrein.runs.config import load_harness
-from longrein.runs.harness_check import rehearse
-from longrein.runs.understudy import Call, Understudy, shell
+from longrein.diagnostics.check_harness import rehearse
+from longrein.diagnostics.harness_report import harness_report
+from longrein.models.files import ModelFiles
+from longrein.orchestrator.config import load_harness
+from longrein.testing import scripted_model
+from longrein.testing.scripted_engine import ScriptedEngine
+from longrein.testing.scripted_model import Call, ScriptedModel, shell
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from tests.support.commands import REPOSITORY, assert_page_has
 from tests.support.gateway import assert_trained_is_sampled
@@ -42,19 +42,19 @@ def play(qwen, docker_daemon, tmp_path_factory):
     async def run(name, *overrides, script=None, prepare=lambda engine: None, **engine_settings):
         source = str(REPOSITORY / f"examples/harnesses/{name}.toml") if name in LIBRARIES else name
         config = load_harness(source, ["sandbox.kind=docker", f"sandbox.image={IMAGE}", *overrides])
-        script = script or Understudy(model, understudy.script_for(name))
+        script = script or ScriptedModel(model, scripted_model.script_for(name))
         prepare(
             engine := ScriptedEngine(script, model.vocabulary.decode, **{"context_length": 131072} | engine_settings)
         )
         seen = await rehearse(config, files, model, engine, tmp_path_factory.mktemp("run"))
-        report = harness_report(model, seen.episode, seen.tree, seen.routes, config.history, understudy.PROMPT)
+        report = harness_report(model, seen.episode, seen.tree, seen.routes, config.history, scripted_model.PROMPT)
         assert report.passed and report.turns > 1, (report.problems, report.logs)  # Promise 2 is among those.
         assert all(exchange.finished for exchange in engine.log) and all(turn.delivered for turn in seen.tree.turns)
         assert [seen.tree.prompt(turn).tolist() for turn in sorted(seen.tree.turns, key=lambda t: t.started)] == [
             exchange.prompt for exchange in engine.log
         ]
         assert_trained_is_sampled(list(map(dataclasses.asdict, seen.tree.sequences())), engine.log)
-        assert understudy.PROMPT in model.vocabulary.decode(engine.log[0].prompt)
+        assert scripted_model.PROMPT in model.vocabulary.decode(engine.log[0].prompt)
         return config.harness, report, seen.tree
 
     return run
@@ -83,7 +83,7 @@ async def test_each_harness_keeps_promises_1_and_2_and_the_docs_say_how_it_branc
 
 
 async def test_an_argument_that_claude_code_edits_branches_unless_history_is_sampled(play, qwen):
-    script = Understudy(qwen[1], [shell(f"cd /workspace && echo hello > {understudy.FILE}"), "Done."])
+    script = ScriptedModel(qwen[1], [shell(f"cd /workspace && echo hello > {scripted_model.FILE}"), "Done."])
     _, sent, _ = await play("claude-code", script=script)
     assert [branch.cause for branch in sent.branches] == ["the harness edited a tool call"]
     assert (await play("claude-code", "history=sampled", script=script))[1].sequences == 1
@@ -104,7 +104,7 @@ class LongPlay:
     """Starts a sub-agent, fills the context until the harness compacts, and only then does the task."""
 
     def __init__(self, model, name):
-        self.model, self.name, self.actor = model, name, Understudy(model, [])
+        self.model, self.name, self.actor = model, name, ScriptedModel(model, [])
         self.spawn, self.fillers, self.summaries, self.helped = list(SPAWN[name]), 0, 0, False
 
     def __call__(self, exchange):
@@ -120,10 +120,12 @@ class LongPlay:
             line = f"<analysis>All is well.</analysis>\n<summary>{SUMMARY}</summary>"
         elif SUMMARY in prompt:
             line = (
-                "Done." if "Finishing." in prompt else shell(f"grep -q horse animal && echo hello > {understudy.FILE}")
+                "Done."
+                if "Finishing." in prompt
+                else shell(f"grep -q horse animal && echo hello > {scripted_model.FILE}")
             )
             return self.actor.say(prompt, line, "Finishing.")
-        elif CHILD in prompt and understudy.PROMPT not in prompt:
+        elif CHILD in prompt and scripted_model.PROMPT not in prompt:
             self.helped = True
             return self.actor.say(
                 prompt, "Noted." if "Helping." in prompt else shell("echo horse > animal"), "Helping."

@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from longrein.core.threads import in_own_thread
 from longrein.rollout.agent_loop import AgentLoop
+from longrein.runtime.threads import in_own_thread
 
 
 @pytest.mark.parametrize("fails", [False, True])

@@ -11,24 +11,24 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from longrein.core.errors import Fault, LongreinError
 from longrein.gateway.client import GatewayClient
 from longrein.gateway.prompting import build_prompt, too_long
 from longrein.harnesses.command import CommandHarness
+from longrein.orchestrator.parts import offer_to_sandboxes
 from longrein.rollout.agents import SandboxedAgent
 from longrein.rollout.config import RolloutConfig
-from longrein.rollout.episodes import EpisodeRunner
-from longrein.rollout.faults import FaultLog
-from longrein.rollout.order import Position, TaskOrder
-from longrein.rollout.player import LocalPlayer
-from longrein.rollout.stream import GroupStream
-from longrein.runs.parts import offer_to_sandboxes
-from longrein.sandboxes.bubblewrap import BubblewrapSandboxes
+from longrein.rollout.failures import FaultLog
+from longrein.rollout.runner import EpisodeRunner
+from longrein.rollout.scheduler import RolloutScheduler
+from longrein.rollout.task_order import SamplerState, TaskOrder
+from longrein.rollout.worker import LocalEpisodeWorker
+from longrein.sandboxes.providers.bubblewrap import BubblewrapSandboxes
 from longrein.tasks.samplers import Shuffle
 from longrein.tasks.task import Score, Task
 from longrein.tasks.verifiers import CommandVerifier, FunctionVerifier
 from longrein.tasks.work import WorkRules
 from longrein.trajectories.reader import Trajectories
+from longrein.types.errors import Fault, LongreinError
 from tests.support.commands import REPOSITORY
 from tests.support.gateway import until
 
@@ -49,7 +49,7 @@ async def runner_for(rig):
             harness.read_files(())
             agent = SandboxedAgent(harness, sandboxes, sockets, 4096)
             config = RolloutConfig(**settings)
-            return EpisodeRunner(config, harness, LocalPlayer(config, agent, client))
+            return EpisodeRunner(config, harness, LocalEpisodeWorker(config, agent, client))
 
         yield make
 
@@ -161,7 +161,7 @@ ask = lambda: u.urlopen(u.Request(os.environ["OPENAI_BASE_URL"] + "/chat/complet
 async def test_a_harness_that_gives_up_on_a_silent_engine_is_not_scored(
     rig, runner_for, monkeypatch, stream, pace, code, scored
 ):
-    monkeypatch.setattr("longrein.rollout.player._SILENCE_SECONDS", 1.5)
+    monkeypatch.setattr("longrein.rollout.worker._SILENCE_SECONDS", 1.5)
     rig.engine.before_token = lambda exchange: asyncio.sleep(pace * (len(rig.engine.log) > 1))
     rig.replies += ["Done.", "On and on. " * 100]
     impatient = f"threading.Timer(3, os._exit, [{code}]).start(); ask()"
@@ -174,7 +174,7 @@ async def test_a_harness_that_gives_up_on_a_silent_engine_is_not_scored(
 async def test_a_harness_that_ends_well_may_leave_a_call_that_a_later_one_overtook(
     rig, runner_for, monkeypatch, code, scored
 ):
-    monkeypatch.setattr("longrein.rollout.player._SILENCE_SECONDS", 0.5)
+    monkeypatch.setattr("longrein.rollout.worker._SILENCE_SECONDS", 0.5)
     rig.engine.before_token = lambda exchange: asyncio.sleep(600 * any(exchange is it for it in rig.engine.log[1:2]))
     rig.replies += ["Done.", "A title.", "Done again."]
     leaving = f"threading.Thread(target=ask).start(); time.sleep(1); ask(); time.sleep(1); os._exit({code})"
@@ -189,8 +189,8 @@ async def test_a_refusal_that_is_slow_to_come_is_an_answer(rig, runner_for, monk
         await asyncio.sleep(1)
         raise too_long(context_length, context_length)
 
-    monkeypatch.setattr("longrein.rollout.player._SILENCE_SECONDS", 0.5)
-    monkeypatch.setattr("longrein.gateway.calls.build_prompt", slowly_too_long)
+    monkeypatch.setattr("longrein.rollout.worker._SILENCE_SECONDS", 0.5)
+    monkeypatch.setattr("longrein.gateway.completion.build_prompt", slowly_too_long)
     rig.replies.append("Done.")
     scored = await play(runner_for(one_more_call("ask()"), retries=0))
     assert (scored.reward, scored.metrics["hit_limit"]) == (0, 1)
@@ -206,7 +206,7 @@ async def test_a_group_trains_with_two_survivors_and_is_replaced_with_fewer(runn
 
     task = Task("t", "Go.", FunctionVerifier("judge", judge, 30))
     runner = runner_for(group_size=3, groups_per_step=1, concurrency=1, prepare_ahead=1, retries=0, max_staleness=0)
-    stream = GroupStream(runner, TaskOrder([task], Shuffle(), 0, Position()), step=0, last_step=1)
+    stream = RolloutScheduler(runner, TaskOrder([task], Shuffle(), 0, SamplerState()), step=0, last_step=1)
     producing = asyncio.create_task(stream.produce())
     [group] = await stream.next_batch()
     producing.cancel()
@@ -216,7 +216,7 @@ async def test_a_group_trains_with_two_survivors_and_is_replaced_with_fewer(runn
 async def test_a_bug_in_the_gateway_is_never_a_reward(rig, runner_for, monkeypatch):
     rig.replies += ["```bash\ntouch made\n```", [10**6]]
     assert await play(runner_for(retries=0)) is None
-    monkeypatch.setattr("longrein.gateway.calls.sampling_for", lambda *_: 1 / 0)
+    monkeypatch.setattr("longrein.gateway.completion.sampling_for", lambda *_: 1 / 0)
     assert await play(runner_for(retries=0)) is None
     assert ["token id" in outcomes(rig)[0].fault, "ZeroDivisionError" in outcomes(rig)[1].fault] == [True, True]
 
@@ -289,8 +289,8 @@ def test_a_few_tasks_that_cannot_be_set_up_do_not_stop_a_run():
 
 
 async def test_a_run_in_which_most_episodes_fail_stops_with_the_first_cause(runner_for, monkeypatch):
-    monkeypatch.setattr("longrein.rollout.faults.LEAD", 4)
-    monkeypatch.setattr("longrein.rollout.faults.PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("longrein.rollout.failures.LEAD", 4)
+    monkeypatch.setattr("longrein.rollout.failures.PATIENCE_SECONDS", 0)
     runner = runner_for(retries=0)
     with pytest.raises(LongreinError, match=r"most episodes have failed.*ZeroDivisionError"):
         for _ in range(3):
@@ -303,7 +303,7 @@ def test_neither_a_share_of_broken_tasks_nor_an_outage_that_has_passed_stops_a_r
     faults, rng = FaultLog(), random.Random(0)
     for _ in range(5000):
         faults.note_loss("The daemon is away.", 0)
-    monkeypatch.setattr("longrein.rollout.faults.PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("longrein.rollout.failures.PATIENCE_SECONDS", 0)
 
     def groups(count, broken_share):
         for broken in (rng.random() < broken_share for _ in range(count)):

@@ -2,10 +2,10 @@
 
 import pytest
 
-from longrein.core.errors import LongreinError
-from longrein.runs.config import RunConfig, load_config
-from longrein.runs.progress import Progress
-from longrein.runs.task_sets import held_out_sets
+from longrein.orchestrator.config import RunConfig, load_config
+from longrein.orchestrator.state import Progress
+from longrein.orchestrator.task_sets import held_out_sets
+from longrein.types.errors import LongreinError
 from tests.support.scripted_run import runner_on
 
 AGENT = """

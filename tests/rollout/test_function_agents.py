@@ -3,15 +3,15 @@ import threading
 
 import openai
 
-from longrein.core.errors import Fault
 from longrein.gateway.client import GatewayClient
-from longrein.harnesses.harness import FunctionHarness
+from longrein.harnesses.base import FunctionHarness
 from longrein.rollout.agents import FunctionAgent
 from longrein.rollout.config import RolloutConfig
-from longrein.rollout.episodes import EpisodeRunner
-from longrein.rollout.player import LocalPlayer
+from longrein.rollout.runner import EpisodeRunner
+from longrein.rollout.worker import LocalEpisodeWorker
 from longrein.tasks.task import Task
 from longrein.tasks.verifiers import FunctionVerifier
+from longrein.types.errors import Fault
 from tests.support.gateway import user
 
 
@@ -23,7 +23,7 @@ def play(rig, then, verifier=None, **settings):
 
     client = GatewayClient(rig.session, rig.url, rig.run.admin_key())
     config = RolloutConfig(retries=0, **settings)
-    runner = EpisodeRunner(config, FunctionHarness(), LocalPlayer(config, FunctionAgent(agent), client))
+    runner = EpisodeRunner(config, FunctionHarness(), LocalEpisodeWorker(config, FunctionAgent(agent), client))
     return runner.run(Task("t", "Go.", verifier), temperature=1.0, group="g")
 
 

@@ -4,18 +4,18 @@ import asyncio
 
 import pytest
 
-from longrein.core.episodes import Member
-from longrein.core.versions import Version
 from longrein.rollout.config import OnlineConfig, RolloutConfig
 from longrein.rollout.online import OnlineStream
-from longrein.rollout.order import Position
+from longrein.rollout.task_order import SamplerState
 from longrein.trainer.config import TrainerConfig
-from longrein.trainer.experience import experience_of, read_played
+from longrein.trainer.objectives.experience import experience_of, read_played
 from longrein.trajectories.reader import Trajectories
+from longrein.types.episodes import SampleRef
+from longrein.types.versions import Version
 from longrein.weights.store import WeightStore
 from tests.support.gateway import assistant, gateway_rig, until, user
 
-START = Position()
+START = SamplerState()
 
 
 async def start(rig, parents=(None,), expire_after=60, position=START):
@@ -82,7 +82,7 @@ async def test_a_completions_reward_trains_that_turn_and_the_episodes_trains_the
     assert (await rig.request("POST", "/completions/chatcmpl-0/reward", {"reward": 5}))[0] == 404
     await rig.request("POST", f"/episodes/{episode['id']}/finish", {"reward": 9, "turn_rewards": {"2": 4}})
     [group] = await stream.next_batch()
-    assert [each.member for each in group] == [Member(episode["id"], turn) for turn in (1, 3, 2, "rest")]
+    assert [each.member for each in group] == [SampleRef(episode["id"], turn) for turn in (1, 3, 2, "rest")]
     with Trajectories.in_folder(rig.run.trajectories) as stored:
         groups = [tuple(each.member for each in group)]
         advantages = TrainerConfig.model_validate({}).advantage.per_token(

@@ -4,14 +4,14 @@ import openai
 import pytest
 
 from longrein import LongreinError, Score
-from longrein.core.episodes import EpisodeSettings, Member
 from longrein.gateway.client import GatewayClient
 from longrein.rollout.agents import FunctionAgent
 from longrein.rollout.config import RolloutConfig
-from longrein.rollout.episodes import Scored, rewards_differ
-from longrein.rollout.player import LocalPlayer
+from longrein.rollout.runner import ScoredSample, rewards_differ
+from longrein.rollout.worker import LocalEpisodeWorker
 from longrein.tasks.task import Task
 from longrein.tasks.verifiers import FunctionVerifier, Rubric
+from longrein.types.episodes import EpisodeSettings, SampleRef
 from tests.support.gateway import gateway_rig, user
 
 
@@ -28,7 +28,7 @@ async def play(chatml, tmp_path):
                 return result
 
             client = GatewayClient(rig.session, rig.url, rig.run.admin_key())
-            player = LocalPlayer(RolloutConfig(), FunctionAgent(agent), client)
+            player = LocalEpisodeWorker(RolloutConfig(), FunctionAgent(agent), client)
             return (await player.play(Task("t", "Go.", verifier), EpisodeSettings(), nullcontext()))[1]
 
         yield run
@@ -57,6 +57,6 @@ async def test_a_misspelt_name_is_never_a_reward(play):
 
 def test_a_group_has_a_signal_if_any_policys_rewards_differ():
     def group(*own):
-        return [Scored(Member(""), 1.0, {}, policy_rewards=each) for each in own]
+        return [ScoredSample(SampleRef(""), 1.0, {}, policy_rewards=each) for each in own]
 
     assert rewards_differ(group({"a": 0}, {})) and not rewards_differ(group({"a": 1}, {}))

@@ -5,8 +5,8 @@ import msgspec
 import pytest
 
 from longrein import Sampler, Task
-from longrein.rollout.order import Position, TaskOrder
 from longrein.rollout.staleness import StalenessWindow
+from longrein.rollout.task_order import SamplerState, TaskOrder
 from longrein.tasks.samplers import Shuffle
 
 
@@ -59,7 +59,7 @@ def test_dropping_never_holds_a_step_and_never_trains_a_late_group(seed):
 
 def test_a_resumed_order_issues_what_was_not_trained_and_then_goes_on():
     tasks = [Task(name, name) for name in "abcdefg"]
-    order = TaskOrder(tasks, Shuffle(), 0, Position())
+    order = TaskOrder(tasks, Shuffle(), 0, SamplerState())
     issued = [order.issue()[1] for _ in range(5)]
     for ticket in (0, 1, 3):
         order.settle(ticket)
@@ -77,8 +77,8 @@ def test_a_curriculum_is_one_class_and_its_state_survives_a_resume():
         def observe(self, task, rewards, state):
             state["level"] = state.get("level", 0) + (min(rewards) == 1)
 
-    order = TaskOrder(tasks := [Task(name, name) for name in "abc"], EasyFirst(), 0, Position())
+    order = TaskOrder(tasks := [Task(name, name) for name in "abc"], EasyFirst(), 0, SamplerState())
     for rewards in ([0, 1], [1, 1]):
         order.settle(order.issue()[0], rewards)
-    stored = msgspec.json.decode(msgspec.json.encode(order.position), type=Position)
+    stored = msgspec.json.decode(msgspec.json.encode(order.position), type=SamplerState)
     assert TaskOrder(tasks, EasyFirst(), 0, stored).issue()[1].id == "b"

@@ -8,8 +8,8 @@ from collections import Counter
 import pytest
 
 from longrein.rollout.evaluation import run_all
-from longrein.sandboxes.docker import LABEL, DockerSandboxes, _owner
-from longrein.sandboxes.images import name_of
+from longrein.sandboxes.providers.docker import LABEL, DockerSandboxes, _owner
+from longrein.sandboxes.providers.docker_images import name_of
 from longrein.sandboxes.spec import Build, SandboxSpec
 from longrein.tasks.task import Task
 from longrein.tasks.verifiers import CommandVerifier
@@ -95,7 +95,7 @@ async def test_images_are_built_once_and_the_longest_unused_goes_beyond_the_budg
         assert f"{IMAGE}:latest" in tags
         return "".join(spec.image.folder.name for spec in specs if name_of(spec.image) in tags)
 
-    monkeypatch.setattr("longrein.sandboxes.images.cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("longrein.sandboxes.providers.docker_images.cache_folder", lambda: tmp_path)
     sandboxes = await DockerSandboxes(images_gb=2.5 * docker_daemon.inspect_image(IMAGE)["Size"] / 1e9).prepare(
         specs[:2]
     )

@@ -9,15 +9,15 @@ from contextlib import AsyncExitStack, suppress
 import psutil
 import pytest
 
-from longrein.core.errors import LongreinError
-from longrein.core.serving import listen
-from longrein.runs.parts import offer_to_sandboxes
+from longrein.orchestrator.parts import offer_to_sandboxes
+from longrein.runtime.http import listen
 from longrein.sandboxes.base import _first_call
-from longrein.sandboxes.bubblewrap import BubblewrapSandboxes
 from longrein.sandboxes.bundles import RUNTIME
-from longrein.sandboxes.docker import DockerSandboxes
+from longrein.sandboxes.providers.bubblewrap import BubblewrapSandboxes
+from longrein.sandboxes.providers.docker import DockerSandboxes
 from longrein.sandboxes.sandbox import SandboxError
 from longrein.sandboxes.spec import SandboxSpec
+from longrein.types.errors import LongreinError
 from tests.support.commands import in_background
 from tests.support.gateway import until
 from tests.support.real import IMAGE
@@ -106,10 +106,10 @@ async def test_the_time_limit_ends_every_process_and_the_sandbox_goes_on(sandbox
 
 
 async def test_excused_time_does_not_count(sandbox):
-    async def excused():
+    async def paused_seconds():
         return 60
 
-    assert (await sandbox.run(["sleep", "1"], timeout=0.2, excused=excused)).limit is None
+    assert (await sandbox.run(["sleep", "1"], timeout=0.2, paused_seconds=paused_seconds)).limit is None
 
 
 async def test_the_memory_limit_holds(sandbox):

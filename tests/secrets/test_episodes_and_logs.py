@@ -11,11 +11,11 @@ import pytest
 import yaml
 
 from longrein import Harness, Launch, SandboxSpec, Task
-from longrein.core.masking import masked
-from longrein.core.processes import child_process, failure_of
-from longrein.engines.kinds import SGLangEngine
-from longrein.reports.prompt_check import wrong_prompts
-from longrein.runs.config import RunConfig, load_config
+from longrein.diagnostics.prompt_check import wrong_prompts
+from longrein.engines.config import SGLangEngine
+from longrein.orchestrator.config import RunConfig, load_config
+from longrein.redaction.masking import masked
+from longrein.runtime.processes import capture_error, child_process
 from longrein.sandboxes.bundles import Bundle
 from longrein.tasks.verifiers import VerifierConfig
 from tests.support.gateway import assert_trained_is_sampled, assistant, user
@@ -112,7 +112,7 @@ async def test_a_child_that_prints_a_key_leaves_it_in_neither_its_log_nor_our_er
         async with child_process("engine", ["sh", "-c", script], tmp_path / "log", {"A": KEY}):
             await asyncio.Future()
 
-    assert str(await failure_of(run())).endswith("\n  <not stored>\n  <not stored>")
+    assert str(await capture_error(run())).endswith("\n  <not stored>\n  <not stored>")
     assert (tmp_path / "log").read_text() == "<not stored>\n<not stored>"
     assert stat.S_IMODE((tmp_path / "log").stat().st_mode) == 0o600
 
@@ -128,8 +128,8 @@ def test_sglang_takes_its_key_from_a_private_file_that_keeps_the_users_settings(
 
 def test_a_key_in_an_override_leaves_our_own_command_line():
     program = """import os, sys
-from longrein.core.masking import hide_variables
-from longrein.core.processes import hide_own_arguments
+from longrein.redaction.masking import hide_variables
+from longrein.runtime.processes import hide_own_arguments
 hide_variables({"A": sys.argv[1].partition("=")[2]}, "a test")
 hide_own_arguments()
 print(open("/proc/self/cmdline").read().split("\\0")[-3:-1], sys.argv[1:])"""

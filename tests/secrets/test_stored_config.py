@@ -11,16 +11,16 @@ from pydantic import SecretStr
 from structlog.testing import capture_logs
 
 from longrein import Callback, LongreinError
-from longrein.core import storage
-from longrein.core.episodes import Outcome
-from longrein.core.masking import masked, masked_record, masked_request
-from longrein.core.redaction import comparable_settings, redacted
-from longrein.core.run_folder import RunFolder, RunRecord
-from longrein.runs.checkpoints import point_to, stored_at
-from longrein.runs.claim import keep_config
-from longrein.runs.config import RunConfig, load_config
-from longrein.runs.inputs import inputs_of
-from longrein.runs.stored_config import changed_settings
+from longrein.config.redaction import comparable_settings, redacted
+from longrein.orchestrator.checkpoints import point_to, stored_at
+from longrein.orchestrator.config import RunConfig, load_config
+from longrein.orchestrator.inputs.record import inputs_of
+from longrein.orchestrator.manifest import keep_config
+from longrein.orchestrator.stored_config import changed_settings
+from longrein.redaction.masking import masked, masked_record, masked_request
+from longrein.runtime import storage
+from longrein.runtime.run_folder import RunFolder, RunRecord
+from longrein.types.episodes import Outcome
 
 KEY = "q7Zp2Lx9Vb4Nc8Rt1Km6"
 

@@ -13,7 +13,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from longrein.cli.display import showing
-from longrein.core.terminal import printable
+from longrein.runtime.terminal import printable
 from longrein.telemetry.logs import log
 from tests.support.commands import longrein
 

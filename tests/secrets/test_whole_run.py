@@ -15,12 +15,12 @@ import pytest
 import tomli_w
 import zstandard
 
-from longrein.core.models import ModelFiles
-from longrein.core.serving import listen, url_of
-from longrein.engines.client import engine_session
-from longrein.engines.host import hosting
-from longrein.engines.kinds import Engine
-from longrein.engines.remote import RemoteHost
+from longrein.engines.clients.base import engine_session
+from longrein.engines.config import Engine
+from longrein.engines.sidecar import hosting
+from longrein.engines.sidecar_client import SidecarClient
+from longrein.models.files import ModelFiles
+from longrein.runtime.http import listen, url_of
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from tests.support.collector import collector
 from tests.support.commands import in_background, longrein, read_lines
@@ -41,7 +41,7 @@ for text in (repr(dict(os.environ)), "\\n".join([*files, sys.stdin.read()])):
 PLUGINS = """import os, random
 from pydantic import SecretStr
 import longrein
-from longrein.engines.kinds import BuiltinEngine
+from longrein.engines.config import BuiltinEngine
 
 class Talkative(BuiltinEngine):
     def launch(self, *arguments):
@@ -177,7 +177,7 @@ async def test_sglang_off_127_0_0_1_needs_a_key_that_is_in_no_command_line_or_lo
     with listen("127.0.0.2", 0) as listener:
         places = {"scratch": tmp_path / "scratch", "log": tmp_path / "log"}
         async with hosting(config, ModelFiles(tiny_model), listener, key=key, **places), engine_session() as session:
-            engine = await RemoteHost(session, url_of(listener), key).engine()
+            engine = await SidecarClient(session, url_of(listener), key).engine()
             assert await engine.call("GET", "/model_info")
             async with session.get(f"{engine.url}/model_info") as keyless:
                 assert keyless.status == 401

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from longrein import Step
-from longrein.engines.kinds import BuiltinEngine
+from longrein.engines.config import BuiltinEngine
 
 
 class Length:
@@ -34,8 +34,8 @@ def main():
 
     import torch
 
-    from longrein.core.tree_attention import load_model
     from longrein.engines.builtin import scheduler
+    from longrein.models.tree_attention import load_model
 
     conduct, first_model = sys.argv.pop(1), Path(sys.argv[1])
 

@@ -6,7 +6,7 @@ import re
 import safetensors.torch
 import torch
 
-from longrein.weights.replica import NamedTensor
+from longrein.weights.local_checkpoint import NamedTensor
 
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 

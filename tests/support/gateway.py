@@ -7,16 +7,16 @@ from dataclasses import dataclass
 import aiohttp
 import openai
 
-from longrein.core.models import ModelFiles
-from longrein.core.run_folder import RunFolder
-from longrein.core.serving import listen, serving, url_of
-from longrein.engines.client import engine_session
+from longrein.engines.clients.base import engine_session
 from longrein.engines.router import Router
-from longrein.engines.scripted import ScriptedEngine
-from longrein.gateway.calls import Gateway
-from longrein.gateway.policies import NamedPolicies, Policy
-from longrein.runs.claim import claim
-from longrein.runs.parts import one_policy, start_gateway
+from longrein.gateway.completion import Gateway
+from longrein.gateway.policies import NamedPolicies, ServedPolicy
+from longrein.models.files import ModelFiles
+from longrein.orchestrator.manifest import claim
+from longrein.orchestrator.parts import one_policy, start_gateway
+from longrein.runtime.http import listen, serving, url_of
+from longrein.runtime.run_folder import RunFolder
+from longrein.testing.scripted_engine import ScriptedEngine
 from longrein.tokenizer_alignment.chat_model import ChatModel
 
 
@@ -87,9 +87,9 @@ async def gateway_rig(
         claim(run, "serve", str(model_folder), files, model, history)
         engines = await Router.attach(session, "", sglang=[url_of(engine_port)])
         named = [
-            Policy(name, name, model, 2**20, engines, source)
+            ServedPolicy(name, name, model, 2**20, engines, source)
             if isinstance(source, str)
-            else Policy(name, name, ChatModel.load(ModelFiles(source)), 2**20, engines)
+            else ServedPolicy(name, name, ChatModel.load(ModelFiles(source)), 2**20, engines)
             for name, source in (policies or {}).items()
         ]
         served = NamedPolicies(named) if named else one_policy(run, model, engines)

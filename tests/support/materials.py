@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from filelock import FileLock
 from tokenizers import AddedToken, Tokenizer
 
-from longrein.core.files import cache_folder, remove
+from longrein.runtime.files import cache_folder, remove
 from tests.support.models import byte_tokenizer, write_tokenizer
 
 TRL, LLAMA_CPP = "trl==1.20.0", "0.3.38"

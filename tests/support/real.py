@@ -12,7 +12,7 @@ from pathlib import Path
 import docker
 import pytest
 
-from longrein.core.models import ModelFiles
+from longrein.models.files import ModelFiles
 from tests.support.commands import in_background
 from tests.support.materials import cached
 

@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 import tinker
 
-from longrein.core.models import ModelFiles
+from longrein.models.files import ModelFiles
 from tests.support.commands import Background, in_background
 from tests.support.models import reference_model, with_adapter
 

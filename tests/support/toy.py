@@ -7,7 +7,7 @@ from dataclasses import replace
 import aiohttp
 
 from longrein import Step
-from longrein.core.plugins import find
+from longrein.config.plugins import find
 
 
 async def ask_once(task, base_url):

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import longrein
-from longrein.engines.kinds import BuiltinEngine
+from longrein.engines.config import BuiltinEngine
 
 AGENT = """
 import http.client, json, os, socket, sys, time

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from longrein import LongreinError, Task, TaskSuite
-from longrein.runs.config import RunConfig, load_config
+from longrein.orchestrator.config import RunConfig, load_config
 
 
 class Listed(TaskSuite):

@@ -7,8 +7,8 @@ import json
 import openpyxl
 import pytest
 
-from longrein.core.errors import LongreinError
 from longrein.tasks.maths import MathVerifier
+from longrein.types.errors import LongreinError
 from tests.support.scripted_run import runner_on, tasks_of
 from tests.tasks.test_files import as_parquet, load
 

@@ -12,7 +12,7 @@ from urllib.parse import unquote, urlsplit
 import datasets
 import pytest
 
-from longrein.core.errors import LongreinError
+from longrein.types.errors import LongreinError
 from tests.support.scripted_run import tasks_of
 from tests.tasks.test_files import as_parquet
 

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from longrein import Step, Task, tool
-from longrein.core.serving import listen
+from longrein.runtime.http import listen
 from tests.support.commands import REPOSITORY, in_background, longrein, read_lines
 from tests.support.gateway import assert_trained_is_sampled
 from tests.support.scripted_run import runner_on, tasks_of

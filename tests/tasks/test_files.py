@@ -7,9 +7,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from longrein.core.errors import LongreinError
 from longrein.tasks.samplers import Shuffle
 from longrein.tasks.suite import TaskSuite
+from longrein.types.errors import LongreinError
 
 ROW = json.dumps({"prompt": "café\u2028next", "verifier": "true"}, ensure_ascii=False)
 

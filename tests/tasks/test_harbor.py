@@ -5,10 +5,10 @@ import subprocess
 
 import pytest
 
-from longrein.core.errors import LongreinError
-from longrein.harnesses.adapters.terminus import Terminus2
-from longrein.sandboxes.docker import DockerSandboxes
+from longrein.harnesses.builtin.terminus import Terminus2
+from longrein.sandboxes.providers.docker import DockerSandboxes
 from longrein.tasks.staging import specs_of
+from longrein.types.errors import LongreinError
 from tests.support.commands import REPOSITORY, longrein
 from tests.support.harbor import PLAIN_TEST, TWO_REWARDS, write_task
 from tests.support.scripted_run import play, runner_on, tasks_of

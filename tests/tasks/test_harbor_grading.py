@@ -2,11 +2,11 @@
 
 import pytest
 
-from longrein.core.errors import Fault
-from longrein.sandboxes.docker import DockerSandboxes
+from longrein.sandboxes.providers.docker import DockerSandboxes
 from longrein.tasks.grading import Grader
 from longrein.tasks.staging import scripted_attempt, specs_of
 from longrein.tasks.task import Solution
+from longrein.types.errors import Fault
 from tests.support.commands import REPOSITORY
 from tests.support.harbor import IMAGE, PASSED, PLAIN_TEST, SOLVE, TWO_REWARDS, load_task, write_task
 

@@ -6,9 +6,9 @@ import pytest
 from pydantic import ValidationError
 from structlog.testing import capture_logs
 
-from longrein.core.errors import LongreinError
 from longrein.tasks.suites.harbor.rewards import NoReward, RewardRule
 from longrein.telemetry.logs import warn_once
+from longrein.types.errors import LongreinError
 from tests.support.harbor import TWO_REWARDS, load_task, write_task
 from tests.support.scripted_run import tasks_of
 

@@ -5,13 +5,13 @@ import math
 
 import pytest
 
-from longrein.core.errors import Fault
 from longrein.sandboxes.base import Sandboxes
 from longrein.tasks.grading import Grader
 from longrein.tasks.staging import scripted_attempt, specs_of, staged
 from longrein.tasks.suites.kernel_cheats import cheats_for
 from longrein.tasks.suites.scripts.kernel_judge import estimate_speedup
 from longrein.tasks.task import Solution
+from longrein.types.errors import Fault
 from tests.support.commands import REPOSITORY, longrein
 from tests.support.scripted_run import tasks_of
 

@@ -7,12 +7,12 @@ import tarfile
 
 import pytest
 
-from longrein.core.errors import Fault
 from longrein.sandboxes.base import Sandboxes
 from longrein.sandboxes.bundles import Bundle
 from longrein.tasks.grading import Grader
 from longrein.tasks.staging import scripted_attempt
 from longrein.tasks.task import Solution
+from longrein.types.errors import Fault
 from tests.support.gateway import gateway_rig
 from tests.support.materials import Family
 from tests.support.scripted_run import runner_on

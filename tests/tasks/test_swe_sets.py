@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from longrein.core.errors import LongreinError
 from longrein.tasks.suites.swebench import repository
 from longrein.tasks.suites.swebench.forgery import signs_of_forgery
+from longrein.types.errors import LongreinError
 from tests.support.swe_rows import (
     BUGGY,
     COMMON,

@@ -149,10 +149,12 @@ def test_the_gold_patch_passes_tasks_check_in_either_row_format(row, tmp_path):
 def test_predictions_are_what_the_official_tool_reads(tmp_path):
     from swebench.harness.utils import get_predictions_from_file
 
-    from longrein.core.episodes import Episode, EpisodeSettings, Outcome
     from longrein.tasks.suites.swebench import SweBench
+    from longrein.types.episodes import EpisodeRecord, EpisodeSettings, Outcome
 
-    episodes = [Episode("e", 0, EpisodeSettings(INSTANCE), "finished", Outcome(1, logs={"patch": p})) for p in "ab"]
+    episodes = [
+        EpisodeRecord("e", 0, EpisodeSettings(INSTANCE), "finished", Outcome(1, logs={"patch": p})) for p in "ab"
+    ]
     SweBench(source="x").write_results(episodes, "policy", tmp_path)
     read = [
         get_predictions_from_file(str(tmp_path / name), "", "") for name in ("predictions.jsonl", "predictions-2.jsonl")

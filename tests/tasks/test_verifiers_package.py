@@ -8,8 +8,8 @@ import sys
 import pytest
 from uv import find_uv_bin
 
-from longrein.core.errors import Fault, LongreinError
 from longrein.tasks.envs import verifiers as adapter
+from longrein.types.errors import Fault, LongreinError
 from tests.support.gateway import assert_trained_is_sampled
 from tests.support.materials import cached
 from tests.support.scripted_run import tasks_of

@@ -7,11 +7,11 @@ import signal
 import psutil
 import pytest
 
-from longrein.core.errors import Fault
 from longrein.sandboxes.base import Sandboxes
 from longrein.sandboxes.sandbox import CommandResult
 from longrein.tasks.grading import Grader
 from longrein.tasks.task import Attempt, Task
+from longrein.types.errors import Fault
 from tests.support.backends import graded, reward, task_with
 from tests.support.gateway import until
 

@@ -1,8 +1,8 @@
 import re
 
 from longrein.gateway.metrics import GatewayMetrics
-from longrein.telemetry.catalogue import METRICS, SECTIONS
-from longrein.telemetry.prometheus import LIVE, gauge_name
+from longrein.telemetry.catalog import METRICS, SECTIONS
+from longrein.telemetry.exporters.prometheus import LIVE, gauge_name
 from tests.support.commands import REPOSITORY, assert_page_has
 
 

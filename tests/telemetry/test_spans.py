@@ -7,11 +7,11 @@ import pytest
 from structlog.testing import capture_logs
 
 import longrein
-from longrein.core.spans import Span
-from longrein.core.threads import in_own_thread
-from longrein.telemetry import outbox
-from longrein.telemetry.otlp import Collector
+from longrein.runtime.threads import in_own_thread
+from longrein.telemetry import export_queue
+from longrein.telemetry.exporters.otlp import Collector
 from longrein.telemetry.spans import recording
+from longrein.types.spans import Span
 from tests.support.commands import longrein as command
 
 
@@ -54,9 +54,9 @@ def test_outside_a_run_the_code_just_runs_and_a_missing_name_is_refused():
 
 
 def test_a_service_that_hangs_blocks_no_one_and_takes_bounded_memory(monkeypatch):
-    monkeypatch.setattr(outbox, "_CAPACITY", 100)
+    monkeypatch.setattr(export_queue, "_CAPACITY", 100)
     release, got = threading.Event(), []
-    box = outbox.Outbox("It", lambda batch: (release.wait(), got.extend(batch)))
+    box = export_queue.ExportQueue("It", lambda batch: (release.wait(), got.extend(batch)))
     with capture_logs() as logs:
         for number in range(1000):
             box.put(number)
@@ -71,7 +71,7 @@ def test_a_dead_collector_is_named_once(monkeypatch):
     with socket.socket() as closed, capture_logs() as logs:
         closed.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{closed.getsockname()[1]}"
-        box = outbox.Outbox("The collector", Collector(url, "run").send)
+        box = export_queue.ExportQueue("The collector", Collector(url, "run").send)
         for _ in range(200):
             box.put(("ab", Span("step", 1, 2)))
         box.close()

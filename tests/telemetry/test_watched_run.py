@@ -12,7 +12,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from tensorboardX.proto.event_pb2 import Event
 
-from longrein.telemetry.catalogue import declared
+from longrein.telemetry.catalog import declared
 from longrein.telemetry.timeline import TimelineFile
 from longrein.trajectories.reader import Trajectories
 from tests.support.collector import collector

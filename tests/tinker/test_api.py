@@ -13,12 +13,12 @@ from tinker import AdamParams, ModelInput, SamplingParams, TensorData
 from tinker.proto.request_conv import forward_backward_request_to_proto
 
 from longrein import Episode, LongreinError
-from longrein.core.errors import RequestError
-from longrein.core.run_folder import RunFolder
-from longrein.reports.audit import audit
-from longrein.runs.config import load_config
+from longrein.diagnostics.audit import audit
+from longrein.orchestrator.config import load_config
+from longrein.runtime.run_folder import RunFolder
 from longrein.tinker import sessions
 from longrein.tinker.serve import TinkerConfig
+from longrein.types.errors import RequestError
 from tests.support.models import reference_logprobs, reference_model
 from tests.support.tinker_server import datum, same, tinker_server
 

@@ -11,9 +11,9 @@ import re
 
 import jinja2
 
-from longrein.core import messages as core_messages
-from longrein.core.messages import Message, Reasoning, Text, ToolCall
 from longrein.tokenizer_alignment.vocabulary import shared_length
+from longrein.types import messages as core_messages
+from longrein.types.messages import Message, Reasoning, Text, ToolCall
 from tests.support.gateway import assert_trained_is_sampled, assistant, user
 from tests.support.writer import TOOLS, tool
 
@@ -29,7 +29,7 @@ class Conversation:
         self.rig, self.writer, self.rng, self.echo, self.users = rig, writer, random.Random(seed), set(echo), users
         self.model, self.asked = rig.policy.model, variables or {}
         # The template gets a request's `enable_thinking` under its own names for it.
-        request = core_messages.Conversation((), core_messages.Framing(template_kwargs=json.dumps(self.asked)))
+        request = core_messages.Conversation((), core_messages.TemplateArgs(template_kwargs=json.dumps(self.asked)))
         self.variables = json.loads(self.model.settings.applied_to(request).framing.template_kwargs)
         self.tools = list(TOOLS) if tools and self.model.format.style else None
         self.numbers, self.first = itertools.count(), len(rig.engine.log)

@@ -2,11 +2,11 @@
 
 import json
 
-from longrein.core.messages import Message
-from longrein.core.models import ModelFiles
+from longrein.models.files import ModelFiles
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.tokenizer_alignment.detokenizer import Detokenizer
-from longrein.tokenizer_alignment.replies import PROMPT_END, ReplyParser
+from longrein.tokenizer_alignment.parser import PROMPT_END, ReplyParser
+from longrein.types.messages import Message
 from tests.support.materials import Family
 from tests.support.writer import TOOLS, Writer
 

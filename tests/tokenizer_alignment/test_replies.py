@@ -4,8 +4,8 @@ import runpy
 
 import pytest
 
-from longrein.core.messages import Reasoning, Text
-from longrein.tokenizer_alignment.replies import ReplyParser
+from longrein.tokenizer_alignment.parser import ReplyParser
+from longrein.types.messages import Reasoning, Text
 from tests.support.gateway import user
 from tests.support.materials import TRL, wheel
 from tests.support.writer import TOOLS

@@ -10,7 +10,7 @@ import re
 import jsonschema
 import pytest
 
-from longrein.core.errors import LongreinError
+from longrein.types.errors import LongreinError
 from tests.support.materials import llama_cpp_templates, trl_templates
 from tests.tokenizer_alignment.arguments import KEYS, RandomTool
 from tests.tokenizer_alignment.replies import exact, load, read

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from longrein.core.errors import LongreinError
-from longrein.core.models import ModelFiles
+from longrein.models.files import ModelFiles
 from longrein.tokenizer_alignment.chat_model import ChatModel
+from longrein.types.errors import LongreinError
 from tests.support.commands import longrein
 from tests.support.gateway import gateway_rig, user
 from tests.support.materials import Family

@@ -5,12 +5,12 @@ from collections import defaultdict
 
 import pytest
 
-from longrein.core.errors import LongreinError
-from longrein.core.models import ModelFiles
-from longrein.reports.prompt_check import wrong_prompts
+from longrein.diagnostics.prompt_check import wrong_prompts
+from longrein.models.files import ModelFiles
 from longrein.tokenizer_alignment.chat_model import ChatModel
-from longrein.tokenizer_alignment.window import window_is_exact
+from longrein.tokenizer_alignment.incremental import window_is_exact
 from longrein.trajectories.reader import Trajectories
+from longrein.types.errors import LongreinError
 from tests.support.commands import REPOSITORY, assert_page_has
 from tests.support.gateway import gateway_rig
 from tests.support.materials import MORE_TEMPLATES, Family, trl_templates

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from longrein.core.models import ModelFiles
+from longrein.models.files import ModelFiles
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.tokenizer_alignment.vocabulary import any_of
 from longrein.tokenizer_alignment.words import Words

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from longrein.core.episodes import Member, Outcome
-from longrein.core.messages import Message
-from longrein.core.turns import NO_ROUTES, Request, Routes, Sampling, Turn, as_ids
 from longrein.trajectories.tree import TokenTree
+from longrein.types.episodes import Outcome, SampleRef
+from longrein.types.messages import Message
+from longrein.types.turns import NO_ROUTES, RecordedRequest, Routes, Sampling, Turn, as_ids
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def tree_of(calls):
                 prefill=as_ids([]),
                 logprobs=np.array(call.logprobs or [-1.0] * len(call.sampled)),
                 versions=as_ids([0] * len(call.sampled)),
-                request=Request(()),
+                request=RecordedRequest(()),
                 reply=Message("assistant"),
                 sampling=Sampling(temperature=call.temperature),
                 finish_reason=call.finish_reason,
@@ -84,4 +84,4 @@ def as_played(groups):
         for g, group in enumerate(groups)
         for e, (calls, reward) in enumerate(group)
     }
-    return played, [tuple(Member(f"{g}.{e}") for e in range(len(group))) for g, group in enumerate(groups)]
+    return played, [tuple(SampleRef(f"{g}.{e}") for e in range(len(group))) for g, group in enumerate(groups)]

@@ -9,8 +9,8 @@ import safetensors.torch
 import torch
 import transformers
 
-from longrein.core.models import ModelFiles
-from longrein.weights.dequantise import unquantised
+from longrein.models.files import ModelFiles
+from longrein.weights.dequantize import dequantized
 from tests.support.models import byte_tokenizer, write_tokenizer
 
 SIZES = {
@@ -94,7 +94,7 @@ def gpt_oss(folder):
         tensors[f"{name}_blocks"] = torch.randint(256, [experts, outputs, inputs // 32, 16], dtype=torch.uint8)
         tensors[f"{name}_scales"] = torch.randint(120, 124, [experts, outputs, inputs // 32], dtype=torch.uint8)
     write_checkpoint(folder, config | {"quantization_config": {"quant_method": "mxfp4"}}, tensors)
-    return unquantised(ModelFiles(folder)).folder
+    return dequantized(ModelFiles(folder)).folder
 
 
 def qwen3_5_config(moe, tied):

@@ -13,16 +13,16 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from longrein.core.errors import LongreinError
-from longrein.trainer.backends.exchange import Ranks
-from longrein.trainer.backends.fsdp import FsdpPolicy
+from longrein.trainer.backends.collectives import TorchCollectives
+from longrein.trainer.backends.fsdp import FsdpBackend
+from longrein.trainer.backends.parallel_dims import ParallelDims, join
 from longrein.trainer.backends.scorer import Scorer
 from longrein.trainer.backends.shared_base import AdapterPolicy, SharedBase
 from longrein.trainer.backends.tensors import named
-from longrein.trainer.backends.world import World, join
 from longrein.trainer.config import Lora, TrainerConfig
-from longrein.trainer.experience import experience_of
-from longrein.trainer.rank import learner_of, policy_of
+from longrein.trainer.objectives.experience import experience_of
+from longrein.trainer.worker import learner_of, policy_of
+from longrein.types.errors import LongreinError
 from longrein.weights.publisher import Publisher
 from longrein.weights.store import WeightStore
 from tests.support.commands import REPOSITORY
@@ -71,7 +71,7 @@ def gradients(world, layout, model, table, groups, original=None):
     with patch("longrein.trainer.backends.fsdp.Scorer", woken if original else Scorer):
         learner = learner_for(world, layout, model, table)
     if original and learner.reference and not config.lora:
-        learner.reference = FsdpPolicy(original, config, world, frozen=True).forward
+        learner.reference = FsdpBackend(original, config, world, frozen=True).forward
     for name, policy in {"": learner.policy, "critic ": learner.critic}.items():
         if policy is not None:
             policy.optim_step = lambda _, name=name, policy=policy: take_gradient(policy, name, found)
@@ -108,7 +108,7 @@ def publishes(world, layout, model, table, groups, folder):
     """Publish version 0, take a step and publish version 1. Then resume from a checkpoint, as new ranks would."""
 
     def publisher_of(learner):
-        return Publisher(WeightStore(folder / "weights"), folder, 50, learner.policy.export_weights, Ranks())
+        return Publisher(WeightStore(folder / "weights"), folder, 50, learner.policy.export_weights, TorchCollectives())
 
     learner = learner_for(world, layout, model, table)
     publisher = publisher_of(learner)
@@ -132,10 +132,10 @@ def disagrees(world, layout, exports, folder):
     tensors = [named(name, torch.zeros(size)) for name, size in exports[dist.get_rank()]]
     message = None
     try:
-        Publisher(WeightStore(folder / "weights"), folder, 50, lambda: tensors, Ranks()).start(0)
+        Publisher(WeightStore(folder / "weights"), folder, 50, lambda: tensors, TorchCollectives()).start(0)
     except LongreinError as error:
         message = str(error)
-    return Ranks().gather(message, str | None)
+    return TorchCollectives().gather(message, str | None)
 
 
 def adapters(world, layout, model, groups, save):
@@ -177,7 +177,7 @@ def take_gradient(policy, prefix, found):
 def main(scratch, rank):
     layout, cases = pickle.loads((scratch / "cases").read_bytes())
     config = TrainerConfig.model_validate(layout)
-    world = World(config, join(f"file://{scratch}/meet", rank, config.ranks, rank))
+    world = ParallelDims(config, join(f"file://{scratch}/meet", rank, config.ranks, rank))
     # All of torch's collectives on objects come down to this, whichever library calls them.
     with patch("torch.distributed.distributed_c10d._tensor_to_object", side_effect=AssertionError("A rank unpickled.")):
         results = [globals().get(name, name)(world, layout, *arguments) for name, *arguments in cases]

@@ -15,7 +15,7 @@ from longrein.trainer.algorithms.corrections import Correction
 from longrein.trainer.algorithms.losses import Loss, value_loss
 from longrein.trainer.algorithms.penalties import KL
 from longrein.trainer.algorithms.reductions import loss_weights
-from longrein.trainer.targets import Targets, sums_by
+from longrein.trainer.targets import LossInputs, sums_by
 from tests.support.materials import cached
 
 RECORD = Path(__file__).with_name("verl_outputs.json")
@@ -25,7 +25,9 @@ EPISODES, GROUPS = torch.arange(len(VERL["lengths"])).repeat_interleave(torch.te
 REWARDS = Rewards(
     GIVEN["rewards"], sums_by(EPISODES, GIVEN["rewards"]), torch.tensor(GROUPS), EPISODES, EPISODES * 0, GIVEN["values"]
 )
-TARGETS = Targets(EPISODES, EPISODES, EPISODES, **{k: GIVEN[k] for k in ("anchors", "advantages", "values", "returns")})
+TARGETS = LossInputs(
+    EPISODES, EPISODES, EPISODES, **{k: GIVEN[k] for k in ("anchors", "advantages", "values", "returns")}
+)
 LOSSES = {
     "clip-higher and dual clip": {"kind": "ppo", "clip_high": 0.28, "dual_clip": 1.5},
     "gspo": {"clip_low": 0.1, "clip_high": 0.15},

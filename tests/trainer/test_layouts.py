@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from longrein.core.errors import LongreinError
-from longrein.runs.config import RunConfig, load_config
+from longrein.orchestrator.config import RunConfig, load_config
 from longrein.trainer.config import BackendConfig
+from longrein.types.errors import LongreinError
 from tests.support.commands import REPOSITORY, longrein
 from tests.support.tiny_run import write_config
 

@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from longrein.core.errors import LongreinError
+from longrein.types.errors import LongreinError
 from tests.support.engines import nudged, read_weights
 from tests.support.models import reference_model, write_model
 from tests.trainer import trials

@@ -1,5 +1,5 @@
-from longrein.core.episodes import Outcome
-from longrein.trainer.experience import experience_of, groups_with
+from longrein.trainer.objectives.experience import experience_of, groups_with
+from longrein.types.episodes import Outcome
 from tests.trainer.episodes import Call, as_played
 
 TALK = [Call([0], [1, 2], policy="a"), Call([0, 1, 2], [3], policy="b"), Call([0, 1, 2, 3], [4], policy="a")]

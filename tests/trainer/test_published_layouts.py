@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from longrein.weights.replica import Replica
+from longrein.weights.local_checkpoint import LocalCheckpoint
 from longrein.weights.store import WeightStore
 from tests.support.engines import read_weights
 from tests.support.models import reference_model, with_adapter
@@ -68,7 +68,7 @@ def outcomes(tmp_path_factory):
 def take_the_delta(store, path):
     """Bring a replica from version 0's snapshot to version 1, as an engine's host does."""
     shutil.copyfile(store.snapshot(0), path)
-    replica = Replica(path)
+    replica = LocalCheckpoint(path)
     assert replica.checksum == store.version(0).checksum
     replica.apply(store.delta(1), store.version(1).checksum)
 

@@ -7,14 +7,14 @@ import pytest
 import torch
 from pydantic import ValidationError
 
-from longrein.core.episodes import Member, Outcome
-from longrein.core.errors import LongreinError
 from longrein.trainer.algorithms.losses import ClipCov, Loss
-from longrein.trainer.backends.policy import Output
+from longrein.trainer.backends.base import Output
 from longrein.trainer.config import TrainerConfig
-from longrein.trainer.experience import experience_of
-from longrein.trainer.learner import Learner
-from longrein.trainer.targets import Targets
+from longrein.trainer.objectives.experience import experience_of
+from longrein.trainer.objectives.rl import RLObjective
+from longrein.trainer.targets import LossInputs
+from longrein.types.episodes import Outcome, SampleRef
+from longrein.types.errors import LongreinError
 from tests.trainer.episodes import Call, as_played
 
 
@@ -41,7 +41,7 @@ class Table:
 def step(groups, table, **parts):
     """The gradient by each token's logprob and entropy, and the metrics."""
     config = TrainerConfig.model_validate(table)
-    learner = Learner(config, Table(), kl_coefficient=config.kl.coefficient if config.kl else 0, **parts)
+    learner = RLObjective(config, Table(), kl_coefficient=config.kl.coefficient if config.kl else 0, **parts)
     metrics = learner.step(experience_of(*as_played(groups)), 1.0)
     return sum(learner.policy.slopes).T, metrics
 
@@ -74,7 +74,7 @@ def test_rewards_land_on_the_tokens_that_earned_them():
     outcome = Outcome(11.75, turn_rewards={0: 1, 1: 0.5, 2: 2}, token_rewards={2: [0.25, 0]})
     played, groups = as_played([[(calls, outcome), (says([7]), 0.0)]])
     assert experience_of(played, groups).rewards.tokens.tolist() == [0, 1.5, 0.25, 2, 8, 0]
-    online = experience_of(played, [(Member("0.0", 0), Member("0.0", "rest"))])
+    online = experience_of(played, [(SampleRef("0.0", 0), SampleRef("0.0", "rest"))])
     assert (online.batch.targets.tokens.tolist(), online.rewards.tokens.tolist()) == ([1, 2, 6], [0, 1, 11.75])
 
 
@@ -129,7 +129,7 @@ def test_decoupled_ppo_clips_around_the_trainer_and_weighs_for_the_sampler():
 
 def test_each_token_counts_once_in_each_pass():
     groups = [[(says([n, n + 1]), n % 4) for n in (first, first + 2)] for first in (1, 5, 9)]
-    learner = Learner(TrainerConfig(minibatches=3, passes=2), Table())
+    learner = RLObjective(TrainerConfig(minibatches=3, passes=2), Table())
     assert learner.step(experience_of(*as_played(groups)), 1.0)["train/updates"] == 6
     for slopes in (learner.policy.slopes[:3], learner.policy.slopes[3:]):
         assert sorted(n for each in slopes for n in each[:, 0].nonzero()[:, 0].tolist()) == list(range(1, 13))
@@ -137,7 +137,7 @@ def test_each_token_counts_once_in_each_pass():
 
 def test_clip_cov_takes_a_random_share_of_the_eligible():
     logprobs, advantages = torch.tensor([-0.0, -4] * 50), torch.tensor([1.0, -1] * 40 + [0] * 20)
-    targets = replace(Targets(logprobs, logprobs, logprobs), anchors=logprobs, advantages=advantages)
+    targets = replace(LossInputs(logprobs, logprobs, logprobs), anchors=logprobs, advantages=advantages)
     torch.manual_seed(0)
     first, second = (ClipCov(share=0.1).survey(logprobs, targets) for _ in range(2))
     assert first.sum() == first[:80].sum() == 10 and not torch.equal(first, second)

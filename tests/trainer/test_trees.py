@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from longrein.core.turns import RoutePath
 from longrein.trainer.backends import attention, logprobs
-from longrein.trainer.packing import Forest
+from longrein.trainer.packing import TreePacker
 from longrein.trainer.targets import Sample
+from longrein.types.turns import RoutedExperts
 
 
 def samples_of(sequences):
@@ -39,7 +39,7 @@ def ancestors(tree):
 @pytest.mark.parametrize("seed", range(10))
 def test_trees_keep_their_budget_and_give_each_target_its_own_prefix(seed):
     sequences = random_sequences(seed)
-    forest, budget = Forest(samples_of(sequences)), [20, 100, 300][seed % 3]
+    forest, budget = TreePacker(samples_of(sequences)), [20, 100, 300][seed % 3]
     assert len(forest) == len({tuple(ids[: end + 1]) for ids in sequences for end in range(len(ids))})
     assert all(tree.depths.tolist() == list(range(len(tree))) for tree in forest.sequences())
     for trees in (forest.trees(budget, 1 + seed % 4), forest.sequences()):
@@ -58,18 +58,18 @@ def groups_of(count, size=8):
 
 
 def test_a_group_that_fits_is_not_cut_and_small_ones_share_a_pass():
-    assert [len(tree) for tree in Forest(groups_of(4)).trees(8192, 1)] == [5800] * 4
-    assert [len(tree) for tree in Forest(groups_of(4)).trees(12_000, 1)] == [11_600] * 2
+    assert [len(tree) for tree in TreePacker(groups_of(4)).trees(8192, 1)] == [5800] * 4
+    assert [len(tree) for tree in TreePacker(groups_of(4)).trees(12_000, 1)] == [11_600] * 2
 
 
 def test_ranks_get_even_work():
-    assert [len(tree) for tree in Forest(groups_of(1)).trees(5300, 2)] == [3400] * 2
-    assert [len(tree) for tree in Forest(groups_of(4)).trees(20_000, 4)] == [5800] * 4
+    assert [len(tree) for tree in TreePacker(groups_of(1)).trees(5300, 2)] == [3400] * 2
+    assert [len(tree) for tree in TreePacker(groups_of(4)).trees(20_000, 4)] == [5800] * 4
 
 
 @pytest.mark.parametrize(("seed", "window"), [(0, 2**30), (1, 2**30), (2, 200), (3, 5), (4, 300)])
 def test_both_masks_are_the_trees_and_skip_what_is_masked(seed, window):
-    [tree] = Forest(samples_of(random_sequences(seed, 12, 500))).trees(10**6, 1)
+    [tree] = TreePacker(samples_of(random_sequences(seed, 12, 500))).trees(10**6, 1)
     tree, size = tree.padded(attention.FLEX_BLOCK), attention.FLEX_BLOCK
     expected = ancestors(tree) & (tree.depths[:, None] - tree.depths < window)
     rows = []
@@ -92,7 +92,7 @@ def test_both_masks_are_the_trees_and_skip_what_is_masked(seed, window):
 def test_flex_attention_without_its_kernel_agrees_with_the_cpus_path(window, cap, sinks, monkeypatch):
     monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
     monkeypatch.setattr(attention, "_compiled", lambda: attention.flex_attention)
-    [tree] = Forest(samples_of(random_sequences(0, 6, 200))).trees(10**6, 1)
+    [tree] = TreePacker(samples_of(random_sequences(0, 6, 200))).trees(10**6, 1)
     tree, found = tree.padded(attention.FLEX_BLOCK), []
     torch.manual_seed(0)
     inputs = [torch.randn(1, heads, len(tree), 16, requires_grad=True) for heads in (4, 2, 2)]
@@ -122,13 +122,13 @@ def test_rollouts_share_a_node_only_as_far_as_their_experts_agree():
     first, second = np.zeros((2, 6, 4), "<i2")
     second[3, :2] = 1, -1
     samples = samples_of([[1, 2, 3, 4, 5, 6]] * 2)
-    forest = Forest(
+    forest = TreePacker(
         [
-            replace(sample, routes=RoutePath([(0, routes)]))
+            replace(sample, routes=RoutedExperts([(0, routes)]))
             for sample, routes in zip(samples, (first, second), strict=True)
         ]
     )
     [tree] = forest.trees(100, 1)
-    assert (len(Forest(samples)), len(forest)) == (6, 9)
+    assert (len(TreePacker(samples)), len(forest)) == (6, 9)
     for place, position in zip(tree.places, tree.positions, strict=True):
         assert (tree.routes()[ancestors(tree)[position]].numpy() == (first, second)[place]).all()

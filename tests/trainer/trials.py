@@ -7,17 +7,17 @@ import torch
 import torch.distributed as dist
 from transformers.core_model_loading import revert_weight_conversion
 
-from longrein.trainer.backends.exchange import Ranks
-from longrein.trainer.backends.fsdp import FsdpPolicy
+from longrein.trainer.backends.collectives import TorchCollectives
+from longrein.trainer.backends.fsdp import FsdpBackend
 from longrein.trainer.backends.lora import saved_name
-from longrein.trainer.experience import experience_of
+from longrein.trainer.objectives.experience import experience_of
 from tests.trainer.episodes import as_played
 from tests.trainer.ranks import bits_of, learner_for
 
 
 def state_of(policy, kind):
     """The master weights, or one of Adam's moments."""
-    if isinstance(policy, FsdpPolicy):
+    if isinstance(policy, FsdpBackend):
         state = {key.rpartition(":")[0]: each for key, each in policy._optimizer._state().items() if key.endswith(kind)}
         whole = {name: each.full_tensor().cpu().clone() for name, each in state.items()}
         if policy.adapter:
@@ -26,7 +26,7 @@ def state_of(policy, kind):
     from longrein.trainer.backends.megatron.checkpoint import Saved
 
     with tempfile.TemporaryDirectory() as scratch:
-        policy.save(folder := Path(Ranks().share(scratch, str))).result()
+        policy.save(folder := Path(TorchCollectives().share(scratch, str))).result()
         dist.all_reduce(torch.zeros(1))
         saved = Saved(folder)
 
@@ -72,7 +72,7 @@ def wake_adapters(policies):
 
     for policy in policies:
         optimizer = policy._optimizer
-        if isinstance(policy, FsdpPolicy):
+        if isinstance(policy, FsdpBackend):
             for name, master in optimizer.masters.items():
                 master.to_local().data.copy_(values(name, master.shape))
             optimizer._round()

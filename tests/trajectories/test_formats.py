@@ -5,10 +5,10 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from longrein.core.errors import LongreinError
 from longrein.trajectories import listing
 from longrein.trajectories.reader import Trajectories
-from longrein.trajectories.shard import Shard
+from longrein.trajectories.writer import TrajectoryWriter
+from longrein.types.errors import LongreinError
 from tests.support.commands import read_lines
 from tests.support.gateway import user
 
@@ -45,7 +45,7 @@ def test_a_shard_of_format_1_is_read_whole_and_left_as_it_is(old):
 
 
 def test_a_writer_upgrades_it_and_loses_nothing(old):
-    with Shard(old) as shard:
+    with TrajectoryWriter(old) as shard:
         [(episode, key_hash)] = shard.unfinished()
         assert episode.status == "open" and key_hash
     with closing(sqlite3.connect(old)) as db:
@@ -55,7 +55,7 @@ def test_a_writer_upgrades_it_and_loses_nothing(old):
 
 async def test_episodes_are_listed_where_they_are_sent_and_no_longer_once_deleted(old, tmp_path):
     ids = [episode["id"] for episode in read_lines(HERE / "format-1.jsonl")]
-    with Shard(old) as source, Shard(tmp_path / "new.sqlite") as target:
+    with TrajectoryWriter(old) as source, TrajectoryWriter(tmp_path / "new.sqlite") as target:
         for _ in range(2):
             await target.unpack(await source.pack(ids))
         await source.delete(ids[:2])
@@ -66,7 +66,7 @@ async def test_episodes_are_listed_where_they_are_sent_and_no_longer_once_delete
 def test_a_later_format_is_refused(old):
     with closing(sqlite3.connect(old)) as db:
         db.execute("PRAGMA user_version = 4")
-    for opening in (Shard, lambda path: Trajectories([path])):
+    for opening in (TrajectoryWriter, lambda path: Trajectories([path])):
         with pytest.raises(LongreinError, match="has format 4"):
             opening(old)
 

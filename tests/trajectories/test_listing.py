@@ -4,10 +4,10 @@ from contextlib import ExitStack
 
 import pytest
 
-from longrein.core.episodes import Episode, EpisodeSettings, Outcome
 from longrein.trajectories import listing
 from longrein.trajectories.reader import Trajectories
-from longrein.trajectories.shard import Shard
+from longrein.trajectories.writer import TrajectoryWriter
+from longrein.types.episodes import EpisodeRecord, EpisodeSettings, Outcome
 
 FILTERS = [
     ({}, lambda e: True),
@@ -31,7 +31,7 @@ def draw_episode(draw):
     logs = {"verifier": draw.choice(["100% [É]", "1000 e"])}
     outcome = Outcome(draw.choice([0.0, 0.5, 1.0]), logs=logs) if status == "finished" else Outcome()
     ended = opened + draw.randrange(3) if status in ("failed", "finished") else None
-    return Episode(draw.randbytes(8).hex(), opened, settings, status, outcome, ended)
+    return EpisodeRecord(draw.randbytes(8).hex(), opened, settings, status, outcome, ended)
 
 
 @pytest.mark.parametrize(("filters", "holds"), FILTERS)
@@ -39,10 +39,10 @@ async def test_pages_over_several_shards_give_each_match_once_and_in_order(tmp_p
     draw = random.Random(0)
     episodes = [draw_episode(draw) for _ in range(120)]
     with ExitStack() as stack:
-        shards = [stack.enter_context(Shard(tmp_path / f"{n}.sqlite")) for n in range(3)]
+        shards = [stack.enter_context(TrajectoryWriter(tmp_path / f"{n}.sqlite")) for n in range(3)]
         for episode in episodes:
             shard = draw.choice(shards)
-            await shard.add_episode(Episode(episode.id, episode.opened, episode.settings), None)
+            await shard.add_episode(EpisodeRecord(episode.id, episode.opened, episode.settings), None)
             await shard.update_episode(episode)
         stored = stack.enter_context(Trajectories.in_folder(tmp_path))
         for (sort, value), ascending in itertools.product(VALUES.items(), (False, True)):
@@ -61,9 +61,9 @@ async def test_pages_over_several_shards_give_each_match_once_and_in_order(tmp_p
 
 async def test_a_part_of_a_tasks_id_is_plain_text_in_any_case(tmp_path):
     tasks = ["Été[1]", "été1", "a*b", "a?b", "a^b]", "axb"]
-    with Shard(tmp_path / "0.sqlite") as shard:
+    with TrajectoryWriter(tmp_path / "0.sqlite") as shard:
         for number, task in enumerate(tasks):
-            await shard.add_episode(Episode(f"{number:016x}", number, EpisodeSettings(task)), None)
+            await shard.add_episode(EpisodeRecord(f"{number:016x}", number, EpisodeSettings(task)), None)
         with Trajectories.in_folder(tmp_path) as stored:
             for part in ("ÉTÉ", "é[1]", "*", "?", "^", "]", "a"):
                 rows = listing.page(stored, listing.Query(task_contains=part, ascending=True)).episodes

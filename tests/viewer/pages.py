@@ -5,7 +5,7 @@ from urllib.parse import urlencode
 import pytest
 from playwright.async_api import expect
 
-from longrein.core.run_folder import RunFolder, RunRecord
+from longrein.runtime.run_folder import RunFolder, RunRecord
 from longrein.telemetry.metrics import MetricsFile
 
 IN_BROWSER = [pytest.mark.real(area="telemetry"), pytest.mark.asyncio(loop_scope="session")]

@@ -8,9 +8,9 @@ from urllib.parse import urlsplit
 import aiohttp
 import pytest
 
-from longrein.core.errors import LongreinError
-from longrein.core.run_folder import RunFolder, RunRecord
+from longrein.runtime.run_folder import RunFolder, RunRecord
 from longrein.telemetry.metrics import MetricsFile
+from longrein.types.errors import LongreinError
 from longrein.viewer.app import view
 from tests.support.gateway import assistant, gateway_rig, user
 from tests.viewer.scenes import MARKUP, finish, fix_a_bug

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from longrein.core.errors import LongreinError
+from longrein.types.errors import LongreinError
 from longrein.weights import codec
 from longrein.weights.codec import CorruptWeights
+from longrein.weights.local_checkpoint import LocalCheckpoint, NamedTensor
 from longrein.weights.publisher import Publisher
-from longrein.weights.replica import NamedTensor, Replica
 from longrein.weights.store import WeightStore
 
 
@@ -76,7 +76,7 @@ def test_a_repeated_or_skipped_delta_is_refused(tmp_path, number):
     replica = store.materialise(1, tmp_path / "copy")
     with pytest.raises(CorruptWeights, match="other weights"):
         replica.apply(store.delta(number), store.version(number).checksum)
-    assert Replica(tmp_path / "copy").checksum == store.version(1).checksum
+    assert LocalCheckpoint(tmp_path / "copy").checksum == store.version(1).checksum
 
 
 def test_a_resume_never_uses_a_number_again(tmp_path):

@@ -7,9 +7,9 @@ import safetensors.torch
 import torch
 from transformers import AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
 
-from longrein.core.errors import LongreinError
-from longrein.core.models import ModelFiles
-from longrein.weights.dequantise import unquantised
+from longrein.models.files import ModelFiles
+from longrein.types.errors import LongreinError
+from longrein.weights.dequantize import dequantized
 from tests.support import toy
 from tests.support.commands import longrein, read_lines
 from tests.support.engines import read_weights
@@ -52,20 +52,20 @@ def mxfp4(folder):
 )
 def test_a_checkpoint_is_converted_once_to_what_transformers_reads(make, reading, tmp_path):
     folder = make(tmp_path / "model")
-    converted = unquantised(ModelFiles(folder)).folder
+    converted = dequantized(ModelFiles(folder)).folder
     theirs = AutoModelForCausalLM.from_pretrained(folder, quantization_config=reading, dtype=torch.bfloat16)
     ours = AutoModelForCausalLM.from_pretrained(converted)
     assert {tensor.dtype for tensor in read_weights(converted).values()} == {torch.bfloat16}
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
     written = (converted / "model.safetensors").stat().st_mtime_ns
-    assert (unquantised(ModelFiles(folder)).folder / "model.safetensors").stat().st_mtime_ns == written
+    assert (dequantized(ModelFiles(folder)).folder / "model.safetensors").stat().st_mtime_ns == written
 
 
 def test_compressed_tensors_blocks_need_not_divide_the_matrix(tmp_path):
     tensors = {"a.weight": torch.ones(5, 4).to(torch.float8_e4m3fn), "a.weight_scale": torch.tensor([[2.0], [3.0]])}
     groups = {"group_0": {"weights": {"block_structure": [4, 4]}}}
     folder = rewrite(write_model(tmp_path / "model"), tensors, {"format": "float-quantized", "config_groups": groups})
-    assert read_weights(unquantised(ModelFiles(folder)).folder)["a.weight"][:, 0].tolist() == [2, 2, 2, 2, 3]
+    assert read_weights(dequantized(ModelFiles(folder)).folder)["a.weight"][:, 0].tolist() == [2, 2, 2, 2, 3]
 
 
 def test_engine_and_trainer_both_start_from_the_converted_model(tmp_path):
@@ -76,4 +76,4 @@ def test_engine_and_trainer_both_start_from_the_converted_model(tmp_path):
 def test_another_scheme_is_refused(tmp_path):
     folder = write_model(tmp_path / "model")
     with pytest.raises(LongreinError, match="quantised with awq"):
-        unquantised(ModelFiles(rewrite(folder, read_weights(folder), {"quant_method": "awq"})))
+        dequantized(ModelFiles(rewrite(folder, read_weights(folder), {"quant_method": "awq"})))

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import uvloop
 
-from longrein.core.serving import listen, serving
 from longrein.engines.builtin.scheduler import Scheduler
 from longrein.engines.builtin.server import EngineServer
-from longrein.engines.kinds import KEY_VARIABLE
+from longrein.engines.config import KEY_VARIABLE
+from longrein.runtime.http import listen, serving
 
 
 async def main(model: str, host: str, port: str, seed: str, cache_tokens: str) -> None:

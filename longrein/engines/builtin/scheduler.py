@@ -11,13 +11,13 @@ import safetensors.torch
 import torch
 from tokenizers import Tokenizer
 
-from longrein.core.errors import LongreinError
-from longrein.core.low_rank import Adaptable, LowRank
-from longrein.core.models import ModelFiles
-from longrein.core.tree_attention import load_model, tree_mask, tree_obstacle
 from longrein.engines.builtin.cache import Node, TokenCache
 from longrein.engines.builtin.sampling import SamplingParams, draw
 from longrein.engines.chunks import Sampled
+from longrein.models.files import ModelFiles
+from longrein.models.lora import LoRAWeights, MultiLoRA
+from longrein.models.tree_attention import load_model, tree_mask, tree_unsupported_reason
+from longrein.types.errors import LongreinError
 from longrein.weights.folders import ADAPTER_CONFIG, ADAPTER_FILE
 
 PREFILL_TOKENS = 512
@@ -56,7 +56,7 @@ class Scheduler:
         # bf16 arithmetic is several times slower than fp32 on most CPUs.
         self.dtype = torch.bfloat16 if self.device.type == "cuda" else torch.float32
         self.model = load_model(folder, self.dtype).to(self.device)
-        if obstacle := tree_obstacle(self.model):
+        if obstacle := tree_unsupported_reason(self.model):
             raise LongreinError(f'{obstacle}, which the built-in engine needs. Use engine.kind = "sglang".')
         # cuDNN plans its attention anew for each shape, and here each step has another.
         torch.backends.cuda.enable_cudnn_sdp(False)
@@ -65,8 +65,8 @@ class Scheduler:
         self.vocabulary_size: int = self.model.get_input_embeddings().num_embeddings
         self.version = "default"
         self.jobs: list[Job] = []
-        self.adapters: dict[str, dict[str, LowRank]] = {}
-        self._adaptable = Adaptable(self.model)
+        self.adapters: dict[str, dict[str, LoRAWeights]] = {}
+        self._adaptable = MultiLoRA(self.model)
         self._eos_ids = files.eos_ids
         self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self._cache = TokenCache(cache_tokens)

@@ -11,11 +11,11 @@ import msgspec
 from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 
-from longrein.core.errors import LongreinError, RequestError
-from longrein.core.serving import bearer, could_be_web_page, same_key, unless_disconnected
 from longrein.engines.builtin.sampling import SamplingParams
 from longrein.engines.builtin.scheduler import Job, Scheduler
 from longrein.engines.chunks import Sampled, chunk_of
+from longrein.runtime.http import bearer, could_be_web_page, same_key, unless_disconnected
+from longrein.types.errors import LongreinError, RequestError
 
 T = TypeVar("T")
 

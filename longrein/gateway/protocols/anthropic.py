@@ -9,17 +9,17 @@ import msgspec
 from msgspec import Meta
 from msgspec.structs import replace
 
-from longrein.core.errors import RequestError
-from longrein.core.messages import Message, Reasoning
-from longrein.gateway.asks import Ask, CallChoice
 from longrein.gateway.kept import Kept
-from longrein.gateway.protocols import anthropic_writer, asking
+from longrein.gateway.protocols import anthropic_writer, parsing
 from longrein.gateway.protocols.anthropic_messages import WireMessage, read_messages, system_messages
 from longrein.gateway.protocols.anthropic_tools import Toolbox
 from longrein.gateway.protocols.anthropic_writer import THREAD_NOT_FOUND, MessagesWriter
 from longrein.gateway.protocols.fields import Object, Shape, Unused, cannot_honour, from_json, from_object, kind_of
 from longrein.gateway.protocols.protocol import Head, Recall
+from longrein.gateway.requests import CallChoice, CompletionRequest
 from longrein.gateway.wire import MAX_MESSAGES, decode_all, json_text
+from longrein.types.errors import RequestError
+from longrein.types.messages import Message, Reasoning
 
 error_body = anthropic_writer.error_body
 _CHOICES: dict[str, CallChoice] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
@@ -52,7 +52,7 @@ class _Output(Shape):
 
 class _KeptTurns(Shape):
     type: Literal["all", "thinking_turns"]
-    value: asking.Count = 1
+    value: parsing.Count = 1
 
 
 class _ClearThinking(Shape):
@@ -81,11 +81,11 @@ class _Body(Shape, kw_only=True):
     tools: list[Object] | None = None
     tool_choice: _Choice | None = None
     thread: _Thread | None = None
-    max_tokens: asking.Count | None = None
-    temperature: asking.Temperature | None = None
-    top_p: asking.TopP | None = None
-    top_k: asking.TopK | None = None
-    stop_sequences: asking.Stops | None = None
+    max_tokens: parsing.Count | None = None
+    temperature: parsing.Temperature | None = None
+    top_p: parsing.TopP | None = None
+    top_k: parsing.TopK | None = None
+    stop_sequences: parsing.Stops | None = None
     stream: bool | None = None
     thinking: _Thinking | None = None
     output_config: _Output | None = None
@@ -147,7 +147,7 @@ class _Request:
     def stream(self) -> bool | None:
         return self.body.stream
 
-    def ask(self) -> Ask:
+    def ask(self) -> CompletionRequest:
         body = self.body
         if body.messages[-1].role == "assistant" and body.max_tokens:
             raise RequestError("This model cannot continue a reply. End `messages` with the user's.", param="messages")
@@ -156,11 +156,11 @@ class _Request:
         choice = body.tool_choice or _Choice("auto")
         wanted = (body.output_config and body.output_config.format) or body.output_format
         schema = json_text(wanted.schema) if wanted else None
-        return asking.conversation_ask(
+        return parsing.conversation_ask(
             _edited(messages, body.context_management),
             list(toolbox.shown.values()),
             self._reasoning_settings() | (body.chat_template_kwargs or {}),
-            asking.sampling(
+            parsing.sampling(
                 body.max_tokens, body.temperature, body.top_p, body.top_k, body.stop_sequences, json_schema=schema
             ),
             calls=_CHOICES[choice.type],
@@ -177,7 +177,7 @@ class _Request:
         configs = [self.body.output_config, *(message.output_config for message in self.body.messages)]
         effort = next((config.effort for config in reversed(configs) if config and config.effort), None)
         off = thinking.type in ("disabled", "between_tools")
-        return asking.reasoning_settings(effort, on=bool(self.body.thinking), off=off, budget=thinking.budget_tokens)
+        return parsing.reasoning_settings(effort, on=bool(self.body.thinking), off=off, budget=thinking.budget_tokens)
 
 
 def read(body: bytes, address: Mapping[str, str], recall: Recall) -> _Request:

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from longrein.core.errors import RequestError
-from longrein.core.messages import Message, Part, Reasoning, Text, ToolCall
-from longrein.gateway.protocols import asking
+from longrein.gateway.protocols import parsing
 from longrein.gateway.protocols.anthropic_tools import Toolbox
 from longrein.gateway.protocols.content import FAILED, as_blocks, in_place_of, lines
 from longrein.gateway.protocols.fields import Object, Shape, Unused, from_object, kind_of
+from longrein.types.errors import RequestError
+from longrein.types.messages import Message, Part, Reasoning, Text, ToolCall
 
 _BILLING = "x-anthropic-billing-header:"
 """Claude Code's first system block, which is meant for the server, and changes within a conversation."""
@@ -97,7 +97,7 @@ class _ToolChange(_Block):
 def system_messages(system: str | list[Object] | None) -> list[Message]:
     texts = (_text(block, at) for block, at in _placed(system, "system"))
     text = lines(text.partition("\n")[2] if text.startswith(_BILLING) else text for text in texts)
-    return [asking.said("system", text)] if text else []
+    return [parsing.said("system", text)] if text else []
 
 
 def read_messages(messages: list[WireMessage], toolbox: Toolbox) -> Iterator[Message]:
@@ -122,7 +122,7 @@ def read_messages(messages: list[WireMessage], toolbox: Toolbox) -> Iterator[Mes
             has_other_job = True
         cleared = message.clear_at == "next_user_message" and index < last_user
         if not cleared and (any(texts) or not has_other_job):
-            yield asking.said(message.role, lines(texts))
+            yield parsing.said(message.role, lines(texts))
 
 
 def _has_result(message: WireMessage) -> bool:
@@ -139,7 +139,7 @@ def _reply(blocks: list[tuple[Object, str]]) -> Message:
     for block, at in blocks:
         if kind_of(block) == "tool_use":
             call = from_object(block, _ToolUse, at)
-            parts.append(ToolCall(call.id, call.name, asking.spelled(call.input)))
+            parts.append(ToolCall(call.id, call.name, parsing.spelled(call.input)))
             continue
         is_thought = kind_of(block) == "thinking"
         part = Reasoning(from_object(block, _Thinking, at).thinking) if is_thought else Text(_text(block, at))
@@ -160,7 +160,7 @@ def _result(result: _ToolResult, toolbox: Toolbox, at: str) -> Message:
             texts.append(toolbox.spelled(from_object(block, _ToolReference, place).tool_name))
         else:
             texts.append(_text(block, place, in_result=True))
-    return asking.said("tool", lines(texts), result.tool_use_id)
+    return parsing.said("tool", lines(texts), result.tool_use_id)
 
 
 def _text(block: Object, at: str, *, in_result: bool = False) -> str:

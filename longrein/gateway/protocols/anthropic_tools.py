@@ -6,11 +6,11 @@ parameters here are those that the clients' handlers read.
 
 from typing import Any
 
-from longrein.core.errors import RequestError
 from longrein.gateway.limits import Repeats
-from longrein.gateway.protocols import asking, tools
+from longrein.gateway.protocols import parsing, tools
 from longrein.gateway.protocols.fields import Object, Shape, Unused, from_object, kind_of
 from longrein.gateway.protocols.tools import parameter, parameters
+from longrein.types.errors import RequestError
 
 _PATH = parameter("string", "The absolute path of the file or folder.")
 _EDITING = {
@@ -89,23 +89,23 @@ class _Tool(Shape):
     eager_input_streaming: Unused = None
     strict: Unused = None
 
-    def as_function(self) -> asking.Tool:
+    def as_function(self) -> parsing.Tool:
         description, schema = _BUILT_IN.get(self.type or "", (self.description, self.input_schema))
-        notes = [f"An example of its input: {asking.spelled(example)}" for example in self.input_examples or ()]
+        notes = [f"An example of its input: {parsing.spelled(example)}" for example in self.input_examples or ()]
         if self.max_characters:
             notes.append(f"A view is cut off after {self.max_characters} characters.")
         if self.max_wait_seconds:
             notes.append(f"A wait lasts at most {self.max_wait_seconds} seconds.")
-        return asking.function_tool(self.name, tools.with_notes(description, *notes), schema)
+        return parsing.function_tool(self.name, tools.with_notes(description, *notes), schema)
 
 
 class Toolbox:
     """A request's tools by name, as its messages add and remove them."""
 
     def __init__(self, offered: list[Object]) -> None:
-        self.defined: dict[str, asking.Tool] = {}
-        self.shown: dict[str, asking.Tool] = {}
-        self.deferred: dict[str, asking.Tool] = {}
+        self.defined: dict[str, parsing.Tool] = {}
+        self.shown: dict[str, parsing.Tool] = {}
+        self.deferred: dict[str, parsing.Tool] = {}
         """Each is shown where a search finds it, so that finding it does not change the start of the prompt."""
         self._repeats = Repeats()
         # No one here runs the provider's own search, so the model is shown all that it could have found.
@@ -129,7 +129,7 @@ class Toolbox:
 
     def spelled(self, name: str) -> str:
         """What the model sees in place of a reference to a tool."""
-        text = asking.spelled(self.defined.get(name, name))
+        text = parsing.spelled(self.defined.get(name, name))
         self._repeats.add(len(text))
         return text
 

@@ -4,12 +4,12 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from longrein.core.errors import LongreinError, RequestError
-from longrein.core.messages import Part, Text, ToolCall
-from longrein.engines.client import Generation
-from longrein.gateway.asks import Answer
+from longrein.engines.clients.base import Generation
 from longrein.gateway.protocols.protocol import Head, named_events
+from longrein.gateway.requests import CompletionResult
 from longrein.gateway.wire import status_of
+from longrein.types.errors import LongreinError, RequestError
+from longrein.types.messages import Part, Text, ToolCall
 
 THREAD_NOT_FOUND = "thread_not_found"
 """On this code, Anthropic's clients send the whole history again."""
@@ -42,7 +42,7 @@ class MessagesWriter:
         self._index = -1
         self._open: str | None = None
 
-    def whole(self, answers: list[Answer]) -> Any:
+    def whole(self, answers: list[CompletionResult]) -> Any:
         [answer] = answers
         self._report(answer)
         content = list(map(self._block, answer.reply.parts))
@@ -66,7 +66,7 @@ class MessagesWriter:
         """Claude Code counts a ping only for ten minutes, and an empty delta for ever."""
         return named_events([self._delta(self._open, "") if self._open else {"type": "ping"}])
 
-    def closing(self, answers: list[Answer]) -> bytes:
+    def closing(self, answers: list[CompletionResult]) -> bytes:
         self._report(answers[0])
         ending = {"type": "message_delta", "delta": _ending(answers[0]), "usage": _usage(answers[0])}
         return named_events([*self._close(), ending, {"type": "message_stop"}])
@@ -74,7 +74,7 @@ class MessagesWriter:
     def failure(self, error: LongreinError) -> bytes:
         return named_events([error_body(error)])
 
-    def _report(self, answer: Answer) -> None:
+    def _report(self, answer: CompletionResult) -> None:
         if self._on_reply is not None:
             self._on_reply(self._message["id"], list(map(self._block, answer.reply.parts)))
 
@@ -113,13 +113,13 @@ class MessagesWriter:
         self._open = None
 
 
-def _ending(answer: Answer) -> dict[str, Any]:
+def _ending(answer: CompletionResult) -> dict[str, Any]:
     reason = {"length": "max_tokens", "stop_string": "stop_sequence", "end": "end_turn"}[answer.finish_reason]
     if answer.reply.calls and reason != "max_tokens":
         reason = "tool_use"
     return {"stop_reason": reason, "stop_sequence": answer.stop_string if reason == "stop_sequence" else None}
 
 
-def _usage(answer: Answer) -> dict[str, Any]:
+def _usage(answer: CompletionResult) -> dict[str, Any]:
     """Cached tokens are not counted apart, since a stream gives the input's count before they are known."""
     return {"input_tokens": answer.prompt_tokens, "output_tokens": answer.completion_tokens}

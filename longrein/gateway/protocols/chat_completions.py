@@ -7,16 +7,16 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from longrein.core.errors import RequestError
-from longrein.core.messages import Part, Text, ToolCall
-from longrein.engines.client import Generation
-from longrein.gateway.asks import Answer, Ask, CallChoice
-from longrein.gateway.protocols import asking, openai, tools
+from longrein.engines.clients.base import Generation
+from longrein.gateway.protocols import openai, parsing, tools
 from longrein.gateway.protocols.chat_messages import read_messages
 from longrein.gateway.protocols.fields import Object, Shape, Unused, from_json, from_object, kind_of
 from longrein.gateway.protocols.protocol import Head, Recall
+from longrein.gateway.requests import CallChoice, CompletionRequest, CompletionResult
 from longrein.gateway.wire import MAX_MESSAGES, json_text
 from longrein.tokenizer_alignment.vocabulary import Vocabulary
+from longrein.types.errors import RequestError
+from longrein.types.messages import Part, Text, ToolCall
 
 error_body = openai.error_body
 
@@ -99,7 +99,7 @@ class _Request(openai.CompletionFields, kw_only=True):
     tool_choice: CallChoice | _Choice | None = None
     parallel_tool_calls: bool | None = None
     response_format: _ResponseFormat | None = None
-    max_completion_tokens: asking.Count | None = None
+    max_completion_tokens: parsing.Count | None = None
     logprobs: bool | None = None
     top_logprobs: openai.Alternatives | None = None
     modalities: list[str] | None = None
@@ -115,8 +115,8 @@ class _Request(openai.CompletionFields, kw_only=True):
     thinking: _Thinking | None = None
     cache_control: Unused = None
 
-    def ask(self) -> Ask:
-        asking.refuse(
+    def ask(self) -> CompletionRequest:
+        parsing.refuse(
             modalities=set(self.modalities or ()) - {"text"},
             add_generation_prompt=self.add_generation_prompt is False,
         )
@@ -133,7 +133,7 @@ class _Request(openai.CompletionFields, kw_only=True):
             calls = choice.allowed_tools.mode
         elif isinstance(choice, _Choice):
             forced = choice.name
-        return asking.conversation_ask(
+        return parsing.conversation_ask(
             read_messages(self.messages),
             functions,
             self._reasoning_settings() | (self.chat_template_kwargs or {}),
@@ -151,7 +151,7 @@ class _Request(openai.CompletionFields, kw_only=True):
     def _reasoning_settings(self) -> dict[str, Any]:
         reasoning = self.reasoning if isinstance(self.reasoning, _Reasoning) else _Reasoning(enabled=self.reasoning)
         thinking = self.thinking or _Thinking("adaptive")
-        return asking.reasoning_settings(
+        return parsing.reasoning_settings(
             self.reasoning_effort or reasoning.effort,
             on=bool(self.enable_thinking or reasoning.enabled or self.thinking),
             off=self.enable_thinking is False or reasoning.enabled is False or thinking.type == "disabled",
@@ -163,7 +163,7 @@ class _Request(openai.CompletionFields, kw_only=True):
         if wanted is None or wanted.type == "text":
             return None
         if wanted.type == "json_object":
-            return asking.ANY_OBJECT
+            return parsing.ANY_OBJECT
         if wanted.json_schema is None or wanted.json_schema.schema is None:
             raise RequestError("response_format needs json_schema.schema.", param="response_format")
         return json_text(wanted.json_schema.schema)
@@ -173,7 +173,7 @@ def read(body: bytes, address: Mapping[str, str], recall: Recall) -> _Request:
     return from_json(body, _Request)
 
 
-def _as_function(tool: Object, at: str) -> asking.Tool:
+def _as_function(tool: Object, at: str) -> parsing.Tool:
     """A function goes to the template as it was sent, with all its keys."""
     if kind_of(tool) == "custom":
         custom = from_object(tool, _CustomTool, at).custom
@@ -192,7 +192,7 @@ class _Writer(openai.ChoicesWriter):
         self._custom_tools = {tool["custom"]["name"] for tool in request.tools or () if kind_of(tool) == "custom"}
         self._calls_sent, self._tokens_sent = Counter[int](), Counter[int]()
 
-    def choice(self, index: int, answer: Answer) -> dict[str, Any]:
+    def choice(self, index: int, answer: CompletionResult) -> dict[str, Any]:
         message = answer.reply.as_chat()
         if "tool_calls" in message:
             message["content"] = message["content"] or None
@@ -215,7 +215,7 @@ class _Writer(openai.ChoicesWriter):
         """Qwen Code does not count a comment."""
         return self.chunks(_chunk(0, {}))
 
-    def last_chunk(self, index: int, answer: Answer) -> dict[str, Any]:
+    def last_chunk(self, index: int, answer: CompletionResult) -> dict[str, Any]:
         return _chunk(index, {}, openai.finish_reason(answer))
 
     def _delta(self, index: int, part: Part) -> dict[str, Any]:

@@ -6,11 +6,11 @@ from weakref import WeakValueDictionary
 import msgspec
 import xxhash
 
-from longrein.core.errors import RequestError
-from longrein.core.messages import Message, Part, Reasoning, Role, Text, ToolCall
-from longrein.gateway.protocols import asking, tools
+from longrein.gateway.protocols import parsing, tools
 from longrein.gateway.protocols.content import MEDIA, in_place_of, lines
 from longrein.gateway.protocols.fields import Object, Shape, Unused, from_json, from_object, kind_of
+from longrein.types.errors import RequestError
+from longrein.types.messages import Message, Part, Reasoning, Role, Text, ToolCall
 
 _known = WeakValueDictionary[bytes, Message]()
 """The messages that open episodes hold, by a hash of their JSON. Each request repeats them, and they are read once."""
@@ -125,5 +125,5 @@ def _call(call: _ToolCall, at: str) -> ToolCall:
     if call.function is None:
         raise RequestError(f"`{at}` needs a `function` or a `custom`.", param=at)
     arguments = call.function.arguments
-    spelled = arguments if isinstance(arguments, str) else asking.spelled(arguments or {})
+    spelled = arguments if isinstance(arguments, str) else parsing.spelled(arguments or {})
     return ToolCall(call.id or "", call.function.name, spelled)

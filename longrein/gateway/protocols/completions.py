@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from longrein.core.errors import RequestError
-from longrein.core.messages import Message, Part
-from longrein.engines.client import Generation
-from longrein.gateway.asks import Answer, Ask
-from longrein.gateway.protocols import asking, openai
+from longrein.engines.clients.base import Generation
+from longrein.gateway.protocols import openai, parsing
 from longrein.gateway.protocols.fields import from_json
 from longrein.gateway.protocols.protocol import Head, Recall
+from longrein.gateway.requests import CompletionRequest, CompletionResult
 from longrein.tokenizer_alignment.vocabulary import Vocabulary
+from longrein.types.errors import RequestError
+from longrein.types.messages import Message, Part
 
 error_body = openai.error_body
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's.
@@ -23,15 +23,15 @@ class _Request(openai.CompletionFields, kw_only=True):
     logprobs: openai.Alternatives | None = None
     best_of: int | None = None
 
-    def ask(self) -> Ask:
-        asking.refuse(best_of=self.best_of not in (None, self.n or 1))
+    def ask(self) -> CompletionRequest:
+        parsing.refuse(best_of=self.best_of not in (None, self.n or 1))
         prompt: Any = self.prompt
         if isinstance(prompt, list) and not all(isinstance(item, int) for item in prompt):
             if len(prompt) > 1:
                 raise RequestError("Send one prompt in each request.", param="prompt")
             prompt = prompt[0]
         sampling = self.sampling(self.max_tokens or _DEFAULT_MAX_TOKENS)
-        return Ask(prompt, sampling, replies=self.n or 1, alternatives=self.logprobs or 0)
+        return CompletionRequest(prompt, sampling, replies=self.n or 1, alternatives=self.logprobs or 0)
 
     def writer(self, head: Head) -> "_Writer":
         return _Writer(head, self)
@@ -47,7 +47,7 @@ class _Writer(openai.ChoicesWriter):
         self._vocabulary = None if request.logprobs is None else head.vocabulary
         self._sent, self._offsets = Counter[int](), Counter[int]()
 
-    def choice(self, index: int, answer: Answer) -> dict[str, Any]:
+    def choice(self, index: int, answer: CompletionResult) -> dict[str, Any]:
         return self._chunk(index, answer.reply.text, answer.generation, openai.finish_reason(answer))
 
     def opening(self, prompt_tokens: int) -> bytes:
@@ -60,7 +60,7 @@ class _Writer(openai.ChoicesWriter):
     def keep_alive(self) -> bytes:
         return self.chunks({"index": 0, "text": "", "logprobs": None, "finish_reason": None})
 
-    def last_chunk(self, index: int, answer: Answer) -> dict[str, Any]:
+    def last_chunk(self, index: int, answer: CompletionResult) -> dict[str, Any]:
         return self._chunk(index, "", answer.generation, openai.finish_reason(answer))
 
     def _chunk(self, index: int, text: str, generation: Generation, reason: str | None) -> dict[str, Any]:

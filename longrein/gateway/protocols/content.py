@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from longrein.core.errors import RequestError
 from longrein.gateway.protocols.fields import Object
 from longrein.telemetry.logs import warn_once
+from longrein.types.errors import RequestError
 
 FAILED = "[The call failed.]"
 """Goes before a result that its protocol marks as an error, since templates have no such mark."""

@@ -13,9 +13,9 @@ from typing import Any, ClassVar, TypeVar
 import msgspec
 from msgspec import inspect
 
-from longrein.core.errors import RequestError
 from longrein.gateway.wire import bad_input, decode
 from longrein.telemetry.logs import warn_once
+from longrein.types.errors import RequestError
 
 Unused = Any
 """The type of a field that is accepted and has no effect. docs/protocols.md lists those that the SDKs have."""

@@ -8,15 +8,15 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from longrein.core.errors import RequestError
-from longrein.gateway.asks import Ask, CallChoice
-from longrein.gateway.protocols import asking, gemini_writer, tools
+from longrein.gateway.protocols import gemini_writer, parsing, tools
 from longrein.gateway.protocols.fields import Object, Shape, Unused, cannot_honour, from_object
 from longrein.gateway.protocols.gemini_contents import Content, Instruction, read_contents, system_messages
 from longrein.gateway.protocols.gemini_schema import json_schema
 from longrein.gateway.protocols.gemini_writer import GeminiWriter
 from longrein.gateway.protocols.protocol import Head, Recall
+from longrein.gateway.requests import CallChoice, CompletionRequest
 from longrein.gateway.wire import MAX_MESSAGES, bad_input, decode, json_text
+from longrein.types.errors import RequestError
 
 error_body = gemini_writer.error_body
 _CHOICES: dict[str, CallChoice] = {
@@ -39,10 +39,10 @@ class _Declaration(Shape, rename="camel"):
     response_json_schema: Any = None
     behavior: Unused = None
 
-    def as_function(self) -> asking.Tool:
+    def as_function(self) -> parsing.Tool:
         note = tools.result_note(_converted(self.response_json_schema or self.response))
         schema = _converted(self.parameters_json_schema or self.parameters)
-        return asking.function_tool(self.name, tools.with_notes(self.description, note), schema)
+        return parsing.function_tool(self.name, tools.with_notes(self.description, note), schema)
 
 
 class _Declarations(Shape, rename="camel"):
@@ -69,15 +69,15 @@ class _Thinking(Shape, rename="camel"):
 
 class _Settings(Shape, rename="camel"):
     refused = ("audioTranscriptionConfig", "imageConfig", "logprobs", "responseLogprobs", "speechConfig")
-    max_output_tokens: asking.Count | None = None
-    temperature: asking.Temperature | None = None
-    top_p: asking.TopP | None = None
+    max_output_tokens: parsing.Count | None = None
+    temperature: parsing.Temperature | None = None
+    top_p: parsing.TopP | None = None
     top_k: Annotated[float, Meta(ge=0, lt=2**30, multiple_of=1)] = 0  # Google's Python client sends a float.
-    stop_sequences: asking.Stops | None = None
+    stop_sequences: parsing.Stops | None = None
     seed: int | None = None
-    presence_penalty: asking.Penalty | None = None
-    frequency_penalty: asking.Penalty | None = None
-    candidate_count: asking.Replies = 1
+    presence_penalty: parsing.Penalty | None = None
+    frequency_penalty: parsing.Penalty | None = None
+    candidate_count: parsing.Replies = 1
     response_mime_type: Literal["text/plain", "application/json"] = "text/plain"
     response_schema: Any = None
     response_json_schema: Any = None
@@ -89,12 +89,12 @@ class _Settings(Shape, rename="camel"):
     def schema(self) -> str | None:
         if schema := _converted(self.response_json_schema or self.response_schema):
             return json_text(schema)
-        return asking.ANY_OBJECT if self.response_mime_type == "application/json" else None
+        return parsing.ANY_OBJECT if self.response_mime_type == "application/json" else None
 
     def reasoning(self) -> dict[str, Any]:
         level, budget = self.thinking_config.thinking_level.lower(), self.thinking_config.thinking_budget
         effort = None if level == "thinking_level_unspecified" else level
-        return asking.reasoning_settings(effort, off=budget == 0, budget=budget)
+        return parsing.reasoning_settings(effort, off=budget == 0, budget=budget)
 
 
 class _Body(Shape, rename="camel"):
@@ -120,7 +120,7 @@ class _Request:
     as_list: bool
     """A stream that is not asked for as events is a JSON list of chunks."""
 
-    def ask(self) -> Ask:
+    def ask(self) -> CompletionRequest:
         body, settings = self.body, self.body.generation_config
         calling = body.tool_config.function_calling_config
         if (mode := calling.mode.upper()) not in _CHOICES:
@@ -130,11 +130,11 @@ class _Request:
         functions, allowed = self._functions(), calling.allowed_function_names
         tools.check_allowed(functions, allowed)
         forced = allowed[0] if mode == "ANY" and len(allowed) == 1 else None
-        return asking.conversation_ask(
+        return parsing.conversation_ask(
             [*system_messages(body.system_instruction), *read_contents(body.contents)],
             functions if forced else tools.only_allowed(functions, allowed or None),
             settings.reasoning(),
-            asking.sampling(
+            parsing.sampling(
                 settings.max_output_tokens,
                 settings.temperature,
                 settings.top_p,
@@ -154,7 +154,7 @@ class _Request:
         with_thoughts = self.body.generation_config.thinking_config.include_thoughts is not False
         return GeminiWriter(head, with_thoughts, self.as_list)
 
-    def _functions(self) -> list[asking.Tool]:
+    def _functions(self) -> list[parsing.Tool]:
         functions = []
         for index, group in enumerate(self.body.tools):
             if others := {kind for kind, value in group.items() if value != []} - {"functionDeclarations"}:

@@ -5,11 +5,11 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from longrein.core.errors import RequestError
-from longrein.core.messages import Message, Part, Reasoning, Text, ToolCall
-from longrein.gateway.protocols import asking
+from longrein.gateway.protocols import parsing
 from longrein.gateway.protocols.content import MEDIA, in_place_of, lines
 from longrein.gateway.protocols.fields import Object, Shape, Unused
+from longrein.types.errors import RequestError
+from longrein.types.messages import Message, Part, Reasoning, Text, ToolCall
 
 
 class _Media(Shape, rename="camel", kw_only=True):
@@ -96,7 +96,7 @@ def system_messages(instruction: Instruction) -> list[Message]:
         if part.function_call or part.function_response:
             raise _misplaced(at)
         texts += [part.text, part.stand_in(at, in_result=False)]
-    return [asking.said("system", lines(texts))] if any(texts) else []
+    return [parsing.said("system", lines(texts))] if any(texts) else []
 
 
 def read_contents(contents: list[Content]) -> Iterator[Message]:
@@ -124,7 +124,7 @@ def _reply_parts(content: Content, index: int, made_up_ids: Iterator[str]) -> It
         if part.text:
             yield Reasoning(part.text) if part.thought else Text(part.text)
         if call := part.function_call:
-            yield ToolCall(call.id or next(made_up_ids), call.name, asking.spelled(call.args or {}))
+            yield ToolCall(call.id or next(made_up_ids), call.name, parsing.spelled(call.args or {}))
 
 
 def _user_messages(content: Content, index: int, unanswered: _Unanswered, after_result: bool) -> Iterator[Message]:
@@ -141,9 +141,9 @@ def _user_messages(content: Content, index: int, unanswered: _Unanswered, after_
             (results[-1][1] if results else texts).append(stand_in)
         texts.append(part.text)
     for call_id, result_texts in results:
-        yield asking.said("tool", lines(result_texts), call_id)
+        yield parsing.said("tool", lines(result_texts), call_id)
     if any(texts) or not results:
-        yield asking.said("user", lines(texts))
+        yield parsing.said("user", lines(texts))
 
 
 def _result_texts(result: _Result, at: str) -> list[str | None]:
@@ -151,7 +151,7 @@ def _result_texts(result: _Result, at: str) -> list[str | None]:
         case {"output": str(text), **rest} | {"result": str(text), **rest} | {"content": str(text), **rest} if not rest:
             pass
         case other:
-            text = "" if other is None else asking.spelled(other)
+            text = "" if other is None else parsing.spelled(other)
     return [text, *(media.stand_in(f"{at}.parts[{i}]", in_result=True) for i, media in enumerate(result.parts))]
 
 

@@ -5,12 +5,12 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from longrein.core.errors import LongreinError
-from longrein.core.messages import Part, Text, ToolCall
-from longrein.engines.client import Generation
-from longrein.gateway.asks import Answer
+from longrein.engines.clients.base import Generation
 from longrein.gateway.protocols.protocol import Head, data_events
+from longrein.gateway.requests import CompletionResult
 from longrein.gateway.wire import status_of
+from longrein.types.errors import LongreinError
+from longrein.types.messages import Part, Text, ToolCall
 
 _STATUSES = {
     401: "UNAUTHENTICATED",
@@ -33,7 +33,7 @@ class GeminiWriter:
         self._with_thoughts = with_thoughts
         self._as_list = as_list
 
-    def whole(self, answers: list[Answer]) -> Any:
+    def whole(self, answers: list[CompletionResult]) -> Any:
         reply = self._ended(answers, with_parts=True)
         return [reply] if self._as_list else reply
 
@@ -50,7 +50,7 @@ class GeminiWriter:
         """A comment makes Google's clients lose the reply."""
         return b"\n"
 
-    def closing(self, answers: list[Answer]) -> bytes:
+    def closing(self, answers: list[CompletionResult]) -> bytes:
         return data_events(self._ended(answers, with_parts=False))
 
     def failure(self, error: LongreinError) -> bytes:
@@ -68,7 +68,7 @@ class GeminiWriter:
                 spelled.append({"text": part.text, "thought": True})
         return spelled
 
-    def _ended(self, answers: list[Answer], *, with_parts: bool) -> dict[str, Any]:
+    def _ended(self, answers: list[CompletionResult], *, with_parts: bool) -> dict[str, Any]:
         candidates = [
             {
                 "index": index,

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from longrein.core.errors import RequestError
-from longrein.gateway.policies import Policy
+from longrein.gateway.policies import ServedPolicy
 from longrein.gateway.protocols import anthropic, gemini, openai
+from longrein.types.errors import RequestError
 
 
-def described(policy: Policy) -> dict[str, Any]:
+def described(policy: ServedPolicy) -> dict[str, Any]:
     """A reply may take all that the prompt leaves of the context, so both limits are the context's length."""
     name, length = policy.name, policy.context_length
     for_openai = {"id": name, "object": "model", "created": 0, "owned_by": "longrein", "max_model_len": length}
@@ -23,7 +23,7 @@ def described(policy: Policy) -> dict[str, Any]:
     return for_openai | for_anthropic | _for_gemini(policy)
 
 
-def listed(policies: Sequence[Policy]) -> dict[str, Any]:
+def listed(policies: Sequence[ServedPolicy]) -> dict[str, Any]:
     return {
         "object": "list",
         "data": list(map(described, policies)),
@@ -40,7 +40,7 @@ def error_body(error: RequestError, path: str, headers: Mapping[str, str]) -> di
     return anthropic.error_body(error) if "anthropic-version" in headers else openai.error_body(error)
 
 
-def _for_gemini(policy: Policy) -> dict[str, Any]:
+def _for_gemini(policy: ServedPolicy) -> dict[str, Any]:
     return {
         "name": f"models/{policy.name}",
         "displayName": policy.name,

@@ -6,13 +6,13 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from longrein.core.errors import LongreinError, RequestError
-from longrein.core.turns import Sampling
-from longrein.engines.client import Generation
-from longrein.gateway.asks import Answer
-from longrein.gateway.protocols import asking
+from longrein.engines.clients.base import Generation
+from longrein.gateway.protocols import parsing
 from longrein.gateway.protocols.fields import Shape, Unused
 from longrein.gateway.protocols.protocol import Head, data_events
+from longrein.gateway.requests import CompletionResult
+from longrein.types.errors import LongreinError, RequestError
+from longrein.types.turns import Sampling
 
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
 
@@ -25,8 +25,8 @@ class _StreamOptions(Shape):
 class Fields(Shape, kw_only=True):
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
-    temperature: asking.Temperature | None = None
-    top_p: asking.TopP | None = None
+    temperature: parsing.Temperature | None = None
+    top_p: parsing.TopP | None = None
     model: Any = None
     metadata: Unused = None
     prompt_cache_key: Unused = None
@@ -38,21 +38,21 @@ class Fields(Shape, kw_only=True):
 
 
 class CompletionFields(Fields, kw_only=True):
-    n: asking.Replies | None = None
-    max_tokens: asking.Count | None = None
-    top_k: asking.TopK | None = None
+    n: parsing.Replies | None = None
+    max_tokens: parsing.Count | None = None
+    top_k: parsing.TopK | None = None
     seed: int | None = None
-    stop: str | asking.Stops | None = None
-    presence_penalty: asking.Penalty | None = None
-    frequency_penalty: asking.Penalty | None = None
+    stop: str | parsing.Stops | None = None
+    presence_penalty: parsing.Penalty | None = None
+    frequency_penalty: parsing.Penalty | None = None
     logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] | None = None
     # Other servers' settings, which would change the reply.
     min_p: float | None = None
     repetition_penalty: float | None = None
 
     def sampling(self, max_tokens: int | None, json_schema: str | None = None) -> Sampling:
-        asking.refuse(min_p=self.min_p, repetition_penalty=self.repetition_penalty not in (None, 1))
-        return asking.sampling(
+        parsing.refuse(min_p=self.min_p, repetition_penalty=self.repetition_penalty not in (None, 1))
+        return parsing.sampling(
             max_tokens,
             self.temperature,
             self.top_p,
@@ -79,19 +79,19 @@ class ChoicesWriter(ABC):
         self._wants_usage = bool(fields.stream_options and fields.stream_options.include_usage)
 
     @abstractmethod
-    def choice(self, index: int, answer: Answer) -> dict[str, Any]: ...
+    def choice(self, index: int, answer: CompletionResult) -> dict[str, Any]: ...
 
     @abstractmethod
-    def last_chunk(self, index: int, answer: Answer) -> dict[str, Any]: ...
+    def last_chunk(self, index: int, answer: CompletionResult) -> dict[str, Any]: ...
 
-    def whole(self, answers: list[Answer]) -> Any:
+    def whole(self, answers: list[CompletionResult]) -> Any:
         choices = [self.choice(index, answer) for index, answer in enumerate(answers)]
         return {**self.envelope, "choices": choices, "usage": _usage(answers)}
 
     def chunks(self, *choices: dict[str, Any]) -> bytes:
         return data_events(*({**self.envelope, "choices": [choice]} for choice in choices))
 
-    def closing(self, answers: list[Answer]) -> bytes:
+    def closing(self, answers: list[CompletionResult]) -> bytes:
         last = self.chunks(*(self.last_chunk(index, answer) for index, answer in enumerate(answers)))
         usage = data_events({**self.envelope, "choices": [], "usage": _usage(answers)}) if self._wants_usage else b""
         return last + usage + b"data: [DONE]\n\n"
@@ -107,7 +107,7 @@ def error_body(error: LongreinError) -> dict[str, Any]:
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
 
-def finish_reason(answer: Answer) -> str:
+def finish_reason(answer: CompletionResult) -> str:
     return "length" if answer.finish_reason == "length" else "tool_calls" if answer.reply.calls else "stop"
 
 
@@ -116,7 +116,7 @@ def visible_length(generation: Generation) -> int:
     return len(generation.ids) - (generation.finish_reason == "end")
 
 
-def _usage(answers: list[Answer]) -> dict[str, Any]:
+def _usage(answers: list[CompletionResult]) -> dict[str, Any]:
     prompt, sampled = answers[0].prompt_tokens, sum(answer.completion_tokens for answer in answers)
     return {
         "prompt_tokens": prompt,

@@ -6,12 +6,12 @@ from typing import Any, Protocol
 
 import msgspec
 
-from longrein.core.errors import LongreinError
-from longrein.core.messages import Part
-from longrein.engines.client import Generation
-from longrein.gateway.asks import Answer, Ask
+from longrein.engines.clients.base import Generation
 from longrein.gateway.kept import Kept
+from longrein.gateway.requests import CompletionRequest, CompletionResult
 from longrein.tokenizer_alignment.vocabulary import Vocabulary
+from longrein.types.errors import LongreinError
+from longrein.types.messages import Part
 
 Recall = Callable[[str], Any]
 """Gives what the request's episode keeps under a name, or None. Such a name ends with `_` and the id of a call."""
@@ -32,7 +32,7 @@ class Head:
 class Writer(Protocol):
     """Spells one reply, either `whole` or as a stream: `opening`, any `pieces`, then `closing` or `failure`."""
 
-    def whole(self, answers: list[Answer]) -> Any: ...
+    def whole(self, answers: list[CompletionResult]) -> Any: ...
 
     def opening(self, prompt_tokens: int) -> bytes: ...
 
@@ -41,7 +41,7 @@ class Writer(Protocol):
     def keep_alive(self) -> bytes:
         """What this protocol's clients take as a sign of life, and which adds nothing to the reply."""
 
-    def closing(self, answers: list[Answer]) -> bytes: ...
+    def closing(self, answers: list[CompletionResult]) -> bytes: ...
 
     def failure(self, error: LongreinError) -> bytes: ...
 
@@ -53,12 +53,12 @@ class WireRequest(Protocol):
     @property
     def stream(self) -> bool | None: ...
 
-    def ask(self) -> Ask: ...
+    def ask(self) -> CompletionRequest: ...
 
     def writer(self, head: Head) -> Writer: ...
 
 
-class Dialect(Protocol):
+class WireProtocol(Protocol):
     """A module of this package."""
 
     def read(self, body: bytes, address: Mapping[str, str], recall: Recall) -> WireRequest:

@@ -8,10 +8,8 @@ from typing import Annotated, Any, Literal
 import xxhash
 from msgspec import Meta
 
-from longrein.core.errors import RequestError
-from longrein.gateway.asks import Ask, CallChoice, Follows
 from longrein.gateway.kept import Kept
-from longrein.gateway.protocols import asking, openai, tools
+from longrein.gateway.protocols import openai, parsing, tools
 from longrein.gateway.protocols.fields import Object, Shape, Unused, cannot_honour, from_json, from_object, kind_of
 from longrein.gateway.protocols.protocol import Head, Recall
 from longrein.gateway.protocols.responses_conversations import find_conversation
@@ -25,7 +23,9 @@ from longrein.gateway.protocols.responses_items import (
 )
 from longrein.gateway.protocols.responses_tools import TOOL_SEARCH, by_name, flat_name, read_tools
 from longrein.gateway.protocols.responses_writer import ResponsesWriter
+from longrein.gateway.requests import CallChoice, CompletionRequest, Follows
 from longrein.gateway.wire import MAX_MESSAGES, decode_all, json_text
+from longrein.types.errors import RequestError
 
 error_body = openai.error_body
 _HAS_INSTRUCTIONS, _HAS_LASTING_ITEMS = 1, 2
@@ -77,7 +77,7 @@ class _Body(openai.Fields, kw_only=True):
     tools: list[Object] | None = None
     tool_choice: CallChoice | Object | None = None
     parallel_tool_calls: bool | None = None
-    max_output_tokens: asking.Count | None = None
+    max_output_tokens: parsing.Count | None = None
     text: TextSettings | None = None
     reasoning: ReasoningSettings | None = None
     chat_template_kwargs: dict[str, Any] | None = None
@@ -98,7 +98,7 @@ class _Request:
         self.stream = body.stream
         self._body = body
         self._input = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input or []
-        self._opening = [asking.said("system", body.instructions)] if body.instructions else []
+        self._opening = [parsing.said("system", body.instructions)] if body.instructions else []
         self._changes = Changes()
         self._conversation = None
         self._follows = None
@@ -118,7 +118,7 @@ class _Request:
         self._offered = by_name([*read_tools(body.tools or [], "tools", self._changes.repeats), *self._changes.added])
         self._found = by_name(self._changes.found)
 
-    def ask(self) -> Ask:
+    def ask(self) -> CompletionRequest:
         body = self._body
         if body.truncation == "auto":
             raise cannot_honour("Truncation", "truncation", "Have the client shorten the history.")
@@ -132,11 +132,11 @@ class _Request:
         named = self._named_tool()
         effort = self._changes.effort or (body.reasoning.effort if body.reasoning else None)
         schema = _schema(self._changes.format or (body.text.format if body.text else None))
-        return asking.conversation_ask(
+        return parsing.conversation_ask(
             [*self._opening, *self._messages],
             tools.only_allowed(shown, allowed),
-            asking.reasoning_settings(effort) | (body.chat_template_kwargs or {}),
-            asking.sampling(body.max_output_tokens, body.temperature, body.top_p, json_schema=schema),
+            parsing.reasoning_settings(effort) | (body.chat_template_kwargs or {}),
+            parsing.sampling(body.max_output_tokens, body.temperature, body.top_p, json_schema=schema),
             calls=calls,
             forced_tool=named.flat_name if named else None,
             parallel_calls=body.parallel_tool_calls is not False,
@@ -223,4 +223,4 @@ def _schema(wanted: Format | None) -> str | None:
         return None
     if wanted.type == "json_schema" and wanted.schema is None:
         raise RequestError("text.format needs a schema.", param="text")
-    return asking.ANY_OBJECT if wanted.type == "json_object" else json_text(wanted.schema)
+    return parsing.ANY_OBJECT if wanted.type == "json_object" else json_text(wanted.schema)

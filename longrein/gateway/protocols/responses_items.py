@@ -6,10 +6,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from longrein.core.errors import RequestError
-from longrein.core.messages import Message, Part, Reasoning, Text, ToolCall
 from longrein.gateway.limits import Repeats
-from longrein.gateway.protocols import asking, tools
+from longrein.gateway.protocols import parsing, tools
 from longrein.gateway.protocols.content import FAILED, as_blocks, in_place_of, lines
 from longrein.gateway.protocols.fields import Object, Shape, Unused, cannot_honour, from_object, kind_of
 from longrein.gateway.protocols.responses_tools import (
@@ -21,6 +19,8 @@ from longrein.gateway.protocols.responses_tools import (
     flat_name,
     read_tools,
 )
+from longrein.types.errors import RequestError
+from longrein.types.messages import Message, Part, Reasoning, Text, ToolCall
 
 LASTING = ("tool_search_output", "additional_tools", "configuration_update")
 """The items that change the tools or the settings of every later response."""
@@ -216,7 +216,7 @@ def _read_item(item: Object, changes: Changes, at: str, after_result: bool) -> M
         case "message":
             message = from_object(item, _Message, at)
             text = _text(message.content, f"{at}.content", in_result=after_result and message.role == "user")
-            return Text(text) if message.role == "assistant" else asking.said(message.role, text)
+            return Text(text) if message.role == "assistant" else parsing.said(message.role, text)
         case "agent_message":
             return _from_agent(from_object(item, _AgentMessage, at), f"{at}.content")
         case "reasoning":
@@ -229,12 +229,12 @@ def _read_item(item: Object, changes: Changes, at: str, after_result: bool) -> M
             return _result(from_object(item, _Output, at), at)
         case "shell_call_output":
             ran = from_object(item, _ShellOutput, at)
-            return asking.said("tool", lines(command.text() for command in ran.output), ran.call_id)
+            return parsing.said("tool", lines(command.text() for command in ran.output), ran.call_id)
         case "tool_search_output":
             searched = from_object(item, _Tools, at)
             found = list(read_tools(searched.tools, f"{at}.tools", changes.repeats))
             changes.found += found
-            return asking.said("tool", lines(asking.spelled(tool.function) for tool in found), searched.call_id or "")
+            return parsing.said("tool", lines(parsing.spelled(tool.function) for tool in found), searched.call_id or "")
         case "additional_tools":
             changes.added += read_tools(from_object(item, _Tools, at).tools, f"{at}.tools", changes.repeats)
         case "configuration_update":
@@ -256,7 +256,7 @@ def _from_agent(message: _AgentMessage, at: str) -> Message:
         else part
         for index, part in enumerate(message.content)
     ]
-    return asking.said("user", _text(parts, at), name=message.author)
+    return parsing.said("user", _text(parts, at), name=message.author)
 
 
 def _reasoning(item: _Reasoning, at: str) -> Reasoning | None:
@@ -270,7 +270,7 @@ def _call(call: _Call) -> ToolCall:
     name = TOOL_SEARCH if call.type == "tool_search_call" else flat_name(call.namespace, call.name)
     if call.type == "custom_tool_call":
         return ToolCall(call.call_id or "", name, tools.custom_arguments(call.input))
-    arguments = call.arguments if isinstance(call.arguments, str) else asking.spelled(call.arguments)
+    arguments = call.arguments if isinstance(call.arguments, str) else parsing.spelled(call.arguments)
     return ToolCall(call.call_id or "", name, arguments)
 
 
@@ -289,7 +289,7 @@ def _built_in_call(kind: str, item: Object, at: str) -> ToolCall:
         arguments = PatchArguments(call.operation.type, call.operation.path, call.operation.diff)
     given = {name: value for name, value in msgspec.structs.asdict(arguments).items() if value is not None}
     given.pop("type", None)
-    return ToolCall(call.call_id, kind.removesuffix("_call"), asking.spelled(given))
+    return ToolCall(call.call_id, kind.removesuffix("_call"), parsing.spelled(given))
 
 
 def _result(result: _Output, at: str) -> Message:
@@ -300,7 +300,7 @@ def _result(result: _Output, at: str) -> Message:
         text = text or "[The patch was applied.]"
     # OpenAI's types give the id of a local shell's call as its output's own `id`.
     call_id = result.call_id or (result.id if result.type == "local_shell_call_output" else None)
-    return asking.said("tool", text, call_id or "")
+    return parsing.said("tool", text, call_id or "")
 
 
 def _text(content: str | list[Object] | None, at: str, *, in_result: bool = False) -> str:

@@ -6,13 +6,13 @@ from typing import Any, Literal
 
 import msgspec
 
-from longrein.core.errors import RequestError
 from longrein.gateway.limits import Repeats
-from longrein.gateway.protocols import asking, tools
+from longrein.gateway.protocols import parsing, tools
 from longrein.gateway.protocols.content import lines, paragraphs
 from longrein.gateway.protocols.fields import Object, Shape, Unused, from_object, kind_of
 from longrein.gateway.protocols.tools import parameter, parameters
 from longrein.telemetry.logs import warn_once
+from longrein.types.errors import RequestError
 
 TOOL_SEARCH = "tool_search"
 _OFFERED_UNASKED = ("web_search", "image_generation")
@@ -146,7 +146,7 @@ class Callee:
 
 @dataclass(frozen=True)
 class Offered:
-    function: asking.Tool
+    function: parsing.Tool
     """As the model knows it."""
     callee: Callee
     deferred: bool
@@ -207,7 +207,7 @@ def _read_tool(fields: Object, at: str, group: _Namespace | None) -> Offered:
     if kind == "function":
         offer = from_object(fields, _Function, at)
         description = tools.with_notes(_described(offer.description, group), tools.result_note(offer.output_schema))
-        function = asking.function_tool(flat_name(namespace, offer.name), description, offer.parameters)
+        function = parsing.function_tool(flat_name(namespace, offer.name), description, offer.parameters)
         callee = Callee("function_call", offer.name, namespace)
     elif kind == "custom":
         offer = from_object(fields, _Custom, at)
@@ -217,12 +217,12 @@ def _read_tool(fields: Object, at: str, group: _Namespace | None) -> Offered:
         callee = Callee("custom_tool_call", offer.name, namespace)
     elif kind == TOOL_SEARCH:
         offer = from_object(fields, _Search, at)
-        function = asking.function_tool(kind, offer.description, offer.parameters)
+        function = parsing.function_tool(kind, offer.description, offer.parameters)
         callee = Callee("tool_search_call", kind)
     elif kind in _BUILT_IN:
         offer = from_object(fields, _BuiltIn, at)
         description, schema = _BUILT_IN[kind]
-        function = asking.function_tool(kind, paragraphs(description, _skills_note(offer.environment)), schema)
+        function = parsing.function_tool(kind, paragraphs(description, _skills_note(offer.environment)), schema)
         callee = Callee(f"{kind}_call", kind)
     else:
         raise tools.hosted(kind, at)

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from longrein.core.errors import LongreinError, RequestError
-from longrein.core.messages import Part, Reasoning, Text, ToolCall
-from longrein.engines.client import Generation
-from longrein.gateway.asks import Answer
+from longrein.engines.clients.base import Generation
 from longrein.gateway.protocols import openai, tools
 from longrein.gateway.protocols.protocol import Head, named_events
 from longrein.gateway.protocols.responses_tools import Callee, built_in_fields
+from longrein.gateway.requests import CompletionResult
+from longrein.types.errors import LongreinError, RequestError
+from longrein.types.messages import Part, Reasoning, Text, ToolCall
 
 _Events = Iterator[dict[str, Any]]
 _BUILT_IN_PREFIXES = {"local_shell_call": "lsh", "shell_call": "sh", "apply_patch_call": "apc"}
@@ -63,7 +63,7 @@ class ResponsesWriter:
         self._open: _Writing | None = None
         self._written: list[str] = []
 
-    def whole(self, answers: list[Answer]) -> Any:
+    def whole(self, answers: list[CompletionResult]) -> Any:
         deque(itertools.chain(self._add(answers[0].reply.parts), self._end(answers[0])), maxlen=0)
         return self._response
 
@@ -77,7 +77,7 @@ class ResponsesWriter:
         """Codex does not count a comment."""
         return named_events([self._event("in_progress", response={**self._response, "output": [], "tools": []})])
 
-    def closing(self, answers: list[Answer]) -> bytes:
+    def closing(self, answers: list[CompletionResult]) -> bytes:
         return named_events(self._end(answers[0]))
 
     def failure(self, error: LongreinError) -> bytes:
@@ -160,7 +160,7 @@ class ResponsesWriter:
         yield self._item_event(f"{callee.item_type}_{field}.delta", delta=value)
         yield self._item_event(f"{callee.item_type}_{field}.done", name=callee.name, **{field: value})
 
-    def _end(self, answer: Answer) -> _Events:
+    def _end(self, answer: CompletionResult) -> _Events:
         status = "incomplete" if answer.finish_reason == "length" else "completed"
         yield from self._end_text(status)
         reasoning = self._vocabulary.encode(self._vocabulary.escape(answer.reply.reasoning))

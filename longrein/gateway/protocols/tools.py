@@ -5,13 +5,13 @@ from typing import Any
 
 import msgspec
 
-from longrein.core.errors import RequestError
-from longrein.gateway.protocols import asking
+from longrein.gateway.protocols import parsing
 from longrein.gateway.protocols.content import paragraphs
 from longrein.gateway.protocols.fields import cannot_honour
+from longrein.types.errors import RequestError
 
 
-def name_of(tool: asking.Tool) -> str:
+def name_of(tool: parsing.Tool) -> str:
     return str(tool["function"]["name"])
 
 
@@ -29,17 +29,17 @@ def with_notes(description: str | None, *notes: str | None) -> str | None:
 
 
 def result_note(schema: Any) -> str | None:
-    return f"Its result follows this JSON Schema: {asking.spelled(schema)}" if schema else None
+    return f"Its result follows this JSON Schema: {parsing.spelled(schema)}" if schema else None
 
 
-def custom_tool(name: str, description: str | None, syntax: str | None, grammar: str | None) -> asking.Tool:
+def custom_tool(name: str, description: str | None, syntax: str | None, grammar: str | None) -> parsing.Tool:
     """OpenAI's custom tools take free text, which becomes a function's one argument."""
     note = grammar and f"The input follows this {syntax} grammar:\n{grammar}"
-    return asking.function_tool(name, with_notes(description, note), parameters(["input"], input={"type": "string"}))
+    return parsing.function_tool(name, with_notes(description, note), parameters(["input"], input={"type": "string"}))
 
 
 def custom_arguments(text: str) -> str:
-    return asking.spelled({"input": text})
+    return parsing.spelled({"input": text})
 
 
 def custom_input(arguments: str) -> str:
@@ -59,11 +59,11 @@ def hosted(kind: str, at: str) -> RequestError:
     return cannot_honour(f"A tool of type {kind!r:.80}", at, "Only tools that the client runs on text can be offered.")
 
 
-def only_allowed(tools: Sequence[asking.Tool], allowed: Collection[str] | None) -> list[asking.Tool]:
+def only_allowed(tools: Sequence[parsing.Tool], allowed: Collection[str] | None) -> list[parsing.Tool]:
     """Nothing could keep a model from calling a tool that it sees, so one that is not allowed is not shown."""
     return [tool for tool in tools if allowed is None or name_of(tool) in allowed]
 
 
-def check_allowed(tools: Sequence[asking.Tool], allowed: Collection[str] | None) -> None:
+def check_allowed(tools: Sequence[parsing.Tool], allowed: Collection[str] | None) -> None:
     if unknown := set(allowed or ()) - set(map(name_of, tools)):
         raise RequestError(f"The allowed tools have {min(unknown)!r:.80}, which is not in tools.", param="tool_choice")

@@ -9,8 +9,8 @@ from typing import Any
 
 import aiohttp
 
-from longrein.core.errors import LongreinError
 from longrein.tasks.envs.env import Observation, Step
+from longrein.types.errors import LongreinError
 
 _ANSWER_SECONDS = 600
 _FULL = "CAPACITY_REACHED"

@@ -15,9 +15,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from longrein.core.errors import Fault
 from longrein.tasks.envs.game import Completion, Game, message_in, started
 from longrein.tasks.task import Score, Task
+from longrein.types.errors import Fault
 
 Player = Callable[[dict[str, Any]], Awaitable[Completion | None]]
 """Answers a chat request, or gives None if it has no turns or context left."""

@@ -4,10 +4,9 @@ import copy
 from numbers import Real
 from typing import Any
 
-from longrein.core.config import suggest
-from longrein.core.errors import LongreinError
 from longrein.tasks.envs.env import Observation, Step
 from longrein.telemetry.logs import warn_once
+from longrein.types.errors import LongreinError, suggest
 
 
 def check_registered(name: str) -> None:

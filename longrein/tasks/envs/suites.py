@@ -9,15 +9,15 @@ from typing import Any, Self
 
 from pydantic import PositiveInt, ValidationInfo, field_validator, model_validator
 
-from longrein.core.config import MayHoldKeys
-from longrein.core.errors import LongreinError
-from longrein.core.plugins import anchored, load_attribute
+from longrein.config.base import MayHoldKeys
+from longrein.config.plugins import anchored, load_attribute
 from longrein.tasks.envs.openenv import OpenEnvSession, action_schema
 from longrein.tasks.envs.skyrl import SkyrlEnv, check_registered
 from longrein.tasks.prompts import checked_messages
 from longrein.tasks.rows import Row, Source, load_rows, text_or_messages, typed
 from longrein.tasks.suite import TaskSuite
 from longrein.tasks.task import Task
+from longrein.types.errors import LongreinError
 
 
 class _Seeded(TaskSuite):

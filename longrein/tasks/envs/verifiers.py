@@ -17,13 +17,13 @@ from typing import Any, Literal
 from pydantic import ValidationInfo, field_validator
 from uv import find_uv_bin
 
-from longrein.core.config import MayHoldKeys, folder_of, resolve_path
-from longrein.core.errors import Fault, LongreinError
-from longrein.core.temporary import temporary_folder
+from longrein.config.base import MayHoldKeys, folder_of, resolve_path
+from longrein.runtime.temporary import temporary_folder
 from longrein.tasks.envs.game import Completion, Game
 from longrein.tasks.rows import Row
 from longrein.tasks.suite import TaskSuite
 from longrein.tasks.task import Score, Task
+from longrein.types.errors import Fault, LongreinError
 
 _WORKER_SCRIPT = Path(__file__).with_name("verifiers_worker.py")
 _LONGEST_LINE = 2**30

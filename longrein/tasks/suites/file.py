@@ -8,8 +8,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Field, StringConstraints, field_validator
 
-from longrein.core.config import Config
-from longrein.core.errors import LongreinError
+from longrein.config.base import Config
 from longrein.sandboxes.spec import SandboxSpec
 from longrein.tasks.maths import REWARD_COLUMNS, MathVerifier, as_latex, ground_truth_in
 from longrein.tasks.prompts import as_one_text, checked_messages
@@ -19,6 +18,7 @@ from longrein.tasks.tables import Cell
 from longrein.tasks.task import Solution, Task, Verifier
 from longrein.tasks.verifiers import Files, VerifierConfig
 from longrein.telemetry.logs import log, warn_once
+from longrein.types.errors import LongreinError
 
 _Key = Literal["id", "prompt", "verifier", "solution", "files", "image", "metadata", "data_source", "ground_truth"]
 _KEYS = (*get_args(_Key), *REWARD_COLUMNS)

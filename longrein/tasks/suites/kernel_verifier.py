@@ -10,9 +10,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from longrein.core.errors import Fault
 from longrein.sandboxes.sandbox import CommandResult, Sandbox, our_doing
 from longrein.tasks.task import Attempt, Score, VerifierError
+from longrein.types.errors import Fault
 
 ANSWER_FILE = "answer.py"
 MOST_SPEEDUP = 10

@@ -8,14 +8,14 @@ from typing import Literal
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
-from longrein.core.errors import LongreinError, require_torch
-from longrein.core.files import read_text
+from longrein.runtime.files import read_text
 from longrein.sandboxes.spec import SandboxSpec
 from longrein.tasks.rows import Row, Source, load_rows
 from longrein.tasks.suite import TaskSuite
 from longrein.tasks.suites.kernel_cheats import cheats_for
 from longrein.tasks.suites.kernel_verifier import ANSWER_FILE, KernelVerifier
 from longrein.tasks.task import Solution, Task
+from longrein.types.errors import LongreinError, require_torch
 
 _PROMPT = """\
 reference.py, shown below, defines the PyTorch module `Model`. Write answer.py, which defines `ModelNew`: a module \

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from pydantic import Field
 
-from longrein.core.plugins import Plugin
+from longrein.config.plugins import Plugin
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, ClassVar, Self
 
 from pydantic import NonNegativeFloat, PositiveFloat, model_validator
 
-from longrein.core.plugins import Plugin
+from longrein.config.plugins import Plugin
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from longrein.trainer.targets import Targets
+    from longrein.trainer.targets import LossInputs
 
 
 class Correction(Plugin):
@@ -18,7 +18,7 @@ class Correction(Plugin):
     default_kind: ClassVar[str] = "token"
 
     @abstractmethod
-    def __call__(self, gaps: "Tensor", targets: "Targets") -> "Tensor":
+    def __call__(self, gaps: "Tensor", targets: "LossInputs") -> "Tensor":
         """The whole step's [targets] logprobs of the trainer less the sampler's, to [targets] multipliers."""
 
 
@@ -27,14 +27,14 @@ class TokenWeights(Correction):
 
     high: PositiveFloat = 2.0
 
-    def __call__(self, gaps: "Tensor", targets: "Targets") -> "Tensor":
+    def __call__(self, gaps: "Tensor", targets: "LossInputs") -> "Tensor":
         return gaps.exp().clamp(max=self.high)
 
 
 class SequenceWeights(Correction):
     high: PositiveFloat = 5.0
 
-    def __call__(self, gaps: "Tensor", targets: "Targets") -> "Tensor":
+    def __call__(self, gaps: "Tensor", targets: "LossInputs") -> "Tensor":
         return targets.episode_sum(gaps).exp().clamp(max=self.high)
 
 
@@ -55,7 +55,7 @@ class _Range(Correction):
 class SequenceMask(_Range):
     """Drops an episode by the product of its tokens' ratios (Liu et al., 2025)."""
 
-    def __call__(self, gaps: "Tensor", targets: "Targets") -> "Tensor":
+    def __call__(self, gaps: "Tensor", targets: "LossInputs") -> "Tensor":
         return self._inside(targets.episode_sum(gaps))
 
 
@@ -65,7 +65,7 @@ class GeometricMask(_Range):
     low: NonNegativeFloat = 0.99
     high: PositiveFloat = 1.01
 
-    def __call__(self, gaps: "Tensor", targets: "Targets") -> "Tensor":
+    def __call__(self, gaps: "Tensor", targets: "LossInputs") -> "Tensor":
         return self._inside(targets.episode_mean(gaps))
 
 
@@ -74,5 +74,5 @@ class IcePop(_Range):
 
     high: PositiveFloat = 5.0
 
-    def __call__(self, gaps: "Tensor", targets: "Targets") -> "Tensor":
+    def __call__(self, gaps: "Tensor", targets: "LossInputs") -> "Tensor":
         return gaps.exp().where(self._inside(gaps), 0)

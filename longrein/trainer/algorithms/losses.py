@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveFloat, model_validator
 
-from longrein.core.plugins import Plugin
+from longrein.config.plugins import Plugin
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from longrein.trainer.targets import Targets
+    from longrein.trainer.targets import LossInputs
+
 
 Share = Annotated[float, Field(gt=0, le=1)]
 
@@ -22,13 +23,13 @@ class Loss(Plugin):
     """Whether a target with no advantage has no gradient, so that the trainer may leave it out."""
 
     @abstractmethod
-    def __call__(self, logprobs: "Tensor", targets: "Targets") -> "Tensor":
+    def __call__(self, logprobs: "Tensor", targets: "LossInputs") -> "Tensor":
         """[targets] logprobs under the weights being trained to [targets] losses.
 
         It gets any part of an update at a time, so each loss may depend only on its own target.
         """
 
-    def survey(self, logprobs: "Tensor", targets: "Targets") -> "Tensor":
+    def survey(self, logprobs: "Tensor", targets: "LossInputs") -> "Tensor":
         """Sees the whole update first, and gives the [targets] `marks`. To define it costs a forward pass."""
         raise NotImplementedError
 
@@ -48,7 +49,7 @@ class DPPO(Loss):
     def _delta_for_kl(cls, table: Any) -> Any:
         return {"delta": 0.05} | table if isinstance(table, dict) and table.get("divergence") == "kl" else table
 
-    def __call__(self, logprobs: "Tensor", targets: "Targets") -> "Tensor":
+    def __call__(self, logprobs: "Tensor", targets: "LossInputs") -> "Tensor":
         p, q = logprobs.detach().exp(), targets.anchors.exp()
         distance = (p - q).abs()
         if self.divergence == "kl":
@@ -71,7 +72,7 @@ class PPO(_Clipping):
     dual_clip: float | None = Field(None, gt=1)
     """With a negative advantage, a ratio above this has no gradient (arXiv:1912.09729)."""
 
-    def __call__(self, logprobs: "Tensor", targets: "Targets") -> "Tensor":
+    def __call__(self, logprobs: "Tensor", targets: "LossInputs") -> "Tensor":
         losses = self._clipped(ratio(logprobs, targets.anchors), targets.advantages)
         return losses if self.dual_clip is None else losses.minimum(self.dual_clip * targets.advantages.abs())
 
@@ -82,10 +83,10 @@ class GSPO(_Clipping):
     clip_low: Share = 3e-4
     clip_high: PositiveFloat = 4e-4
 
-    def survey(self, logprobs: "Tensor", targets: "Targets") -> "Tensor":
+    def survey(self, logprobs: "Tensor", targets: "LossInputs") -> "Tensor":
         return targets.episode_mean(logprobs - targets.anchors)
 
-    def __call__(self, logprobs: "Tensor", targets: "Targets") -> "Tensor":
+    def __call__(self, logprobs: "Tensor", targets: "LossInputs") -> "Tensor":
         return self._clipped((logprobs - logprobs.detach() + targets.marks).clamp(max=10).exp(), targets.advantages)
 
 
@@ -95,7 +96,7 @@ class CISPO(Loss):
     low: float = Field(0.0, ge=0, le=1)
     high: float = Field(5.0, ge=1)
 
-    def __call__(self, logprobs: "Tensor", targets: "Targets") -> "Tensor":
+    def __call__(self, logprobs: "Tensor", targets: "LossInputs") -> "Tensor":
         return -ratio(logprobs.detach(), targets.anchors).clamp(self.low, self.high) * targets.advantages * logprobs
 
 
@@ -105,7 +106,7 @@ class SAPO(Loss):
     tau_positive: PositiveFloat = 1.0
     tau_negative: PositiveFloat = 1.05
 
-    def __call__(self, logprobs: "Tensor", targets: "Targets") -> "Tensor":
+    def __call__(self, logprobs: "Tensor", targets: "LossInputs") -> "Tensor":
         tau = self.tau_negative + (self.tau_positive - self.tau_negative) * (targets.advantages > 0)
         return -targets.advantages * 4 / tau * (tau * (ratio(logprobs, targets.anchors) - 1)).sigmoid()
 
@@ -123,13 +124,13 @@ class ClipCov(_Clipping):
             raise ValueError("low must be below high")
         return self
 
-    def survey(self, logprobs: "Tensor", targets: "Targets") -> "Tensor":
+    def survey(self, logprobs: "Tensor", targets: "LossInputs") -> "Tensor":
         covariances, ratios = _covariances(logprobs, targets), ratio(logprobs, targets.anchors)
         unclipped = self._clipped(ratios, targets.advantages) <= -ratios * targets.advantages
         eligible = unclipped & (self.low < covariances) & (covariances < self.high)
         return eligible & _largest(logprobs.new_empty(len(logprobs)).uniform_() + eligible, self.share)
 
-    def __call__(self, logprobs: "Tensor", targets: "Targets") -> "Tensor":
+    def __call__(self, logprobs: "Tensor", targets: "LossInputs") -> "Tensor":
         return self._clipped(ratio(logprobs, targets.anchors), targets.advantages) * ~targets.marks
 
 
@@ -141,16 +142,16 @@ class KLCov(Loss):
     share: Share = 2e-4
     coefficient: PositiveFloat = 1.0
 
-    def survey(self, logprobs: "Tensor", targets: "Targets") -> "Tensor":
+    def survey(self, logprobs: "Tensor", targets: "LossInputs") -> "Tensor":
         return _largest(_covariances(logprobs, targets), self.share)
 
-    def __call__(self, logprobs: "Tensor", targets: "Targets") -> "Tensor":
+    def __call__(self, logprobs: "Tensor", targets: "LossInputs") -> "Tensor":
         # Where a token has not moved, rounding alone would give the penalty its sign.
         moved = (logprobs - targets.anchors).abs().clamp(min=1e-4)
         return -ratio(logprobs, targets.anchors) * targets.advantages + self.coefficient * moved * targets.marks
 
 
-def value_loss(values: "Tensor", targets: "Targets", clip: float) -> "Tensor":
+def value_loss(values: "Tensor", targets: "LossInputs", clip: float) -> "Tensor":
     """The critic's, which gains nothing by moving further than `clip` in one step."""
     held = values.clamp(targets.values - clip, targets.values + clip)
     return (values - targets.returns).square().maximum((held - targets.returns).square()) / 2
@@ -160,7 +161,7 @@ def ratio(logprobs: "Tensor", against: "Tensor") -> "Tensor":
     return (logprobs - against).clamp(-20, 20).exp()
 
 
-def _covariances(logprobs: "Tensor", targets: "Targets") -> "Tensor":
+def _covariances(logprobs: "Tensor", targets: "LossInputs") -> "Tensor":
     return (targets.advantages - targets.advantages.mean()) * (logprobs - logprobs.mean())
 
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from longrein.core.config import Config
+from longrein.config.base import Config
 
 if TYPE_CHECKING:
     from torch import Tensor

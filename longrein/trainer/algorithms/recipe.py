@@ -4,14 +4,14 @@ from typing import Any, Literal, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, ValidationInfo, model_validator
 
-from longrein.core.config import Config, ModelName, folder_of, optional_table
-from longrein.core.errors import LongreinError
-from longrein.core.plugins import anchored, find
+from longrein.config.base import Config, ModelName, folder_of, optional_table
+from longrein.config.plugins import anchored, find
 from longrein.trainer.algorithms.advantages import GAE, TokenAdvantage, Zero
 from longrein.trainer.algorithms.corrections import Correction
 from longrein.trainer.algorithms.losses import Loss
 from longrein.trainer.algorithms.penalties import KL, Overlong
 from longrein.trainer.algorithms.reductions import Reduction
+from longrein.types.errors import LongreinError
 
 
 class Teacher(Config):

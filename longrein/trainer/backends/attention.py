@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from transformers import AttentionInterface
 
-from longrein.core.tree_attention import window_of
+from longrein.models.tree_attention import window_of
 from longrein.trainer.packing import PackedTree
 
 NAME = "longrein_tree"

@@ -18,9 +18,9 @@ from torch.distributed.checkpoint.state_dict_loader import load as load_state
 from torch.distributed.checkpoint.state_dict_saver import save as save_state
 from torch.distributed.tensor import DTensor
 
-from longrein.core.errors import LongreinError
-from longrein.trainer.backends.exchange import Ranks
-from longrein.trainer.backends.world import World
+from longrein.trainer.backends.collectives import TorchCollectives
+from longrein.trainer.backends.parallel_dims import ParallelDims
+from longrein.types.errors import LongreinError
 
 _FILE_ELEMENTS = 2**25
 """A checkpoint's file is built in memory, so it ends once a rank has put this many weights in it."""
@@ -28,8 +28,8 @@ _FILE_ELEMENTS = 2**25
 warnings.filterwarnings("ignore", "torch.distributed is disabled.* in a single process")
 
 
-def save(state: dict[str, Tensor], folder: Path, world: World) -> None:
-    ranks, files, elements = Ranks(world.writers), {}, 0
+def save(state: dict[str, Tensor], folder: Path, world: ParallelDims) -> None:
+    ranks, files, elements = TorchCollectives(world.writers), {}, 0
     for name, tensor in state.items():
         files[name] = 1 + elements // (_FILE_ELEMENTS * ranks.size)
         elements += tensor.numel()
@@ -41,7 +41,7 @@ def save(state: dict[str, Tensor], folder: Path, world: World) -> None:
 
 def load(state: dict[str, Tensor], folder: Path) -> None:
     reader = HuggingFaceStorageReader(str(folder))
-    if cause := _failure(lambda: load_state(state, storage_reader=reader, no_dist=True), Ranks()):
+    if cause := _failure(lambda: load_state(state, storage_reader=reader, no_dist=True), TorchCollectives()):
         raise LongreinError(
             f"Cannot read the checkpoint {folder}: {cause}. Move it away to resume from the one before."
         )
@@ -54,7 +54,7 @@ class _Writer(HuggingFaceStorageWriter):
         return [replace(plan, storage_data=plan.storage_data | {"shard_index": 1 + dist.get_rank()})]
 
 
-def _is_copy(tensor: Tensor, world: World) -> bool:
+def _is_copy(tensor: Tensor, world: ParallelDims) -> bool:
     """Whether an earlier rank holds the same slice."""
     if not isinstance(tensor, DTensor):
         return dist.get_rank() > 0
@@ -63,7 +63,7 @@ def _is_copy(tensor: Tensor, world: World) -> bool:
     return whole and world.tensor.get_local_rank() > 0
 
 
-def _failure(work: Callable[[], Any], ranks: Ranks) -> str:
+def _failure(work: Callable[[], Any], ranks: TorchCollectives) -> str:
     """The first of any rank's, so that all go on or all stop."""
     cause = ""
     try:

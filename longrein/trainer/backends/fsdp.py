@@ -11,30 +11,30 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from longrein.core.errors import LongreinError
-from longrein.core.tree_attention import tree_obstacle
+from longrein.models.tree_attention import tree_unsupported_reason
 from longrein.trainer.backends import attention, experts, lora
+from longrein.trainer.backends.base import Head, LossFunction, Output
 from longrein.trainer.backends.optimizer import Optimizer
+from longrein.trainer.backends.parallel_dims import ParallelDims
 from longrein.trainer.backends.passes import Passes
-from longrein.trainer.backends.policy import Head, LossFunction, Output
 from longrein.trainer.backends.scorer import Scorer
 from longrein.trainer.backends.sharding import read_model, shard
 from longrein.trainer.backends.tensors import Stored, named
-from longrein.trainer.backends.world import World
 from longrein.trainer.config import BackendConfig
 from longrein.trainer.targets import Batch
-from longrein.weights.replica import NamedTensor
+from longrein.types.errors import LongreinError
+from longrein.weights.local_checkpoint import NamedTensor
 
 _OTHER_PARTS = re.compile(r"(^|\.)(visual|vision_\w+|audio_\w+|multi_modal_projector|mtp)\.")
 """What a checkpoint may have beside the language model, which is all that is loaded. It is passed on as it is."""
 
 
-class FsdpPolicy:
+class FsdpBackend:
     def __init__(
         self,
         folder: Path,
         config: BackendConfig,
-        world: World,
+        world: ParallelDims,
         head: Head = "tokens",
         *,
         frozen: bool = False,
@@ -43,7 +43,7 @@ class FsdpPolicy:
         self._folder, self._config, self._world = folder, config, world
         dtype = world.dtype(config)
         self._model = read_model(folder, head, dtype).requires_grad_(not frozen)
-        self.obstacle = tree_obstacle(self._model)
+        self.obstacle = tree_unsupported_reason(self._model)
         if self.obstacle is None:
             self._model.set_attn_implementation(attention.NAME)
         elif config.context_parallel > 1:

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
-from longrein.core.config import suggest
-from longrein.core.errors import LongreinError
-from longrein.trainer.backends.policy import Head
+from longrein.trainer.backends.base import Head
 from longrein.trainer.config import Lora
+from longrein.types.errors import LongreinError, suggest
 
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
 _EXPERTS = {"gate_proj", "up_proj", "down_proj", "gate_up_proj"}

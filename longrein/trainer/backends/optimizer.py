@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from longrein.trainer.backends import checkpoint
-from longrein.trainer.backends.world import World
+from longrein.trainer.backends.parallel_dims import ParallelDims
 from longrein.trainer.config import BackendConfig
 
 
@@ -57,7 +57,7 @@ class Optimizer:
             parameter.grad = self.masters[name].grad = None
         return norm
 
-    def save(self, folder: Path, world: World) -> None:
+    def save(self, folder: Path, world: ParallelDims) -> None:
         checkpoint.save(self._state(), folder, world)
 
     def load(self, folder: Path) -> None:

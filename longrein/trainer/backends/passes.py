@@ -9,11 +9,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from longrein.trainer.backends import attention
+from longrein.trainer.backends.base import Output
 from longrein.trainer.backends.experts import Routing
-from longrein.trainer.backends.policy import Output
-from longrein.trainer.backends.world import World
-from longrein.trainer.packing import Forest, PackedTree
-from longrein.trainer.targets import Batch, Targets
+from longrein.trainer.backends.parallel_dims import ParallelDims
+from longrein.trainer.packing import PackedTree, TreePacker
+from longrein.trainer.targets import Batch, LossInputs
 
 _ZERO = torch.zeros(1, dtype=torch.long)
 _IDLE = PackedTree(tokens=_ZERO, depths=_ZERO, ends=_ZERO + 1, positions=_ZERO[:0], places=_ZERO[:0])
@@ -29,16 +29,18 @@ class Pass:
     routing: Routing
     positions: Tensor  # [targets]
     places: Tensor  # [targets]
-    targets: Targets
+    targets: LossInputs
 
 
 class Passes:
-    def __init__(self, batch: Batch, world: World, budget: int | None, experts: tuple[int, int], runs: int = 1) -> None:
+    def __init__(
+        self, batch: Batch, world: ParallelDims, budget: int | None, experts: tuple[int, int], runs: int = 1
+    ) -> None:
         """With no `budget`, each is a plain sequence. `experts` has the model's layers and the experts of each.
 
         The nodes of a pass divide into so many `runs`.
         """
-        self._batch, self._world, self._forest = batch, world, Forest(batch.samples)
+        self._batch, self._world, self._forest = batch, world, TreePacker(batch.samples)
         self._trees = self._forest.trees(budget, world.data.size()) if budget else self._forest.sequences()
         block = attention.FLEX_BLOCK if budget and world.device.type == "cuda" else 1
         self._multiple = math.lcm(world.context.size() * runs, block)

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from longrein.core.errors import LongreinError
-from longrein.core.low_rank import LowRank
+from longrein.models.lora import LoRAWeights
+from longrein.trainer.backends.base import Head
 from longrein.trainer.backends.logprobs import capped, logits_of, token_scores
-from longrein.trainer.backends.policy import Head
-from longrein.trainer.targets import Targets
+from longrein.trainer.targets import LossInputs
+from longrein.types.errors import LongreinError
 
 
 class Scorer(torch.nn.Module):
@@ -23,9 +23,9 @@ class Scorer(torch.nn.Module):
         self._scale: float = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", 1) or 1)
         self._layers: int = config.num_hidden_layers
         self._checked = False
-        self.head_adapter: LowRank | None = None
+        self.head_adapter: LoRAWeights | None = None
 
-    def forward(self, positions: Tensor, targets: Targets, **inputs: Any) -> tuple[Tensor, Tensor]:
+    def forward(self, positions: Tensor, targets: LossInputs, **inputs: Any) -> tuple[Tensor, Tensor]:
         """`positions` has the node that predicts each target, and `inputs` go to the model."""
         states, run = [], self.model.base_model if self._head == "scalar" else partial(self.model, logits_to_keep=1)
         with self.model.base_model.register_forward_hook(lambda *call: states.append(call[2].last_hidden_state[0])):

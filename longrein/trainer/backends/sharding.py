@@ -13,13 +13,13 @@ from torch.utils.checkpoint import checkpoint
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightTransform
 
-from longrein.core.errors import LongreinError
-from longrein.core.tree_attention import empty_model, load_model
-from longrein.trainer.backends.exchange import Ranks
-from longrein.trainer.backends.policy import Head
+from longrein.models.tree_attention import empty_model, load_model
+from longrein.trainer.backends.base import Head
+from longrein.trainer.backends.collectives import TorchCollectives
+from longrein.trainer.backends.parallel_dims import ParallelDims
 from longrein.trainer.backends.tensor_parallel import split_layer
-from longrein.trainer.backends.world import World
 from longrein.trainer.config import BackendConfig
+from longrein.types.errors import LongreinError
 
 
 def read_model(folder: Path, head: Head, dtype: torch.dtype) -> Any:
@@ -36,7 +36,7 @@ def read_model(folder: Path, head: Head, dtype: torch.dtype) -> Any:
     return model
 
 
-def shard(root: Any, config: BackendConfig, world: World, dtype: torch.dtype) -> None:
+def shard(root: Any, config: BackendConfig, world: ParallelDims, dtype: torch.dtype) -> None:
     """`root.model` is from `read_model`. What is trained is kept in fp32, and the rest in `dtype`."""
     if config.cpu_offload and world.device.type == "cpu":
         raise LongreinError("trainer.cpu_offload needs a GPU to offload from, and the trainer sees none.")
@@ -59,7 +59,7 @@ def shard(root: Any, config: BackendConfig, world: World, dtype: torch.dtype) ->
 def _share_conversions(model: Any) -> None:
     """Give every rank the renamings and fusions that loading used, which set the names and order of an export."""
     used = [] if dist.get_rank() else [_identity(conversion) for conversion in model._weight_conversions]
-    used = Ranks().share(used, list[str])
+    used = TorchCollectives().share(used, list[str])
     if dist.get_rank():
         known = get_model_conversion_mapping(model)
         model._weight_conversions = [conversion for conversion in known if _identity(conversion) in used]
@@ -72,7 +72,7 @@ def _identity(conversion: WeightTransform) -> str:
 def _share_ties(model: Any) -> None:
     """Untie what loading left apart: a head that the config ties, but that has its own values in the checkpoint."""
     distinct = dict(model.named_parameters())
-    for name in Ranks().share(list(distinct), list[str]):
+    for name in TorchCollectives().share(list(distinct), list[str]):
         if name not in distinct:
             owner, _, attribute = name.rpartition(".")
             untied = torch.nn.Parameter(torch.empty_like(model.get_parameter(name)))
@@ -82,7 +82,7 @@ def _share_ties(model: Any) -> None:
 def _share_buffers(root: torch.nn.Module, device: torch.device) -> None:
     own = () if dist.get_rank() else root.named_buffers(remove_duplicate=False)
     packed = safetensors.torch.save({name: each.clone(memory_format=torch.contiguous_format) for name, each in own})
-    for name, buffer in safetensors.torch.load(Ranks().share(packed, bytes)).items():
+    for name, buffer in safetensors.torch.load(TorchCollectives().share(packed, bytes)).items():
         owner, _, attribute = name.rpartition(".")
         setattr(root.get_submodule(owner), attribute, buffer.to(device))
 

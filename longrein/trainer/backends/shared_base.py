@@ -11,27 +11,27 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
-from longrein.core.errors import LongreinError
-from longrein.core.low_rank import Adaptable
+from longrein.models.lora import MultiLoRA
 from longrein.trainer.backends import lora
-from longrein.trainer.backends.fsdp import FsdpPolicy
+from longrein.trainer.backends.base import LossFunction, Output
+from longrein.trainer.backends.fsdp import FsdpBackend
 from longrein.trainer.backends.optimizer import Optimizer
-from longrein.trainer.backends.policy import LossFunction, Output
+from longrein.trainer.backends.parallel_dims import ParallelDims
 from longrein.trainer.backends.tensors import named
-from longrein.trainer.backends.world import World
 from longrein.trainer.config import BackendConfig, Lora
 from longrein.trainer.targets import Batch
-from longrein.weights.replica import NamedTensor
+from longrein.types.errors import LongreinError
+from longrein.weights.local_checkpoint import NamedTensor
 
 
-class SharedBase(FsdpPolicy):
+class SharedBase(FsdpBackend):
     """FSDP divides it among the ranks. Its adapters are small, so every rank holds them whole."""
 
-    def __init__(self, folder: Path, config: BackendConfig, world: World) -> None:
+    def __init__(self, folder: Path, config: BackendConfig, world: ParallelDims) -> None:
         if config.backend != "fsdp" or config.tensor_parallel > 1:
             raise LongreinError('Adapters share a base only with trainer.backend = "fsdp" and tensor_parallel = 1.')
         super().__init__(folder, config, world, frozen=True, rounded=False)  # Engines hold it as it is in its files.
-        self.world, self.dtype, self.adaptable = world, world.dtype(config), Adaptable(self._model)
+        self.world, self.dtype, self.adaptable = world, world.dtype(config), MultiLoRA(self._model)
         self.modules = lora.adaptable_modules(self._model)
         head = self._model.get_output_embeddings()
         self.head = next(name for name, layer in self.adaptable.layers.items() if layer is head)

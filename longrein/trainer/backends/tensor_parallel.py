@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard, distribute_tensor
 
-from longrein.core.errors import LongreinError
+from longrein.types.errors import LongreinError
 
 _PLACEMENTS: dict[str, Placement] = {
     r"(q|k|v|gate|up)_proj\.(weight|bias|lora_B\..*)|sinks": Shard(0),

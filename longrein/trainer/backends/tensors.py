@@ -6,9 +6,9 @@ import safetensors
 import torch
 from torch import Tensor
 
-from longrein.core.errors import LongreinError
+from longrein.types.errors import LongreinError
 from longrein.weights.codec import Bits
-from longrein.weights.replica import NamedTensor
+from longrein.weights.local_checkpoint import NamedTensor
 
 _DTYPE_NAMES = {
     torch.bfloat16: "BF16",

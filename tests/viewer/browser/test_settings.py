@@ -3,10 +3,10 @@ import json
 import pytest
 from playwright.async_api import expect
 
-from longrein.core.files import write_record
-from longrein.core.run_folder import SecretDigests
-from longrein.runs.config import RunConfig, load_config
-from longrein.runs.stored_config import store_config
+from longrein.orchestrator.config import RunConfig, load_config
+from longrein.orchestrator.stored_config import store_config
+from longrein.runtime.files import write_record
+from longrein.runtime.run_folder import SecretDigests
 from longrein.telemetry.metrics import MetricsFile
 from tests.viewer.pages import IN_BROWSER, NONE, chart, open_afresh, point_at, visit, written_run
 

@@ -4,10 +4,10 @@ import shutil
 import msgspec
 from playwright.async_api import expect
 
-from longrein.core.episodes import Episode, Outcome
-from longrein.core.run_folder import RunFolder
+from longrein.runtime.run_folder import RunFolder
 from longrein.telemetry.timeline import TimelineFile
-from longrein.trajectories.shard import Shard
+from longrein.trajectories.writer import TrajectoryWriter
+from longrein.types.episodes import EpisodeRecord, Outcome
 from tests.viewer.pages import IN_BROWSER, visit, written_run
 
 pytestmark = IN_BROWSER
@@ -66,9 +66,11 @@ async def test_a_run_that_was_resumed_after_80_hours_shows_its_steps(page, url, 
     shift = stopped + 80 * 3600 - min(span.started for span in spans)
     for span in spans:
         timeline.append(msgspec.structs.replace(span, started=span.started + shift, ended=span.ended + shift))
-    with Shard(run.trajectories / "gateway-1.sqlite") as shard:
-        await shard.add_episode(Episode("0" * 16, stopped), None)
-        cut_off = Episode("0" * 16, stopped, status="failed", outcome=Outcome(fault="Lost."), ended=stopped + shift)
+    with TrajectoryWriter(run.trajectories / "gateway-1.sqlite") as shard:
+        await shard.add_episode(EpisodeRecord("0" * 16, stopped), None)
+        cut_off = EpisodeRecord(
+            "0" * 16, stopped, status="failed", outcome=Outcome(fault="Lost."), ended=stopped + shift
+        )
         await shard.update_episode(cut_off)
 
     async def step_widths():

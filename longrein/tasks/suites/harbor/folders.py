@@ -9,9 +9,9 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from longrein.core.errors import LongreinError
-from longrein.core.files import read_text
+from longrein.runtime.files import read_text
 from longrein.sandboxes.sandbox import Executable
+from longrein.types.errors import LongreinError
 
 _IGNORE_FILE = ".harborignore"
 _IgnoreRules = tuple[tuple[Path, GitIgnoreSpec], ...]

@@ -6,9 +6,9 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from longrein.core.errors import LongreinError
 from longrein.tasks.suites.harbor.folders import TaskFiles
 from longrein.tasks.task import Score
+from longrein.types.errors import LongreinError
 
 _CODE = (".sh", ".py")
 _KEY = r"""\\?["']([\w./ -]+)\\?["']\s*:"""

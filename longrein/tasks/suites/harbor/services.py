@@ -3,10 +3,10 @@
 import asyncio
 import time
 
-from longrein.core.errors import Fault
 from longrein.sandboxes.bundles import RUNTIME
 from longrein.sandboxes.sandbox import CommandResult, Sandbox
 from longrein.tasks.suites.harbor.config import Healthcheck
+from longrein.types.errors import Fault
 
 _GRACE_SECONDS = 10
 _HEAD_START_SECONDS = 2

@@ -10,10 +10,9 @@ from pathlib import Path
 
 from pydantic import ValidationError, field_validator
 
-from longrein.core.config import ConfigPath, describe
-from longrein.core.errors import LongreinError
-from longrein.core.files import read_text
-from longrein.core.masking import hide_variables
+from longrein.config.base import ConfigPath, describe
+from longrein.redaction.masking import hide_variables
+from longrein.runtime.files import read_text
 from longrein.sandboxes.spec import IMAGE_WORKDIR, Build, SandboxSpec
 from longrein.tasks.suite import TaskSuite
 from longrein.tasks.suites.harbor.cheats import harbor_cheats
@@ -23,6 +22,7 @@ from longrein.tasks.suites.harbor.rewards import RewardRule
 from longrein.tasks.suites.harbor.verifier import TEST_COMMAND, HarborVerifier, SeparateSandbox
 from longrein.tasks.task import Solution, Task
 from longrein.telemetry.logs import warn_once
+from longrein.types.errors import LongreinError
 
 _CANARY = re.compile(r"(?i)\A(?:[ \t]*(?:<!--.*canary.*-->|#.*canary.*)[ \t]*\n)*(?:[ \t]*\n)*")
 _VARIABLE = re.compile(r"\$\{(?P<name>[^}:]+)(?::-(?P<default>.*))?\}")

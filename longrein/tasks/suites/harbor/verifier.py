@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from longrein.core.errors import Fault
 from longrein.sandboxes.sandbox import CommandResult, Sandbox, our_doing
 from longrein.tasks.suites.harbor import guard
 from longrein.tasks.suites.harbor.artifacts import copy_artifact
@@ -17,6 +16,7 @@ from longrein.tasks.suites.harbor.rewards import NoKeyChosen, NoReward, RewardRu
 from longrein.tasks.suites.harbor.services import run_beside_services, wait_for_services
 from longrein.tasks.task import Attempt, Score, VerifierError
 from longrein.tasks.work import WorkRules, work_of
+from longrein.types.errors import Fault
 
 TEST_COMMAND = "/tests/test.sh"
 _ARTIFACTS = "/logs/artifacts"

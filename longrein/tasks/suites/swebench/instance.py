@@ -8,8 +8,8 @@ from typing import Annotated, Protocol
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator
 
-from longrein.core.errors import LongreinError
 from longrein.tasks.rows import structured
+from longrein.types.errors import LongreinError
 
 TESTBED = "/testbed"
 CONDA_ENV = {"PATH": "/opt/miniconda3/envs/testbed/bin"}

@@ -9,10 +9,8 @@ from typing import Protocol
 
 from pydantic import PositiveFloat
 
-from longrein.core.config import ConfigPath, MayHoldKeys
-from longrein.core.episodes import Episode
-from longrein.core.errors import LongreinError, require
-from longrein.core.files import atomically
+from longrein.config.base import ConfigPath, MayHoldKeys
+from longrein.runtime.files import atomically
 from longrein.sandboxes.spec import SandboxSpec
 from longrein.tasks.rows import Row, Source, load_rows
 from longrein.tasks.suite import TaskSuite
@@ -34,6 +32,8 @@ from longrein.tasks.suites.swebench.sets import (
 from longrein.tasks.suites.swebench.verifier import SweVerifier
 from longrein.tasks.task import Task
 from longrein.telemetry.logs import log
+from longrein.types.episodes import EpisodeRecord
+from longrein.types.errors import LongreinError, require
 
 
 class _Set(Protocol):
@@ -80,7 +80,7 @@ class SweBench(TaskSuite):
     def input_files(self) -> list[Path]:
         return [*super().input_files(), *([self.checkout] if self.checkout else [])]
 
-    def write_results(self, episodes: Sequence[Episode], model: str, folder: Path) -> None:
+    def write_results(self, episodes: Sequence[EpisodeRecord], model: str, folder: Path) -> None:
         """The official tool takes one patch for each instance, so each further sample gets a file of its own."""
         patches: dict[str | None, list[str]] = defaultdict(list)
         for episode in episodes:

@@ -8,7 +8,7 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.distributed import fsdp
 
-from longrein.core.errors import LongreinError
+from longrein.types.errors import LongreinError
 
 # mbridge imports this name, which we do not use and megatron-core 0.21 has moved.
 vars(fsdp).setdefault("FullyShardedDataParallel", type("Absent", (), {}))

@@ -13,11 +13,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from longrein.core.errors import LongreinError
-from longrein.core.files import atomically
+from longrein.runtime.files import atomically
 from longrein.trainer.backends.megatron.optimizer import Optimizer
 from longrein.trainer.backends.megatron.slots import Slot
 from longrein.trainer.backends.tensors import Stored
+from longrein.types.errors import LongreinError
 
 
 def save(optimizer: Optimizer, folder: Path) -> None:

@@ -13,7 +13,7 @@ from megatron.core.distributed import finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
-from longrein.trainer.backends.exchange import Ranks
+from longrein.trainer.backends.collectives import TorchCollectives
 from longrein.trainer.backends.megatron.slots import Slot
 from longrein.trainer.config import BackendConfig
 
@@ -34,7 +34,7 @@ class Range:
 
 def _gather_group_keys(everyone: list[Any], keys: list[Any], group: Any = None) -> None:
     """Megatron would send the keys of its parameter groups as pickles. As a dict's keys they come back as tuples."""
-    everyone[:] = map(list, Ranks(group).gather_everywhere(dict.fromkeys(keys), dict[Any, None]))
+    everyone[:] = map(list, TorchCollectives(group).gather_everywhere(dict.fromkeys(keys), dict[Any, None]))
 
 
 class Optimizer:

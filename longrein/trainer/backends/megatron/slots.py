@@ -11,9 +11,9 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
-from longrein.core.errors import LongreinError
-from longrein.trainer.backends.exchange import Ranks
+from longrein.trainer.backends.collectives import TorchCollectives
 from longrein.trainer.backends.tensors import Stored
+from longrein.types.errors import LongreinError
 
 _EMBEDDING = "embedding.word_embeddings.weight"
 _DIVIDED = (
@@ -137,7 +137,7 @@ class Catalogue:
     def __init__(self, slots: list[Slot], bridge: Any) -> None:
         self._slots, self._bridge = {slot.shape: slot for slot in slots}, bridge
         held = [(slot.shape, slot.part) for slot in slots if not slot.copy]
-        listed = Ranks().gather_everywhere(held, list[tuple[Shape, int]])
+        listed = TorchCollectives().gather_everywhere(held, list[tuple[Shape, int]])
         self.holders: dict[Shape, dict[int, int]] = {}
         for rank, own in enumerate(listed):
             for shape, part in own:

@@ -15,12 +15,12 @@ from megatron.core.transformer.moe import moe_utils
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from longrein.core.tree_attention import window_of
+from longrein.models.tree_attention import window_of
 from longrein.trainer.backends import attention, experts
+from longrein.trainer.backends.base import Head
 from longrein.trainer.backends.logprobs import token_scores_across
 from longrein.trainer.backends.megatron.bridge import refusal
 from longrein.trainer.backends.passes import Pass
-from longrein.trainer.backends.policy import Head
 
 HAS_ENGINE = importlib.util.find_spec("transformer_engine") is not None
 if not HAS_ENGINE:  # Two of Megatron's modules then mistake its placeholders for the real thing.

@@ -10,7 +10,6 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from longrein.core.errors import LongreinError
 from longrein.tasks.rows import Row
 from longrein.tasks.suites.swebench.harness_parts import END, FAILING, START, conda_script, image_named
 from longrein.tasks.suites.swebench.instance import (
@@ -23,6 +22,7 @@ from longrein.tasks.suites.swebench.instance import (
     UngradableError,
 )
 from longrein.tasks.suites.swebench.patches import changes_in, paths_in, runnable_paths
+from longrein.types.errors import LongreinError
 
 NAME = "SWE-bench"
 OPTIONS = ("test_command",)

@@ -10,7 +10,6 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from longrein.core.errors import LongreinError
 from longrein.tasks.rows import Row, structured
 from longrein.tasks.suites.swebench.harness_parts import (
     FAILING,
@@ -29,6 +28,7 @@ from longrein.tasks.suites.swebench.instance import (
 )
 from longrein.tasks.suites.swebench.patches import fed_with, paths_in
 from longrein.tasks.suites.swebench.sets.swe_rebench import issue_with_interface
+from longrein.types.errors import LongreinError
 
 NAME = "SWE-rebench-V2"
 OPTIONS = ("checkout",)

@@ -11,7 +11,6 @@ from unittest import mock
 
 from pydantic import Field
 
-from longrein.core.errors import require
 from longrein.tasks.rows import Row
 from longrein.tasks.suites.swebench.harness_parts import (
     between_markers,
@@ -32,6 +31,7 @@ from longrein.tasks.suites.swebench.instance import (
 )
 from longrein.tasks.suites.swebench.patches import fed_with, paths_in
 from longrein.tasks.suites.swebench.protection import is_test_path
+from longrein.types.errors import require
 
 NAME = "SWE-smith"
 OPTIONS = ()

@@ -1,1 +1,0 @@
-"""The shared records, errors and plugin lookup, and how processes and servers are owned."""

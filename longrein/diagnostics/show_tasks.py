@@ -1,0 +1,60 @@
+"""`longrein tasks show`: how each task was understood, as JSON values."""
+
+from typing import Any
+
+from longrein.harnesses.base import Harness
+from longrein.orchestrator.config import RunConfig
+from longrein.orchestrator.preparation import is_text_only
+from longrein.sandboxes.base import Sandboxes
+from longrein.sandboxes.spec import SandboxSpec
+from longrein.tasks.task import Solution, Task
+from longrein.tasks.verifiers import describe
+
+
+def describe_task(config: RunConfig, task: Task) -> dict[str, Any]:
+    """What is None does not apply to this task."""
+    sandboxed = task.env is None and (isinstance(config.harness, Harness) or not is_text_only(task))
+    return {
+        "id": task.id,
+        "source": task.source_name or None,
+        "prompt": task.prompt,
+        "messages": list(task.messages) or None,
+        "files": sorted(task.files),
+        "metadata": dict(task.metadata),
+        "environment": task.env is not None,
+        "timeout": task.timeout or config.rollout.timeout,
+        "sandbox": _sandbox(config.sandbox, task.sandbox) if sandboxed else None,
+        "verifier": describe(task.verifier) if task.verifier else None,
+        "verifier_sandbox": _sandbox(config.sandbox, task.verifier_sandbox) if task.verifier_sandbox else None,
+        "solution": _solution(task.solution) if task.solution else None,
+    }
+
+
+def _sandbox(table: Sandboxes, asked: SandboxSpec) -> dict[str, Any]:
+    spec = table.filled(asked)
+    image = spec.image or getattr(table, "image", None)
+    return {
+        "image": str(image) if image else None,
+        "workdir": spec.workdir or "the image's",
+        "user": spec.user,
+        "variables": sorted(spec.env),  # Their values may be keys.
+        "memory_mb": spec.memory_mb,
+        "disk_mb": spec.disk_mb,
+        "cpus": spec.cpus or getattr(table, "cpus", None),
+        "gpus": spec.gpus,
+        "agent_network": _network(table.agent_network, asked.agent_network, spec.agent_network),
+        "verifier_network": _network(table.verifier_network, asked.verifier_network, spec.verifier_network),
+    }
+
+
+def _network(setting: bool | None, asked: bool | None, given: bool | None) -> str:
+    if given:
+        return "on"
+    if not asked:
+        return "off"
+    return "asked for" if setting is None else "asked for, but turned off"
+
+
+def _solution(solution: Solution) -> dict[str, Any]:
+    command = None if solution.command == Solution().command else solution.command
+    return {"command": command, "files": sorted(solution.files), "reply": solution.reply or None}

@@ -1,0 +1,1 @@
+"""HTTP clients for each API that an inference engine may speak."""

@@ -1,0 +1,38 @@
+"""OpenAI's Codex CLI."""
+
+import tomli_w
+
+from longrein.harnesses.base import FOLDER, Assignment, Launch
+from longrein.harnesses.builtin.base import BuiltinHarness
+from longrein.sandboxes.bundles import Bundle
+
+
+class Codex(BuiltinHarness):
+    version: str = "0.177.3"
+
+    def bundle(self) -> Bundle:
+        return Bundle(npm=(f"@openai/codex@{self.version}",))
+
+    def plain_launch(self, assignment: Assignment) -> Launch:
+        home = f"{FOLDER}/codex"
+        provider = {
+            "name": "longrein",
+            "base_url": assignment.base_url,
+            "env_key": "MODEL_KEY",
+            "wire_api": "responses",
+        }
+        settings = {
+            "model": assignment.model,
+            "model_provider": "longrein",
+            "model_providers": {"longrein": provider},
+            # It does not survive an overflow, and compacts only when its usage nears this.
+            "model_context_window": assignment.context_window - assignment.max_tokens,
+            "web_search": "disabled",
+        }
+        return Launch(
+            ["codex", "exec", "--skip-git-repo-check", "--dangerously-bypass-approvals-and-sandbox"],
+            env={"CODEX_HOME": home, "MODEL_KEY": assignment.api_key},
+            files={f"{home}/config.toml": tomli_w.dumps(self.settings(settings))},
+            stdin=assignment.prompt,
+            logs=[f"{home}/sessions/**/*.jsonl"],
+        )

@@ -1,0 +1,32 @@
+"""opencode, the terminal coding agent."""
+
+import json
+
+from longrein.harnesses.base import FOLDER, Assignment, Launch
+from longrein.harnesses.builtin.base import BuiltinHarness
+from longrein.sandboxes.bundles import Bundle
+
+
+class Opencode(BuiltinHarness):
+    version: str = "1.19.5"
+
+    def bundle(self) -> Bundle:
+        return Bundle(npm=(f"opencode-ai@{self.version}",), conda=("ripgrep",))  # Or it tries to download one.
+
+    def plain_launch(self, assignment: Assignment) -> Launch:
+        provider = {
+            "npm": "@ai-sdk/openai-compatible",
+            "options": {"baseURL": assignment.base_url, "apiKey": assignment.api_key},
+            "models": {
+                assignment.model: {"limit": {"context": assignment.context_window, "output": assignment.max_tokens}}
+            },
+        }
+        settings = {"model": f"longrein/{assignment.model}", "permission": "allow", "provider": {"longrein": provider}}
+        switches = ("MODELS_FETCH", "AUTOUPDATE", "DEFAULT_PLUGINS", "LSP_DOWNLOAD")
+        return Launch(
+            ["opencode", "run", "--title=task"],  # With no title, it asks the model for one.
+            env={"OPENCODE_CONFIG": f"{FOLDER}/opencode.json"} | {f"OPENCODE_DISABLE_{name}": "1" for name in switches},
+            files={f"{FOLDER}/opencode.json": json.dumps(self.settings(settings))},
+            stdin=assignment.prompt,
+            logs=["~/.local/share/opencode/log/*.log"],
+        )

@@ -1,0 +1,38 @@
+"""The pi coding agent."""
+
+import json
+
+from longrein.harnesses.base import FOLDER, Assignment, Launch
+from longrein.harnesses.builtin.base import BuiltinHarness
+from longrein.sandboxes.bundles import Bundle
+
+
+class Pi(BuiltinHarness):
+    version: str = "1.10.0"
+
+    def bundle(self) -> Bundle:
+        return Bundle(npm=(f"@earendil-works/pi-coding-agent@{self.version}",))
+
+    def plain_launch(self, assignment: Assignment) -> Launch:
+        home, limits = f"{FOLDER}/pi", {"contextWindow": assignment.context_window, "maxTokens": assignment.max_tokens}
+        provider = {
+            "baseUrl": assignment.base_url,
+            "api": "openai-completions",
+            "apiKey": assignment.api_key,
+            "models": [{"id": assignment.model, **limits}],
+        }
+        # Its defaults, 16,384 and 20,000, do not fit in a small window.
+        compaction = {
+            "reserveTokens": assignment.max_tokens,
+            "keepRecentTokens": min(20_000, assignment.context_window // 4),
+        }
+        return Launch(
+            ["pi", "--provider", "longrein", "--model", assignment.model, "--print"],
+            env={"PI_OFFLINE": "1", "PI_CODING_AGENT_DIR": home},
+            files={
+                f"{home}/models.json": json.dumps({"providers": {"longrein": provider}}),
+                f"{home}/settings.json": json.dumps(self.settings({"compaction": compaction})),
+            },
+            stdin=assignment.prompt,
+            logs=[f"{home}/sessions/**/*.jsonl"],
+        )

@@ -1,0 +1,33 @@
+"""Alibaba's Qwen Code."""
+
+import json
+
+from longrein.harnesses.base import FOLDER, Assignment, Launch
+from longrein.harnesses.builtin.base import BuiltinHarness
+from longrein.sandboxes.bundles import Bundle
+
+
+class QwenCode(BuiltinHarness):
+    version: str = "0.24.4"
+
+    def bundle(self) -> Bundle:
+        return Bundle(npm=(f"@qwen-code/qwen-code@{self.version}",))
+
+    def plain_launch(self, assignment: Assignment) -> Launch:
+        home = f"{FOLDER}/qwen"
+        settings = {
+            "model": {"generationConfig": {"contextWindowSize": assignment.context_window}},
+            "privacy": {"usageStatisticsEnabled": False},
+        }
+        return Launch(
+            ["qwen", "--auth-type", "openai", "--yolo"],
+            env={
+                "OPENAI_BASE_URL": assignment.base_url,
+                "OPENAI_API_KEY": assignment.api_key,
+                "OPENAI_MODEL": assignment.model,
+                "QWEN_HOME": home,
+            },
+            files={f"{home}/settings.json": json.dumps(self.settings(settings))},
+            stdin=assignment.prompt,
+            logs=[f"{home}/projects/**/*.jsonl"],
+        )

@@ -1,0 +1,36 @@
+"""terminus-2, from Harbor."""
+
+import json
+
+from pydantic import Field
+
+from longrein.harnesses.base import FOLDER, Assignment, Launch
+from longrein.harnesses.builtin.base import BuiltinHarness, driver
+from longrein.sandboxes.bundles import Bundle
+
+
+class Terminus2(BuiltinHarness):
+    version: str = "0.26.0"
+    """Harbor's."""
+    args: list[str] = Field([], max_length=0)
+
+    def bundle(self) -> Bundle:
+        return Bundle(pip=(f"harbor=={self.version}",), conda=("tmux",))
+
+    def plain_launch(self, assignment: Assignment) -> Launch:
+        settings = {
+            "logs_dir": FOLDER,
+            "model_name": f"openai/{assignment.model}",
+            "api_base": assignment.base_url,
+            "model_info": {"max_input_tokens": assignment.context_window, "max_output_tokens": assignment.max_tokens},
+            "proactive_summarization_threshold": assignment.max_tokens,
+            "record_terminal_session": False,
+        }
+        command, files = driver("run_terminus.py")
+        return Launch(
+            command,
+            env={"OPENAI_API_KEY": assignment.api_key, "LITELLM_LOCAL_MODEL_COST_MAP": "True"},
+            files=files,
+            stdin=json.dumps([assignment.prompt, self.settings(settings)]),
+            logs=[f"{FOLDER}/trajectory*.json"],
+        )

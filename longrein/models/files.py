@@ -1,0 +1,81 @@
+"""Finding a Hugging Face model's files, and what they say without loading it."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from longrein.runtime.files import read_text
+from longrein.types.errors import LongreinError
+
+TOOL_USE_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+_SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", TOOL_USE_TEMPLATE)
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    folder: Path
+
+    @classmethod
+    def find(cls, name: str, *, weights: bool) -> "ModelFiles":
+        """A folder, or a hub name. Weights are fetched only if asked for."""
+        folder = Path(name).expanduser()
+        if not folder.is_dir():
+            folder = _download(name, weights)
+        if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
+            raise LongreinError(f"{name} is a LoRA adapter. `longrein export RUN_DIR --format model` merges it.")
+        if not (folder / "config.json").is_file():
+            raise LongreinError(f"{name} has no config.json. Give a Hugging Face model's folder or hub name.")
+        if weights and not any(folder.glob("*.safetensors")):
+            raise LongreinError(f"{name} has no *.safetensors weights. Save them with `save_pretrained`.")
+        return cls(folder.resolve())
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """The file's object, or an empty one if the model has no such file."""
+        path = self.folder / name
+        try:
+            return dict(json.loads(read_text(path, "model file"))) if path.exists() else {}
+        except (ValueError, TypeError) as error:
+            raise LongreinError(f"{path} is not a JSON object: {error}. Download the model again.") from error
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        config = self.read_json("config.json")
+        return {**config, **(config.get("text_config") or {})}
+
+    @property
+    def eos_ids(self) -> set[int]:
+        ids: set[int] = set()
+        for source in (self.text_config, self.read_json("generation_config.json")):
+            value = source.get("eos_token_id")
+            ids.update([] if value is None else value if isinstance(value, list) else [value])
+        return ids
+
+    def fingerprint(self) -> str:
+        """Of the weights' files."""
+        digest = xxhash.xxh3_128()
+        for path in sorted(self.folder.glob("*.safetensors")):
+            with path.open("rb") as file:
+                while block := file.read(2**24):
+                    digest.update(block)
+        return digest.hexdigest()
+
+    def copy_without_weights(self, target: Path) -> None:
+        target.mkdir(parents=True, exist_ok=True)
+        for pattern in _SMALL_FILES:
+            for path in self.folder.glob(pattern):
+                if not path.name.endswith(".index.json"):
+                    copy = target / path.relative_to(self.folder)
+                    copy.parent.mkdir(exist_ok=True)
+                    shutil.copyfile(path, copy)
+
+
+def _download(name: str, weights: bool) -> Path:
+    if name.startswith((".", "/", "~")):
+        raise LongreinError(f"The model folder {name} does not exist.")
+    from longrein.models.hub import download  # The hub's client is slow to import, and a folder needs none of it.
+
+    return download(name, weights=weights)

@@ -1,0 +1,1 @@
+"""Opens a run, starts its engines, trainers and rollouts from a config, and drives the training loop."""

@@ -1,0 +1,1 @@
+"""The work of each command that starts a run, as one coroutine in each file."""

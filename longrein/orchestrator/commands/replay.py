@@ -1,0 +1,132 @@
+"""`longrein replay`: training on a stored run's episodes, with no engine or sandbox."""
+
+import asyncio
+import math
+from collections import defaultdict
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from statistics import fmean
+
+from msgspec.structs import replace
+from pydantic import Field, PositiveInt
+
+from longrein.config.base import ConfigPath, ModelName, optional_table
+from longrein.models.files import ModelFiles
+from longrein.orchestrator.config import LoopConfig
+from longrein.orchestrator.loop import Schedule, Trained, TrainLoop, write_result
+from longrein.orchestrator.manifest import Claim
+from longrein.orchestrator.monitoring.monitor import monitored
+from longrein.orchestrator.parts import check_vocabulary, teacher_of, trainable
+from longrein.orchestrator.resume import resume_point
+from longrein.orchestrator.state import Progress
+from longrein.rollout.task_order import SamplerState
+from longrein.runtime.processes import torch_environment
+from longrein.runtime.run_folder import RunFolder
+from longrein.telemetry.metrics import Metrics
+from longrein.tokenizer_alignment.chat_model import ChatModel
+from longrein.trainer.config import TrainerConfig
+from longrein.trainer.protocol import Step, TrainJob
+from longrein.trainer.worker_group import Trainer, start_trainer
+from longrein.trajectories.reader import Trajectories
+from longrein.types.episodes import SampleRef
+from longrein.types.errors import LongreinError, require_torch
+
+_Group = dict[SampleRef, float]
+"""With each member's reward."""
+
+
+class ReplayConfig(LoopConfig):
+    source: ConfigPath
+    """The folder of a train or a serve."""
+    policy: str | None = None
+    """Whose turns to train on, if the source has `[policies]`."""
+    model: ModelName | None = None  # type: ignore[assignment]
+    """By default the one that the source started from."""
+    steps: PositiveInt | None = None
+    """By default, as many as take one pass over the episodes."""
+    groups_per_step: PositiveInt = 8
+    group_size: int = Field(8, ge=2)
+    """For episodes that were opened with no group. They are grouped by task if they have one."""
+    trainer: TrainerConfig = optional_table()
+
+    def source_folder(self) -> RunFolder:
+        return RunFolder.existing(self.source).choose(self.policy, "the key `policy`")
+
+
+@dataclass
+class _Stored:
+    groups: list[_Group]
+    per_step: int
+    trainer: Trainer
+    taken: int
+
+    @property
+    def position(self) -> SamplerState:
+        return SamplerState({"taken": self.taken})
+
+    async def learn(self, step: int) -> Metrics:
+        batch = [self.groups[(self.taken + offset) % len(self.groups)] for offset in range(self.per_step)]
+        self.taken += self.per_step
+        metrics = await self.trainer.learn(Step(step, list(map(tuple, batch))))
+        return metrics | {"train/reward": fmean(reward for group in batch for reward in group.values())}
+
+    async def evaluate(self) -> Metrics:
+        return {}
+
+
+async def replay(config: ReplayConfig, progress: Progress) -> Trained:
+    require_torch("Training")
+    source, run = config.source_folder(), RunFolder(config.run_dir)
+    name, groups = config.model or source.record().model, _groups(source, config)
+    per_step = min(config.groups_per_step, len(groups))
+    steps = config.steps or math.ceil(len(groups) / per_step)
+    files = await asyncio.to_thread(trainable, name, config.trainer)
+    check_vocabulary(files, ModelFiles(source.tokenizer), f"the model of {source.path}")
+    teacher = await asyncio.to_thread(teacher_of, config.trainer, files)
+    async with AsyncExitStack() as stack:
+        stack.enter_context(run.locked())
+        model = ChatModel.load(files, source.tokenizer / "chat_template.jinja")
+        claim = Claim(run)
+        claim.take_model("replay", name, files, model, source.record().history)
+        claim.take_config(config.model_copy(update={"steps": steps}))
+        start = await resume_point(run, steps, progress)
+        await stack.enter_async_context(monitored(run, config, progress))
+        if start.has_work:
+            state, saved = start.state, start.saved
+            job = TrainJob(str(run.path), str(files.folder), "episodes", steps, config.seed, teacher)
+            job = replace(job, checkpoint=saved, version=state.version, replayed=str(source.path), policy=source.policy)
+            progress.activity = "loading the model"
+            async with start_trainer(config.trainer, job, torch_environment(config.trainer.ranks)) as trainer:
+                await start.commit(claim)
+                course = _Stored(groups, per_step, trainer, state.position.sampler.get("taken", 0))
+                schedule = Schedule(steps, config.trainer, config.callbacks, False, None)
+                await TrainLoop(schedule, run, course, {None: trainer}, progress).run_from(state)
+        else:
+            await start.commit(claim)
+        return await write_result(run, progress)
+
+
+def _groups(source: RunFolder, config: ReplayConfig) -> list[_Group]:
+    """Oldest first. Where agents ran elsewhere, a turn's reward stands alone, as it does in online training."""
+    online = not source.config.exists() or "online" in source.settings()
+    pools = defaultdict[tuple[str | None, str | None], list[_Group]](lambda: [{}])
+    with Trajectories.in_folder(source.trajectories) as stored:
+        for episode in stored.episodes():
+            settings, outcome = episode.settings, episode.outcome
+            if settings.evaluation or episode.status == "failed":
+                continue
+            parts, turns = [*outcome.turn_rewards, "rest"] if online else ["all"], [0]
+            if online or source.policy or outcome.policy_rewards:  # Otherwise the turns need not be read.
+                outcome = (tree := stored.tree(episode.id)).outcome_for(source.policy_id, outcome)
+                turns = [turn.number for turn in tree.turns_of(source.policy) if turn.trainable]
+            for member in (SampleRef(episode.id, part) for part in parts):  # type: ignore[arg-type]
+                if (reward := member.reward(outcome)) is not None and any(member.covers(n, outcome) for n in turns):
+                    pool = pools[settings.group, None if settings.group else settings.task]
+                    if not settings.group and len(pool[-1]) == config.group_size:
+                        pool.append({})
+                    pool[-1][member] = reward
+    wanted = (lambda group: len(set(group.values()))) if config.trainer.dynamic_sampling else len
+    if not (groups := [group for pool in pools.values() for group in pool if wanted(group) > 1]):
+        unequal = " whose rewards differ, as trainer.dynamic_sampling asks" if config.trainer.dynamic_sampling else ""
+        raise LongreinError(f"{source.path} has no group of two scored training episodes{unequal}.")
+    return groups

@@ -1,0 +1,354 @@
+"""A run's config: the parts' own tables, put together, read from TOML and `key=value` arguments."""
+
+import re
+import tomllib
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any, Self, TypeVar
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from longrein.config.base import (
+    Config,
+    ConfigPath,
+    FromCommandLine,
+    ModelName,
+    TemplateArguments,
+    describe,
+    flat,
+    optional_table,
+    table_of,
+)
+from longrein.config.redaction import SecretsConfig, hide_keys_of, stand_ins, unknown_names, without_keys
+from longrein.engines.config import Engine
+from longrein.gateway.config import GatewayConfig
+from longrein.harnesses.base import AnyHarness
+from longrein.orchestrator.callbacks import Callback, EarlyStop
+from longrein.orchestrator.launchers.ray.config import ClusterConfig
+from longrein.orchestrator.policy_config import PolicyConfig, check_together, inherit
+from longrein.rollout.config import EvalOverrides, OnlineConfig, RolloutConfig
+from longrein.runtime.files import read_text
+from longrein.runtime.run_folder import RunFolder
+from longrein.sandboxes.base import Sandboxes
+from longrein.tasks.samplers import Sampler
+from longrein.tasks.suite import TaskSuite
+from longrein.telemetry.config import TelemetryConfig
+from longrein.tokenizer_alignment.history import HistoryMode
+from longrein.trainer.config import TrainerConfig
+from longrein.types.errors import LongreinError
+
+_OWN_EPISODES = {"concurrency", "prepare_ahead", "timeout", "retries", "on_stale"}
+_TEXT_KEYS = r"run_dir|model|policy|harness\.version|policies\.[^.]+\.(model|adapter)"
+C = TypeVar("C", bound=Config)
+
+
+class HarnessConfig(Config):
+    """The part of a run's config that `harness check` uses."""
+
+    harness: AnyHarness
+    sandbox: Sandboxes = optional_table()
+    history: HistoryMode = "sent"
+    secrets: SecretsConfig | None = None
+
+
+class _EvalSettings(EvalOverrides):
+    """What `[eval]` and each of its sets can set."""
+
+    samples: PositiveInt = 1
+    """Episodes of each task."""
+    pass_mark: float = 1.0
+    """The reward at which an episode passes."""
+    temperature: NonNegativeFloat = 0.0
+    """0 is greedy."""
+
+    @property
+    def overrides(self) -> EvalOverrides:
+        return EvalOverrides(**{key: getattr(self, key) for key in EvalOverrides.model_fields})
+
+
+class EvalSet(_EvalSettings):
+    """One of several held-out sets. The settings that it leaves out are those of `[eval]`."""
+
+    tasks: TaskSuite
+
+
+class EvalConfig(_EvalSettings):
+    tasks: TaskSuite | None = None
+    """`longrein eval` takes `[tasks]` if there are neither these nor `sets`."""
+    sets: dict[Annotated[str, Field(pattern=r"^\w[\w.-]*$")], EvalSet] | None = Field(None, min_length=1)
+    """In place of `tasks`: several held-out sets, by their names."""
+    every: PositiveInt | None = None
+    """Steps between evaluations. There is always one at step 0 and one at the end."""
+    allow_overlap: bool = False
+    """Whether a task may be in both sets."""
+
+    @property
+    def each_set(self) -> dict[str, EvalSet]:
+        """By name. `tasks` is the set with the empty name."""
+        if self.tasks is None:
+            return self.sets or {}
+        settings = {key: getattr(self, key) for key in _EvalSettings.model_fields}
+        return {"": EvalSet.model_construct(tasks=self.tasks, **settings)}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sets_inherit(cls, table: Any) -> Any:
+        with suppress(AttributeError, LookupError, TypeError):  # Whatever is amiss is reported under its own key.
+            common = {key: table[key] for key in _EvalSettings.model_fields if key in table}
+            return {**table, "sets": {name: common | own for name, own in table["sets"].items()}}
+        return table
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.tasks and self.sets:
+            raise ValueError("give either [eval.tasks] or [eval.sets]. To keep both, move the tasks into a named set")
+        tables: list[_EvalSettings] = [*self.sets.values()] if self.sets else [self]
+        for settings in tables:
+            if "temperature" in settings.model_fields_set:
+                continue
+            if settings.samples > 1:
+                raise ValueError("several samples need a temperature, or each is the same greedy episode")
+            if settings.top_p or settings.top_k:
+                raise ValueError("top_p and top_k need a temperature, as they have no effect on a greedy episode")
+        return self
+
+
+class LoopConfig(Config):
+    """What every kind of training has."""
+
+    run_dir: Path
+    """Relative to where the command is run. Other paths are relative to the config file."""
+    model: ModelName
+    seed: NonNegativeInt = Field(0, lt=2**32)
+    callbacks: list[Callback] = []
+    telemetry: TelemetryConfig = optional_table()
+    stall_timeout: PositiveFloat | None = None
+    """Seconds that the run may stand still before it stops. By default, well beyond any other time-out."""
+    secrets: SecretsConfig | None = None
+    _file: Path | None = None
+
+    def model_post_init(self, context: Any) -> None:
+        file = (context or {}).get("file")
+        self._file = file.resolve() if file else None
+
+    @property
+    def file(self) -> Path | None:
+        """The file that it was read from."""
+        return self._file
+
+    @property
+    def stall_seconds(self) -> float:
+        others = (value for key, value in flat(self.as_table()) if key.endswith("timeout"))
+        return self.stall_timeout or max([4 * 3600, *(2 * each for each in others if isinstance(each, int | float))])
+
+    @field_validator("run_dir")
+    @classmethod
+    def _absolute(cls, path: Path) -> Path:
+        return path.expanduser().resolve()
+
+    @model_validator(mode="after")
+    def _can_stop_early(self) -> Self:
+        early = any(isinstance(callback, EarlyStop) for callback in self.callbacks)
+        if early and not getattr(getattr(self, "eval", None), "every", None):
+            raise ValueError("early-stop looks at evaluations, so it needs eval.every")
+        return self
+
+    def as_table(self) -> dict[str, Any]:
+        """With every default filled in and every path absolute. It has the keys too, so it is not for storing."""
+        return table_of(self, exclude_none=True)
+
+
+class RunConfig(LoopConfig):
+    steps: PositiveInt = 100
+    chat_template: ConfigPath | None = None
+    """A Jinja file to use in place of the model's own."""
+    chat_template_kwargs: TemplateArguments = {}
+    history: HistoryMode = "sent"
+    tasks: TaskSuite | None = None
+    sampler: Sampler = optional_table()
+    eval: EvalConfig | None = None
+    online: OnlineConfig | None = None
+    """In place of tasks: learn from agents that run elsewhere."""
+    harness: AnyHarness | None = None
+    sandbox: Sandboxes = optional_table()
+    engine: Engine = optional_table()
+    gateway: GatewayConfig = optional_table()
+    rollout: RolloutConfig = optional_table()
+    trainer: TrainerConfig = optional_table()
+    cluster: ClusterConfig | None = None
+    policies: dict[str, PolicyConfig] | None = Field(None, min_length=1)
+    """Last, as each is laid over the settings above."""
+    _own_files: tuple[Path, ...] = ()
+
+    def model_post_init(self, context: Any) -> None:
+        super().model_post_init(context)
+        self._own_files = (*([self.file] if self.file else []), *(self.tasks.input_files() if self.tasks else []))
+
+    @property
+    def own_files(self) -> tuple[Path, ...]:
+        """Its file and those of its training tasks. A copy that is made for an evaluation still knows them."""
+        return self._own_files
+
+    @model_validator(mode="before")
+    @classmethod
+    def _needs_no_model_if_each_policy_has_one(cls, table: Any) -> Any:
+        with suppress(AttributeError, LookupError, TypeError):  # Whatever is amiss is reported under its own key.
+            models = [policy["model"] for policy in table["policies"].values()]
+            return {"model": models[0], **table}
+        return table
+
+    @model_validator(mode="before")
+    @classmethod
+    def _online_saves_each_step(cls, table: Any) -> Any:
+        """Its episodes cannot be run again, so a step that is rolled back would lose their rewards for good."""
+        with suppress(AttributeError, TypeError):  # Whatever is amiss is reported under its own key.
+            if table.get("online") is not None:
+                return {**table, "trainer": {"checkpoint_every": 1, **table.get("trainer", {})}}
+        return table
+
+    @field_validator("policies", mode="before")
+    @classmethod
+    def _inherit(cls, tables: Any, info: ValidationInfo) -> Any:
+        return {name: inherit(own, info.data) for name, own in tables.items()} if isinstance(tables, dict) else tables
+
+    @property
+    def each_policy(self) -> Mapping[str | None, PolicyConfig]:
+        own = {
+            key: getattr(self, key) for key in ("model", "chat_template", "chat_template_kwargs", "engine", "trainer")
+        }
+        return dict(self.policies.items()) if self.policies else {None: PolicyConfig.model_construct(**own)}
+
+    @property
+    def dynamic_sampling(self) -> int:
+        return max((each.trainer.dynamic_sampling for each in self.each_policy.values() if each.trainer), default=0)
+
+    @model_validator(mode="after")
+    def _check_parts(self) -> Self:
+        if self.online and self.tasks:
+            raise ValueError("give either [tasks] or [online], not both")
+        if (
+            self.online
+            and not self.eval
+            and (unused := self.rollout.model_dump(exclude_defaults=True).keys() & _OWN_EPISODES)
+        ):
+            raise ValueError(f"rollout.{min(unused)} has no effect with [online], where the agents run elsewhere")
+        if self.online and self.dynamic_sampling:
+            raise ValueError("[online] starts no episodes, so it cannot draw more. Set trainer.dynamic_sampling = 0")
+        colocated = any(policy.engine.colocate for policy in self.each_policy.values())
+        if colocated and (self.rollout.max_staleness or self.online):
+            raise ValueError(
+                "colocated engines wait while the trainer works. Use [tasks], and rollout.max_staleness = 0"
+            )
+        if self.policies:
+            check_together(self.policies, self.trainer)
+            given = [policy.chat_template_kwargs for policy in self.policies.values()]
+            if self.chat_template_kwargs and self.chat_template_kwargs not in given:
+                raise ValueError("no policy takes the run's chat_template_kwargs. Set them in the policy's own table")
+        else:
+            self.each_policy[None].check_engine()
+        if self.cluster and self.policies:
+            raise ValueError("[policies] cannot run on a [cluster]. Use one machine, with any engine.url elsewhere")
+        if self.cluster and (self.online or self.gateway.model_dump(exclude_defaults=True).keys() - {"keep_gb"}):
+            raise ValueError(
+                "a [cluster]'s gateways serve only their own sandboxes: it takes no [online], host or port"
+            )
+        if self.cluster and "CUDA_VISIBLE_DEVICES" in self.engine.env | self.trainer.env:
+            raise ValueError("on a [cluster], Ray deals out the GPUs. Remove CUDA_VISIBLE_DEVICES")
+        if self.harness and self.online and not self.eval:
+            raise ValueError("with [online] the agents run elsewhere, so a [harness] is only for [eval.tasks]")
+        return self
+
+
+def load_config(source: Path | dict[str, Any], overrides: Sequence[str], shape: type[C]) -> C:
+    if isinstance(source, dict):
+        return _validate(shape, source, overrides, None)
+    return _validate(shape, read_table(source), overrides, source)
+
+
+def load_harness(name: str, overrides: Sequence[str]) -> HarnessConfig:
+    """From a kind, or from a file that may be a whole run's config."""
+    if not name.lower().endswith(".toml"):
+        return _validate(HarnessConfig, {"harness": {"kind": FromCommandLine(name)}}, overrides, None)
+    others = RunConfig.model_fields.keys() - HarnessConfig.model_fields.keys()
+    table = {key: value for key, value in read_table(Path(name)).items() if key not in others}
+    return _validate(HarnessConfig, table, overrides, Path(name))
+
+
+def read_table(path: Path) -> dict[str, Any]:
+    """The config that a run has stored means the folder that it lies in, wherever that has been moved or copied."""
+    if (run := RunFolder(path.parent)).started and path == run.config and path.exists():
+        return run.settings()
+    try:
+        return tomllib.loads(read_text(path, "config file"))
+    except tomllib.TOMLDecodeError as error:
+        raise LongreinError(f"{path} is not valid TOML: {error}") from error
+
+
+def _validate(shape: type[C], table: dict[str, Any], overrides: Sequence[str], path: Path | None) -> C:
+    for override in overrides:
+        _apply(table, override)
+    if settings := stand_ins(table):
+        raise LongreinError(
+            f"A run does not store what could be a key, so this config lacks a part of {', '.join(settings)}. Use the "
+            "config that the run began with, or put each value back, in the file or as an override."
+        )
+    try:
+        config = shape.model_validate(table, context={"folder": path.parent if path else Path(), "file": path})
+    except ValidationError as error:
+        where = f"{path}{' with its overrides' if overrides else ''}: " if path else ""
+        raise LongreinError(where + describe(error)) from None  # Its own message would quote a key.
+    if isinstance(config, LoopConfig) and (names := unknown_names(config)):
+        raise LongreinError(f"[secrets] names {names[0]!r}, and no text setting or variable has it. Correct it.")
+    hide_keys_of(config)
+    return config
+
+
+def load_engine(settings: Sequence[str]) -> Engine:
+    """The `[engine]` table alone, from `key=value` arguments."""
+    if any(setting.partition("=")[0].strip() == "url" for setting in settings):
+        raise LongreinError("url names a running `longrein engine`, so it belongs in a run's config.")
+    return _validate(Engine, {}, settings, None)  # type: ignore[type-abstract]
+
+
+def telemetry_of(otlp: str | None) -> TelemetryConfig:
+    """For a command that has flags in place of a config."""
+    return _validate(TelemetryConfig, {"otlp": otlp}, (), None)
+
+
+def _apply(table: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    *parents, last = names = key.strip().split(".")
+    if not equals or not all(names):
+        shown = without_keys(override)
+        raise LongreinError(f"{shown!r} is not an override. Write key=value, such as trainer.learning_rate=1e-5.")
+    for name in parents:
+        table = table.setdefault(name, {})
+        if not isinstance(table, dict):
+            raise LongreinError(f"The override of {key} cannot be applied, as {name} is not a table.")
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        value = text  # A shell has taken the quotes off, or there were none.
+    # Environments, paths and versions are text, even where they look like numbers.
+    if not isinstance(value, str) and (parents[-1:] == ["env"] or re.fullmatch(_TEXT_KEYS, key)):
+        value = text
+    table[last] = _from_command_line(value)
+
+
+def _from_command_line(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_from_command_line, value))
+    if isinstance(value, dict):
+        return {key: _from_command_line(item) for key, item in value.items()}
+    return FromCommandLine(value) if isinstance(value, str) else value

@@ -1,0 +1,1 @@
+"""Where a run's engines, trainers and rollout workers are started: on this machine, or on Ray."""

@@ -1,0 +1,1 @@
+"""A run's parts as Ray actors. Only `config` can be imported without Ray."""

@@ -1,0 +1,247 @@
+"""A station is a sandbox worker and the gateway beside it. An episode is played at one, and then sent home."""
+
+import asyncio
+import functools
+import itertools
+import time
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from longrein.config.redaction import hide_keys_of
+from longrein.engines.clients.base import engine_session
+from longrein.engines.pool import EnginePool
+from longrein.engines.router import EngineState, Router
+from longrein.gateway.episodes import EpisodeRegistry
+from longrein.models.files import ModelFiles
+from longrein.orchestrator.config import RunConfig
+from longrein.orchestrator.launchers.ray.actors import ServiceActor, actor, answer, in_bundle, placed, started
+from longrein.orchestrator.launchers.ray.attempts import Tries
+from longrein.orchestrator.parts import fail_abandoned, offer_to_sandboxes, one_policy, start_gateway
+from longrein.orchestrator.preparation import harness_for, prepare_harness, private_files
+from longrein.orchestrator.resolved_run import local_player
+from longrein.orchestrator.task_sets import held_out_sets
+from longrein.redaction.masking import Secret, hide, known_secrets
+from longrein.rollout.runner import Slot, with_timeout
+from longrein.runtime.http import listen
+from longrein.runtime.processes import capture_error
+from longrein.runtime.run_folder import RunFolder
+from longrein.tasks.task import Task
+from longrein.telemetry.logs import log
+from longrein.tokenizer_alignment.chat_model import ChatModel
+from longrein.types.episodes import EpisodeSettings, Outcome
+from longrein.types.errors import Fault, LongreinError
+
+_RESTARTS = 3
+_PARCEL_EPISODES = 32
+_UNCLAIMED_SECONDS = 3600
+"""An ended episode that no one has asked for by then is sent home all the same."""
+
+
+class GatewayNode(ServiceActor):
+    async def open(self, stack: AsyncExitStack, *arguments: Any) -> tuple[str, str, Any, int]:
+        number, files, key, keeps_kv, states, template_arguments = arguments
+        run = RunFolder(self.folder / f"gateway-{number}")
+        stack.enter_context(run.locked())
+        for name, content in files.items():
+            (run.path / name).parent.mkdir(exist_ok=True)
+            (run.path / name).write_bytes(content)
+        session = await stack.enter_async_context(engine_session())
+        listener = stack.enter_context(listen("127.0.0.1", 0))
+        self._router = Router(session, key, states, tended=True, keeps_kv=keeps_kv)
+        model = ChatModel.load(ModelFiles(run.tokenizer), arguments=template_arguments)
+        policies = one_policy(run, model, self._router)
+        gateway = await start_gateway(stack, run, policies, listener)
+        await fail_abandoned(gateway.episodes, "Its gateway or its sandbox worker was stopped.")
+        self._shard = gateway.episodes.shard
+        return gateway.url, run.admin_key(), await offer_to_sandboxes(stack, gateway), gateway.context_length
+
+    async def announce(self, states: list[EngineState]) -> None:
+        await self._router.announce(states)
+
+    async def hide(self, secrets: tuple[Secret, ...]) -> None:
+        hide(secrets)
+
+    async def pack(self, ids: list[str], seconds: float) -> tuple[list[str], bytes]:
+        """Those episodes, and any that ended so long ago."""
+        ids = [*dict.fromkeys([*ids, *await self._shard.ended_before(time.time() - seconds)])]
+        return ids, await self._shard.pack(ids)
+
+    async def forget(self, ids: list[str]) -> None:
+        await self._shard.delete(ids)
+
+
+class WorkerNode(ServiceActor):
+    async def open(self, stack: AsyncExitStack, *arguments: Any) -> tuple[Secret, ...]:
+        """Gives the keys that its agents get, of which some only this node knows."""
+        table, gateway = arguments
+        config = RunConfig.model_validate(self.localised(table))
+        hide_keys_of(config)
+        # It reads the tasks itself, as a verifier of the user's may not survive being sent.
+        training = config.tasks.chosen() if config.tasks else []
+        held_out = [with_timeout(task, each.overrides) for each in held_out_sets(config) for task in each.tasks]
+        self._tasks = {False: {task.id: task for task in training}, True: {task.id: task for task in held_out}}
+        harness = harness_for(config, training + held_out)
+        assert harness is not None
+        private = private_files(config, training + held_out)
+        sandboxes = await prepare_harness(harness, config.sandbox, training + held_out, private)
+        self._player = await local_player(stack, harness, sandboxes, config.rollout, *gateway)
+        self._tries = Tries()
+        stack.push_async_callback(self._tries.close)
+        return known_secrets()
+
+    async def prepare(self, key: int, settings: EpisodeSettings) -> bool:
+        if (task := self._tasks[settings.evaluation].get(str(settings.task))) is None:
+            raise LongreinError(
+                f"{self.address} has no task {settings.task!r}. A suite must load the same ones on every node."
+            )
+        return await self._tries.prepare(key, functools.partial(self._player.play, task, settings))
+
+    async def run_agent(self, key: int) -> None:
+        await self._tries.run_agent(key)
+
+    async def outcome(self, key: int) -> tuple[str, Outcome]:
+        return await self._tries.outcome(key)
+
+    async def cancel(self, key: int) -> None:
+        self._tries.cancel(key)
+
+
+@dataclass(eq=False)
+class _Station:
+    name: str
+    gateway: Any
+    worker: Any = None
+    tries: int = 0
+    ended: dict[str, None] = field(default_factory=dict)
+    """The episodes that wait to be sent home, oldest first."""
+    sending: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+class Stations:
+    """A player for the controller. If either actor of a station is lost, both start again."""
+
+    def __init__(
+        self, config: RunConfig, run: RunFolder, kit: Any, group: Any, fleet: EnginePool, home: EpisodeRegistry
+    ) -> None:
+        self._config, self._run, self._kit, self._group, self._fleet = config, run, kit, group, fleet
+        self._home = home
+        self._open: set[_Station] = set()
+        self._changed = asyncio.Condition()
+        self._keys = itertools.count()
+
+    async def run(self) -> None:
+        """Until it is cancelled."""
+        async with asyncio.TaskGroup() as stations:
+            for number in range(self._group.bundle_count):
+                stations.create_task(self._keep(number))
+            while True:
+                await asyncio.sleep(5)
+                if not self._open and self._config.cluster:  # While any is open, one whose node is gone can wait.
+                    await self._await_any(self._config.cluster.place_timeout)
+
+    async def _await_any(self, seconds: float) -> None:
+        try:
+            await placed(self._group, "rollout", seconds)
+        except LongreinError:
+            if not self._open:
+                raise
+
+    async def ready(self) -> None:
+        async with self._changed:
+            await self._changed.wait_for(lambda: len(self._open) == self._group.bundle_count)
+
+    async def play(self, task: Task, settings: EpisodeSettings, slot: Slot) -> tuple[str, Outcome]:
+        async with self._changed:
+            await self._changed.wait_for(lambda: self._open)
+        station, key = min(self._open, key=lambda each: each.tries), next(self._keys)
+        station.tries += 1
+        try:
+            if await answer(station.worker.prepare.remote(key, settings), station.name):
+                async with slot:
+                    await answer(station.worker.run_agent.remote(key), station.name)
+            episode_id, outcome = await answer(station.worker.outcome.remote(key), station.name)
+            await self._collect(station, [episode_id], _UNCLAIMED_SECONDS)
+            return episode_id, outcome
+        except Fault as fault:
+            await asyncio.sleep(1)  # So that its keeper has taken the station out before the next try.
+            return "", Outcome(fault=str(fault))
+        except asyncio.CancelledError:
+            station.worker.cancel.remote(key)
+            raise
+        finally:
+            station.tries -= 1
+
+    async def _keep(self, number: int) -> None:
+        failures: int | None = None  # None until it has opened once. Before that, a failure is the config's.
+
+        async def hold() -> None:
+            nonlocal failures
+            async with self._station(number) as station:
+                failures = 0
+                async with self._changed:
+                    self._open.add(station)
+                    self._changed.notify_all()
+                try:
+                    await asyncio.Future()
+                finally:
+                    self._open.remove(station)
+
+        while cause := await capture_error(hold()):
+            if failures is None or (failures := failures + 1) > _RESTARTS:
+                raise LongreinError(str(cause)) from cause
+            log.warning(f"Worker {number} and its gateway start again. {cause}")
+
+    @asynccontextmanager
+    async def _station(self, number: int) -> AsyncIterator[_Station]:
+        run, fleet, options = self._run, self._fleet, in_bundle(self._group, number, share=0.5)
+        files = {
+            str(path.relative_to(run.path)): path.read_bytes() for path in (run.record_file, *run.tokenizer.iterdir())
+        }
+        async with AsyncExitStack() as stack:
+            gateway = await stack.enter_async_context(actor(GatewayNode, self._kit, options | {"num_gpus": 0}))
+            station = _Station(f"worker {number} or its gateway", gateway)
+            await fleet.reached(None)
+            keeps_kv = self._config.engine.kv == "keep"
+            arguments = (
+                number,
+                files,
+                fleet.key,
+                keeps_kv,
+                fleet.states,
+                self._config.as_table()["chat_template_kwargs"],
+            )
+            address = await stack.enter_async_context(started(gateway, f"gateway {number}", *arguments))
+
+            async def announce(states: list[EngineState]) -> None:
+                with suppress(Fault):  # Its keeper knows.
+                    await answer(gateway.announce.remote(states), station.name)
+
+            await stack.enter_async_context(fleet.telling(announce))
+            await self._collect(station, [], 0)
+            stack.push_async_callback(self._collect_last, station)
+            station.worker = await stack.enter_async_context(actor(WorkerNode, self._kit, options))
+            secrets = await stack.enter_async_context(
+                started(station.worker, f"worker {number}", self._config.as_table(), address)
+            )
+            await answer(gateway.hide.remote(secrets), station.name)
+            yield station
+
+    async def _collect(self, station: _Station, ids: list[str], seconds: float) -> None:
+        """A gateway keeps an episode until it is stored at home. Those that end meanwhile share the next parcel."""
+        station.ended |= dict.fromkeys(ids)
+        async with station.sending:
+            if ids and station.ended.keys().isdisjoint(ids):
+                return
+            ids = [*ids, *itertools.islice(station.ended, _PARCEL_EPISODES)]
+            ids, packed = await answer(station.gateway.pack.remote(ids, seconds), station.name)
+            await self._home.shard.unpack(packed)
+            for episode_id in ids:
+                station.ended.pop(episode_id, None)
+                self._home.on_end(episode_id)
+            station.gateway.forget.remote(ids)
+
+    async def _collect_last(self, station: _Station) -> None:
+        with suppress(Fault):
+            await self._collect(station, [], 0)

@@ -1,0 +1,1 @@
+"""Connects a live run to metrics exporters, tracing and the stall watchdog."""

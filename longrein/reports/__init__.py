@@ -1,1 +1,0 @@
-"""Read a run folder: audit and export."""

@@ -1,1 +1,0 @@
-"""Start the parts from a config."""

@@ -1,1 +1,0 @@
-"""A run's parts as Ray actors. Only `config` imports without Ray."""

@@ -1,0 +1,142 @@
+"""HTTP servers that run inside the caller's event loop."""
+
+import asyncio
+import errno
+import hmac
+import ipaddress
+import os
+import socket
+import sys
+from collections.abc import AsyncIterator, Awaitable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TypeVar, cast
+
+import uvicorn
+from starlette.requests import Request
+from starlette.types import ASGIApp
+
+from longrein.runtime.connections import BoundedConnection, connection_limit
+from longrein.types.errors import LongreinError
+
+T = TypeVar("T")
+_LOCAL_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")
+"""The last two are how a container reaches its host's loopback. No web site can have any of these names."""
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Takes the port at once, so that a clash is reported before any long work. Port 0 picks a free one."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=4096)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise LongreinError(f"Port {port} is in use. Stop what holds it, or choose another.") from error
+        raise LongreinError(f"Cannot listen on {host}:{port}: {error.strerror}.") from error
+    # Connections inherit this. Without it, a reply's body can wait 40 ms for its headers to be acknowledged.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+@contextmanager
+def listen_at(path: Path) -> Iterator[socket.socket]:
+    """A Unix socket that any user who can see its folder may connect to."""
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        with socket.socket(socket.AF_UNIX) as listener:
+            # An address holds 107 bytes, and a TMPDIR can be longer.
+            listener.bind(f"/proc/self/fd/{folder}/{path.name}" if sys.platform == "linux" else str(path))
+            listener.listen(4096)
+            path.chmod(0o666)
+            yield listener
+    finally:
+        os.close(folder)
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def has_local_host(request: Request) -> bool:
+    """Whether a request names this machine. Any site can point a name of its own at 127.0.0.1."""
+    host = request.headers.get("host", "")
+    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    try:
+        return name.lower() in _LOCAL_NAMES or ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return False
+
+
+def could_be_web_page(request: Request) -> bool:
+    """Any page that is open in a browser can post to loopback. The browser then always adds an Origin header."""
+    return "origin" in request.headers or not has_local_host(request)
+
+
+def bearer(request: Request) -> str:
+    scheme, _, key = request.headers.get("authorization", "").partition(" ")
+    return key.strip() if scheme.lower() == "bearer" else ""
+
+
+def same_key(given: str, expected: str) -> bool:
+    return hmac.compare_digest(given.encode(), expected.encode())
+
+
+async def unless_disconnected(request: Request, work: Awaitable[T]) -> T | None:
+    """Awaits the work, or cancels it and gives None if the client goes away. The body must have been read."""
+
+    async def watch(patience: asyncio.Timeout) -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        patience.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as patience:
+            watcher = asyncio.create_task(watch(patience))
+            try:
+                return await work
+            finally:
+                watcher.cancel()
+    except TimeoutError:
+        if not patience.expired():
+            raise
+        return None
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # Signals belong to the command that started us.
+
+
+@asynccontextmanager
+async def serving(app: ASGIApp, listener: socket.socket) -> AsyncIterator[None]:
+    config = uvicorn.Config(
+        app,
+        http=cast(type[asyncio.Protocol], partial(BoundedConnection, waiting={}, limit=connection_limit())),
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level="error",  # Its warnings are of malformed requests, with which a client could fill the log.
+        access_log=False,
+        proxy_headers=False,
+        backlog=4096,
+        # Longer than clients keep an idle connection, so that they never reuse one that we are closing.
+        timeout_keep_alive=620,
+    )
+    server = _Server(config)
+    task = asyncio.create_task(server.serve([listener]))
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        # Handlers treat a lost connection as a client that went away, and clean up after it.
+        for connection in list(server.server_state.connections):
+            connection.transport.abort()
+        await task

@@ -1,0 +1,153 @@
+"""Child processes that never outlive their owner."""
+
+import asyncio
+import ctypes
+import os
+import resource
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from io import BufferedReader
+from pathlib import Path
+from typing import Any
+
+from longrein.redaction.key_patterns import HIDDEN
+from longrein.redaction.masking import masked, masked_bytes
+from longrein.types.errors import LongreinError, ProcessLost, first_cause
+
+_PR_SET_PDEATHSIG = 1
+_LONGEST_LINE = 2**20
+_LAST_OUTPUT_SECONDS = 1
+"""Its own children may hold its output open after it has gone."""
+
+
+@asynccontextmanager
+async def background_task(work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    """Runs the work for the length of the block, which fails if the work does."""
+    async with asyncio.TaskGroup() as tasks:
+        task = tasks.create_task(work)
+        yield
+        task.cancel()
+
+
+async def capture_error(work: Coroutine[Any, Any, None]) -> LongreinError | None:
+    """For work that is tried again. In a task of its own, its failure cannot swallow the caller's cancellation."""
+    task = asyncio.create_task(work)
+    try:
+        await asyncio.wait([task])
+    finally:
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
+    if (error := task.exception()) is None:
+        return None
+    if isinstance(cause := first_cause(error), LongreinError):
+        return cause
+    raise error
+
+
+@asynccontextmanager
+async def child_process(
+    name: str,
+    command: Sequence[str],
+    log: Path,
+    env: Mapping[str, str],
+    pass_fds: Sequence[int] = (),
+) -> AsyncIterator[None]:
+    """Runs a command for the length of the block. If it exits by itself, the block fails with its log's end."""
+    log.parent.mkdir(parents=True, exist_ok=True)
+    prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+    log.touch(0o600)
+    start = log.stat().st_size
+    process = subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        env={**os.environ, **env},
+        pass_fds=pass_fds,
+        # Its own session keeps Ctrl-C from reaching it first; the signal covers a `kill -9` of us.
+        start_new_session=True,
+        preexec_fn=prctl and (lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)),
+    )
+    copying = threading.Thread(target=_copy_without_keys, args=(process.stdout, log), name=name, daemon=True)
+    copying.start()
+
+    async def watch() -> None:
+        while (code := process.poll()) is None:
+            await asyncio.sleep(0.2)
+        await asyncio.to_thread(copying.join, _LAST_OUTPUT_SECONDS)
+        how = f"exited with code {code}" if code >= 0 else f"was killed by {signal.Signals(-code).name}"
+        hint = " (out of memory?)" if code == -signal.SIGKILL else ""
+        raise ProcessLost(f"The {name} {how}{hint}. The end of {log}:\n{_last_lines(log, start)}")
+
+    try:
+        async with background_task(watch()):
+            yield
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        copying.join(_LAST_OUTPUT_SECONDS)
+
+
+def _copy_without_keys(output: BufferedReader, log: Path) -> None:
+    """SGLang, for one, prints its keys as it starts. Whole lines are copied, so that no key is cut in two."""
+
+    def append(data: bytes) -> None:
+        with suppress(OSError), log.open("ab") as file:  # A full disk must not leave the process waiting to print.
+            file.write(masked_bytes(data))
+
+    with output:
+        waiting = b""
+        while block := output.read1(_LONGEST_LINE):
+            waiting += block
+            end = len(waiting) if len(waiting) > _LONGEST_LINE else max(map(waiting.rfind, (b"\n", b"\r"))) + 1
+            append(waiting[:end])
+            waiting = waiting[end:]
+        append(waiting)
+
+
+def hide_own_arguments() -> None:
+    """Blanks the keys in this process's command line, which other users, Ray's dashboard and W&B can read."""
+    sys.argv[:] = map(masked, sys.argv)
+    if sys.platform != "linux":
+        return
+    given = Path("/proc/self/cmdline").read_bytes()
+    hidden = b"\0".join(_blanked(argument) for argument in given.split(b"\0"))
+    start, end = map(int, Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[45:47])
+    if hidden != given and end - start == len(given):
+        ctypes.memmove(start, hidden, len(given))
+
+
+def _blanked(argument: bytes) -> bytes:
+    """Of the same length, with stars from its first key on."""
+    kept, found, _ = masked_bytes(argument).partition(HIDDEN.encode())
+    return kept.ljust(len(argument), b"*") if found else argument
+
+
+def allow_many_files() -> None:
+    """Each open call takes two sockets, and a shell often allows only 1,024."""
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], 2**20),) * 2)
+
+
+def torch_environment(sharers: int) -> dict[str, str]:
+    """For one of several torch processes that compute at the same time. What the user has set is kept."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    # Idle OpenMP threads spin, so the cores are split. Huge pages spare most page faults on large tensors.
+    wanted = {"OMP_NUM_THREADS": str(max(1, cores // sharers)), "THP_MEM_ALLOC_ENABLE": "1"}
+    return {name: os.environ.get(name, value) for name, value in wanted.items()}
+
+
+def _last_lines(log: Path, start: int) -> str:
+    with log.open("rb") as file:
+        file.seek(max(start, log.stat().st_size - 4000))
+        lines = file.read().decode(errors="replace").strip().splitlines()
+    if any(line.startswith((" ", "Traceback")) for line in lines):
+        # Keep what was raised, and leave the frames in the log.
+        last_frame = max(i for i, line in enumerate(lines) if line.startswith((" ", "Traceback")))
+        lines = lines[last_frame + 1 :] or lines
+    return "\n".join(f"  {line}" for line in lines[-5:] or ["It is empty, as it would be if its disk is full."])

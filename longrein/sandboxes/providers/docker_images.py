@@ -1,0 +1,182 @@
+"""Docker images: pulled or built once, and removed again, longest unused first, to stay within a budget."""
+
+import asyncio
+import functools
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+import time
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote
+
+from docker.errors import APIError, ImageNotFound, NotFound
+
+from longrein.runtime.files import cache_folder
+from longrein.sandboxes.providers.docker_daemon import api, call
+from longrein.sandboxes.spec import Build
+from longrein.telemetry.logs import log
+from longrein.types.errors import Fault, first_cause
+
+_AT_ONCE = 3
+_OUTPUT_CHARACTERS = 1500
+_BUILDKIT_SYNTAX = re.compile(
+    r"""^\s*(?:RUN|COPY|ADD)\s.*(?<!<)<<-?["']?[A-Z_]"""
+    r"|^\s*(?:RUN|COPY|ADD)\s+(?:--\S+\s+)*--(?:mount|network|chmod|link|parents|exclude|checksum)\b"
+    r"|\$\{?(?:TARGET|BUILD)(?:ARCH|OS|PLATFORM)\b",
+    re.IGNORECASE | re.MULTILINE,
+)
+"""Here-documents, newer flags and the platform's variables, none of which the daemon's classic builder knows."""
+
+
+@functools.cache
+def name_of(image: str | Build) -> str:
+    """A built image is named after its folder's content, so that an edit builds it anew."""
+    if isinstance(image, str):
+        return image
+    digest = hashlib.sha256()
+    for path in sorted(filter(Path.is_file, image.folder.rglob("*"))):
+        with path.open("rb") as file:
+            content = hashlib.file_digest(file, "sha256").hexdigest()
+        digest.update(repr((str(path.relative_to(image.folder)), path.stat().st_mode & 0o100, content)).encode())
+    return f"longrein-built:{digest.hexdigest()[:16]}"
+
+
+class Images:
+    def __init__(self, budget_gb: float | None) -> None:
+        self.configs: dict[str, dict[str, Any]] = {}
+        """What each image that is known to be there says of its user, folder and entry point."""
+        self._budget = None if budget_gb is None else budget_gb * 1e9
+        self._ledger = cache_folder() / "images"
+        """A file for each image that we fetched, touched on use. No other image is ever removed."""
+        self._locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._fetching = asyncio.Semaphore(_AT_ONCE)
+        self._held = Counter[str]()
+        self._full = False
+
+    async def fetch_ahead(self, images: Sequence[str | Build]) -> None:
+        """Those that the budget has no room for are fetched when their tasks come up."""
+        waiting = list(reversed(images))
+
+        async def work() -> None:
+            while waiting and not self._full:
+                async with self.holding(waiting.pop()):
+                    pass
+
+        try:
+            async with asyncio.TaskGroup() as workers:
+                for _ in range(_AT_ONCE):
+                    workers.create_task(work())
+        except ExceptionGroup as errors:
+            raise first_cause(errors) from None
+
+    @asynccontextmanager
+    async def holding(self, image: str | Build) -> AsyncIterator[None]:
+        name = await asyncio.to_thread(name_of, image)
+        self._held[name] += 1
+        try:
+            async with self._locks[name]:
+                if name not in self.configs:
+                    await self._get(image, name)
+            if self._entry(name).exists():
+                self._entry(name).touch()
+            yield
+        finally:
+            self._held[name] -= 1
+
+    def _entry(self, name: str) -> Path:
+        return self._ledger / quote(name, safe="")
+
+    async def _get(self, image: str | Build, name: str) -> None:
+        if (found := await call(lambda: _inspect(name), f"look for the image {name}")) is None:
+            async with self._fetching:
+                if isinstance(image, Build):
+                    log.info(f"Building the image of {image}")
+                    await call(lambda: _build(image, name), f"build {image}")
+                else:
+                    log.info(f"Pulling the image {name}")
+                    await call(lambda: api().pull(name), f"get the image {name}")
+            found = await call(lambda: api().inspect_image(name), f"get the image {name}")
+            self._ledger.mkdir(parents=True, exist_ok=True)
+            self._entry(name).write_text(str(found["Size"]))
+            await self._make_room()
+        self.configs[name] = found["Config"] or {}
+
+    async def _make_room(self) -> None:
+        """Layers that images share count for each of them, so the disk holds less than the sum."""
+        entries = sorted(self._ledger.iterdir(), key=lambda entry: entry.stat().st_mtime)
+        sizes = {unquote(entry.name): int(entry.read_text() or 0) for entry in entries}
+        for name in list(sizes):
+            if self._budget is None or sum(sizes.values()) <= self._budget:
+                return
+            self._full = True
+            if not self._held[name]:
+                async with self._locks[name]:
+                    self.configs.pop(name, None)
+                    if await call(functools.partial(_remove, name), f"remove the image {name}"):
+                        self._entry(name).unlink(missing_ok=True)
+                        del sizes[name]
+
+
+def _inspect(name: str) -> dict[str, Any] | None:
+    with suppress(ImageNotFound):
+        return dict(api().inspect_image(name))
+    return None
+
+
+def _build(build: Build, name: str) -> None:
+    dockerfile = (build.folder / "Dockerfile").read_text(errors="replace")
+    if _BUILDKIT_SYNTAX.search(dockerfile.replace("\\\n", " ")):
+        _build_with_buildkit(build, name)
+    else:
+        _build_in_the_daemon(build, name)
+
+
+def _build_in_the_daemon(build: Build, name: str) -> None:
+    deadline = time.monotonic() + build.timeout
+    output = ""
+    for event in api().build(str(build.folder), tag=name, forcerm=True, decode=True, timeout=int(build.timeout) + 1):
+        output += re.sub(r"\x1b\[\d*m", "", event.get("stream", ""))
+        output = output[-_OUTPUT_CHARACTERS:]
+        if event.get("error"):
+            raise Fault(f"Cannot build {build}: {event['error']}\n{output.strip()}")
+        if time.monotonic() > deadline:
+            raise Fault(f"Cannot build {build}: it took over {build.timeout:g} s\n{output.strip()}")
+
+
+def _build_with_buildkit(build: Build, name: str) -> None:
+    """Docker's Python client cannot drive BuildKit, so this takes the `docker` command."""
+    if shutil.which("docker") is None:
+        raise Fault(f"{build} needs BuildKit. Install the `docker` command and its buildx plugin.")
+    env = os.environ | {
+        "DOCKER_BUILDKIT": "1",
+        # The image is to go to the daemon that runs the sandboxes, whatever context and builder are selected.
+        "DOCKER_HOST": os.environ.get("DOCKER_HOST") or "unix:///var/run/docker.sock",
+        "DOCKER_CONTEXT": "default",
+        "BUILDX_BUILDER": "default",
+    }
+    command = ["docker", "build", "--progress=plain", f"--tag={name}", str(build.folder)]
+    try:
+        result = subprocess.run(command, env=env, capture_output=True, timeout=build.timeout, check=False)
+    except subprocess.TimeoutExpired as error:
+        raise Fault(f"Cannot build {build}: it took over {build.timeout:g} s") from error
+    if result.returncode != 0:
+        output = result.stderr.decode(errors="replace")[-_OUTPUT_CHARACTERS:]
+        raise Fault(f"Cannot build {build}, which needs BuildKit:\n{output.strip()}")
+
+
+def _remove(name: str) -> bool:
+    try:
+        api().remove_image(name)
+    except NotFound:
+        pass
+    except APIError as error:
+        if error.status_code != 409:
+            raise
+        return False  # Another run's container has it.
+    return True

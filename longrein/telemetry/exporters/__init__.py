@@ -1,0 +1,1 @@
+"""Sends metrics and spans to outside services."""

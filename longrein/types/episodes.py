@@ -1,0 +1,102 @@
+"""Episodes and groups."""
+
+from collections.abc import Container
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from longrein.types.side_calls import SideRule, check_rule
+from longrein.types.spans import Span
+
+EpisodeStatus = Literal["open", "closed", "finished", "failed", "expired"]
+"""A closed episode's key is revoked and its reward is still to come. A failed or expired one never gets any."""
+EpisodeStage = Literal["sandbox", "harness", "model", "verifier", "other"]
+"""Where a fault arose."""
+Positive = Annotated[int, msgspec.Meta(ge=1)]
+
+
+class EpisodeSettings(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """What an episode is opened with: the body of `POST /episodes`."""
+
+    task: str | None = None
+    group: str | None = None
+    evaluation: bool = False
+    """An evaluation episode holds one weight version and is never trained."""
+    temperature: Annotated[float, msgspec.Meta(ge=0)] | None = None
+    """Replaces the harness's temperature, and turns off its top-p, top-k, seed, penalties and biases."""
+    max_tokens: Positive | None = None
+    """The most tokens in one reply."""
+    max_turns: Positive | None = None
+    side_calls: tuple[SideRule, ...] = ()
+    side_model: str | None = None
+    """A litellm model that answers the side calls in the policy's place."""
+    model: str | None = None
+    """Replaces the model that the harness names."""
+    top_p: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
+    """This and the next two are for an evaluation that has a temperature."""
+    top_k: Annotated[int, msgspec.Meta(ge=1, lt=2**30)] | None = None
+    presence_penalty: Annotated[float, msgspec.Meta(ge=-2, le=2)] | None = None
+
+    def __post_init__(self) -> None:
+        if (self.top_p or self.top_k or self.presence_penalty) and not (
+            self.evaluation and self.temperature is not None
+        ):
+            raise ValueError("top_p, top_k and presence_penalty need a temperature, and evaluation set to true")
+        for rule in self.side_calls:
+            check_rule(rule)
+        if self.side_model and not self.side_calls:
+            raise ValueError("a side_model needs side_calls, the rules that say which calls it gets")
+
+
+class Outcome(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """How an episode ended: the body of `POST /episodes/{id}/finish`."""
+
+    reward: float | None = None
+    fault: str | None = None
+    """The cause, in place of a reward, when the episode failed through no doing of the agent's."""
+    turn_rewards: dict[int, float] = {}
+    token_rewards: dict[int, list[float]] = {}
+    metrics: dict[str, float] = {}
+    logs: dict[str, str] = {}
+    spans: tuple[Span, ...] = ()
+    fault_stage: EpisodeStage | None = None
+    policy_rewards: dict[str, float] = {}
+    """For these policies, in place of `reward`."""
+
+    def for_policy(self, policy: str, own_turns: Container[int]) -> "Outcome":
+        """A policy with a reward of its own has no share in what is placed on the others' turns."""
+        if policy not in self.policy_rewards:
+            return self
+        placed = {turn: reward for turn, reward in self.turn_rewards.items() if turn in own_turns}
+        return msgspec.structs.replace(self, reward=self.policy_rewards[policy], turn_rewards=placed)
+
+
+class EpisodeRecord(msgspec.Struct, frozen=True):
+    id: str
+    opened: float
+    settings: EpisodeSettings = EpisodeSettings()
+    status: EpisodeStatus = "open"
+    outcome: Outcome = Outcome()
+    ended: float | None = None
+
+    def summary(self) -> dict[str, Any]:
+        """As the episode routes and exports give it."""
+        fields = msgspec.structs.asdict(self)
+        return msgspec.structs.asdict(fields.pop("settings")) | msgspec.structs.asdict(fields.pop("outcome")) | fields
+
+
+class SampleRef(msgspec.Struct, frozen=True):
+    """What one reward is for: a whole episode, one turn, or the rest: the turns with no reward of their own."""
+
+    episode: str
+    turn: int | Literal["all", "rest"] = "all"
+
+    def reward(self, outcome: Outcome) -> float | None:
+        return outcome.reward if isinstance(self.turn, str) else outcome.turn_rewards.get(self.turn)
+
+    def covers(self, turn: int, outcome: Outcome) -> bool:
+        return turn not in outcome.turn_rewards if self.turn == "rest" else self.turn in ("all", turn)
+
+
+Group = tuple[SampleRef, ...]
+"""Members whose rewards are compared with each other, such as the episodes of one task."""

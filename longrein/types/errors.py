@@ -1,0 +1,82 @@
+"""The errors that people see. Each message names the cause and, where there is one, the fix."""
+
+import difflib
+import errno
+import importlib.util
+import json
+import os
+import shlex
+
+
+class LongreinError(Exception):
+    """Shown as one message, with no traceback."""
+
+
+class Fault(LongreinError):
+    """A daemon, host, engine or verifier failed. The episode fails with this cause and is never scored."""
+
+
+class ProcessLost(Fault):
+    """A process or an actor of ours has ended by itself."""
+
+
+class RequestError(LongreinError):
+    """A request that a server refuses. Each wire protocol gives it its own shape."""
+
+    def __init__(self, message: str, *, status: int = 400, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.param = param
+
+
+def first_cause(error: BaseException) -> BaseException:
+    """The error that a task group wrapped."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
+def known_cause(error: BaseException) -> LongreinError | None:
+    """What to tell people of it, or None if it is a bug. Any write at all can meet a full disk."""
+    cause = first_cause(error)
+    if isinstance(cause, LongreinError):
+        return cause
+    if any(os.strerror(number) in str(cause) for number in (errno.ENOSPC, errno.EDQUOT)):  # safetensors has no errno.
+        return LongreinError(f"A disk is full ({cause}). Free some space, and run the same command.")
+    return None
+
+
+def suggest(word: str, known: list[str]) -> str:
+    if close := difflib.get_close_matches(word, known, n=1):
+        return f"Did you mean {close[0]!r}?"
+    return f"Choose from: {', '.join(sorted(known))}."
+
+
+def is_installed(module: str) -> bool:
+    parts = module.split(".")  # `find_spec` raises if a parent is missing.
+    return all(importlib.util.find_spec(".".join(parts[: count + 1])) for count in range(len(parts)))
+
+
+def require(module: str, extra: str, purpose: str) -> None:
+    if not is_installed(module):
+        raise LongreinError(f"{purpose} needs {module}, of the `{extra}` extra. Run `{install_command(extra)}`.")
+
+
+def install_command(extras: str) -> str:
+    """From wherever Longrein was installed, since its name alone would be looked up on PyPI (PEP 610)."""
+    from importlib.metadata import distribution
+    from urllib.parse import unquote, urlsplit
+
+    origin = json.loads(distribution("longrein").read_text("direct_url.json") or "{}")
+    if "dir_info" in origin:
+        flags, folder = ["--editable"] * origin["dir_info"].get("editable", False), urlsplit(origin["url"]).path
+        return shlex.join(["pip", "install", *flags, f"{unquote(folder)}[{extras}]"])
+    source = f" @ {origin['url']}" if origin else ""
+    if vcs := origin.get("vcs_info"):
+        source = f" @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
+    return shlex.join(["pip", "install", f"longrein[{extras}]{source}"])
+
+
+def require_torch(purpose: str) -> None:
+    require("torch", "train", purpose)

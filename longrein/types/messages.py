@@ -1,0 +1,91 @@
+"""The one message type that every wire protocol is translated into."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import msgspec
+
+
+class Text(msgspec.Struct, frozen=True, tag="text"):
+    text: str
+
+
+class Reasoning(msgspec.Struct, frozen=True, tag="reasoning"):
+    text: str
+
+
+class ToolCall(msgspec.Struct, frozen=True, omit_defaults=True, tag="tool_call"):
+    id: str
+    name: str
+    arguments: str
+    """JSON text, as it was spelled."""
+    sampled_id: str | None = None
+    """The id that the model wrote, if it writes any. It may repeat, so the harness gets one of ours."""
+
+    def as_chat(self) -> dict[str, Any]:
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+
+
+Part = Text | Reasoning | ToolCall
+Role = Literal["system", "developer", "user", "assistant", "tool"]
+_CHAT_KEYS = ("role", "name", "content", "refusal", "reasoning_content", "reasoning")
+_CALL_KEYS = ("tool_calls", "tool_call_id", "function_call")
+
+
+def without_annotations(chat: dict[str, Any]) -> dict[str, Any]:
+    """A dataset's message, without what its makers noted in it, such as a country, which the gateway refuses."""
+    return {key: value for key, value in chat.items() if key in _CHAT_KEYS or key in _CALL_KEYS}
+
+
+class Message(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True, weakref=True):
+    role: Role
+    parts: tuple[Part, ...] = ()
+    call_id: str | None = None
+    """The call that a tool message answers."""
+    name: str | None = None
+
+    @classmethod
+    def assistant(cls, parts: Sequence[Part]) -> "Message":
+        """With its pieces joined, so that a message is equal to itself however it was cut into blocks or chunks."""
+        loose = cls("assistant", tuple(parts))
+        joined: list[Part] = [kind(text) for kind, text in ((Reasoning, loose.reasoning), (Text, loose.text)) if text]
+        return cls("assistant", (*joined, *loose.calls))
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, Text))
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, Reasoning))
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return [part for part in self.parts if isinstance(part, ToolCall)]
+
+    def as_chat(self) -> dict[str, Any]:
+        """The message as chat completions and chat datasets spell it."""
+        chat: dict[str, Any] = {"role": self.role, "content": self.text}
+        if self.reasoning:
+            chat["reasoning_content"] = self.reasoning
+        if self.calls:
+            chat["tool_calls"] = [call.as_chat() for call in self.calls]
+        if self.call_id is not None:
+            chat["tool_call_id"] = self.call_id
+        if self.name is not None:
+            chat["name"] = self.name
+        return chat
+
+
+class TemplateArgs(msgspec.Struct, frozen=True, omit_defaults=True, weakref=True):
+    """What a template renders besides the messages. Kept as JSON text, because key order reaches the prompt."""
+
+    tools: str = "null"
+    template_kwargs: str = "{}"
+
+
+class Conversation(msgspec.Struct, frozen=True):
+    """What one request asks the model to continue."""
+
+    messages: tuple[Message, ...]
+    framing: TemplateArgs = TemplateArgs()
