@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from longrein.tokenizer_alignment.chat_model import ChatModel
-from longrein.tokenizer_alignment.history import History, Node
+from longrein.tokenizer_alignment.history import History, HistoryNode
 from longrein.tokenizer_alignment.vocabulary import shared_length
 from longrein.trajectories.tree import TokenTree
 from longrein.types.messages import Message
@@ -29,7 +29,7 @@ class Branch:
 
 def branches_of(model: ChatModel, tree: TokenTree, history: History, policy: str | None = None) -> Iterator[Branch]:
     """Each turn, after the first, whose prompt does not hold all of an earlier turn."""
-    nodes: dict[int, Node] = {}
+    nodes: dict[int, HistoryNode] = {}
     previous: Turn | None = None
     for turn in (turn for turn in tree.turns_of(policy) if not turn.hosted):
         if not turn.request.raw:
@@ -51,14 +51,14 @@ def branches_of(model: ChatModel, tree: TokenTree, history: History, policy: str
         )
 
 
-def _cause(before: Node, earlier: Turn, node: Node) -> str:
+def _cause(before: HistoryNode, earlier: Turn, node: HistoryNode) -> str:
     if node is before:
         return "the same request was sent again"
     old, new = before.since(), node.since()
     same = next((i for i, (a, b) in enumerate(zip(old, new, strict=False)) if a.message != b.message), None)
     if same is not None and same <= 1 and node.opening is None:
         return "a new conversation began: a sub-agent, a side call or a compaction"
-    if node.framing != before.framing:
+    if node.template_args != before.template_args:
         return "the tools or the template's settings changed"
     if same is not None:
         if old[same].message.role == new[same].message.role == "assistant":
@@ -68,7 +68,7 @@ def _cause(before: Node, earlier: Turn, node: Node) -> str:
         return "the harness left a reply out"
     if earlier.trimmed:
         return "the reply was cut at a stop string, or after its first call"
-    if new[len(old)].own is None:
+    if new[len(old)].sampled_turn is None:
         return _edit(earlier.reply, new[len(old)].message)
     return "the template writes earlier turns differently, such as without their reasoning"
 

@@ -82,8 +82,8 @@ def _chats(episodes: _Episodes, policy: str | None, min_reward: float | None) ->
                 if min_reward is None or (reward is not None and reward >= min_reward):
                     asked = tree.conversation(last)
                     chat = {"messages": [message.as_chat() for message in (*asked.messages, last.reply)]}
-                    tools = {"tools": found} if (found := json.loads(asked.framing.tools)) else {}
-                    if arguments := json.loads(asked.framing.template_kwargs):
+                    tools = {"tools": found} if (found := json.loads(asked.template_args.tools)) else {}
+                    if arguments := json.loads(asked.template_args.template_kwargs):
                         chat["chat_template_kwargs"] = arguments
                     yield {**chat, **tools, "episode": episode.id, "reward": reward, **whose}
                     break

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from longrein.tokenizer_alignment.chat_model import ChatModel
-from longrein.tokenizer_alignment.history import History, Node
+from longrein.tokenizer_alignment.history import History, HistoryNode
 from longrein.tokenizer_alignment.template import clock_at
 from longrein.tokenizer_alignment.vocabulary import shared_length
 from longrein.trajectories.tree import TokenTree
@@ -32,7 +32,7 @@ def wrong_prompts(
         # A prefill is the start of the reply, which `tool_choice` asked for.
         prompt = tree.prompt(turn)[: turn.prompt_length - len(turn.prefill)]
         expected, actual = _render(model, node, episode.opened), vocabulary.decode(prompt)
-        own = [vocabulary.decode(step.own.body) for step in node.since() if step.own is not None]
+        own = [vocabulary.decode(step.sampled_turn.body) for step in node.since() if step.sampled_turn is not None]
         # Some tokenizers normalise text or add spaces, and then no ids at all decode to the rendering itself.
         problem = _difference(model, expected, actual, own) and _difference(
             model,
@@ -44,12 +44,12 @@ def wrong_prompts(
             yield turn, problem
 
 
-def _render(model: ChatModel, node: Node, moment: float) -> str:
-    messages = model.habits.arrange([model.habits.spell(step.shown) for step in node.since()])
-    variables = {**model.template.special_tokens, **json.loads(node.framing.template_kwargs)}
+def _render(model: ChatModel, node: HistoryNode, moment: float) -> str:
+    messages = model.traits.arrange([model.traits.to_template_message(step.shown) for step in node.since()])
+    variables = {**model.template.special_tokens, **json.loads(node.template_args.template_kwargs)}
     rendered = render_jinja_template(
         [messages],
-        tools=json.loads(node.framing.tools),
+        tools=json.loads(node.template_args.tools),
         chat_template=_STOPPED_CLOCK + model.template.source,
         add_generation_prompt=True,
         dates_then={pattern: clock_at(moment)(pattern) for pattern in _DATE_PATTERN.findall(model.template.source)},
@@ -71,8 +71,8 @@ def _difference(model: ChatModel, expected: str, actual: str, own: list[str]) ->
         end = next((end for text in waiting if (end := _end_of(model, text, actual, at_actual)) is not None), None)
         if end is not None:
             # An own turn may hold enders of its own, between its parts.
-            inner = len(model.ender_pattern.findall(actual, at_actual, end))
-            enders = [match.start() for match in model.ender_pattern.finditer(expected, at_expected)]
+            inner = len(model.end_of_turn_pattern.findall(actual, at_actual, end))
+            enders = [match.start() for match in model.end_of_turn_pattern.finditer(expected, at_expected)]
             if len(enders) > inner:
                 at_expected, at_actual = enders[inner], end
                 continue
@@ -85,7 +85,7 @@ def _end_of(model: ChatModel, sampled: str, prompt: str, inside: int) -> int | N
     """Where a sampled turn ends, if the prompt has it around an offset and followed by an ender."""
     start = prompt.find(sampled, max(0, inside - len(sampled)), inside + len(sampled))
     while start >= 0:
-        if model.ender_pattern.match(prompt, start + len(sampled)):
+        if model.end_of_turn_pattern.match(prompt, start + len(sampled)):
             return start + len(sampled)
         start = prompt.find(sampled, start + 1, inside + len(sampled))
     return None

@@ -16,7 +16,7 @@ from longrein.gateway.completion import Gateway
 from longrein.gateway.model_routes import ModelRoutes
 from longrein.gateway.policies import Policies
 from longrein.gateway.protocols.openai import error_body
-from longrein.gateway.wire import read_json, status_of
+from longrein.gateway.request_body import read_json, status_of
 from longrein.runtime.http import bearer, same_key
 from longrein.types.episodes import EpisodeRecord, EpisodeSettings, Outcome
 from longrein.types.errors import LongreinError, RequestError, suggest
@@ -84,8 +84,9 @@ def _episode_routes(gateway: Gateway, admin_key: str) -> APIRouter:
         live, record = episodes.live.get(episode_id), await episodes.close(episode_id)
         await asyncio.sleep(0)  # For the calls that were cut to mark their turns as not delivered.
         turns = [turn.summary() for turn in (await episodes.tree(episode_id)).turns]
-        known_while_open = "refusal", "misnamed", "unanswered_seconds", "overtaken", "model_seconds"
+        known_while_open = "refusal", "unanswered_seconds", "model_seconds"
         ending = {key: live and getattr(live, key) for key in known_while_open}
+        ending |= {"misnamed": live and live.unknown_model_error, "overtaken": live and live.other_call_answered}
         return _json({**summary(record), "turns": turns, **ending})
 
     @router.get("/episodes/{episode_id}/turns/{number:int}")

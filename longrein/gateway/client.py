@@ -34,9 +34,9 @@ class EpisodeState(msgspec.Struct, frozen=True):
     model_seconds: float | None
     turns: list[TurnSummary] = []
     refusal: str | None = None
-    misnamed: str | None = None
+    unknown_model_error: str | None = msgspec.field(default=None, name="misnamed")
     unanswered_seconds: float | None = None
-    overtaken: bool | None = None
+    other_call_answered: bool | None = msgspec.field(default=None, name="overtaken")
 
 
 class GatewayClient:

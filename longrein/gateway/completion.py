@@ -13,12 +13,12 @@ from longrein.engines.clients.base import Generation, OnTokens
 from longrein.engines.clients.hosted import ask_hosted
 from longrein.gateway.episodes import EpisodeRegistry
 from longrein.gateway.limits import check_ask
-from longrein.gateway.live import LiveEpisode
 from longrein.gateway.metrics import GatewayMetrics
 from longrein.gateway.policies import Policies, ServedPolicy
 from longrein.gateway.prompting import Prompted, build_prompt, sampling_for, too_long
+from longrein.gateway.reply_sampler import ReplySampler
 from longrein.gateway.requests import CompletionRequest, CompletionResult
-from longrein.gateway.stages import ReplySampler
+from longrein.gateway.sessions import LiveEpisode
 from longrein.telemetry.logs import log
 from longrein.tokenizer_alignment.lengths import TooLong
 from longrein.types.episodes import Outcome

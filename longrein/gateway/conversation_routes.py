@@ -11,11 +11,11 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from longrein.gateway.episodes import EpisodeRegistry, Lookup
-from longrein.gateway.live import LiveEpisode
 from longrein.gateway.protocols.fields import Object, Shape, Unused, from_json
 from longrein.gateway.protocols.responses_conversations import HeldConversation, find_conversation
 from longrein.gateway.protocols.responses_items import Changes, read_items
-from longrein.gateway.wire import bad_input
+from longrein.gateway.request_body import bad_input
+from longrein.gateway.sessions import LiveEpisode
 from longrein.types.errors import RequestError
 
 _Metadata = Annotated[

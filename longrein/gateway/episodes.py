@@ -11,9 +11,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from longrein.gateway.live import LiveEpisode, episode_of
 from longrein.gateway.policies import ServedPolicy
 from longrein.gateway.requests import CompletionRequest
+from longrein.gateway.sessions import LiveEpisode, episode_of
 from longrein.redaction.masking import masked_record
 from longrein.tokenizer_alignment.history import HistoryMode
 from longrein.trajectories.tree import TokenTree

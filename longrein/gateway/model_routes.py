@@ -15,13 +15,13 @@ from longrein.engines.clients.base import Generation
 from longrein.gateway.completion import Call, Gateway
 from longrein.gateway.conversation_routes import ConversationRoutes
 from longrein.gateway.episodes import KEY_PREFIX, Lookup
+from longrein.gateway.http_response import Reply
 from longrein.gateway.limits import Load
-from longrein.gateway.live import LiveEpisode
 from longrein.gateway.policies import ServedPolicy
 from longrein.gateway.protocols import anthropic, chat_completions, completions, gemini, models, responses
 from longrein.gateway.protocols.protocol import Head, WireProtocol, Writer
-from longrein.gateway.reply import Reply
-from longrein.gateway.wire import read_body, status_of
+from longrein.gateway.request_body import read_body, status_of
+from longrein.gateway.sessions import LiveEpisode
 from longrein.redaction.masking import masked_request
 from longrein.runtime.http import bearer, could_be_web_page, unless_disconnected
 from longrein.telemetry.logs import warn_once
@@ -149,13 +149,13 @@ class _CallRoute:
         await unless_disconnected(request, respond(gateway.call(episode, policy, head.call, ask), writer, reply))
 
     async def _policy(self, episode: LiveEpisode, name: str, *, side: bool) -> ServedPolicy:
-        policies, episode.misnamed = self.routes.gateway.policies, None
+        policies, episode.unknown_model_error = self.routes.gateway.policies, None
         try:
             return await policies.find(episode.record.settings.model or name)
         except RequestError as error:
             if side:  # A rule may know a side call by the very name that it asks for.
                 return policies.listed[0]
-            episode.misnamed = str(error)
+            episode.unknown_model_error = str(error)
             warn_once(f"A call was refused. {error}")  # A harness may swallow the error, and be scored all the same.
             raise
 

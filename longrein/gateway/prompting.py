@@ -8,12 +8,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from longrein.gateway.limits import check_arguments
-from longrein.gateway.live import PolicySession
 from longrein.gateway.requests import CompletionRequest
+from longrein.gateway.sessions import PolicySession
 from longrein.runtime.pages import joined
 from longrein.tokenizer_alignment.aligner import Aligner, NotQuick
 from longrein.tokenizer_alignment.chat_model import ChatModel
-from longrein.tokenizer_alignment.history import Node
+from longrein.tokenizer_alignment.history import HistoryNode
 from longrein.tokenizer_alignment.lengths import TooLong, check_conversation, check_text
 from longrein.tokenizer_alignment.parser import PROMPT_END
 from longrein.tokenizer_alignment.prefill import call_opening
@@ -31,7 +31,7 @@ _NO_IDS = as_ids([])
 class Prompted:
     ids: Ids
     """With the prefill at their end."""
-    node: Node | None = None
+    node: HistoryNode | None = None
     """None for a prompt that is no conversation."""
     end: str = ""
     """The last of the template's text."""
@@ -108,7 +108,7 @@ async def _from_conversation(
     except (TooLong, RequestError):
         aligner.release(node)
         raise
-    variables, end, prefill = aligner.variables(node.framing), prompt.text[-PROMPT_END:], ""
+    variables, end, prefill = aligner.variables(node.template_args), prompt.text[-PROMPT_END:], ""
     tools = None if ask.calls == "none" else variables["tools"] and [*variables["tools"], *ask.found_tools]
     if ask.calls == "required":
         offered = {unescape(tool["function"]["name"]): tool["function"] for tool in tools or ()}
@@ -118,7 +118,7 @@ async def _from_conversation(
     return Prompted(ids, node, end, unescape(prefill), len(forced), tools, prompt)
 
 
-async def _align(aligner: Aligner, node: Node, context_length: int) -> Prompt:
+async def _align(aligner: Aligner, node: HistoryNode, context_length: int) -> Prompt:
     try:
         try:
             return aligner.prompt(node, quick=True, max_tokens=context_length)

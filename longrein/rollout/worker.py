@@ -113,9 +113,11 @@ class LocalEpisodeWorker:
         logs |= {"stdout": result.stdout, "stderr": result.stderr, **ended.logs}
         if state.fault is not None:
             return Outcome(fault=state.fault, fault_stage="model")
-        if state.misnamed and (not turns or (result.exit_code and not result.limit)):  # The config's doing.
-            return Outcome(fault=f"The harness ended on an error. {state.misnamed}", logs=logs, fault_stage="harness")
-        needed = result.exit_code or not state.overtaken  # A harness may print its time-out, and exit with 0.
+        if state.unknown_model_error and (not turns or (result.exit_code and not result.limit)):  # The config's doing.
+            return Outcome(
+                fault=f"The harness ended on an error. {state.unknown_model_error}", logs=logs, fault_stage="harness"
+            )
+        needed = result.exit_code or not state.other_call_answered  # A harness may print its time-out, and exit with 0.
         if needed and not result.limit and (silence := state.unanswered_seconds or 0) >= _SILENCE_SECONDS:
             cause = f"The harness gave up after {silence:.0f} s of waiting for the model. Raise its own time-out, or"
             return Outcome(fault=f"{cause} lower rollout.concurrency.", logs=logs, fault_stage="model")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from longrein.tokenizer_alignment.chat_model import ChatModel
-from longrein.tokenizer_alignment.history import History, HistoryMode, Node
+from longrein.tokenizer_alignment.history import History, HistoryMode, HistoryNode
 from longrein.tokenizer_alignment.incremental import Change, canary, window_change, window_is_exact
 from longrein.tokenizer_alignment.lengths import TooLong, check_text, size_of
 from longrein.tokenizer_alignment.prompts import Prompt, append_text, branch
@@ -36,7 +36,7 @@ class Aligner:
         self._opened = opened
         self._variables: dict[TemplateArgs, dict[str, Any]] = {}
 
-    def prompt(self, node: Node, *, quick: bool = False, max_tokens: int = 2**31) -> Prompt:
+    def prompt(self, node: HistoryNode, *, quick: bool = False, max_tokens: int = 2**31) -> Prompt:
         """Builds on the prompt of the last own turn, and first builds that one if an edit has changed it."""
         pending, base = [node], None
         while base is None and pending[-1].prompt is None:
@@ -47,7 +47,7 @@ class Aligner:
             pending.append(earlier)
         if quick and len(pending) > 2:
             raise NotQuick
-        variables = self.variables(node.framing)
+        variables = self.variables(node.template_args)
         with suppress(TooLong):  # The request itself may still fit, if the template drops text from it.
             for step in reversed(pending[1:]):
                 with suppress(RequestError):
@@ -56,25 +56,33 @@ class Aligner:
         node.prompt = node.prompt or self._build(variables, base, node, quick, max_tokens)
         return node.prompt
 
-    def _build(self, variables: dict[str, Any], base: Node | None, node: Node, quick: bool, max_tokens: int) -> Prompt:
+    def _build(
+        self, variables: dict[str, Any], base: HistoryNode | None, node: HistoryNode, quick: bool, max_tokens: int
+    ) -> Prompt:
         return _Step(self._model, variables, base, node, quick, max_tokens).build(self.history.mode)
 
-    def release(self, node: Node | None) -> None:
+    def release(self, node: HistoryNode | None) -> None:
         """Lets go of a request that was refused or only counted, so that an agent cannot fill memory with those."""
         if node is not None and self.history.release(node):
-            self._variables.pop(node.framing, None)
+            self._variables.pop(node.template_args, None)
 
-    def variables(self, framing: TemplateArgs) -> dict[str, Any]:
-        if framing not in self._variables:
-            self._variables[framing] = self._model.variables(framing, self._opened)
-        return self._variables[framing]
+    def variables(self, template_args: TemplateArgs) -> dict[str, Any]:
+        if template_args not in self._variables:
+            self._variables[template_args] = self._model.variables(template_args, self._opened)
+        return self._variables[template_args]
 
 
 class _Step:
     """The making of one prompt, from that of an earlier call (`base`) and the messages since."""
 
     def __init__(
-        self, model: ChatModel, variables: dict[str, Any], base: Node | None, node: Node, quick: bool, max_tokens: int
+        self,
+        model: ChatModel,
+        variables: dict[str, Any],
+        base: HistoryNode | None,
+        node: HistoryNode,
+        quick: bool,
+        max_tokens: int,
     ) -> None:
         self._model = model
         self._variables = variables
@@ -88,8 +96,8 @@ class _Step:
     def build(self, mode: HistoryMode) -> Prompt:
         fresh = self._node.since(self._base)
         self._check_quick(len(fresh), sum(size_of(step.message) for step in fresh))
-        new, own = self._chats(fresh), fresh[0].own if self._earlier else None
-        moved = self._model.habits.moves_instructions and any(chat["role"] in INSTRUCTING for chat in new)
+        new, own = self._chats(fresh), fresh[0].sampled_turn if self._earlier else None
+        moved = self._model.traits.moves_instructions and any(chat["role"] in INSTRUCTING for chat in new)
         prompt = None
         if mode == "sampled" and self._earlier and not moved:
             prompt = self._restore(own, new) if own else self._carry_on(new)
@@ -119,7 +127,7 @@ class _Step:
         """The turn as it was sampled, whatever the template makes of it, and then what the template puts after it."""
         stand_in: Chat = {"role": "assistant", "content": "text"}
         if calls := new[0].get("tool_calls"):
-            stand_in = {**stand_in, "content": None if self._model.habits.null_content else "", "tool_calls": calls}
+            stand_in = {**stand_in, "content": None if self._model.traits.null_content else "", "tool_calls": calls}
         chats = [*self._context(), traced(self._model, stand_in)]
         text = self._model.render([*chats, *new[1:]], self._variables)
         if calls and not self._model.ends_calls:  # No token marks the end, so it is where a last turn would stop.
@@ -130,7 +138,7 @@ class _Step:
         if end is None:
             return None
         # The template may end the turn with another token than the model did. Then both stay.
-        ender = self._model.ender_pattern.match(text, end)
+        ender = self._model.end_of_turn_pattern.match(text, end)
         same_end = ender is not None and self._model.vocabulary.controls[ender[0]] == own.sampled[-1]
         ids = own.body if same_end or own.finish_reason != "end" else np.concatenate([own.body, own.sampled[-1:]])
         return self._append(Prompt(self._earlier, self._model.vocabulary.decode(ids), ids), text[end:])
@@ -166,7 +174,7 @@ class _Step:
             or base.exchange.depth - base.opening.depth < 6
         ):
             return None
-        if not window_is_exact(self._model, base.framing.template_kwargs):
+        if not window_is_exact(self._model, base.template_args.template_kwargs):
             return None
         return self._chats(base.opening.since()), self._chats(base.since(base.exchange))
 
@@ -176,7 +184,7 @@ class _Step:
         self._check_quick(self._base.depth, 0)
         return self._chats(self._base.since())
 
-    def _chats(self, nodes: list[Node]) -> list[Chat]:
+    def _chats(self, nodes: list[HistoryNode]) -> list[Chat]:
         for node in nodes:
             node.chat = node.chat or self._model.chat(node.shown)
         return [node.chat for node in nodes if node.chat]
@@ -203,10 +211,10 @@ def _squeezed(text: str) -> str:
     return "".join(text.split())
 
 
-def _last_call_before(node: Node) -> Node | None:
+def _last_call_before(node: HistoryNode) -> HistoryNode | None:
     """The nearest shorter conversation that has a prompt, or that one of the model's own turns answers."""
     while (parent := node.parent) is not None and parent.depth:
-        if node.own is not None or parent.prompt is not None:
+        if node.sampled_turn is not None or parent.prompt is not None:
             return parent
         node = parent
     return None

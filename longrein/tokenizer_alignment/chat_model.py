@@ -1,4 +1,4 @@
-"""All that the gateway knows of a model: its vocabulary, its template's habits and its response format."""
+"""All that the gateway knows of a model: its vocabulary, its template's traits and its response format."""
 
 import json
 from pathlib import Path
@@ -38,7 +38,7 @@ class ChatModel:
         """A run's episodes share their tools, which can be most of a prompt. They are kept while an episode is."""
         self.size = size
         """The rows of the model's embedding. An id outside them kills SGLang."""
-        self.habits = TemplateTraits.probe(template)
+        self.traits = TemplateTraits.probe(template)
         # Some templates put their tags together from pieces, so that only a rendering shows them.
         sample = self.try_render([QUESTION, reply(THOUGHT, call()), RESULT], tools=probes.TOOLS)
         self.vocabulary = Vocabulary(tokenizer, template.source + sample)
@@ -46,16 +46,16 @@ class ChatModel:
         stops = {spelling for spelling, i in controls.items() if i in eos_ids or spelling == eos}
         enders = self._probe_enders(stops)
         trials = ReplyTrials(self._try_render, self.vocabulary, eos_ids | {controls[spelling] for spelling in stops})
-        self._verdict = trials.verdict(template.source, response_template, self.habits)
+        self._verdict = trials.verdict(template.source, response_template, self.traits)
         self.format = self._verdict.format
         if self.format.style and (stop := self.format.style.stop) and stop in controls:
             stops.add(stop)
         self.stop_ids = sorted(eos_ids | {controls[spelling] for spelling in stops})
         self.stop_pattern = any_of(stops)
-        self.ender_pattern = any_of(stops | enders)
+        self.end_of_turn_pattern = any_of(stops | enders)
         """The control tokens that can follow the model's turn in a prompt. Some of them it does not stop on."""
         self.ends_calls = bool(
-            self.ender_pattern.search(self._between(probes.VALUE, RESULT.text, reply(call()), RESULT))
+            self.end_of_turn_pattern.search(self._between(probes.VALUE, RESULT.text, reply(call()), RESULT))
         )
         """Whether the end of a turn with calls can be found in a prompt."""
         self._left_alone = {role: self._probe_escaping(role) for role in ("system", "user", "assistant", "tool")}
@@ -85,18 +85,18 @@ class ChatModel:
                 f"This model cannot be served for chat: {problem}. Check `eos_token_id` in its generation config, or "
                 "give it another chat template, or a `response_template` in its tokenizer config."
             )
-        if (self.habits.arguments or self.habits.call_error) and self.format.style is None:
+        if (self.traits.arguments or self.traits.call_error) and self.format.style is None:
             warn_once(f"Requests with `tools` will be refused: {self._verdict.calls_problem}.")
         return self
 
-    def variables(self, framing: TemplateArgs, moment: float) -> dict[str, Any]:
+    def variables(self, template_args: TemplateArgs, moment: float) -> dict[str, Any]:
         """What the template gets besides the messages."""
-        if (read := self._framings.get(framing)) is None:
-            read = self._framings[framing] = self._read_framing(framing)
+        if (read := self._framings.get(template_args)) is None:
+            read = self._framings[template_args] = self._read_framing(template_args)
         return {**read, "strftime_now": clock_at(moment)}
 
-    def _read_framing(self, framing: TemplateArgs) -> dict[str, Any]:
-        given, tools = json.loads(framing.template_kwargs), json.loads(framing.tools)
+    def _read_framing(self, template_args: TemplateArgs) -> dict[str, Any]:
+        given, tools = json.loads(template_args.template_kwargs), json.loads(template_args.tools)
         for name in given:
             if name not in self.template.source:
                 warn_once(f"A request sets {name!r:.80}, which this model's chat template does not use.")
@@ -106,29 +106,29 @@ class ChatModel:
                 "the model another chat template or a response_template.",
                 param="tools",
             )
-        if tools and not self.habits.shows_tools:
+        if tools and not self.traits.shows_tools:
             warn_once("This model's chat template does not show `tools`. Describe them in the system prompt.")
         return dict(self.vocabulary.escape({**given, "tools": tools}))
 
     def chat(self, message: Message) -> Chat:
         """The message as the template takes it, with control spellings escaped."""
-        for part in self.habits.lost_from(message):
+        for part in self.traits.lost_from(message):
             warn_once(f"This model's chat template leaves out {part}, which a request has.")
-        plain = self.habits.spell(message)
+        plain = self.traits.to_template_message(message)
         chat: Chat = self.vocabulary.escape(plain)
         if chat["content"] != plain["content"] and (keep := self._left_alone.get(message.role)):
             chat["content"] = self.vocabulary.escape(plain["content"], keep)
         return chat
 
     def render(self, chats: list[Chat], variables: dict[str, Any], *, prompting: bool = True) -> str:
-        self.habits.check_shown(chats, variables.get("tools"))
-        return self.template.render(self.habits.arrange(chats), variables, prompting=prompting)
+        self.traits.check_shown(chats, variables.get("tools"))
+        return self.template.render(self.traits.arrange(chats), variables, prompting=prompting)
 
     def try_render(self, messages: list[Message], /, **variables: Any) -> str:
         return self._try_render(messages, True, **variables)
 
     def _try_render(self, messages: list[Message], prompting: bool, /, **variables: Any) -> str:
-        chats = self.habits.arrange(list(map(self.habits.spell, messages)))
+        chats = self.traits.arrange(list(map(self.traits.to_template_message, messages)))
         return probes.attempt(self.template, chats, prompting, **variables)
 
     def _between(self, start: str, end: str, *messages: Message) -> str:

@@ -11,7 +11,7 @@ from longrein.types.turns import Ids, common_prefix
 
 
 def ids_of_chat(model: ChatModel, chat: Conversation, moment: float) -> Ids:
-    chats, variables = list(map(model.chat, chat.messages)), model.variables(chat.framing, moment)
+    chats, variables = list(map(model.chat, chat.messages)), model.variables(chat.template_args, moment)
     return model.vocabulary.encode(model.render(chats, variables, prompting=False))
 
 
@@ -20,7 +20,7 @@ def ids_of_reply(model: ChatModel, chat: Conversation, number: int, moment: floa
 
     It is rendered as the last message, since many templates drop the reasoning of earlier ones.
     """
-    chats, variables = list(map(model.chat, chat.messages[: number + 1])), model.variables(chat.framing, moment)
+    chats, variables = list(map(model.chat, chat.messages[: number + 1])), model.variables(chat.template_args, moment)
     answered = model.render(chats, variables, prompting=False)
     written = turn_in(model.render(chats[:-1], variables), answered)
     prompt = answered[: len(answered) - len(written)]

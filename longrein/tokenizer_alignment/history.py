@@ -16,23 +16,23 @@ HistoryMode = Literal["sent", "sampled"]
 
 
 @dataclass(eq=False, slots=True)
-class Node:
+class HistoryNode:
     """The conversation that ends with one message. A root has no message, and stands for a framing."""
 
-    framing: TemplateArgs
-    parent: "Node | None" = None
+    template_args: TemplateArgs
+    parent: "HistoryNode | None" = None
     message: Message = field(default=Message("system"))
     depth: int = 0
-    own: Turn | None = None
+    sampled_turn: Turn | None = None
     """The turn whose reply this message echoes."""
     call_ids: dict[str, str] = field(default_factory=dict)
     """The model's own id for each call of the last assistant message, under the id that the harness gave it."""
-    children: dict[Message, "Node"] = field(default_factory=dict)
+    children: dict[Message, "HistoryNode"] = field(default_factory=dict)
     first_turn: int | None = None
     """The first stored turn whose request passes through here."""
-    opening: "Node | None" = None
+    opening: "HistoryNode | None" = None
     """The conversation before its first assistant message, if it has one."""
-    exchange: "Node | None" = None
+    exchange: "HistoryNode | None" = None
     """The conversation before its last assistant message."""
     chat: Chat | None = None
     prompt: Prompt | None = None
@@ -42,16 +42,17 @@ class Node:
     @property
     def shown(self) -> Message:
         """What the template gets: the model's own reply and call ids in place of the harness's echo of them."""
-        if self.own is not None:
+        if self.sampled_turn is not None:
             parts = (
-                replace(p, id=p.sampled_id or p.id) if isinstance(p, ToolCall) else p for p in self.own.reply.parts
+                replace(p, id=p.sampled_id or p.id) if isinstance(p, ToolCall) else p
+                for p in self.sampled_turn.reply.parts
             )
-            return replace(self.own.reply, parts=tuple(parts))
+            return replace(self.sampled_turn.reply, parts=tuple(parts))
         if self.message.call_id in self.call_ids:
             return replace(self.message, call_id=self.call_ids[self.message.call_id])
         return self.message
 
-    def since(self, ancestor: "Node | None" = None) -> list["Node"]:
+    def since(self, ancestor: "HistoryNode | None" = None) -> list["HistoryNode"]:
         """The nodes after an ancestor, or after the root, down to this one."""
         nodes, node = [], self
         while node is not ancestor and node.parent is not None:
@@ -63,35 +64,35 @@ class Node:
 class History:
     def __init__(self, mode: HistoryMode) -> None:
         self.mode = mode
-        self._roots: dict[TemplateArgs, Node] = {}
-        self._answers: dict[Message, list[tuple[Node, Turn]]] = defaultdict(list)
+        self._roots: dict[TemplateArgs, HistoryNode] = {}
+        self._answers: dict[Message, list[tuple[HistoryNode, Turn]]] = defaultdict(list)
         """Turns under the last message of their request, so that they are found when earlier ones change."""
         self._by_call_id: dict[str, Turn] = {}
 
-    def find(self, conversation: Conversation) -> Node:
-        node = self._roots.setdefault(conversation.framing, Node(conversation.framing))
+    def find(self, conversation: Conversation) -> HistoryNode:
+        node = self._roots.setdefault(conversation.template_args, HistoryNode(conversation.template_args))
         for message in conversation.messages:
             node = node.children.get(message) or self._add(node, message)
         return node
 
-    def hold(self, conversation: Conversation) -> Node:
+    def hold(self, conversation: Conversation) -> HistoryNode:
         node = self.find(conversation)
         node.holders += 1
         return node
 
-    def release(self, node: Node) -> bool:
+    def release(self, node: HistoryNode) -> bool:
         """Removes the last messages of a conversation, as far as nothing uses them. Says if its framing went too."""
         node.holders -= 1
         while not node.children and node.first_turn is None and not node.holders:
             if node.parent is None:
-                return self._roots.pop(node.framing, None) is not None
+                return self._roots.pop(node.template_args, None) is not None
             node.parent.children.pop(node.message, None)
             node = node.parent
         return False
 
     def continued_by(self, conversation: Conversation) -> int:
         """How well a request continues this episode: 0 if its last assistant message is not one of our turns."""
-        node, score = self._roots.get(conversation.framing), 0
+        node, score = self._roots.get(conversation.template_args), 0
         for message in conversation.messages:
             if message.role == "assistant":
                 if node is None or self._recognise(node, message, "sampled") is None:
@@ -104,33 +105,35 @@ class History:
             node = node.children.get(message)
         return score
 
-    def request_at(self, node: Node) -> RecordedRequest:
+    def request_at(self, node: HistoryNode) -> RecordedRequest:
         """The conversation, as a change to the stored request that shares the most with it."""
         base = node
         while base.first_turn is None and base.parent is not None:
             base = base.parent
         messages = tuple(step.message for step in node.since(base))
-        return RecordedRequest(messages, base.first_turn, base.depth, node.framing if base.first_turn is None else None)
+        return RecordedRequest(
+            messages, base.first_turn, base.depth, node.template_args if base.first_turn is None else None
+        )
 
-    def record(self, node: Node, turn: Turn) -> None:
+    def record(self, node: HistoryNode, turn: Turn) -> None:
         self._answers[node.message].append((node, turn))
         self._by_call_id.update((call.id, turn) for call in turn.reply.calls)
-        step: Node | None = node
+        step: HistoryNode | None = node
         while step is not None and step.first_turn is None:
             step.first_turn, step = turn.number, step.parent
 
-    def _add(self, parent: Node, message: Message) -> Node:
-        node = Node(parent.framing, parent, message, parent.depth + 1, call_ids=parent.call_ids)
+    def _add(self, parent: HistoryNode, message: Message) -> HistoryNode:
+        node = HistoryNode(parent.template_args, parent, message, parent.depth + 1, call_ids=parent.call_ids)
         node.opening, node.exchange = parent.opening, parent.exchange
         if message.role == "assistant":
             node.opening, node.exchange = parent.opening or parent, parent
-            node.own = self._recognise(parent, message, self.mode)
-            own_calls = node.shown.calls if node.own else []
+            node.sampled_turn = self._recognise(parent, message, self.mode)
+            own_calls = node.shown.calls if node.sampled_turn else []
             node.call_ids = {sent.id: own.id for sent, own in zip(message.calls, own_calls, strict=False)}
         parent.children[message] = node
         return node
 
-    def _recognise(self, asked: Node, message: Message, mode: HistoryMode) -> Turn | None:
+    def _recognise(self, asked: HistoryNode, message: Message, mode: HistoryMode) -> Turn | None:
         answers = self._answers.get(asked.message, [])
         candidates = [self._by_call_id[call.id] for call in message.calls if call.id in self._by_call_id]
         if mode == "sampled" and candidates:

@@ -48,23 +48,23 @@ def window_change(
 
 @functools.lru_cache(16)
 def canary(model: ChatModel) -> list[Chat]:
-    if model.habits.has_calls:  # With no text beside the call, which some templates refuse.
+    if model.traits.has_calls:  # With no text beside the call, which some templates refuse.
         messages = [reply(probes.THOUGHT, call(call_id="canary000")), result(_MARK, "canary000")]
     else:
         messages = [reply(probes.THOUGHT, probes.TEXT), said("user", _MARK)]
-    return list(map(model.habits.spell, messages))
+    return list(map(model.traits.to_template_message, messages))
 
 
 @functools.lru_cache(64)
 def window_is_exact(model: ChatModel, template_kwargs: str) -> bool:
     """Some templates number their calls, or mark the first result. Trial conversations show that."""
-    tools = probes.TOOLS if model.habits.has_calls else None
+    tools = probes.TOOLS if model.traits.has_calls else None
     variables = {**json.loads(template_kwargs), "tools": tools, "strftime_now": clock_at(0)}
-    opening = list(map(model.habits.spell, [said("system", "probe rule"), probes.QUESTION]))
+    opening = list(map(model.traits.to_template_message, [said("system", "probe rule"), probes.QUESTION]))
     for trial in _TRIALS:
         chats, latest, old = opening, list[Chat](), ""
         for number, kind in enumerate(trial):
-            new = list(map(model.habits.spell, _exchange(kind if tools else "t", number)))
+            new = list(map(model.traits.to_template_message, _exchange(kind if tools else "t", number)))
             try:
                 whole = model.render(chats + new, variables)
             except RequestError:

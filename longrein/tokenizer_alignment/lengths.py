@@ -40,7 +40,7 @@ def size_of(message: Message) -> int:
 
 def check_conversation(conversation: Conversation, max_tokens: int) -> None:
     """Raises TooLong if a request is too large to be worth rendering."""
-    characters = len(conversation.framing.tools) + len(conversation.framing.template_kwargs)
+    characters = len(conversation.template_args.tools) + len(conversation.template_args.template_kwargs)
     characters += sum(map(size_of, conversation.messages))
     if characters > _DROPPED_SHARE * _max_characters(max_tokens) or len(conversation.messages) > max_tokens:
         raise TooLong(characters // _USUAL_CHARACTERS_PER_TOKEN + len(conversation.messages))

@@ -51,7 +51,7 @@ def append_text(model: ChatModel, previous: Prompt | None, text: str) -> Prompt:
     vocabulary = model.vocabulary
     ids = vocabulary.encode(text)
     opener = match[0] if (match := vocabulary.control_pattern.match(text)) else ""
-    enders = list(model.ender_pattern.finditer(text, 1))
+    enders = list(model.end_of_turn_pattern.finditer(text, 1))
     if not enders:
         return Prompt(previous, text, ids, opener)
     ender, at = enders[-1][0], enders[-1].start()

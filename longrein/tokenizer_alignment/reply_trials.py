@@ -51,23 +51,23 @@ class ReplyTrials:
         self._stop_ids = stop_ids
         self._renderings: dict[tuple[Message, str], list[tuple[str, list[str]]]] = {}
 
-    def verdict(self, source: str, response_template: dict[str, Any] | None, habits: TemplateTraits) -> Verdict:
+    def verdict(self, source: str, response_template: dict[str, Any] | None, traits: TemplateTraits) -> Verdict:
         reasoning = next((style for style in built_in_styles().reasoning if style.sign in source), None)
         layout: TextLayout | None = None
         own_style: CallStyle | None = None
         if response_template is not None:
             layout, own_style = read_response_template(response_template)
-        printed_types = self._printed_types() if habits.arguments else frozenset()
+        printed_types = self._printed_types() if traits.arguments else frozenset()
 
         def format_with(style: CallStyle | None) -> ResponseFormat:
             return ResponseFormat(reasoning, style, self._vocabulary.control_pattern, layout, printed_types)
 
-        if habits.arguments:
+        if traits.arguments:
             styles = [style for style in (own_style, *built_in_styles().calls) if style and self._is_opened(style)]
             chosen, calls_problem = self._choose(list(map(format_with, styles)))
         else:  # Only a response template can say how such a model writes calls.
             chosen = format_with(own_style) if own_style else None
-            lack = f"fails on a tool call ({habits.call_error})" if habits.call_error else "has no tool calls"
+            lack = f"fails on a tool call ({traits.call_error})" if traits.call_error else "has no tool calls"
             calls_problem = None if own_style else f"this model's chat template {lack}"
         chosen = chosen or format_with(None)
         return Verdict(chosen, self._problem(chosen, [(TEXT,), (THOUGHT, TEXT)], None), calls_problem)

@@ -17,7 +17,7 @@ def is_blank(reply: Message) -> bool:
 
 def traced(model: ChatModel, chat: Chat) -> Chat:
     marked = dict(chat)
-    for key, tracer in (dict.fromkeys(model.habits.reasoning_keys, REASONING) | {"content": TEXT}).items():
+    for key, tracer in (dict.fromkeys(model.traits.reasoning_keys, REASONING) | {"content": TEXT}).items():
         if body := (chat.get(key) or "").rstrip():
             marked[key] = body + tracer + chat[key][len(body) :]
     if calls := chat.get("tool_calls"):
@@ -31,7 +31,7 @@ def end_of_turn(model: ChatModel, text: str, start: int) -> int | None:
     """Where the token that ends a traced turn is. Before its last part, only a stop token can end it."""
     stop = model.stop_pattern.search(text, start)
     parts = list(TRACER.finditer(text, start, stop.start() if stop else len(text)))
-    ender = model.ender_pattern.search(text, parts[-1].end()) if parts else None
+    ender = model.end_of_turn_pattern.search(text, parts[-1].end()) if parts else None
     return ender.start() if ender else None
 
 

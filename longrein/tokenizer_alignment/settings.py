@@ -49,7 +49,7 @@ class TemplateSettings:
         return probes.attempt(self._template, [probes.QUESTION.as_chat()], **arguments)
 
     def applied_to(self, conversation: Conversation) -> Conversation:
-        asked = conversation.framing
+        asked = conversation.template_args
         arguments = self._arguments(msgspec.json.decode(asked.template_kwargs))
         return Conversation(conversation.messages, TemplateArgs(self._tools(asked.tools), _compact(arguments)))
 

@@ -55,7 +55,7 @@ class TemplateTraits:
     def has_calls(self) -> bool:
         return self.arguments is not None and self.shows_results
 
-    def spell(self, message: Message) -> Chat:
+    def to_template_message(self, message: Message) -> Chat:
         """One message, as the template takes it."""
         chat = message.as_chat()
         reasoning, calls = chat.pop("reasoning_content", ""), chat.get("tool_calls", ())
@@ -106,7 +106,9 @@ class TemplateTraits:
             )
 
     def _try(self, template: ChatTemplate, *messages: Message, tools: bool = True) -> str:
-        return probes.attempt(template, list(map(self.spell, messages)), tools=probes.TOOLS if tools else None)
+        return probes.attempt(
+            template, list(map(self.to_template_message, messages)), tools=probes.TOOLS if tools else None
+        )
 
     def _probe_calls(self, template: ChatTemplate) -> Self:
         found = replace(self, arguments=None)
@@ -138,7 +140,10 @@ class TemplateTraits:
 
     def _call_error(self, template: ChatTemplate) -> str | None:
         try:
-            template.render(list(map(self.spell, (QUESTION, reply(call()), RESULT))), {**_CLOCK, "tools": probes.TOOLS})
+            template.render(
+                list(map(self.to_template_message, (QUESTION, reply(call()), RESULT))),
+                {**_CLOCK, "tools": probes.TOOLS},
+            )
         except RequestError as error:
             return str(error.__cause__) if "tool_calls" in template.source else None
         return None

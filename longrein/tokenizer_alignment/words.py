@@ -36,11 +36,11 @@ def _for_ascii(pattern: str) -> re.Pattern[str]:
     """Python's `re` has no Unicode properties, and on ASCII it needs none."""
     ranges = {"L": "A-Za-z", "Lu": "A-Z", "Ll": "a-z", "N": "0-9", "Lt": "", "Lm": "", "Lo": "", "M": ""}
 
-    def spell(found: re.Match[str]) -> str:
+    def to_template_message(found: re.Match[str]) -> str:
         as_set = found[0] if found[0][0] == "[" else f"[{found[0]}]"
         return re.sub(r"\\p\{(\w+)\}", lambda name: ranges[name[1]], as_set)
 
-    return re.compile(re.sub(r"\[.*?\]|\\p\{\w+\}", spell, pattern), re.ASCII)
+    return re.compile(re.sub(r"\[.*?\]|\\p\{\w+\}", to_template_message, pattern), re.ASCII)
 
 
 def _packed(ids: list[int]) -> bytes:

@@ -73,7 +73,7 @@ def _texts(stored: Trajectories, episode_id: str) -> Iterator[tuple[str | int, s
         for message in (*request.messages, reply):
             yield from ((number, as_shown(part)) for part in message.parts)
             yield from ((number, call.arguments) for call in message.calls)  # As the tokens spell them.
-        if request.framing is not None and request.framing.tools != TemplateArgs().tools:
-            yield number, json.dumps(json.loads(request.framing.tools), ensure_ascii=False)
+        if request.template_args is not None and request.template_args.tools != TemplateArgs().tools:
+            yield number, json.dumps(json.loads(request.template_args.tools), ensure_ascii=False)
     for name, text in episode.outcome.logs.items():
         yield f"log {name}", _TERMINAL_COLOUR.sub("", text)

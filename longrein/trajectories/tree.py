@@ -91,11 +91,11 @@ class TokenTree:
         while chain[-1].base is not None:
             chain.append(self.turns[chain[-1].base].request)
         messages: list[Message] = []
-        framing = TemplateArgs()
+        template_args = TemplateArgs()
         for request in reversed(chain):
             messages[request.kept :] = request.messages
-            framing = request.framing or framing
-        return Conversation(tuple(messages), framing)
+            template_args = request.template_args or template_args
+        return Conversation(tuple(messages), template_args)
 
     def branches(self) -> list[list[Turn]]:
         """The turns, parted into lists in which the last turn's prompt holds all that the others sampled.

@@ -88,4 +88,4 @@ class Conversation(msgspec.Struct, frozen=True):
     """What one request asks the model to continue."""
 
     messages: tuple[Message, ...]
-    framing: TemplateArgs = TemplateArgs()
+    template_args: TemplateArgs = TemplateArgs()

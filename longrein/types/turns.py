@@ -90,7 +90,7 @@ class RecordedRequest(msgspec.Struct, frozen=True, omit_defaults=True):
     base: int | None = None
     kept: int = 0
     """How many of the base turn's request messages come first."""
-    framing: TemplateArgs | None = None
+    template_args: TemplateArgs | None = msgspec.field(default=None, name="framing")
     """None when it is the base turn's."""
     raw: bool = False
     """Whether the prompt came as text or ids, and not as messages."""

@@ -12,7 +12,7 @@ from longrein.diagnostics.branches import Branch, branches_of
 from longrein.models.files import ModelFiles
 from longrein.runtime.run_folder import RunFolder
 from longrein.tokenizer_alignment.chat_model import ChatModel
-from longrein.tokenizer_alignment.history import History, Node
+from longrein.tokenizer_alignment.history import History, HistoryNode
 from longrein.trajectories import listing
 from longrein.trajectories.reader import Trajectories
 from longrein.trajectories.timeline import episode_spans
@@ -89,7 +89,7 @@ def _read(run: RunFolder, episode_id: str) -> tuple[EpisodeRecord, TokenTree]:
     raise RequestError(f"This run has no episode {episode_id!r}. With keep_gb, the oldest are deleted.", status=404)
 
 
-def _requests(run: RunFolder, tree: TokenTree) -> dict[Turn, Node]:
+def _requests(run: RunFolder, tree: TokenTree) -> dict[Turn, HistoryNode]:
     """A hosted model's turns have no tokens that an echo must match, so they are recognised the looser way."""
     mode, histories, asked = run.record().history, dict[str, History](), {}
     for turn in (turn for turn in tree.turns if not turn.request.raw):
@@ -99,20 +99,20 @@ def _requests(run: RunFolder, tree: TokenTree) -> dict[Turn, Node]:
     return asked
 
 
-def _hosted_branches(tree: TokenTree, asked: dict[Turn, Node]) -> list[list[Turn]]:
+def _hosted_branches(tree: TokenTree, asked: dict[Turn, HistoryNode]) -> list[list[Turn]]:
     """With no tokens to go by, a turn is on the branch of the last one that echoes it."""
     left, branches = [turn for turn in tree.turns if turn.hosted], []
     while left:
-        held = {left[-1], *(node.own for node in asked[left[-1]].since())}
+        held = {left[-1], *(node.sampled_turn for node in asked[left[-1]].since())}
         branches.append([turn for turn in left if turn in held])
         left = [turn for turn in left if turn not in held]
     return branches[::-1]
 
 
-def _as_messages(request: Node, turn: Turn) -> Iterator[Message | _Reply | _Tools]:
-    if request.framing.tools != TemplateArgs().tools:
-        yield _Tools(request.framing.tools)
-    yield from (_Reply(node.own.number) if node.own else node.message for node in request.since())
+def _as_messages(request: HistoryNode, turn: Turn) -> Iterator[Message | _Reply | _Tools]:
+    if request.template_args.tools != TemplateArgs().tools:
+        yield _Tools(request.template_args.tools)
+    yield from (_Reply(node.sampled_turn.number) if node.sampled_turn else node.message for node in request.since())
     yield _Reply(turn.number)
 
 

@@ -189,7 +189,7 @@ async def test_no_request_gets_a_500(qwen_rig, route, rounds):
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_coder", "glm4moe", "gptoss", "deepseekv3", "llama3_1", "gemma4"])
 def test_any_reply_is_read_and_each_call_in_it_is_json(family, rounds, tmp_path):
     rng, model = random.Random(family), ChatModel.load(ModelFiles(Family.named(family).write(tmp_path)))
-    writer = Writer(Family.named(family), tmp_path, model.habits)
+    writer = Writer(Family.named(family), tmp_path, model.traits)
     prompt = writer.render([{"role": "user", "content": "Q"}], tools=TOOLS)
     good = writer.write("I think.", "", [("run", {"command": "ls", "seconds": 3, "paths": ["a"]})])[0]
     pieces, calls = [*'{}[]":,<>\\\n', "[" * 3000, "1e999", "NaN", "9" * 5000, "\\ud800", "-" * 3000 + "1", good], 0

@@ -13,7 +13,7 @@ import openai
 import pytest
 
 from longrein.gateway import limits
-from longrein.gateway.wire import decode
+from longrein.gateway.request_body import decode
 from longrein.runtime import connections
 from longrein.types.errors import RequestError
 from tests.support.gateway import assistant, gateway_rig, until, user

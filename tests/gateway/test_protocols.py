@@ -122,7 +122,7 @@ async def test_an_engine_that_fails_never_looks_like_a_reply(qwen_rig, monkeypat
         await asyncio.sleep(0.3 * late)
         return []
 
-    monkeypatch.setattr("longrein.gateway.reply.KEEP_ALIVE_SECONDS", 0.1 if late else 60)
+    monkeypatch.setattr("longrein.gateway.http_response.KEEP_ALIVE_SECONDS", 0.1 if late else 60)
     qwen_rig.engine.script = fail
     client = kind(episode := await qwen_rig.open(), stream)
     client.user("Hello.")
@@ -135,7 +135,7 @@ async def test_an_engine_that_fails_never_looks_like_a_reply(qwen_rig, monkeypat
 @BOTH
 @pytest.mark.parametrize("kind", FOUR)
 async def test_a_stall_is_filled_with_signs_of_life_that_change_nothing(qwen_rig, monkeypatch, kind, stream):
-    monkeypatch.setattr("longrein.gateway.reply.KEEP_ALIVE_SECONDS", 0.02)
+    monkeypatch.setattr("longrein.gateway.http_response.KEEP_ALIVE_SECONDS", 0.02)
     qwen_rig.engine.before_token = lambda exchange: asyncio.sleep(0.1 * (len(exchange.output) in (0, 6, 20)))
     await converse(qwen_rig, kind, stream)
 
@@ -151,7 +151,7 @@ async def test_a_stall_is_filled_with_signs_of_life_that_change_nothing(qwen_rig
     ],
 )
 async def test_signs_of_life_arrive_while_the_engine_is_silent(qwen_rig, monkeypatch, route, body, sign):
-    monkeypatch.setattr("longrein.gateway.reply.KEEP_ALIVE_SECONDS", 0.02)
+    monkeypatch.setattr("longrein.gateway.http_response.KEEP_ALIVE_SECONDS", 0.02)
     qwen_rig.engine.before_token = lambda _: asyncio.Future()
     async with qwen_rig.session.post(qwen_rig.url + route, json=body) as reply, asyncio.timeout(30):
         received = b""

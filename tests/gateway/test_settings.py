@@ -193,7 +193,7 @@ async def check_template(name, folder, subtests):
     family = Family.named(name)
     async with gateway_rig(family.write(folder / "model"), folder / "run") as rig:
         model = rig.policy.model
-        writer = Writer(family, folder / "model", model.habits)
+        writer = Writer(family, folder / "model", model.traits)
         checks = [check_thinking, check_stop_strings, check_schema, check_next_prompt]
         if model.format.style:
             checks += [check_sparse_tools, check_stop_strings_in_calls, check_schema_beside_tools, check_named_tool]
@@ -231,7 +231,7 @@ async def test_settings_mean_the_same_on_every_template(tmp_path, subtests):
 )
 async def test_an_effort_becomes_the_nearest_that_the_template_has(rig_for, tmp_path, name, arguments):
     rig = await rig_for(name)
-    writer = Writer(Family.named(name), tmp_path / name, rig.policy.model.habits)
+    writer = Writer(Family.named(name), tmp_path / name, rig.policy.model.traits)
     for effort, own in zip(EFFORTS, arguments, strict=True):
         expected = writer.render([user("Q")], **({"reasoning_effort": own} if isinstance(own, str) else own))
         assert await prompt_for(rig, reasoning_effort=effort) == expected, effort
@@ -323,7 +323,7 @@ async def test_audit_scores_the_reasoning_of_a_reply_and_not_its_bound_answer(tm
 async def test_a_runs_arguments_win_and_audit_export_and_fine_tuning_render_the_same(rig_for, tmp_path, name):
     thinks = name != "qwen3"  # Not what the template does by default.
     rig = await rig_for(name, arguments={"enable_thinking": thinks}, any_key=True)
-    writer = Writer(Family.named(name), tmp_path / name, rig.policy.model.habits)
+    writer = Writer(Family.named(name), tmp_path / name, rig.policy.model.traits)
     expected = writer.render([user("Q")], enable_thinking=thinks)
     assert expected != writer.render([user("Q")])
     assert await prompt_for(rig, reasoning_effort="none" if thinks else "high") == expected

@@ -51,7 +51,7 @@ FORCED += ["mistral_medium_3_5", "nemotron_3_nano", "moonshotai-Kimi-K2", "MiniM
 @pytest.mark.parametrize("name", FORCED)
 async def test_a_demanded_call_is_opened_for_the_model_and_that_opening_is_not_trained(rig_for, name, tmp_path):
     rig = await rig_for(name)
-    writer = Writer(Family.named(name), tmp_path / name, rig.policy.model.habits)
+    writer = Writer(Family.named(name), tmp_path / name, rig.policy.model.traits)
     body, ender = writer.write("", "", [("look_up", {"command": "ls"})])
 
     def carry_on(exchange):

@@ -133,7 +133,7 @@ def test_a_second_ctrl_c_stops_at_once(tiny_model, tmp_path):
 
 
 async def test_a_call_that_the_end_of_its_episode_cuts_short_logs_nothing(rig, monkeypatch, caplog):
-    monkeypatch.setattr("longrein.gateway.reply.KEEP_ALIVE_SECONDS", 0.02)
+    monkeypatch.setattr("longrein.gateway.http_response.KEEP_ALIVE_SECONDS", 0.02)
     monkeypatch.setattr(logging.getLogger("uvicorn.error"), "filters", [])
     monkeypatch.setattr(structlog, "configure", lambda **_: None)
     configure_logs()

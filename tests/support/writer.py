@@ -33,13 +33,13 @@ _CLOSED = ("</think>", "<channel|>", "<|END_THINKING|>", "</think:opensource>")
 
 
 class Writer:
-    def __init__(self, family, folder, habits):
-        self.family, self.habits = family, habits
+    def __init__(self, family, folder, traits):
+        self.family, self.traits = family, traits
         self.reference = AutoTokenizer.from_pretrained(folder)
 
     def render(self, chats, **variables):
         variables = {"add_generation_prompt": True} | variables
-        if self.habits.null_content:  # `apply_chat_template` drops a null content, without which these write no call.
+        if self.traits.null_content:  # `apply_chat_template` drops a null content, without which these write no call.
             template = _compile_jinja_template(self.reference.chat_template)
             return template.render(messages=chats, **self.reference.special_tokens_map, **variables)
         return self.reference.apply_chat_template(chats, tokenize=False, **variables)
@@ -50,11 +50,11 @@ class Writer:
         variables = {"tools": TOOLS if calls else None, **variables}
         asked = self.render([question], **variables)
         thinks = not asked.rstrip().endswith(_CLOSED)
-        if reasoning and thinks and not (calls and text and self.habits.refuses_crowded_calls):
-            message |= dict.fromkeys(self.habits.reasoning_keys, reasoning)
+        if reasoning and thinks and not (calls and text and self.traits.refuses_crowded_calls):
+            message |= dict.fromkeys(self.traits.reasoning_keys, reasoning)
         if calls:
-            spell = json.dumps if self.habits.arguments == "string" else dict
-            message["content"] = None if self.habits.null_content else text
+            spell = json.dumps if self.traits.arguments == "string" else dict
+            message["content"] = None if self.traits.null_content else text
             message["tool_calls"] = [
                 {"id": f"sampled{i:02}", "type": "function", "function": {"name": name, "arguments": spell(arguments)}}
                 for i, (name, arguments) in enumerate(calls, first_id)

@@ -30,7 +30,7 @@ class Conversation:
         self.model, self.asked = rig.policy.model, variables or {}
         # The template gets a request's `enable_thinking` under its own names for it.
         request = core_messages.Conversation((), core_messages.TemplateArgs(template_kwargs=json.dumps(self.asked)))
-        self.variables = json.loads(self.model.settings.applied_to(request).framing.template_kwargs)
+        self.variables = json.loads(self.model.settings.applied_to(request).template_args.template_kwargs)
         self.tools = list(TOOLS) if tools and self.model.format.style else None
         self.numbers, self.first = itertools.count(), len(rig.engine.log)
         self.messages = [{"role": "system", "content": self.words()}] * self.rng.randint(0, 1) + [user(self.words())]
@@ -111,11 +111,11 @@ class Conversation:
         history = live.track(self.rig.policy).aligner.history
         nodes = history.find(live.tree.conversation(live.tree.turns[-1])).since() if self.took else []
         for message, node in itertools.zip_longest(map(parsed, messages), nodes):
-            if node and node.own and meaning(own := node.own.reply) == meaning(message):
+            if node and node.sampled_turn and meaning(own := node.sampled_turn.reply) == meaning(message):
                 calls = [ToolCall(a.id, b.name, b.arguments) for a, b in zip(message.calls, own.calls, strict=True)]
                 message = Message("assistant", (Reasoning(own.reasoning), Text(own.text), *calls))
-            chats.append(self.model.habits.spell(message))
-        return self.writer.render(self.model.habits.arrange(chats), tools=tools, **self.variables)
+            chats.append(self.model.traits.to_template_message(message))
+        return self.writer.render(self.model.traits.arrange(chats), tools=tools, **self.variables)
 
     def check_text(self, prompt, expected, messages):
         """Outside the model's own turns the texts are equal, and inside each they hold the same parts."""

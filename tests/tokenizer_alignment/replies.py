@@ -29,7 +29,7 @@ def load(name, folder, **config):
     path = family.write(folder) / "tokenizer_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | config))
     model = ChatModel.load(ModelFiles(folder))
-    writer = Writer(family, folder, model.habits)
+    writer = Writer(family, folder, model.traits)
     return model, writer, writer.render([{"role": "user", "content": "Q"}], tools=TOOLS if model.format.style else None)
 
 

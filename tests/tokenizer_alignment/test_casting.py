@@ -27,7 +27,7 @@ async def test_a_nested_pydantic_model_comes_back_through_the_official_client(na
     tool = openai.pydantic_function_tool(View)
     assert tool["function"]["parameters"]["properties"]["lines"] == {"$ref": "#/$defs/Lines"}
     async with gateway_rig(family.write(tmp_path / "model"), tmp_path / "run") as rig:
-        writer = Writer(family, tmp_path / "model", rig.policy.model.habits)
+        writer = Writer(family, tmp_path / "model", rig.policy.model.traits)
         rig.replies.append(rig.encode("".join(writer.write("Hm.", "", [("View", view.model_dump())]))))
         client = rig.client(await rig.open())
         completion = await client.chat.completions.parse(model="x", messages=[user("go")], tools=[tool])

@@ -54,7 +54,7 @@ async def examine(name, folder):
             ChatModel.load(files).require_readable_replies()
         return
     async with gateway_rig(files.folder, folder / "run") as rig:
-        writer = Writer(family, files.folder, rig.policy.model.require_readable_replies().habits)
+        writer = Writer(family, files.folder, rig.policy.model.require_readable_replies().traits)
         for variables in ({}, {key: value for key, value in THINKING.items() if key in family.source}):
             await check_reply(rig, writer, ANSWER, [], variables)
             if name not in TOOLS_REFUSED:

@@ -66,7 +66,7 @@ async def test_the_tool_use_template_serves_requests_with_tools_as_in_transforme
         named = {"chat_template": [{"name": key, "template": source} for key, source in sources.items()]}
         (folder / layout).write_text(json.dumps(ModelFiles(folder).read_json(layout) | named))
     async with gateway_rig(folder, tmp_path / "run") as rig:
-        writer = Writer(family, folder, rig.policy.model.require_readable_replies().habits)
+        writer = Writer(family, folder, rig.policy.model.require_readable_replies().traits)
         rig.replies += ["Hello.", rig.encode("".join(writer.write("", "", [("run", {"command": "ls"})])))]
         for tools in (None, TOOLS):
             _, answer = await rig.chat(await rig.open(), [user("Q")], tools=tools)

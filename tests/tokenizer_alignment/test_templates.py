@@ -30,7 +30,7 @@ async def examine(name, folder, *, vocabulary=None, seeds=3):
     model_folder, kept = family.write(folder / "model", vocabulary), {}
     async with gateway_rig(model_folder, folder / "sent") as rig:
         model = rig.policy.model
-        writer = Writer(family, model_folder, model.habits)
+        writer = Writer(family, model_folder, model.traits)
         for seed in range(seeds):
             rng = random.Random(f"{name} {seed}")
             echo = rng.sample(HARMLESS_ECHOES, 3) + ["drop reasoning"] * (seed % 3 == 2)
@@ -53,18 +53,18 @@ async def examine(name, folder, *, vocabulary=None, seeds=3):
 
 
 def row(model, kept):
-    habits, reasoning, style = model.habits, model.format.reasoning, model.format.style
+    traits, reasoning, style = model.traits, model.format.reasoning, model.format.style
     notes = {
-        "arguments as a string": habits.arguments == "string",
-        "does not show `tools`": style and not habits.shows_tools,
-        "no system role": ("system", "first") not in habits.instructions,
-        "late system as user": ("system", "late") not in habits.instructions,
-        "moves late system to the top": habits.moves_instructions,
-        "joins user messages": habits.alternates,
-        "text beside a call joins its reasoning": habits.refuses_crowded_calls,
+        "arguments as a string": traits.arguments == "string",
+        "does not show `tools`": style and not traits.shows_tools,
+        "no system role": ("system", "first") not in traits.instructions,
+        "late system as user": ("system", "late") not in traits.instructions,
+        "moves late system to the top": traits.moves_instructions,
+        "joins user messages": traits.alternates,
+        "text beside a call joins its reasoning": traits.refuses_crowded_calls,
         "always rendered whole": not window_is_exact(model, "{}"),
-    } | {f"loses {part}": True for part in sorted(habits.loses)}
-    calls = style.name if style else "unreadable" if habits.arguments else "none"
+    } | {f"loses {part}": True for part in sorted(traits.loses)}
+    calls = style.name if style else "unreadable" if traits.arguments else "none"
     one = ["yes" if kept[kind] else "no" for kind in ("tools", "users")]
     return (
         reasoning.name if reasoning else "none",
@@ -84,7 +84,7 @@ async def test_sampled_history_stays_whole_where_a_template_does_not_end_a_turn_
     family = Family.named("deepseek_r1_distill")
     async with gateway_rig(family.write(tmp_path / "model"), tmp_path / "run", history="sampled") as rig:
         assert not rig.policy.model.ends_calls
-        writer = Writer(family, tmp_path / "model", rig.policy.model.habits)
+        writer = Writer(family, tmp_path / "model", rig.policy.model.traits)
         assert await Conversation(rig, writer, 1, users=False).play(4) == 1
         assert rig.decode(rig.engine.log[-1].prompt).count(family.stops[0]) == 3
 

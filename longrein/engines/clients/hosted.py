@@ -31,7 +31,7 @@ async def ask_hosted(
 ) -> HostedReply:
     """Keys and addresses come from litellm's own environment variables."""
     litellm = await asyncio.to_thread(_litellm)
-    if conversation.framing.template_kwargs != TemplateArgs().template_kwargs:
+    if conversation.template_args.template_kwargs != TemplateArgs().template_kwargs:
         warn_once(f"A request sets thinking, an effort or chat_template_kwargs. They are not passed on to {model}.")
     request = {"messages": [message.as_chat() for message in conversation.messages]}
     more: dict[str, Any] = {"max_tokens": sampling.max_tokens, "stop": list(sampling.stop) or None}
@@ -41,7 +41,7 @@ async def ask_hosted(
         more["top_k"] = sampling.top_k
     if sampling.presence_penalty:
         more["presence_penalty"] = sampling.presence_penalty
-    if tools := json.loads(conversation.framing.tools):
+    if tools := json.loads(conversation.template_args.tools):
         more |= {"tools": tools, "tool_choice": tool_choice}
     if sampling.json_schema is not None:
         schema = {"name": "reply", "schema": json.loads(sampling.json_schema)}

@@ -9,15 +9,15 @@ import msgspec
 from msgspec import Meta
 from msgspec.structs import replace
 
-from longrein.gateway.kept import Kept
+from longrein.gateway.conversation_state import Kept
 from longrein.gateway.protocols import anthropic_writer, parsing
 from longrein.gateway.protocols.anthropic_messages import WireMessage, read_messages, system_messages
 from longrein.gateway.protocols.anthropic_tools import Toolbox
 from longrein.gateway.protocols.anthropic_writer import THREAD_NOT_FOUND, MessagesWriter
 from longrein.gateway.protocols.fields import Object, Shape, Unused, cannot_honour, from_json, from_object, kind_of
 from longrein.gateway.protocols.protocol import Head, Recall
+from longrein.gateway.request_body import MAX_MESSAGES, decode_all, json_text
 from longrein.gateway.requests import CallChoice, CompletionRequest
-from longrein.gateway.wire import MAX_MESSAGES, decode_all, json_text
 from longrein.types.errors import RequestError
 from longrein.types.messages import Message, Reasoning
 

@@ -12,8 +12,8 @@ from longrein.gateway.protocols import openai, parsing, tools
 from longrein.gateway.protocols.chat_messages import read_messages
 from longrein.gateway.protocols.fields import Object, Shape, Unused, from_json, from_object, kind_of
 from longrein.gateway.protocols.protocol import Head, Recall
+from longrein.gateway.request_body import MAX_MESSAGES, json_text
 from longrein.gateway.requests import CallChoice, CompletionRequest, CompletionResult
-from longrein.gateway.wire import MAX_MESSAGES, json_text
 from longrein.tokenizer_alignment.vocabulary import Vocabulary
 from longrein.types.errors import RequestError
 from longrein.types.messages import Part, Text, ToolCall

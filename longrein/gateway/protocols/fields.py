@@ -13,7 +13,7 @@ from typing import Any, ClassVar, TypeVar
 import msgspec
 from msgspec import inspect
 
-from longrein.gateway.wire import bad_input, decode
+from longrein.gateway.request_body import bad_input, decode
 from longrein.telemetry.logs import warn_once
 from longrein.types.errors import RequestError
 

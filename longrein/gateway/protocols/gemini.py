@@ -14,8 +14,8 @@ from longrein.gateway.protocols.gemini_contents import Content, Instruction, rea
 from longrein.gateway.protocols.gemini_schema import json_schema
 from longrein.gateway.protocols.gemini_writer import GeminiWriter
 from longrein.gateway.protocols.protocol import Head, Recall
+from longrein.gateway.request_body import MAX_MESSAGES, bad_input, decode, json_text
 from longrein.gateway.requests import CallChoice, CompletionRequest
-from longrein.gateway.wire import MAX_MESSAGES, bad_input, decode, json_text
 from longrein.types.errors import RequestError
 
 error_body = gemini_writer.error_body

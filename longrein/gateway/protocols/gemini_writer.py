@@ -7,8 +7,8 @@ from typing import Any
 
 from longrein.engines.clients.base import Generation
 from longrein.gateway.protocols.protocol import Head, data_events
+from longrein.gateway.request_body import status_of
 from longrein.gateway.requests import CompletionResult
-from longrein.gateway.wire import status_of
 from longrein.types.errors import LongreinError
 from longrein.types.messages import Part, Text, ToolCall
 

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 from msgspec import Meta
 from msgspec.structs import replace
 
+from longrein.gateway.request_body import json_text
 from longrein.gateway.requests import CallChoice, CompletionRequest
-from longrein.gateway.wire import json_text
 from longrein.telemetry.logs import warn_once
 from longrein.types.errors import RequestError
 from longrein.types.messages import Conversation, Message, Role, TemplateArgs, Text

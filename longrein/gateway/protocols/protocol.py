@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import msgspec
 
 from longrein.engines.clients.base import Generation
-from longrein.gateway.kept import Kept
+from longrein.gateway.conversation_state import Kept
 from longrein.gateway.requests import CompletionRequest, CompletionResult
 from longrein.tokenizer_alignment.vocabulary import Vocabulary
 from longrein.types.errors import LongreinError

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import xxhash
 from msgspec import Meta
 
-from longrein.gateway.kept import Kept
+from longrein.gateway.conversation_state import Kept
 from longrein.gateway.protocols import openai, parsing, tools
 from longrein.gateway.protocols.fields import Object, Shape, Unused, cannot_honour, from_json, from_object, kind_of
 from longrein.gateway.protocols.protocol import Head, Recall
@@ -23,8 +23,8 @@ from longrein.gateway.protocols.responses_items import (
 )
 from longrein.gateway.protocols.responses_tools import TOOL_SEARCH, by_name, flat_name, read_tools
 from longrein.gateway.protocols.responses_writer import ResponsesWriter
+from longrein.gateway.request_body import MAX_MESSAGES, decode_all, json_text
 from longrein.gateway.requests import CallChoice, CompletionRequest, Follows
-from longrein.gateway.wire import MAX_MESSAGES, decode_all, json_text
 from longrein.types.errors import RequestError
 
 error_body = openai.error_body

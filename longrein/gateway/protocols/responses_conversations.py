@@ -7,11 +7,11 @@ from typing import Any
 
 import msgspec
 
-from longrein.gateway.kept import MAX_KEPT_BYTES, Kept
+from longrein.gateway.conversation_state import MAX_KEPT_BYTES, Kept
 from longrein.gateway.protocols.content import as_blocks
 from longrein.gateway.protocols.fields import Object, kind_of
 from longrein.gateway.protocols.protocol import Recall
-from longrein.gateway.wire import decode_all, json_text
+from longrein.gateway.request_body import decode_all, json_text
 from longrein.types.errors import RequestError
 
 _ITEM_OVERHEAD_BYTES = 200

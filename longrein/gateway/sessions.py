@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 import numpy as np
 
 from longrein.engines.router import SessionAffinity
-from longrein.gateway.kept import Kept
+from longrein.gateway.conversation_state import Kept
 from longrein.gateway.limits import Load
 from longrein.gateway.policies import ServedPolicy
 from longrein.gateway.requests import CompletionRequest
@@ -54,13 +54,13 @@ class LiveEpisode:
         """Whether the store has turns of it, from before a restart, that are not in memory yet."""
         self.refusal: str | None = None
         """The limit on turns or context that its last call met."""
-        self.misnamed: str | None = None
+        self.unknown_model_error: str | None = None
         """The error of its last call, if that named no policy."""
         self.silent_since = 0.0
         """When a call last began, or had tokens to pass on."""
         self.unanswered_seconds = 0.0
         """If its last call was given up, for how long that had been silent."""
-        self.overtaken = False
+        self.other_call_answered = False
         """Whether another call was answered while that one waited, so that the harness may have done without it."""
         self.lock = asyncio.Lock()
         self.load = Load()
@@ -96,7 +96,7 @@ class LiveEpisode:
                 "previous_response_id names no response of this episode.", code="previous_response_not_found"
             )
         earlier, new = (*self.tree.conversation(turn).messages[follows.dropped :], turn.reply), ask.prompt.messages
-        whole = Conversation((*new[: follows.at], *earlier, *new[follows.at :]), ask.prompt.framing)
+        whole = Conversation((*new[: follows.at], *earlier, *new[follows.at :]), ask.prompt.template_args)
         return dataclasses.replace(ask, prompt=whole, follows=None)
 
     def track(self, policy: ServedPolicy) -> PolicySession:
@@ -137,7 +137,7 @@ class LiveEpisode:
     def call_ended(self, began: float, *, answered: bool) -> None:
         now = time.monotonic()
         self.unanswered_seconds = 0 if answered else now - self.silent_since
-        self.overtaken = self._last_answer > began
+        self.other_call_answered = self._last_answer > began
         if answered:
             self._last_answer = now
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from longrein.engines.clients.base import Generation, OnTokens
 from longrein.gateway.prompting import Prompted
-from longrein.gateway.reading import Reading, start_of_text
+from longrein.gateway.reply_decoder import Reading, start_of_text
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.tokenizer_alignment.detokenizer import Detokenizer
 from longrein.tokenizer_alignment.formats import PLAIN
