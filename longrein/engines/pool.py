@@ -15,7 +15,8 @@ from longrein.engines.proof import WrongWeights
 from longrein.engines.router import EngineState, describe
 from longrein.engines.sidecar_client import SidecarClient
 from longrein.engines.weight_sync import WeightSync
-from longrein.runtime.processes import background_task, capture_error
+from longrein.runtime.processes import background_task
+from longrein.runtime.supervise import MarkHealthy, RestartPolicy, supervise
 from longrein.telemetry.logs import log
 from longrein.telemetry.metrics import Metrics
 from longrein.types.errors import Fault, LongreinError
@@ -25,8 +26,6 @@ EngineLaunch = Callable[[], AbstractAsyncContextManager[list[SidecarClient]]]
 """Starts or finds one engine, as a host on each of its nodes. The block fails if the engine does."""
 Listener = Callable[[list[EngineState]], Awaitable[None]]
 _POLL_SECONDS = 2
-_RESTARTS = 3
-"""In a row, with no success between."""
 
 
 class EnginePool:
@@ -137,18 +136,18 @@ class EnginePool:
         return {"weights/pause_seconds": 0.0, "engine/restarts": 0, "engine/serving": len(self._serving)} | metrics
 
     async def _keep(self, number: int, launch: EngineLaunch) -> None:
-        failures: int | None = None  # None until it has served once. Before that, a failure is the config's.
-        while cause := await capture_error(self._tend(number, launch)):
-            if isinstance(cause, WrongWeights):  # The same engine would ignore its weights again.
-                raise cause
+        async def note_loss(cause: LongreinError) -> None:
             if self._serving.pop(number, None):
-                failures = 0
                 self._metrics["engine/restarts"] = self._metrics.get("engine/restarts", 0) + 1
                 log.warning(f"Engine {number} is lost, and will catch up when it is back. {cause}")
                 await self._announce()
-            elif failures is None or ((failures := failures + 1) >= _RESTARTS and not self._config.url):
-                raise cause
-            await asyncio.sleep(_POLL_SECONDS)
+
+        policy = RestartPolicy(
+            max_restarts=None if self._config.url else 3,  # An engine that someone else runs may come back at any time.
+            delay_seconds=_POLL_SECONDS,
+            fatal=(WrongWeights,),  # The same engine would ignore its weights again.
+        )
+        await supervise(partial(self._tend, number, launch), policy, on_restart=note_loss)
 
     async def _watch(self) -> None:
         """Fails if every engine is lost and none comes back, as when their nodes are gone."""
@@ -163,7 +162,7 @@ class EnginePool:
                         f"No engine has come back in {seconds} s. Start one, or add nodes, and run the same command."
                     ) from None
 
-    async def _tend(self, number: int, launch: EngineLaunch) -> None:
+    async def _tend(self, number: int, launch: EngineLaunch, mark_healthy: MarkHealthy) -> None:
         await self._has_room.wait()
         async with launch() as hosts:
             engine, self._hosts[number] = await hosts[0].engine(), hosts
@@ -177,6 +176,7 @@ class EnginePool:
                 fit = self._supply is None or (state.version is not None and state.version >= self._floor)
                 if fit and self._serving.get(number) != (state, engine):
                     self._serving[number] = (state, engine)
+                    mark_healthy()
                     await self._announce()
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_POLL_SECONDS), self._changed:

@@ -33,8 +33,9 @@ from longrein.rollout.online import OnlineStream
 from longrein.rollout.runner import EpisodeRunner, rewards_differ
 from longrein.rollout.scheduler import RolloutScheduler, Stream
 from longrein.rollout.task_order import SamplerState, TaskOrder
-from longrein.runtime.processes import background_task, capture_error
+from longrein.runtime.processes import background_task
 from longrein.runtime.run_folder import RunFolder
+from longrein.runtime.supervise import MarkHealthy, RestartPolicy, supervise
 from longrein.tasks.task import Task
 from longrein.telemetry.logs import log
 from longrein.telemetry.metrics import Metrics, combined
@@ -47,8 +48,6 @@ from longrein.types.versions import Version
 from longrein.weights.store import WeightStore
 
 T = TypeVar("T")
-_RESUMES = 3
-"""How often in a row a cluster goes back to one checkpoint, when it loses a rank."""
 
 
 class Launcher(Protocol):
@@ -201,15 +200,22 @@ async def _start_and_loop(
         fleets = await start_fleets(
             stack, plan.policies.values(), run, site.launches, seed, config.rollout.max_staleness
         )
-        lost_at: list[int] = []
-        while cause := await capture_error(_loop(site, fleets, plan, claim, start, task_sets, progress)):
-            if not (config.cluster and isinstance(cause, ProcessLost)):
-                raise cause
-            lost_at.append(Checkpoints(run.checkpoints).latest()[0].step)
-            if lost_at.count(lost_at[-1]) > _RESUMES:
-                raise cause
-            log.warning(f"The run goes back to step {lost_at[-1]}. {cause}")
+
+        async def train_from_checkpoint(mark_healthy: MarkHealthy) -> None:
+            try:
+                await _loop(site, fleets, plan, claim, start, task_sets, progress)
+            finally:
+                if progress.saved_step != start.state.step:
+                    mark_healthy()
+
+        async def go_back(cause: LongreinError) -> None:
+            nonlocal start
+            log.warning(f"The run goes back to step {Checkpoints(run.checkpoints).latest()[0].step}. {cause}")
             start = await resume_point(run, config.steps, progress)
+
+        # Only a cluster can replace a lost rank.
+        policy = RestartPolicy(restart_on=(ProcessLost,) if config.cluster else (), must_start_once=False)
+        await supervise(train_from_checkpoint, policy, on_restart=go_back)
 
 
 async def _site_of(stack: AsyncExitStack, plan: ResolvedRun, run: RunFolder) -> Launcher:

@@ -25,15 +25,14 @@ from longrein.orchestrator.task_sets import held_out_sets
 from longrein.redaction.masking import Secret, hide, known_secrets
 from longrein.rollout.runner import Slot, with_timeout
 from longrein.runtime.http import listen
-from longrein.runtime.processes import capture_error
 from longrein.runtime.run_folder import RunFolder
+from longrein.runtime.supervise import MarkHealthy, RestartPolicy, supervise
 from longrein.tasks.task import Task
 from longrein.telemetry.logs import log
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.types.episodes import EpisodeSettings, Outcome
 from longrein.types.errors import Fault, LongreinError
 
-_RESTARTS = 3
 _PARCEL_EPISODES = 32
 _UNCLAIMED_SECONDS = 3600
 """An ended episode that no one has asked for by then is sent home all the same."""
@@ -174,12 +173,9 @@ class Stations:
             station.tries -= 1
 
     async def _keep(self, number: int) -> None:
-        failures: int | None = None  # None until it has opened once. Before that, a failure is the config's.
-
-        async def hold() -> None:
-            nonlocal failures
+        async def hold(mark_healthy: MarkHealthy) -> None:
             async with self._station(number) as station:
-                failures = 0
+                mark_healthy()
                 async with self._changed:
                     self._open.add(station)
                     self._changed.notify_all()
@@ -188,10 +184,13 @@ class Stations:
                 finally:
                     self._open.remove(station)
 
-        while cause := await capture_error(hold()):
-            if failures is None or (failures := failures + 1) > _RESTARTS:
-                raise LongreinError(str(cause)) from cause
+        async def warn(cause: LongreinError) -> None:
             log.warning(f"Worker {number} and its gateway start again. {cause}")
+
+        try:
+            await supervise(hold, RestartPolicy(), on_restart=warn)
+        except LongreinError as cause:  # As a `ProcessLost`, it would send the run back to a checkpoint.
+            raise LongreinError(str(cause)) from cause
 
     @asynccontextmanager
     async def _station(self, number: int) -> AsyncIterator[_Station]:
