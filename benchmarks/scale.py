@@ -13,7 +13,8 @@ from pathlib import Path
 import psutil
 
 from benchmarks.support.report import Report
-from longrein.orchestrator.config import RunConfig, load_config
+from longrein.config.loading import load_config
+from longrein.orchestrator.config import RunConfig
 from longrein.orchestrator.launchers.ray.launcher import RayLauncher
 from longrein.orchestrator.policy_runtime import start_fleets
 from longrein.orchestrator.resolved_run import ResolvedRun

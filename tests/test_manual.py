@@ -14,9 +14,11 @@ import tomli_w
 import typer.main
 
 from longrein.cli.main import app
+from longrein.config.loading import load_config
 from longrein.orchestrator.commands.replay import ReplayConfig
 from longrein.orchestrator.commands.supervised import SupervisedConfig
-from longrein.orchestrator.config import RunConfig, load_config, load_engine
+from longrein.orchestrator.config import RunConfig
+from longrein.orchestrator.partial_configs import load_engine
 from longrein.tinker.serve import TinkerConfig
 from tests.support.commands import REPOSITORY, in_background, longrein, read_lines
 

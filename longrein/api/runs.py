@@ -9,9 +9,10 @@ from longrein.api.background import Background
 from longrein.cli.display import step_line
 from longrein.cli.running import say
 from longrein.config import plugins
+from longrein.config.loading import load_config
 from longrein.orchestrator.commands import evaluate as evaluating
 from longrein.orchestrator.commands import train as training
-from longrein.orchestrator.config import RunConfig, load_config
+from longrein.orchestrator.config import RunConfig
 from longrein.orchestrator.loop import Trained
 from longrein.orchestrator.state import Progress
 from longrein.sandboxes.providers.docker_images import name_of

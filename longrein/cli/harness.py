@@ -41,7 +41,7 @@ def check(
     from longrein.cli.reports import harness_text
     from longrein.diagnostics.check_harness import check_harness
     from longrein.diagnostics.harness_report import harness_report
-    from longrein.orchestrator.config import load_harness
+    from longrein.orchestrator.partial_configs import load_harness
     from longrein.testing.scripted_model import PROMPT
 
     config = load_harness(name, overrides or ())

@@ -54,8 +54,9 @@ def evaluate(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = 
     """Run the config's held-out tasks on its model, with no trainer. Exits with 1 if faults took any episodes."""
     from longrein.cli.display import showing
     from longrein.cli.reports import evaluation_text
+    from longrein.config.loading import load_config
     from longrein.orchestrator.commands.evaluate import evaluate
-    from longrein.orchestrator.config import RunConfig, load_config
+    from longrein.orchestrator.config import RunConfig
 
     settings = load_config(config, overrides or (), RunConfig)
     with showing(sys.stderr) as progress:
@@ -162,7 +163,7 @@ def engine(
 ) -> None:
     """On an inference host: run an engine, and apply the deltas that a trainer sends."""
     from longrein.orchestrator.commands.serve import host_engine
-    from longrein.orchestrator.config import load_engine
+    from longrein.orchestrator.partial_configs import load_engine
 
     def on_ready(url: str, engine_url: str) -> None:
         print(f"Ready for a run with engine.url={url}\nThe engine itself is at {engine_url}", flush=True)

@@ -70,7 +70,8 @@ def check(
 
 def _load(config: Path, overrides: Sequence[str] | None) -> "RunConfig":
     """These commands use neither a run folder nor a model, so the config may leave them out."""
-    from longrein.orchestrator.config import RunConfig, load_config, read_table
+    from longrein.config.loading import load_config, read_table
+    from longrein.orchestrator.config import RunConfig
 
     table = read_table(config)
     stand_ins = [f"{key}=unused" for key in ("run_dir", "model") if key not in table]

@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 from longrein.cli.running import run, short
-from longrein.types.errors import require
+from longrein.runtime.extras import require
 
 app = typer.Typer()
 
@@ -30,7 +30,7 @@ def tinker(
     """Serve the Tinker API, so that your own training loops train LoRA adapters on this machine."""
     for module in ("tinker", "torch"):
         require(module, "tinker", "The Tinker server")
-    from longrein.orchestrator.config import load_config
+    from longrein.config.loading import load_config
     from longrein.runtime.run_folder import ADMIN_KEY_VARIABLE
     from longrein.tinker.routes import KEY_PREFIX
     from longrein.tinker.serve import TinkerConfig, serve

@@ -19,8 +19,9 @@ app = typer.Typer()
 @app.command()
 def train(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Train a model on an agent's episodes. Resumes if run_dir already holds this run."""
+    from longrein.config.loading import load_config
     from longrein.orchestrator.commands.train import train
-    from longrein.orchestrator.config import RunConfig, load_config
+    from longrein.orchestrator.config import RunConfig
 
     settings = load_config(config, overrides or (), RunConfig)
     _follow(lambda progress: train(settings, progress), as_json)
@@ -29,8 +30,8 @@ def train(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = Fal
 @app.command()
 def sft(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Fine-tune a model on chats, or on exported episodes."""
+    from longrein.config.loading import load_config
     from longrein.orchestrator.commands.supervised import SupervisedConfig, supervise
-    from longrein.orchestrator.config import load_config
 
     settings = load_config(config, overrides or (), SupervisedConfig)
     _follow(lambda progress: supervise("sft", settings, progress), as_json)
@@ -39,8 +40,8 @@ def sft(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False
 @app.command()
 def reward(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Train a reward model on pairs of a chosen and a rejected reply."""
+    from longrein.config.loading import load_config
     from longrein.orchestrator.commands.supervised import SupervisedConfig, supervise
-    from longrein.orchestrator.config import load_config
 
     settings = load_config(config, overrides or (), SupervisedConfig)
     _follow(lambda progress: supervise("reward", settings, progress), as_json)
@@ -49,8 +50,8 @@ def reward(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = Fa
 @app.command()
 def replay(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Train on the episodes that another run stored, with no engine or sandbox."""
+    from longrein.config.loading import load_config
     from longrein.orchestrator.commands.replay import ReplayConfig, replay
-    from longrein.orchestrator.config import load_config
 
     settings = load_config(config, overrides or (), ReplayConfig)
     _follow(lambda progress: replay(settings, progress), as_json)

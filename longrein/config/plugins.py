@@ -11,44 +11,71 @@ from typing import Any, ClassVar
 
 from pydantic import ValidationInfo, ValidatorFunctionWrapHandler, model_validator
 
-from longrein.config.base import Config, folder_of
+from longrein.config.base import Config, FromCommandLine, config_folder
 from longrein.types.errors import LongreinError, suggest
 
 
 class Plugin(Config):
-    """A config table whose `kind` picks the subclass that validates it and does the work."""
+    """A config table whose `kind` picks the subclass that validates it.
+
+    An extension point, such as `Harness` or `Loss`, is a subclass that sets `entry_points` and `default_kind`.
+    Validating a table as that class gives an instance of the subclass that the table's `kind` names.
+    """
 
     entry_points: ClassVar[str]
+    """The group of entry points in which the names of kinds are looked up, such as "longrein.harnesses"."""
     default_kind: ClassVar[str]
+    """The kind of a table that names none."""
 
     kind: str = ""
+    """Which implementation to use: a registered name, or your own as "module:attribute" or "file.py:attribute"."""
 
     @model_validator(mode="wrap")
     @classmethod
     def _pick_subclass(cls, table: Any, handler: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
-        if "entry_points" not in vars(cls) or not isinstance(table, dict):
+        if not cls.is_extension_point() or not isinstance(table, dict):
             return handler(table)
+        kind = cls.kind_in(table, config_folder(info))
+        return cls.chosen_class(kind).model_validate({**table, "kind": kind}, context=info.context)
+
+    @classmethod
+    def is_extension_point(cls) -> bool:
+        """Return whether this class has kinds, and is not itself one."""
+        return "entry_points" in vars(cls)
+
+    @classmethod
+    def kind_in(cls, table: dict[str, Any], folder: Path) -> str:
+        """Return the kind that a table names. If that is in a file, the file's path is made absolute."""
         kind = table.get("kind", cls.default_kind)
         if not isinstance(kind, str):
             raise ValueError(f"kind must be a name in quotes, not {kind!r}")
-        kind = anchored(kind, folder_of(kind, info))
-        try:
-            chosen = cls.class_for(kind, find(cls.entry_points, kind))
-        except LongreinError as error:
-            raise ValueError(str(error)) from error
-        if missing := sorted(getattr(chosen, "__abstractmethods__", ())):
-            raise ValueError(f"{kind!r} must define {', '.join(missing)}")
-        return chosen.model_validate({**table, "kind": kind}, context=info.context)
+        return anchored(kind, Path() if isinstance(kind, FromCommandLine) else folder)
 
     @classmethod
-    def class_for(cls, kind: str, found: Any) -> Any:
-        """The class that validates the table, given what its kind names."""
-        if not (isinstance(found, type) and issubclass(found, cls)):
+    def chosen_class(cls, kind: str) -> "type[Plugin]":
+        """Import the class that validates tables of this kind. Raises ValueError, for pydantic to add the key."""
+        try:
+            chosen: type[Plugin] = cls.class_for(kind, find(cls.entry_points, kind))
+        except LongreinError as error:
+            raise ValueError(str(error)) from error
+        missing = sorted(chosen.__abstractmethods__)
+        if missing:
+            raise ValueError(f"{kind!r} must define {', '.join(missing)}")
+        return chosen
+
+    @classmethod
+    def class_for(cls, kind: str, target: Any) -> Any:
+        """Return the class that validates the table, given the object that its kind names.
+
+        An extension point overrides this if a kind may also name something else, such as a function.
+        """
+        if not (isinstance(target, type) and issubclass(target, cls)):
             raise ValueError(f"{kind!r} must be a subclass of longrein.{cls.__name__}")
-        return found
+        return target
 
 
 def find(group: str, name: str) -> Any:
+    """Import the object that a kind names: an entry point of `group`, "module:attribute" or "file.py:attribute"."""
     if ":" in name:
         return load_attribute(name)
     registered = entry_points(group=group)
@@ -61,12 +88,13 @@ def find(group: str, name: str) -> Any:
 
 
 def anchored(name: str, folder: Path) -> str:
-    """Makes the file in "file.py:attribute" absolute, so that the name means the same in any process."""
+    """Make the file in "file.py:attribute" absolute, so that the name means the same in any process."""
     source, _, attribute = name.rpartition(":")
     return f"{(folder / source).resolve()}:{attribute}" if source.endswith(".py") else name
 
 
 def load_attribute(name: str) -> Any:
+    """Import the object that "module:attribute" or "file.py:attribute" names."""
     source, _, attribute = name.rpartition(":")
     if not source:
         raise LongreinError(f'{name!r} must have the form "module:attribute" or "file.py:attribute".')
@@ -82,8 +110,10 @@ def load_attribute(name: str) -> Any:
 
 @functools.cache
 def load_file(path: str) -> ModuleType:
+    """Import a Python file by its path, once in each process."""
     spec = importlib.util.spec_from_file_location(f"longrein_plugin_{abs(hash(path))}", path)
     assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
     spec.loader.exec_module(module)
     return module

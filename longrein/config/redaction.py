@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import BaseModel, SecretBytes, SecretStr
 
-from longrein.config.base import MAY_HOLD_KEYS, Config, flat, table_of
+from longrein.config.base import Config, Mark, flat, table_of
 from longrein.redaction.key_patterns import HIDDEN, KeyContext, cut_out, keys_in
 from longrein.redaction.masking import hide, hide_environment, secrets_in, show
 
@@ -194,7 +194,7 @@ def _may_hold_keys(model: type[BaseModel], name: str) -> bool:
     """Our own fields are marked. A plugin may do anything with those that it adds."""
     for base in model.__mro__:
         if base.__module__.startswith("longrein.") and issubclass(base, BaseModel) and name in base.model_fields:
-            return MAY_HOLD_KEYS in base.model_fields[name].metadata
+            return Mark.MAY_HOLD_KEYS in base.model_fields[name].metadata
     return True
 
 

@@ -13,13 +13,14 @@ from longrein.diagnostics.prompt_check import wrong_prompts
 from longrein.diagnostics.version_fit import Comparison, Logprobs
 from longrein.engines.weight_sync import failed_proof
 from longrein.models.files import ModelFiles
+from longrein.runtime.extras import require_torch
 from longrein.runtime.run_folder import RunFolder, RunRecord
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.tokenizer_alignment.history import History, HistoryMode
 from longrein.trajectories.reader import Trajectories
 from longrein.trajectories.tree import TokenTree
 from longrein.types.episodes import EpisodeRecord
-from longrein.types.errors import LongreinError, require_torch
+from longrein.types.errors import LongreinError
 from longrein.types.turns import Ids, Turn, hash_arrays
 from longrein.weights.store import SCHEME, WeightStore
 

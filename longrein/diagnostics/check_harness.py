@@ -9,8 +9,8 @@ from longrein.engines.clients.base import engine_session
 from longrein.engines.router import Router
 from longrein.harnesses.base import Harness
 from longrein.models.files import ModelFiles
-from longrein.orchestrator.config import HarnessConfig
 from longrein.orchestrator.manifest import claim
+from longrein.orchestrator.partial_configs import HarnessConfig
 from longrein.orchestrator.parts import one_policy, start_gateway
 from longrein.orchestrator.preparation import prepare_harness
 from longrein.orchestrator.resolved_run import start_runner

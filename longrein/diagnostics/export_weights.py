@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from longrein.models.files import ModelFiles
+from longrein.runtime.extras import require_torch
 from longrein.runtime.files import atomically
 from longrein.runtime.run_folder import RunFolder
 from longrein.runtime.temporary import temporary_folder
 from longrein.telemetry.metrics import MetricsFile, best_step, policy_key
-from longrein.types.errors import LongreinError, require_torch
+from longrein.types.errors import LongreinError
 from longrein.weights.folders import base_of
 from longrein.weights.store import WeightStore
 

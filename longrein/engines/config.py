@@ -10,10 +10,11 @@ from typing import ClassVar, Literal, Self
 import yaml
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from longrein.config.base import MayHoldKeys
+from longrein.config.base import CommandLine, MayHoldKeys, ScoreNeutral, Timeout
 from longrein.config.plugins import Plugin
+from longrein.runtime.extras import require_torch
 from longrein.runtime.files import atomically, read_text
-from longrein.types.errors import LongreinError, require_torch
+from longrein.types.errors import LongreinError
 
 KEY_VARIABLE = "LONGREIN_ENGINE_KEY"
 
@@ -38,9 +39,9 @@ class Engine(Plugin):
     """Where the engine itself listens. 0 picks a free port."""
     env: MayHoldKeys[dict[str, str]] = {}
     """Added to its environment, such as CUDA_VISIBLE_DEVICES."""
-    start_timeout: PositiveInt = 1800
+    start_timeout: Timeout[PositiveInt] = 1800
     """Seconds that it may take to load."""
-    silence_timeout: PositiveFloat = 300
+    silence_timeout: ScoreNeutral[Timeout[PositiveFloat]] = 300
     """Seconds that its server may then leave any request unanswered, before it is started again."""
 
     @model_validator(mode="after")
@@ -130,7 +131,7 @@ class _StockEngine(Engine):
     """Someone else's, from an environment of its own."""
 
     program: str
-    args: MayHoldKeys[list[str]] = []
+    args: CommandLine[list[str]] = []
     """More flags for its `serve` command."""
     tensor_parallel: PositiveInt = 1
     pipeline_parallel: PositiveInt = 1

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from longrein.runtime.client_environment import client_environment
+from longrein.runtime.extras import require
 from longrein.runtime.run_folder import ADMIN_KEY_VARIABLE, RunFolder
-from longrein.types.errors import LongreinError, require
+from longrein.types.errors import LongreinError
 
 if TYPE_CHECKING:
     import tinker

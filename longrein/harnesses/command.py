@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import Field, field_validator
 
-from longrein.config.base import ConfigPath, MayHoldKeys
+from longrein.config.base import CommandLine, ConfigPath, MayHoldKeys
 from longrein.harnesses.base import FOLDER, Assignment, Harness, Launch
 from longrein.runtime.client_environment import client_environment
 from longrein.runtime.private_files import files_under
@@ -17,7 +17,7 @@ from longrein.types.errors import LongreinError
 
 
 class CommandHarness(Harness):
-    command: MayHoldKeys[list[str]] = Field(min_length=1)
+    command: CommandLine[list[str]] = Field(min_length=1)
     """The program and its arguments. No shell reads them, so a prompt stays text."""
     env: MayHoldKeys[dict[str, str]] = {}
     stdin: MayHoldKeys[str] = ""

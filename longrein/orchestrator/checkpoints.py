@@ -8,11 +8,11 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from longrein.config.moved_paths import Move
 from longrein.rollout.task_order import SamplerState
 from longrein.runtime import storage
 from longrein.runtime.checksums import seal, verify
 from longrein.runtime.files import read_record, remove, write_record
+from longrein.runtime.moved_paths import Move
 from longrein.telemetry.metrics import Metrics, best_step, evaluations
 from longrein.types.errors import LongreinError
 

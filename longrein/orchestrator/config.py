@@ -1,11 +1,9 @@
-"""A run's config: the parts' own tables, put together, read from TOML and `key=value` arguments."""
+"""A run's config: the parts' own tables, put together, and the checks that span several of them."""
 
-import re
-import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Self
 
 from pydantic import (
     Field,
@@ -13,7 +11,6 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    ValidationError,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -22,15 +19,16 @@ from pydantic import (
 from longrein.config.base import (
     Config,
     ConfigPath,
-    FromCommandLine,
+    IdentifiedBy,
     ModelName,
+    RunIdentity,
+    ScoreNeutral,
     TemplateArguments,
-    describe,
-    flat,
     optional_table,
     table_of,
 )
-from longrein.config.redaction import SecretsConfig, hide_keys_of, stand_ins, unknown_names, without_keys
+from longrein.config.fields import longest_timeout
+from longrein.config.redaction import SecretsConfig
 from longrein.engines.config import Engine
 from longrein.gateway.config import GatewayConfig
 from longrein.harnesses.base import AnyHarness
@@ -38,28 +36,14 @@ from longrein.orchestrator.callbacks import Callback, EarlyStop
 from longrein.orchestrator.launchers.ray.config import ClusterConfig
 from longrein.orchestrator.policy_config import PolicyConfig, check_together, inherit
 from longrein.rollout.config import EvalOverrides, OnlineConfig, RolloutConfig
-from longrein.runtime.files import read_text
-from longrein.runtime.run_folder import RunFolder
 from longrein.sandboxes.base import Sandboxes
 from longrein.tasks.samplers import Sampler
 from longrein.tasks.suite import TaskSuite
 from longrein.telemetry.config import TelemetryConfig
 from longrein.tokenizer_alignment.history import HistoryMode
 from longrein.trainer.config import TrainerConfig
-from longrein.types.errors import LongreinError
 
 _OWN_EPISODES = {"concurrency", "prepare_ahead", "timeout", "retries", "on_stale"}
-_TEXT_KEYS = r"run_dir|model|policy|harness\.version|policies\.[^.]+\.(model|adapter)"
-C = TypeVar("C", bound=Config)
-
-
-class HarnessConfig(Config):
-    """The part of a run's config that `harness check` uses."""
-
-    harness: AnyHarness
-    sandbox: Sandboxes = optional_table()
-    history: HistoryMode = "sent"
-    secrets: SecretsConfig | None = None
 
 
 class _EvalSettings(EvalOverrides):
@@ -130,10 +114,10 @@ class LoopConfig(Config):
     run_dir: Path
     """Relative to where the command is run. Other paths are relative to the config file."""
     model: ModelName
-    seed: NonNegativeInt = Field(0, lt=2**32)
+    seed: RunIdentity[NonNegativeInt] = Field(0, lt=2**32)
     callbacks: list[Callback] = []
-    telemetry: TelemetryConfig = optional_table()
-    stall_timeout: PositiveFloat | None = None
+    telemetry: ScoreNeutral[TelemetryConfig] = optional_table()
+    stall_timeout: ScoreNeutral[PositiveFloat | None] = None
     """Seconds that the run may stand still before it stops. By default, well beyond any other time-out."""
     secrets: SecretsConfig | None = None
     _file: Path | None = None
@@ -149,8 +133,7 @@ class LoopConfig(Config):
 
     @property
     def stall_seconds(self) -> float:
-        others = (value for key, value in flat(self.as_table()) if key.endswith("timeout"))
-        return self.stall_timeout or max([4 * 3600, *(2 * each for each in others if isinstance(each, int | float))])
+        return self.stall_timeout or max(4 * 3600, 2 * longest_timeout(self))
 
     @field_validator("run_dir")
     @classmethod
@@ -175,17 +158,17 @@ class RunConfig(LoopConfig):
     """A Jinja file to use in place of the model's own."""
     chat_template_kwargs: TemplateArguments = {}
     history: HistoryMode = "sent"
-    tasks: TaskSuite | None = None
-    sampler: Sampler = optional_table()
+    tasks: Annotated[TaskSuite | None, IdentifiedBy("kind", "source")] = None
+    sampler: Annotated[Sampler, IdentifiedBy("kind")] = optional_table()
     eval: EvalConfig | None = None
     online: OnlineConfig | None = None
     """In place of tasks: learn from agents that run elsewhere."""
-    harness: AnyHarness | None = None
+    harness: Annotated[AnyHarness | None, IdentifiedBy("kind")] = None
     sandbox: Sandboxes = optional_table()
     engine: Engine = optional_table()
     gateway: GatewayConfig = optional_table()
     rollout: RolloutConfig = optional_table()
-    trainer: TrainerConfig = optional_table()
+    trainer: ScoreNeutral[TrainerConfig] = optional_table()
     cluster: ClusterConfig | None = None
     policies: dict[str, PolicyConfig] | None = Field(None, min_length=1)
     """Last, as each is laid over the settings above."""
@@ -268,87 +251,3 @@ class RunConfig(LoopConfig):
         if self.harness and self.online and not self.eval:
             raise ValueError("with [online] the agents run elsewhere, so a [harness] is only for [eval.tasks]")
         return self
-
-
-def load_config(source: Path | dict[str, Any], overrides: Sequence[str], shape: type[C]) -> C:
-    if isinstance(source, dict):
-        return _validate(shape, source, overrides, None)
-    return _validate(shape, read_table(source), overrides, source)
-
-
-def load_harness(name: str, overrides: Sequence[str]) -> HarnessConfig:
-    """From a kind, or from a file that may be a whole run's config."""
-    if not name.lower().endswith(".toml"):
-        return _validate(HarnessConfig, {"harness": {"kind": FromCommandLine(name)}}, overrides, None)
-    others = RunConfig.model_fields.keys() - HarnessConfig.model_fields.keys()
-    table = {key: value for key, value in read_table(Path(name)).items() if key not in others}
-    return _validate(HarnessConfig, table, overrides, Path(name))
-
-
-def read_table(path: Path) -> dict[str, Any]:
-    """The config that a run has stored means the folder that it lies in, wherever that has been moved or copied."""
-    if (run := RunFolder(path.parent)).started and path == run.config and path.exists():
-        return run.settings()
-    try:
-        return tomllib.loads(read_text(path, "config file"))
-    except tomllib.TOMLDecodeError as error:
-        raise LongreinError(f"{path} is not valid TOML: {error}") from error
-
-
-def _validate(shape: type[C], table: dict[str, Any], overrides: Sequence[str], path: Path | None) -> C:
-    for override in overrides:
-        _apply(table, override)
-    if settings := stand_ins(table):
-        raise LongreinError(
-            f"A run does not store what could be a key, so this config lacks a part of {', '.join(settings)}. Use the "
-            "config that the run began with, or put each value back, in the file or as an override."
-        )
-    try:
-        config = shape.model_validate(table, context={"folder": path.parent if path else Path(), "file": path})
-    except ValidationError as error:
-        where = f"{path}{' with its overrides' if overrides else ''}: " if path else ""
-        raise LongreinError(where + describe(error)) from None  # Its own message would quote a key.
-    if isinstance(config, LoopConfig) and (names := unknown_names(config)):
-        raise LongreinError(f"[secrets] names {names[0]!r}, and no text setting or variable has it. Correct it.")
-    hide_keys_of(config)
-    return config
-
-
-def load_engine(settings: Sequence[str]) -> Engine:
-    """The `[engine]` table alone, from `key=value` arguments."""
-    if any(setting.partition("=")[0].strip() == "url" for setting in settings):
-        raise LongreinError("url names a running `longrein engine`, so it belongs in a run's config.")
-    return _validate(Engine, {}, settings, None)  # type: ignore[type-abstract]
-
-
-def telemetry_of(otlp: str | None) -> TelemetryConfig:
-    """For a command that has flags in place of a config."""
-    return _validate(TelemetryConfig, {"otlp": otlp}, (), None)
-
-
-def _apply(table: dict[str, Any], override: str) -> None:
-    key, equals, text = override.partition("=")
-    *parents, last = names = key.strip().split(".")
-    if not equals or not all(names):
-        shown = without_keys(override)
-        raise LongreinError(f"{shown!r} is not an override. Write key=value, such as trainer.learning_rate=1e-5.")
-    for name in parents:
-        table = table.setdefault(name, {})
-        if not isinstance(table, dict):
-            raise LongreinError(f"The override of {key} cannot be applied, as {name} is not a table.")
-    try:
-        value = tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        value = text  # A shell has taken the quotes off, or there were none.
-    # Environments, paths and versions are text, even where they look like numbers.
-    if not isinstance(value, str) and (parents[-1:] == ["env"] or re.fullmatch(_TEXT_KEYS, key)):
-        value = text
-    table[last] = _from_command_line(value)
-
-
-def _from_command_line(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(_from_command_line, value))
-    if isinstance(value, dict):
-        return {key: _from_command_line(item) for key, item in value.items()}
-    return FromCommandLine(value) if isinstance(value, str) else value

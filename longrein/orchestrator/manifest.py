@@ -1,7 +1,6 @@
 """Taking a run folder: a new one is filled in, and an old one must hold this same run."""
 
 import hashlib
-import re
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from longrein.config.fields import identity_keys
 from longrein.models.files import TOOL_USE_TEMPLATE, ModelFiles
 from longrein.orchestrator.config import LoopConfig
 from longrein.orchestrator.stored_config import changed_settings, store_config
@@ -18,12 +18,6 @@ from longrein.telemetry.logs import log
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.tokenizer_alignment.history import HistoryMode
 from longrein.types.errors import LongreinError
-
-_IDENTITY = re.compile(
-    r"seed|tasks\.(kind|source)|(sampler|harness)\.kind|source|policy|trainer\.lora\..*"
-    r"|policies\.[^.]+\.(frozen|adapter|trainer\.lora\..*)"
-)
-"""With the records' fields, what makes a run this run. Any other setting may change at a resume."""
 
 
 class Claim:
@@ -60,8 +54,9 @@ class Claim:
         self._take(self._run, RunRecord(command, ", ".join(sorted(names)), "", history), self._run.path / "policies")
 
     def take_config(self, config: LoopConfig) -> None:
+        identity = identity_keys(config)
         for key, (old, new) in _changes(self._run, config).items():
-            if _IDENTITY.fullmatch(key) and not self._run.move().is_same(old, new):
+            if key in identity and not self._run.move().is_same(old, new):
                 raise _another_run(self._run, key, old, new)
         self.when_confirmed(partial(keep_config, self._run, config))
 

@@ -26,6 +26,7 @@ from longrein.gateway.metrics import GatewayMetrics
 from longrein.gateway.policies import OnePolicy, Policies, ServedPolicy
 from longrein.models.files import ModelFiles
 from longrein.redaction.masking import hide_environment
+from longrein.runtime.extras import require
 from longrein.runtime.http import listen, listen_at, serving, url_of
 from longrein.runtime.processes import background_task
 from longrein.runtime.run_folder import RunFolder
@@ -37,7 +38,7 @@ from longrein.trainer.config import BackendConfig, TrainerConfig
 from longrein.trainer.layouts import experts_of
 from longrein.trajectories.writer import TrajectoryWriter
 from longrein.types.episodes import Outcome
-from longrein.types.errors import LongreinError, require
+from longrein.types.errors import LongreinError
 from longrein.weights.dequantize import dequantized
 
 

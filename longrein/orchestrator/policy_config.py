@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
-from longrein.config.base import Config, ConfigPath, ModelName, TemplateArguments, table_of
+from longrein.config.base import Config, ConfigPath, ModelName, RunIdentity, ScoreNeutral, TemplateArguments, table_of
 from longrein.engines.config import Engine, HostedEngine
 from longrein.trainer.algorithms.recipe import Recipe, merged
 from longrein.trainer.config import TrainerConfig
@@ -19,12 +19,12 @@ class PolicyConfig(Config):
     model: ModelName
     chat_template: ConfigPath | None = None
     chat_template_kwargs: TemplateArguments = {}
-    frozen: bool = False
+    frozen: RunIdentity[bool] = False
     """Whether it only answers, and is never trained."""
-    adapter: ConfigPath | None = None
+    adapter: RunIdentity[ConfigPath | None] = None
     """A peft folder to serve on the model."""
     engine: Engine
-    trainer: TrainerConfig | None = None
+    trainer: ScoreNeutral[TrainerConfig | None] = None
     """None if it is frozen."""
 
     @model_validator(mode="after")

@@ -7,13 +7,14 @@ from pathlib import Path
 
 from longrein.orchestrator.checkpoints import Checkpoint, Checkpoints, on_this_machine
 from longrein.orchestrator.parts import trainable
+from longrein.runtime.extras import require_torch
 from longrein.runtime.run_folder import RunFolder
 from longrein.runtime.temporary import temporary_folder
 from longrein.telemetry.logs import log
 from longrein.trainer.config import BackendConfig
 from longrein.trainer.protocol import Objective, TrainJob
 from longrein.trainer.worker_group import start_trainer
-from longrein.types.errors import LongreinError, require_torch
+from longrein.types.errors import LongreinError
 from longrein.weights.codec import CorruptWeights
 from longrein.weights.folders import write_version
 from longrein.weights.store import WeightStore

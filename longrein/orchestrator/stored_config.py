@@ -10,7 +10,8 @@ from typing import Any
 
 import tomli_w
 
-from longrein.config.base import flat, table_of
+from longrein.config.base import Mark, flat, table_of
+from longrein.config.fields import keys_marked
 from longrein.config.redaction import redacted, without_keys
 from longrein.orchestrator.config import LoopConfig
 from longrein.redaction.key_patterns import HIDDEN
@@ -33,7 +34,8 @@ def store_config(run: RunFolder, config: LoopConfig) -> None:
         write_record(run.secrets, SecretDigests(salt, digests), private=True)
         if left_out := [key for key in stored.removed if key not in kept]:
             log.info(f"The run does not store what could be keys in {', '.join(left_out)}.")
-        for key in (key for key in stored.removed if key.endswith((".command", ".args"))):
+        on_command_lines = keys_marked(config, Mark.ON_COMMAND_LINE)
+        for key in (key for key in stored.removed if key in on_command_lines):
             log.warning(f"Other users of this machine can read {key} in its list of processes. Give a key in `env`.")
     else:
         run.secrets.unlink(missing_ok=True)

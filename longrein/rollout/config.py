@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from longrein.config.base import Config
+from longrein.config.base import Config, ScoreNeutral, Timeout
 
 
 class RolloutConfig(Config):
@@ -16,18 +16,18 @@ class RolloutConfig(Config):
     """How many steps may pass between sampling a token and training on it. 0 is synchronous."""
     on_stale: Literal["wait", "drop"] = "wait"
     """When a slow group would pass that bound. Dropping it is faster, and never trains the longest episodes."""
-    concurrency: PositiveInt = 32
+    concurrency: ScoreNeutral[PositiveInt] = 32
     """Episodes at one time."""
-    prepare_ahead: PositiveInt | None = None
+    prepare_ahead: ScoreNeutral[PositiveInt | None] = None
     """Sandboxes that wait, ready, for a slot. By default as many as `concurrency`."""
     temperature: PositiveFloat = 1.0
     max_tokens: PositiveInt | None = None
     """In one reply. The harness's own limit and the context also hold."""
     max_turns: PositiveInt = 500
     """Model calls in one episode."""
-    timeout: PositiveFloat = 1800
+    timeout: Timeout[PositiveFloat] = 1800
     """Seconds that the agent has, not counting its waits for the model."""
-    retries: NonNegativeInt = 2
+    retries: ScoreNeutral[NonNegativeInt] = 2
     """How often an episode is tried again after a fault."""
 
 
@@ -39,7 +39,7 @@ class EvalOverrides(Config):
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     max_tokens: PositiveInt | None = None
     max_turns: PositiveInt | None = None
-    timeout: PositiveFloat | None = None
+    timeout: Timeout[PositiveFloat | None] = None
 
 
 NO_OVERRIDES = EvalOverrides()

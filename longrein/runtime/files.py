@@ -1,7 +1,5 @@
 """Reading files that people wrote, and writing files that are whole or absent."""
 
-import codecs
-import io
 import json
 import os
 import shutil
@@ -20,16 +18,20 @@ _CHECKSUM = "record_checksum"
 
 
 def read_text(path: Path, what: str) -> str:
-    """UTF-8, or UTF-16 with its byte order mark as Windows shells write it. Every line ending becomes LF."""
+    """Read a UTF-8 file, with or without a byte order mark. Every line ending becomes LF.
+
+    `what` names the file's purpose in an error, such as "config file".
+    """
     try:
-        with path.open("rb") as file:
-            wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            return io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig").read()
+        text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise LongreinError(f"Cannot read the {what} {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise LongreinError(f"{path}, line {line}: this is not UTF-8. Save the {what} as UTF-8.") from error
+    if "\0" in text[:2]:  # UTF-16 without a byte order mark can be valid UTF-8, with a NUL beside each letter.
+        raise LongreinError(f"{path}, line 1: this is not UTF-8. Save the {what} as UTF-8.")
+    return text
 
 
 @contextmanager

@@ -14,8 +14,8 @@ import msgspec
 from filelock import FileLock, Timeout
 from msgspec.structs import replace
 
-from longrein.config.moved_paths import Move
 from longrein.runtime.files import atomically, read_record, read_text, remove, write_record
+from longrein.runtime.moved_paths import Move
 from longrein.types.errors import LongreinError, suggest
 from longrein.types.turns import DEFAULT_POLICY
 

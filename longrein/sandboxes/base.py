@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
+from longrein.config.base import ScoreNeutral, Timeout
 from longrein.config.plugins import Plugin
 from longrein.runtime.http import listen_at
 from longrein.runtime.private_files import private_in
@@ -66,9 +67,9 @@ class Sandboxes(Plugin):
     """What a sandbox may write."""
     processes: int = Field(512, ge=16)
     """Threads count too."""
-    starts: PositiveInt = 8
+    starts: ScoreNeutral[PositiveInt] = 8
     """How many may be starting at one time."""
-    setup_timeout: PositiveFloat = 600
+    setup_timeout: Timeout[PositiveFloat] = 600
     """Seconds for what a task does before its agent starts."""
     agent_network: bool | None = None
     """True gives a network to each task that does not rule one out. Unset, a task that asks for one is refused."""

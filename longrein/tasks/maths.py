@@ -17,8 +17,8 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from longrein.data.columns import structured
 from longrein.runtime.threads import in_own_thread
-from longrein.tasks.rows import structured
 from longrein.tasks.task import Attempt, Score, VerifierError
 from longrein.types.errors import Fault, LongreinError
 

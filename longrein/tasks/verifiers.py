@@ -12,7 +12,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, PositiveFloat, ValidationInfo, field_validator, model_validator
 
-from longrein.config.base import Config, MayHoldKeys
+from longrein.config.base import CommandLine, Config, MayHoldKeys, Timeout
 from longrein.config.plugins import anchored, load_attribute
 from longrein.engines.clients.hosted import require_litellm
 from longrein.sandboxes.sandbox import argument_problem
@@ -37,7 +37,7 @@ _KINDS = ("command", "function", "criterion", "rubric")
 
 
 class VerifierConfig(Config):
-    command: MayHoldKeys[str | None] = Field(None, pattern=r"\S")
+    command: CommandLine[str | None] = Field(None, pattern=r"\S")
     function: str | None = None
     criterion: str | None = Field(None, pattern=r"\S")
     """What a judge is asked."""
@@ -45,7 +45,7 @@ class VerifierConfig(Config):
     judge: str | None = None
     """A litellm model, for the criteria here."""
     files: MayHoldKeys[Files] = {}
-    timeout: PositiveFloat | None = None
+    timeout: Timeout[PositiveFloat | None] = None
     """By default that of the rubric around it, or 300 seconds."""
     paths: tuple[Annotated[str, Field(pattern=r"^(/|~/)[^/]")], ...] = ()
     """Absolute paths that hold the agent's work, besides the work folder and those that the prompt names."""

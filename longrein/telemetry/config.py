@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, Field
 
 from longrein.config.base import Config
-from longrein.types.errors import require
+from longrein.runtime.extras import require
 
 
 def _http_url(url: str) -> str:

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from longrein.config.base import Config, MayHoldKeys
+from longrein.config.base import Config, MayHoldKeys, RunIdentity
 from longrein.trainer import layouts
 from longrein.trainer.algorithms.recipe import Recipe
 
@@ -40,7 +40,7 @@ class BackendConfig(Config):
     """Whether weights, gradients and the optimizer wait in the host's memory."""
     micro_batch_tokens: PositiveInt = 4096
     """Tokens in one forward pass. A longer sequence gets a pass to itself."""
-    lora: Lora | None = None
+    lora: RunIdentity[Lora | None] = None
     learning_rate: PositiveFloat = 1e-6
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     warmup_steps: NonNegativeInt = 0

@@ -2,10 +2,7 @@
 
 import difflib
 import errno
-import importlib.util
-import json
 import os
-import shlex
 
 
 class LongreinError(Exception):
@@ -51,32 +48,3 @@ def suggest(word: str, known: list[str]) -> str:
     if close := difflib.get_close_matches(word, known, n=1):
         return f"Did you mean {close[0]!r}?"
     return f"Choose from: {', '.join(sorted(known))}."
-
-
-def is_installed(module: str) -> bool:
-    parts = module.split(".")  # `find_spec` raises if a parent is missing.
-    return all(importlib.util.find_spec(".".join(parts[: count + 1])) for count in range(len(parts)))
-
-
-def require(module: str, extra: str, purpose: str) -> None:
-    if not is_installed(module):
-        raise LongreinError(f"{purpose} needs {module}, of the `{extra}` extra. Run `{install_command(extra)}`.")
-
-
-def install_command(extras: str) -> str:
-    """From wherever Longrein was installed, since its name alone would be looked up on PyPI (PEP 610)."""
-    from importlib.metadata import distribution
-    from urllib.parse import unquote, urlsplit
-
-    origin = json.loads(distribution("longrein").read_text("direct_url.json") or "{}")
-    if "dir_info" in origin:
-        flags, folder = ["--editable"] * origin["dir_info"].get("editable", False), urlsplit(origin["url"]).path
-        return shlex.join(["pip", "install", *flags, f"{unquote(folder)}[{extras}]"])
-    source = f" @ {origin['url']}" if origin else ""
-    if vcs := origin.get("vcs_info"):
-        source = f" @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
-    return shlex.join(["pip", "install", f"longrein[{extras}]{source}"])
-
-
-def require_torch(purpose: str) -> None:
-    require("torch", "train", purpose)

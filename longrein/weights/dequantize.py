@@ -11,8 +11,9 @@ import structlog
 from filelock import FileLock
 
 from longrein.models.files import ModelFiles
+from longrein.runtime.extras import require_torch
 from longrein.runtime.files import atomically, cache_folder
-from longrein.types.errors import LongreinError, require_torch
+from longrein.types.errors import LongreinError
 
 _FP8_SCALES = ("_scale_inv", "_scale")
 _SCALE = re.compile(r"(_scale_inv|_proj_scales|\.(weight|input|activation|k|v)_scale)$")

@@ -1,4 +1,5 @@
-from longrein.orchestrator.config import RunConfig, load_config
+from longrein.config.loading import load_config
+from longrein.orchestrator.config import RunConfig
 from longrein.orchestrator.task_sets import tasks_of
 from tests.support.commands import REPOSITORY, longrein
 

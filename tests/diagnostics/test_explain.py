@@ -3,8 +3,9 @@
 import pytest
 import tomli_w
 
+from longrein.config.loading import load_config
 from longrein.diagnostics.explain import explain
-from longrein.orchestrator.config import RunConfig, load_config
+from longrein.orchestrator.config import RunConfig
 from longrein.runtime.run_folder import RunFolder, RunRecord
 from longrein.telemetry.metrics import MetricsFile
 from tests.support.commands import longrein

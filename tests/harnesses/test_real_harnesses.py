@@ -10,7 +10,7 @@ import pytest
 from longrein.diagnostics.check_harness import rehearse
 from longrein.diagnostics.harness_report import harness_report
 from longrein.models.files import ModelFiles
-from longrein.orchestrator.config import load_harness
+from longrein.orchestrator.partial_configs import load_harness
 from longrein.testing import scripted_model
 from longrein.testing.scripted_engine import ScriptedEngine
 from longrein.testing.scripted_model import Call, ScriptedModel, shell

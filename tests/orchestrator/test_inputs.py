@@ -10,8 +10,9 @@ from contextlib import AsyncExitStack
 import pytest
 
 from longrein import Task
+from longrein.config.loading import load_config
 from longrein.config.plugins import load_file
-from longrein.orchestrator.config import RunConfig, load_config
+from longrein.orchestrator.config import RunConfig
 from longrein.orchestrator.inputs.digests import Digester
 from longrein.orchestrator.inputs.record import changes, inputs_of
 from longrein.orchestrator.resolved_policy import ResolvedPolicy

@@ -17,11 +17,12 @@ import pytest
 import tomli_w
 
 import longrein as package
+from longrein.config.loading import load_config
 from longrein.diagnostics.audit import audit_each
 from longrein.diagnostics.doctor.checks import run_checks
 from longrein.diagnostics.export import ExportFormat, export
 from longrein.orchestrator.commands.train import tasks_to_train
-from longrein.orchestrator.config import RunConfig, load_config
+from longrein.orchestrator.config import RunConfig
 from longrein.runtime.run_folder import RunFolder
 from longrein.trajectories.reader import Trajectories
 from longrein.weights.store import WeightStore

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from longrein.config.loading import load_config
 from longrein.harnesses.base import Assignment
-from longrein.orchestrator.config import RunConfig, load_config
+from longrein.orchestrator.config import RunConfig
 from longrein.orchestrator.preparation import prepare_harness, private_files
 from longrein.orchestrator.task_sets import tasks_of
 from longrein.sandboxes.spec import SandboxSpec

@@ -12,7 +12,8 @@ import openai
 import pytest
 
 from longrein import Episode
-from longrein.orchestrator.config import RunConfig, load_config
+from longrein.config.loading import load_config
+from longrein.orchestrator.config import RunConfig
 from longrein.runtime.run_folder import RunFolder
 from longrein.sandboxes.bundles import RUNTIME
 from longrein.trajectories.reader import Trajectories

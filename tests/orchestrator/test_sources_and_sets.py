@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from longrein import LongreinError, Task, TaskSuite
-from longrein.orchestrator.config import RunConfig, load_config
+from longrein.config.loading import load_config
+from longrein.orchestrator.config import RunConfig
 from longrein.orchestrator.launchers.ray.files import FileBundle
 from longrein.orchestrator.task_sets import held_out_sets, suites_of, tasks_of, write_results
 from longrein.types.episodes import EpisodeRecord, EpisodeSettings

@@ -3,7 +3,8 @@ import time
 
 import pytest
 
-from longrein.orchestrator.config import RunConfig, load_config
+from longrein.config.loading import load_config
+from longrein.orchestrator.config import RunConfig
 from longrein.orchestrator.monitoring.watchdog import watch_for_stalls
 from longrein.orchestrator.state import Progress
 from longrein.runtime.clock import done_within

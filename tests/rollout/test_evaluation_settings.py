@@ -2,7 +2,8 @@
 
 import pytest
 
-from longrein.orchestrator.config import RunConfig, load_config
+from longrein.config.loading import load_config
+from longrein.orchestrator.config import RunConfig
 from longrein.orchestrator.state import Progress
 from longrein.orchestrator.task_sets import held_out_sets
 from longrein.types.errors import LongreinError

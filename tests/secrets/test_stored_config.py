@@ -11,9 +11,10 @@ from pydantic import SecretStr
 from structlog.testing import capture_logs
 
 from longrein import Callback, LongreinError
+from longrein.config.loading import load_config
 from longrein.config.redaction import comparable_settings, redacted
 from longrein.orchestrator.checkpoints import point_to, stored_at
-from longrein.orchestrator.config import RunConfig, load_config
+from longrein.orchestrator.config import RunConfig
 from longrein.orchestrator.inputs.record import inputs_of
 from longrein.orchestrator.manifest import keep_config
 from longrein.orchestrator.stored_config import changed_settings

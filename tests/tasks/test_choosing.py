@@ -5,7 +5,8 @@ import json
 import pytest
 
 from longrein import LongreinError, Task, TaskSuite
-from longrein.orchestrator.config import RunConfig, load_config
+from longrein.config.loading import load_config
+from longrein.orchestrator.config import RunConfig
 
 
 class Listed(TaskSuite):

@@ -35,7 +35,7 @@ SHOW_PROMPTS = """
 import json, sys
 import datasets
 from longrein import LongreinError
-from longrein.tasks.rows import load_rows
+from longrein.data.rows import load_rows
 datasets.config.USE_PARQUET_EXPORT = False  # It would ask a second host.
 for source, split in json.loads(sys.argv[1]):
     try:

@@ -13,8 +13,8 @@ from tinker import AdamParams, ModelInput, SamplingParams, TensorData
 from tinker.proto.request_conv import forward_backward_request_to_proto
 
 from longrein import Episode, LongreinError
+from longrein.config.loading import load_config
 from longrein.diagnostics.audit import audit
-from longrein.orchestrator.config import load_config
 from longrein.runtime.run_folder import RunFolder
 from longrein.tinker import sessions
 from longrein.tinker.serve import TinkerConfig

@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from longrein.orchestrator.config import RunConfig, load_config
+from longrein.config.loading import load_config
+from longrein.orchestrator.config import RunConfig
 from longrein.trainer.config import BackendConfig
 from longrein.types.errors import LongreinError
 from tests.support.commands import REPOSITORY, longrein

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from longrein.config.loading import load_config, read_table
 from longrein.diagnostics.doctor import needs
 from longrein.diagnostics.doctor.fit import Estimate, check_fit, estimate
 from longrein.diagnostics.doctor.machine import Machine, check_disk, check_limits, check_programs, this_machine
@@ -18,7 +19,7 @@ from longrein.engines.config import BuiltinEngine, Engine
 from longrein.models.files import ModelFiles
 from longrein.orchestrator.commands.replay import ReplayConfig
 from longrein.orchestrator.commands.supervised import SupervisedConfig
-from longrein.orchestrator.config import RunConfig, load_config, read_table
+from longrein.orchestrator.config import RunConfig
 from longrein.orchestrator.task_sets import for_evaluation
 from longrein.redaction.masking import masked
 from longrein.rollout.config import RolloutConfig

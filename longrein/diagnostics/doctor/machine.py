@@ -19,12 +19,13 @@ import psutil
 from longrein.diagnostics.doctor.results import CheckResults, gb
 from longrein.engines.config import SGLangEngine, VllmEngine
 from longrein.rollout.config import RolloutConfig
+from longrein.runtime.extras import install_command, is_installed
 from longrein.runtime.files import cache_folder
 from longrein.sandboxes.providers.bubblewrap import BubblewrapSandboxes
 from longrein.sandboxes.providers.docker import DockerSandboxes
 from longrein.sandboxes.providers.docker_daemon import daemon_problem
 from longrein.sandboxes.spec import SandboxSpec
-from longrein.types.errors import LongreinError, install_command, is_installed
+from longrein.types.errors import LongreinError
 
 _EXTRAS = {"train": "torch", "megatron": "mbridge", "otel": "opentelemetry.sdk", "tensorboard": "tensorboardX"}
 _EXTRAS |= {name: name for name in ("ray", "swebench", "litellm", "wandb", "tinker")}

@@ -8,8 +8,9 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+from longrein.runtime.extras import require
 from longrein.telemetry.logs import warn_once
-from longrein.types.errors import Fault, RequestError, require
+from longrein.types.errors import Fault, RequestError
 from longrein.types.messages import Conversation, Message, Part, Reasoning, TemplateArgs, Text, ToolCall
 from longrein.types.turns import Sampling
 

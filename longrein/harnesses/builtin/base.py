@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from longrein.config.base import MayHoldKeys
+from longrein.config.base import CommandLine, MayHoldKeys
 from longrein.harnesses.base import FOLDER, Assignment, Harness, Launch
 from longrein.sandboxes.bundles import Bundle
 
@@ -19,7 +19,7 @@ class BuiltinHarness(Harness):
     config: MayHoldKeys[dict[str, Any]] = {}
     """The harness's own settings, laid over the adapter's."""
     env: MayHoldKeys[dict[str, str]] = {}
-    args: MayHoldKeys[list[str]] = []
+    args: CommandLine[list[str]] = []
 
     @abstractmethod
     def bundle(self) -> Bundle: ...

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from longrein.config.base import Mark
+from longrein.config.fields import keys_marked
 from longrein.config.redaction import redacted
 from longrein.orchestrator.config import RunConfig
-from longrein.orchestrator.inputs.record import SANDBOX_PACE, Inputs, changes, inputs_of, keep_inputs, read_inputs
+from longrein.orchestrator.inputs.record import Inputs, changes, inputs_of, keep_inputs, read_inputs
 from longrein.orchestrator.monitoring.monitor import monitored
 from longrein.orchestrator.policy_runtime import start_fleets
 from longrein.orchestrator.resolved_run import LocalLauncher, ResolvedRun
@@ -25,14 +27,6 @@ from longrein.telemetry.metrics import Metrics, MetricsFile
 from longrein.trajectories.reader import Trajectories
 from longrein.types.episodes import EpisodeRecord, SampleRef
 from longrein.types.errors import LongreinError
-
-_PACE = {
-    "rollout": ("concurrency", "prepare_ahead", "retries"),
-    "sandbox": SANDBOX_PACE,
-    "gateway": ("port",),
-    "engine": ("silence_timeout",),
-}
-"""Settings that change no score, so an evaluation can go on under other values of them."""
 
 
 @dataclass(frozen=True)
@@ -111,10 +105,6 @@ def _differences(run: RunFolder, config: RunConfig, inputs: Inputs) -> list[str]
     uncertain = redacted(config).uncertain  # What is certainly a key can be renewed without changing a score.
     move, settings = run.move(), changed_settings(run, config)
     changed = [key for key, (old, new) in settings.items() if not move.is_same(old, new) or key in uncertain]
-    keys = list(filter(_bears_on_scores, changed))
+    neutral = keys_marked(config, Mark.SCORE_NEUTRAL)
+    keys = [key for key in changed if key not in neutral]
     return [f"It has another {', '.join(keys)}."] if keys else []
-
-
-def _bears_on_scores(key: str) -> bool:
-    table, _, name = key.partition(".")
-    return table not in ("stall_timeout", "telemetry", "trainer") and name not in _PACE.get(table, ())

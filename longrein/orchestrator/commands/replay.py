@@ -10,7 +10,7 @@ from statistics import fmean
 from msgspec.structs import replace
 from pydantic import Field, PositiveInt
 
-from longrein.config.base import ConfigPath, ModelName, optional_table
+from longrein.config.base import ConfigPath, ModelName, RunIdentity, optional_table
 from longrein.models.files import ModelFiles
 from longrein.orchestrator.config import LoopConfig
 from longrein.orchestrator.loop import Schedule, Trained, TrainLoop, write_result
@@ -20,6 +20,7 @@ from longrein.orchestrator.parts import check_vocabulary, teacher_of, trainable
 from longrein.orchestrator.resume import resume_point
 from longrein.orchestrator.state import Progress
 from longrein.rollout.task_order import SamplerState
+from longrein.runtime.extras import require_torch
 from longrein.runtime.processes import torch_environment
 from longrein.runtime.run_folder import RunFolder
 from longrein.telemetry.metrics import Metrics
@@ -29,16 +30,16 @@ from longrein.trainer.protocol import Step, TrainJob
 from longrein.trainer.worker_group import Trainer, start_trainer
 from longrein.trajectories.reader import Trajectories
 from longrein.types.episodes import SampleRef
-from longrein.types.errors import LongreinError, require_torch
+from longrein.types.errors import LongreinError
 
 _Group = dict[SampleRef, float]
 """With each member's reward."""
 
 
 class ReplayConfig(LoopConfig):
-    source: ConfigPath
+    source: RunIdentity[ConfigPath]
     """The folder of a train or a serve."""
-    policy: str | None = None
+    policy: RunIdentity[str | None] = None
     """Whose turns to train on, if the source has `[policies]`."""
     model: ModelName | None = None  # type: ignore[assignment]
     """By default the one that the source started from."""

@@ -17,10 +17,10 @@ from longrein.engines.router import Router
 from longrein.engines.sidecar import hosting
 from longrein.engines.sidecar_client import SidecarClient
 from longrein.models.files import ModelFiles
-from longrein.orchestrator.config import telemetry_of
 from longrein.orchestrator.manifest import claim
 from longrein.orchestrator.monitoring.monitor import sending
 from longrein.orchestrator.monitoring.traces import Tracer
+from longrein.orchestrator.partial_configs import telemetry_of
 from longrein.orchestrator.parts import local_launches, one_policy, router_of, start_fleet, start_gateway
 from longrein.orchestrator.retention import retain
 from longrein.redaction.key_patterns import KeyContext

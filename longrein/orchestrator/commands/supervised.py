@@ -29,6 +29,7 @@ from longrein.orchestrator.resume import resume_point
 from longrein.orchestrator.sources.examples import Data, DataSource, Reader
 from longrein.orchestrator.state import Progress
 from longrein.rollout.task_order import SamplerState
+from longrein.runtime.extras import require_torch
 from longrein.runtime.processes import torch_environment
 from longrein.runtime.run_folder import RunFolder
 from longrein.tasks.samplers import draw
@@ -37,7 +38,7 @@ from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.trainer.config import BackendConfig
 from longrein.trainer.protocol import Evaluate, Example, Objective, Step, TrainJob
 from longrein.trainer.worker_group import Trainer, start_trainer
-from longrein.types.errors import LongreinError, require_torch
+from longrein.types.errors import LongreinError
 
 
 class _HeldOut(Config):

@@ -33,6 +33,7 @@ from longrein.rollout.online import OnlineStream
 from longrein.rollout.runner import EpisodeRunner, rewards_differ
 from longrein.rollout.scheduler import RolloutScheduler, Stream
 from longrein.rollout.task_order import SamplerState, TaskOrder
+from longrein.runtime.extras import require, require_torch
 from longrein.runtime.processes import background_task
 from longrein.runtime.run_folder import RunFolder
 from longrein.runtime.supervise import MarkHealthy, RestartPolicy, supervise
@@ -43,7 +44,7 @@ from longrein.telemetry.spans import span
 from longrein.trainer.config import TrainerConfig
 from longrein.trainer.protocol import Step, TrainJob
 from longrein.trainer.worker_group import Trainer
-from longrein.types.errors import LongreinError, ProcessLost, require, require_torch
+from longrein.types.errors import LongreinError, ProcessLost
 from longrein.types.versions import Version
 from longrein.weights.store import WeightStore
 

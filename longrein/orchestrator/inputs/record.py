@@ -6,8 +6,8 @@ from pathlib import Path
 import msgspec
 import xxhash
 
-from longrein.config.base import flat
-from longrein.config.moved_paths import host_paths
+from longrein.config.base import Mark, flat
+from longrein.config.fields import keys_marked
 from longrein.config.plugins import find
 from longrein.config.redaction import redacted
 from longrein.orchestrator.config import RunConfig
@@ -16,7 +16,9 @@ from longrein.orchestrator.inputs.imports import dependencies
 from longrein.orchestrator.resolved_policy import ResolvedPolicy
 from longrein.orchestrator.stored_config import digest, salt_of
 from longrein.orchestrator.task_sets import held_out_suites, suites_of
+from longrein.rollout.config import EvalOverrides, RolloutConfig
 from longrein.runtime.files import read_record, write_record
+from longrein.runtime.moved_paths import host_paths
 from longrein.runtime.run_folder import RunFolder
 from longrein.tasks.suite import Mix, TaskSuite
 from longrein.tasks.task import Task
@@ -25,8 +27,6 @@ from longrein.telemetry.metrics import MetricsFile, evaluations
 from longrein.types.errors import LongreinError
 
 FORMAT = 1
-SANDBOX_PACE = ("starts", "images_gb")
-"""Settings of `[sandbox]` that change no score."""
 _TRAINING_SAMPLE = 10_000
 """Reading every field of a million tasks would take as long as loading them."""
 _MODEL_SUFFIXES = (".safetensors", ".json", ".jinja", ".txt", ".model", ".tiktoken")
@@ -237,17 +237,20 @@ def _harness_files(config: RunConfig) -> dict[str, str]:
 def _scoring_settings(config: RunConfig) -> Iterator[tuple[str, object]]:
     """Defaults are left out, so that a setting which a later release adds changes nothing."""
     sets = config.eval.each_set if config.eval else {}
-    limits = {"max_tokens", "max_turns", "timeout"}
+    limits = RolloutConfig.model_fields.keys() & EvalOverrides.model_fields.keys()
     if sets:  # Training may change a limit that no set takes from it.
         limits = {key for key in limits if any(getattr(settings, key) is None for settings in sets.values())}
     table = {
         "harness": config.harness.model_dump(mode="json", exclude_defaults=True) if config.harness else {},
-        "sandbox": config.sandbox.model_dump(mode="json", exclude_defaults=True, exclude=set(SANDBOX_PACE)),
+        "sandbox": config.sandbox.model_dump(mode="json", exclude_defaults=True),
         "rollout": config.rollout.model_dump(exclude_defaults=True, include=limits),
     }
     stored = redacted(config)
     without_keys = dict(flat(stored.table))
+    neutral = keys_marked(config, Mark.SCORE_NEUTRAL)
     for key, value in flat(table):
+        if key in neutral:
+            continue
         if key in stored.uncertain:  # Unlike a new key, a new value of it may well change a score.
             yield key, digest(stored.removed[key], salt_of(RunFolder(config.run_dir)))
         else:

@@ -10,10 +10,11 @@ import numpy as np
 from pydantic import BeforeValidator, PositiveFloat, PositiveInt
 
 from longrein.config.base import Config
+from longrein.data.columns import misspelling_of, structured, text_or_messages
+from longrein.data.rows import Row, Source, load_rows
 from longrein.gateway.protocols import chat_completions
 from longrein.models.files import ModelFiles
 from longrein.tasks.prompts import as_one_text, checked_messages
-from longrein.tasks.rows import Row, Source, load_rows, misspelling_of, structured, text_or_messages
 from longrein.tasks.suite import Part, share_of
 from longrein.telemetry.logs import log
 from longrein.tokenizer_alignment.chat_model import ChatModel
@@ -70,7 +71,7 @@ class Reader:
 
         def make(row: Row, _: int) -> Example | None:
             nonlocal too_long
-            row = {key: _parsed(key, value) for key, value in row.items()}
+            row = {key: structured(value) if key in _STRUCTURES else value for key, value in row.items()}
             key = json.dumps(_identity(row), sort_keys=True, default=str)
             if not source.part[0] <= share_of(key) < source.part[1]:
                 return None
@@ -87,7 +88,8 @@ class Reader:
                 )
             return example or None
 
-        examples = load_rows(source.source, source.split, make, headers=(*_TEXT_OR_MESSAGES, *_STRUCTURES))
+        headers = (*_TEXT_OR_MESSAGES, *_STRUCTURES)
+        examples = load_rows(source.source, source.split, make, headers=headers, parse_cell=_parse_cell)
         if too_long:
             log.info(f"{too_long} rows of {source.source} have over {source.max_tokens} tokens, and are left out.")
         if not examples:
@@ -152,10 +154,8 @@ class Reader:
         return [{"role": "user" if key == "prompt" else "assistant", "content": _text(row, key)}]
 
 
-def _parsed(key: str, value: Any) -> Any:
-    if key in _TEXT_OR_MESSAGES:
-        return text_or_messages(value)
-    return structured(value) if key in _STRUCTURES else value
+def _parse_cell(column: str, text: str) -> Any:
+    return text_or_messages(text) if column in _TEXT_OR_MESSAGES else text
 
 
 def _text(row: Row, key: str) -> str:

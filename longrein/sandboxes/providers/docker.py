@@ -16,6 +16,7 @@ from docker.errors import APIError, DockerException, NotFound
 from docker.types import DeviceRequest, Mount, Ulimit
 from pydantic import PositiveFloat
 
+from longrein.config.base import ScoreNeutral
 from longrein.sandboxes.base import Box, Sandboxes
 from longrein.sandboxes.providers.docker_daemon import THREADS, api, call, daemon_problem, reason
 from longrein.sandboxes.providers.docker_images import Images, name_of
@@ -32,7 +33,7 @@ _MEASURE_SECONDS = 30
 class DockerSandboxes(Sandboxes):
     image: str = "python:3.12-slim"
     """For the tasks that name none."""
-    images_gb: PositiveFloat | None = None
+    images_gb: ScoreNeutral[PositiveFloat | None] = None
     """The disk that the images which Longrein pulled or built may take."""
     cpus: PositiveFloat | None = None
     network: str = "bridge"

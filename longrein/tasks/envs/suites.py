@@ -11,10 +11,11 @@ from pydantic import PositiveInt, ValidationInfo, field_validator, model_validat
 
 from longrein.config.base import MayHoldKeys
 from longrein.config.plugins import anchored, load_attribute
+from longrein.data.columns import text_or_messages, typed
+from longrein.data.rows import Row, Source, load_rows
 from longrein.tasks.envs.openenv import OpenEnvSession, action_schema
 from longrein.tasks.envs.skyrl import SkyrlEnv, check_registered
 from longrein.tasks.prompts import checked_messages
-from longrein.tasks.rows import Row, Source, load_rows, text_or_messages, typed
 from longrein.tasks.suite import TaskSuite
 from longrein.tasks.task import Task
 from longrein.types.errors import LongreinError
@@ -37,14 +38,13 @@ class _Seeded(TaskSuite):
         """`make` turns a task's arguments into the function that makes its environment."""
 
         def task(row: Row, number: int) -> Task:
-            row = {key: typed(value) for key, value in row.items()}
             prompt = f"{name} {json.dumps(row, sort_keys=True, default=str)}"  # What tells two tasks apart.
             return Task(
                 f"{Path(self.source).stem if self.source else name}:{number}", prompt, metadata=row, env=make(row)
             )
 
         if self.source is not None:
-            return load_rows(self.source, self.split, task)
+            return load_rows(self.source, self.split, task, parse_cell=lambda _, text: typed(text))
         seeds = range(*self.seeds) if isinstance(self.seeds, tuple) else range(self.seeds or 0)
         return [task({"seed": seed}, seed) for seed in seeds]
 
@@ -101,12 +101,16 @@ class SkyrlTasks(TaskSuite):
                 importlib.import_module(module)
         except ImportError as error:
             raise LongreinError(f"These tasks need `pip install skyrl-gym`, and their `imports`: {error}") from error
-        return load_rows(self.source, self.split, self._task)
+        return load_rows(self.source, self.split, self._task, parse_cell=self._parse_cell)
+
+    @staticmethod
+    def _parse_cell(column: str, text: str) -> Any:
+        return text_or_messages(text) if column == "prompt" else typed(text)
 
     def _task(self, row: Row, number: int) -> Task:
-        extras = {key: typed(value) for key, value in row.items() if key != "prompt"}
+        extras = {key: value for key, value in row.items() if key != "prompt"}
         name = extras.pop("env_class", self.env_class)
-        prompt = text_or_messages(row.get("prompt"))
+        prompt = row.get("prompt")
         if not prompt or not name:
             raise LongreinError(f"{'env_class' if prompt else 'prompt'}: this key is required")
         check_registered(name)

@@ -18,9 +18,9 @@ from pydantic import ValidationInfo, field_validator
 from uv import find_uv_bin
 
 from longrein.config.base import MayHoldKeys, folder_of, resolve_path
+from longrein.data.rows import Row
 from longrein.runtime.temporary import temporary_folder
 from longrein.tasks.envs.game import Completion, Game
-from longrein.tasks.rows import Row
 from longrein.tasks.suite import TaskSuite
 from longrein.tasks.task import Score, Task
 from longrein.types.errors import Fault, LongreinError

@@ -9,12 +9,12 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import BeforeValidator, Field, StringConstraints, field_validator
 
 from longrein.config.base import Config
+from longrein.data.columns import misspelling_of, structured, text_or_messages
+from longrein.data.rows import Row, Source, load_rows
 from longrein.sandboxes.spec import SandboxSpec
 from longrein.tasks.maths import REWARD_COLUMNS, MathVerifier, as_latex, ground_truth_in
 from longrein.tasks.prompts import as_one_text, checked_messages
-from longrein.tasks.rows import Row, Source, load_rows, misspelling_of, structured, text_or_messages
 from longrein.tasks.suite import TaskSuite
-from longrein.tasks.tables import Cell
 from longrein.tasks.task import Solution, Task, Verifier
 from longrein.tasks.verifiers import Files, VerifierConfig
 from longrein.telemetry.logs import log, warn_once
@@ -70,7 +70,7 @@ class FileTasks(TaskSuite):
     def load(self) -> list[Task]:
         reader = _RowReader(self)
         headers = {"prompt", *(name.lower() for name in self.columns)}
-        tasks = load_rows(self.source, self.split, reader.task, headers=headers)
+        tasks = load_rows(self.source, self.split, reader.task, headers=headers, parse_cell=reader.parse_cell)
         if absent := sorted(name for name in self.columns if name.lower() not in reader.renamed):
             raise LongreinError(f"`columns` names {absent[0]!r}, and no row of {self.source} has that column.")
         if reader.unknown:
@@ -87,6 +87,10 @@ class _RowReader:
         self._ids: set[str] = set()
         self.renamed: set[str] = set()
         self.unknown: set[str] = set()
+
+    def parse_cell(self, column: str, text: str) -> Any:
+        is_prompt = self._keys_of_columns.get(column, column) == "prompt"
+        return text_or_messages(text) if is_prompt else text
 
     def task(self, columns: Row, number: int) -> Task | None:
         fields, others = self._sorted(columns)
@@ -134,14 +138,14 @@ class _RowReader:
             else:
                 self.renamed.add(name.lower())
                 if key == "metadata":
-                    others[name] = _plain(value)
+                    others[name] = value
                     continue
             if key in fields or key in others:
                 raise LongreinError(f'two columns give its {key}. Set `columns.{key} = "metadata"` beside `source`.')
             if key in _ROW_KEYS:
                 fields[key] = value
             else:
-                others[key] = structured(value) if key in _OBJECT_COLUMNS else _plain(value)
+                others[key] = structured(value) if key in _OBJECT_COLUMNS else value
         return fields, others
 
     def _check_unknown(self, name: str, columns: Row) -> None:
@@ -195,10 +199,10 @@ class _RowReader:
 
 def _prompt_in(value: Any) -> Any:
     """A table that was once CSV keeps its messages as JSON text, in parquet too. Any other text stays text."""
-    with suppress(LongreinError, ValueError):
-        if type(value) is str and value.endswith("}]") and isinstance(messages := text_or_messages(Cell(value)), list):
-            return messages
-    return text_or_messages(value)
+    if isinstance(value, str) and value.endswith("}]"):
+        with suppress(LongreinError, ValueError):
+            return text_or_messages(value)
+    return value
 
 
 def _solution_of(row: _Row, *, is_reply: bool) -> Solution | None:
@@ -236,10 +240,6 @@ def _warn_of_tools(metadata: Row) -> None:
 def _object_with(key: str, value: Any) -> Any:
     """Reads text that is an object with this key, and leaves any other as it is."""
     return structured(value) if isinstance(value, str) and re.match(rf"""\s*\{{\s*["']{key}["']""", value) else value
-
-
-def _plain(value: Any) -> Any:
-    return str(value) if isinstance(value, Cell) else value
 
 
 @functools.lru_cache(maxsize=1024)

@@ -8,14 +8,16 @@ from typing import Literal
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
+from longrein.config.base import Timeout
+from longrein.data.rows import Row, Source, load_rows
+from longrein.runtime.extras import require_torch
 from longrein.runtime.files import read_text
 from longrein.sandboxes.spec import SandboxSpec
-from longrein.tasks.rows import Row, Source, load_rows
 from longrein.tasks.suite import TaskSuite
 from longrein.tasks.suites.kernel_cheats import cheats_for
 from longrein.tasks.suites.kernel_verifier import ANSWER_FILE, KernelVerifier
 from longrein.tasks.task import Solution, Task
-from longrein.types.errors import LongreinError, require_torch
+from longrein.types.errors import LongreinError
 
 _PROMPT = """\
 reference.py, shown below, defines the PyTorch module `Model`. Write answer.py, which defines `ModelNew`: a module \
@@ -38,7 +40,7 @@ class KernelBench(TaskSuite):
     """The fewest. Each has new inputs, and is both checked and timed."""
     speed_weight: NonNegativeFloat = 0.3
     """A correct answer scores 1 and this much for each time that it is as fast as the reference, up to ten."""
-    timeout: PositiveFloat = 600
+    timeout: Timeout[PositiveFloat] = 600
 
     def load(self) -> list[Task]:
         if self.image is None:

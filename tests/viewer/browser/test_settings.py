@@ -3,7 +3,8 @@ import json
 import pytest
 from playwright.async_api import expect
 
-from longrein.orchestrator.config import RunConfig, load_config
+from longrein.config.loading import load_config
+from longrein.orchestrator.config import RunConfig
 from longrein.orchestrator.stored_config import store_config
 from longrein.runtime.files import write_record
 from longrein.runtime.run_folder import SecretDigests

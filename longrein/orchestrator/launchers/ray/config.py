@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from longrein.config.base import Config, ConfigPath
+from longrein.config.base import Config, ConfigPath, Timeout
 
 Role = Literal["trainer", "engine", "worker"]
 
@@ -20,7 +20,7 @@ class ClusterConfig(Config):
     """Sandbox workers, each with a gateway beside it. By default one on each node that can take one."""
     resources: dict[Role, dict[str, PositiveFloat]] = {}
     """Ray resources that each actor of a role asks for, besides its GPUs. `CPU` is 1 unless it is here."""
-    place_timeout: PositiveFloat = 900
+    place_timeout: Timeout[PositiveFloat] = 900
     """Seconds to wait for those."""
 
     @model_validator(mode="after")

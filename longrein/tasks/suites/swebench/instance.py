@@ -8,7 +8,7 @@ from typing import Annotated, Protocol
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator
 
-from longrein.tasks.rows import structured
+from longrein.data.columns import structured
 from longrein.types.errors import LongreinError
 
 TESTBED = "/testbed"

@@ -9,10 +9,11 @@ from typing import Protocol
 
 from pydantic import PositiveFloat
 
-from longrein.config.base import ConfigPath, MayHoldKeys
+from longrein.config.base import ConfigPath, MayHoldKeys, Timeout
+from longrein.data.rows import Row, Source, load_rows
+from longrein.runtime.extras import require
 from longrein.runtime.files import atomically
 from longrein.sandboxes.spec import SandboxSpec
-from longrein.tasks.rows import Row, Source, load_rows
 from longrein.tasks.suite import TaskSuite
 from longrein.tasks.suites.swebench import repository
 from longrein.tasks.suites.swebench.cheats import Cheats
@@ -33,7 +34,7 @@ from longrein.tasks.suites.swebench.verifier import SweVerifier
 from longrein.tasks.task import Task
 from longrein.telemetry.logs import log
 from longrein.types.episodes import EpisodeRecord
-from longrein.types.errors import LongreinError, require
+from longrein.types.errors import LongreinError
 
 
 class _Set(Protocol):
@@ -66,7 +67,7 @@ class SweBench(TaskSuite):
     """Leaves out the rows that cannot be graded, such as those with no image, instead of refusing them."""
     protect: list[str] = PROTECTED_NAMES
     """Names of files that could forge a test's result. Changes to them stay out of the patch, as do the tests."""
-    timeout: PositiveFloat = 1800
+    timeout: Timeout[PositiveFloat] = 1800
     """Seconds for the tests."""
 
     def load(self) -> list[Task]:

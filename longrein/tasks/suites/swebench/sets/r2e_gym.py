@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator
 
-from longrein.tasks.rows import Row, structured
+from longrein.data.columns import structured
+from longrein.data.rows import Row
 from longrein.tasks.suites.swebench.harness_parts import FAILING, image_named, sorted_out
 from longrein.tasks.suites.swebench.instance import TESTBED, Columns, Instance, Options, Report
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from longrein.tasks.rows import Row
+from longrein.data.rows import Row
 from longrein.tasks.suites.swebench.harness_parts import END, FAILING, START, conda_script, image_named
 from longrein.tasks.suites.swebench.instance import (
     CONDA_ENV,

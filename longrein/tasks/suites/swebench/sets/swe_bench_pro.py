@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import AliasChoices, Field
 
-from longrein.tasks.rows import Row
+from longrein.data.rows import Row
 from longrein.tasks.suites.swebench.harness_parts import FAILING, image_named, sorted_out
 from longrein.tasks.suites.swebench.instance import Columns, Instance, Names, Options, Report, UngradableError
 from longrein.tasks.suites.swebench.patches import paths_in

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pydantic import Field
 
-from longrein.tasks.rows import Row
+from longrein.data.rows import Row
 from longrein.tasks.suites.swebench.harness_parts import (
     between_markers,
     conda_script,

@@ -6,7 +6,8 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
-from longrein.tasks.rows import Row, structured
+from longrein.data.columns import structured
+from longrein.data.rows import Row
 from longrein.tasks.suites.swebench.harness_parts import (
     between_markers,
     conda_script,

@@ -10,7 +10,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from longrein.tasks.rows import Row, structured
+from longrein.data.columns import structured
+from longrein.data.rows import Row
 from longrein.tasks.suites.swebench.harness_parts import (
     FAILING,
     image_named,

@@ -11,7 +11,8 @@ from unittest import mock
 
 from pydantic import Field
 
-from longrein.tasks.rows import Row
+from longrein.data.rows import Row
+from longrein.runtime.extras import require
 from longrein.tasks.suites.swebench.harness_parts import (
     between_markers,
     image_named,
@@ -31,7 +32,6 @@ from longrein.tasks.suites.swebench.instance import (
 )
 from longrein.tasks.suites.swebench.patches import fed_with, paths_in
 from longrein.tasks.suites.swebench.protection import is_test_path
-from longrein.types.errors import require
 
 NAME = "SWE-smith"
 OPTIONS = ()
