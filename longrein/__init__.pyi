@@ -1,0 +1,35 @@
+# The public Python API: one line for each name. `__init__.py` imports each of them when it is first used.
+
+from .api.runs import evaluate as evaluate
+from .api.runs import train as train
+from .api.serving import serve as serve
+from .config.base import ConfigPath as ConfigPath
+from .config.base import Timeout as Timeout
+from .engines.config import Engine as Engine
+from .gateway.episode_handle import Episode as Episode
+from .harnesses.base import Assignment as Assignment
+from .harnesses.base import Harness as Harness
+from .harnesses.base import Launch as Launch
+from .orchestrator.callbacks import Callback as Callback
+from .orchestrator.callbacks import Training as Training
+from .sandboxes.base import Sandboxes as Sandboxes
+from .sandboxes.bundles import Bundle as Bundle
+from .sandboxes.sandbox import Running as Running
+from .sandboxes.spec import SandboxSpec as SandboxSpec
+from .tasks.envs.env import Env as Env
+from .tasks.envs.env import Step as Step
+from .tasks.envs.env import tool as tool
+from .tasks.maths import math_answer as math_answer
+from .tasks.samplers import Sampler as Sampler
+from .tasks.suite import TaskSuite as TaskSuite
+from .tasks.task import Attempt as Attempt
+from .tasks.task import Score as Score
+from .tasks.task import Solution as Solution
+from .tasks.task import Task as Task
+from .telemetry.spans import span as span
+from .trainer.algorithms.advantages import Advantage as Advantage
+from .trainer.algorithms.advantages import TokenAdvantage as TokenAdvantage
+from .trainer.algorithms.corrections import Correction as Correction
+from .trainer.algorithms.losses import Loss as Loss
+from .types.errors import Fault as Fault
+from .types.errors import LongreinError as LongreinError
