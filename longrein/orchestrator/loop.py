@@ -19,8 +19,8 @@ from longrein.runtime.stopping import finish_saves
 from longrein.telemetry.logs import log, warn_once
 from longrein.telemetry.metrics import Metrics, MetricsFile, best_step, comparable, policy_key
 from longrein.telemetry.spans import span
+from longrein.trainer.client import Trainer
 from longrein.trainer.config import BackendConfig
-from longrein.trainer.worker_group import Trainer
 from longrein.types.errors import LongreinError
 from longrein.weights.store import WeightStore
 

@@ -11,9 +11,9 @@ from longrein.runtime.extras import require_torch
 from longrein.runtime.run_folder import RunFolder
 from longrein.runtime.temporary import temporary_folder
 from longrein.telemetry.logs import log
+from longrein.trainer.client import start_trainer
 from longrein.trainer.config import BackendConfig
-from longrein.trainer.protocol import Objective, TrainJob
-from longrein.trainer.worker_group import start_trainer
+from longrein.trainer.protocol import TrainJob
 from longrein.types.errors import LongreinError
 from longrein.weights.codec import CorruptWeights
 from longrein.weights.folders import write_version
@@ -60,8 +60,10 @@ async def _snapshot_of(state: Checkpoint, run: RunFolder, scratch: Path) -> Path
     )
     model = await asyncio.to_thread(trainable, record.model, config)
     number = state.version_of(run.policy)
-    objective: Objective = "pairs" if record.command == "reward" else "chats"
-    job = TrainJob(str(scratch), str(model.folder), objective, checkpoint=str(saved), version=number)
+    objective = "reward-model" if record.command == "reward" else "sft"
+    job = TrainJob(
+        run_dir=str(scratch), model=str(model.folder), objective=objective, checkpoint=str(saved), version=number
+    )
     async with start_trainer(config, job, {}) as restored:
         if restored.version.checksum != WeightStore.of(run).version(number).checksum:
             raise LongreinError(

@@ -43,9 +43,9 @@ from longrein.runtime.processes import torch_environment
 from longrein.runtime.run_folder import Command, RunFolder
 from longrein.sandboxes.base import Sandboxes
 from longrein.tasks.task import Task
+from longrein.trainer.client import Trainer, start_trainer
 from longrein.trainer.config import TrainerConfig
 from longrein.trainer.protocol import TrainJob
-from longrein.trainer.worker_group import Trainer, start_trainer
 
 
 @dataclass(frozen=True)

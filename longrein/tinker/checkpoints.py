@@ -22,7 +22,7 @@ _PATH = re.compile(rf"tinker://({_NAME.pattern}/(?:weights|sampler_weights)/{_NA
 _SAVED_BY = {"weights": "save_state", "sampler_weights": "save_weights_for_sampler"}
 
 
-class Shape(msgspec.Struct, frozen=True):
+class AdapterSpec(msgspec.Struct, frozen=True):
     """Of an adapter."""
 
     rank: int
@@ -35,7 +35,7 @@ class ModelRecord(msgspec.Struct, frozen=True):
     """`model.json`, of what Tinker calls a training run."""
 
     id: str
-    shape: Shape
+    shape: AdapterSpec
     base: str
     """The base model's fingerprint."""
     created: datetime

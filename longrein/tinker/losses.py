@@ -10,23 +10,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from longrein.tinker.protocol import ComputeLoss, Datum, LossResult
 from longrein.trainer.algorithms.losses import CISPO, GSPO, PPO, ratio
 from longrein.trainer.backends.base import TrainBackend
 from longrein.trainer.targets import Batch, LossInputs, Sample
-from longrein.types.turns import Ids, common_prefix
+from longrein.types.turns import common_prefix
 
-Floats = NDArray[np.float32]
 Settings = Mapping[str, float]
 _LOW, _HIGH, _MASK = "clip_low_threshold", "clip_high_threshold", "sequence_ratio_mask"
-
-
-@dataclass(frozen=True)
-class Datum:
-    ids: Ids
-    targets: Ids
-    """[ids], or [ids, k] where each position predicts several."""
-    inputs: dict[str, Floats] = field(default_factory=dict)
-    """Each has the shape of `targets`."""
 
 
 @dataclass(frozen=True)
@@ -63,10 +54,9 @@ LOSSES = {
 }
 
 
-def run_loss(
-    policy: TrainBackend, data: Sequence[Datum], name: str, settings: Settings, backward: bool
-) -> tuple[list[Floats], float]:
+def run_loss(policy: TrainBackend, request: ComputeLoss) -> LossResult:
     """Each datum's logprobs, and the loss."""
+    data, name, settings, backward = request.data, request.loss_fn, request.loss_fn_config, request.backward
 
     def loss(logprobs: Tensor, _: Tensor, targets: LossInputs) -> Tensor:
         return (targets.weights * LOSSES[name].of_targets(logprobs, targets, settings)).sum()
@@ -79,7 +69,10 @@ def run_loss(
         batch = replace(batch, targets=replace(targets, marks=moved))
     if backward or output is None:
         output = policy.forward_backward(batch, loss)
-    return [output.scores.numpy()[each] for each in places], float(loss(output.scores, output.entropies, batch.targets))
+    return LossResult(
+        logprobs=[output.scores.numpy()[each] for each in places],
+        loss=float(loss(output.scores, output.entropies, batch.targets)),
+    )
 
 
 def batch_of(data: Sequence[Datum]) -> tuple[Batch, list[NDArray[np.int64]]]:

@@ -10,10 +10,10 @@ from tinker import types
 from longrein.engines.clients.base import Generation
 from longrein.engines.router import SessionAffinity
 from longrein.gateway.policies import Engines
-from longrein.tinker.losses import Datum, Floats
-from longrein.tinker.ranks import Ranks
+from longrein.tinker.protocol import Datum, Float32Array, ScoreTokens
 from longrein.tinker.samplers import Samplers
 from longrein.tinker.wire import NO_STABLE_REINFORCE, TEXT_ONLY, Limits, write_samples
+from longrein.trainer.worker_group import WorkerGroup
 from longrein.types.errors import RequestError
 from longrein.types.turns import Ids, Sampling, as_ids, hash_arrays
 
@@ -21,7 +21,7 @@ MOST_SAMPLES, _MOST_ALTERNATIVES = 4096, 20
 
 
 async def sample(
-    request: types.SampleRequest, exported: Path | None, samplers: Samplers, ranks: Ranks, limits: Limits
+    request: types.SampleRequest, exported: Path | None, samplers: Samplers, workers: WorkerGroup, limits: Limits
 ) -> bytes:
     _check(request)
     prompt = limits.tokens(request.prompt.to_ints(), "The prompt")
@@ -37,7 +37,7 @@ async def sample(
             for n in range(request.num_samples)
         ]
         scores = (
-            await _score(ranks, exported, prompt, request.prompt_logprobs_last_n) if request.prompt_logprobs else None
+            await _score(workers, exported, prompt, request.prompt_logprobs_last_n) if request.prompt_logprobs else None
         )
     return write_samples([each.result() for each in drawing], scores)
 
@@ -90,9 +90,13 @@ async def _draw(
     return done
 
 
-async def _score(ranks: Ranks, exported: Path | None, prompt: Ids, last: int | None) -> Floats:
+async def _score(workers: WorkerGroup, exported: Path | None, prompt: Ids, last: int | None) -> Float32Array:
     """By the trainer, as not every engine gives a prompt's logprobs. NaN is what the client shows as None."""
     scores = np.full(len(prompt), np.nan, np.float32)
     if count := min(last or len(prompt), len(prompt) - 1):
-        scores[-count:] = (await ranks.call("score", exported, Datum(prompt[:-1], prompt[1:])))[-count:]
+        scores[-count:] = (
+            await workers.call(
+                ScoreTokens(datum=Datum(ids=prompt[:-1], targets=prompt[1:]), adapter_folder=exported), Float32Array
+            )
+        )[-count:]
     return scores

@@ -22,7 +22,7 @@ from longrein.runtime.processes import background_task, torch_environment
 from longrein.runtime.run_folder import RunFolder
 from longrein.runtime.stopping import finish_saves
 from longrein.tinker.checkpoints import Checkpoints
-from longrein.tinker.ranks import start_ranks
+from longrein.tinker.protocol import TINKER_WORKER_MODULE
 from longrein.tinker.routes import create_app
 from longrein.tinker.samplers import BASE, Samplers
 from longrein.tinker.service import Base, Service
@@ -30,6 +30,7 @@ from longrein.tinker.wire import Limits
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.tokenizer_alignment.history import HistoryMode
 from longrein.trainer.config import BackendConfig
+from longrein.trainer.worker_group import local_workers
 
 _LAYOUT = (
     "ranks",
@@ -78,7 +79,9 @@ async def serve(
         claim(run, "tinker", config.model, files, model, config.history)
         launches = partial(local_launches, stack, engine, files, run, seed=secrets.randbits(32), env=env)
         fleet = await start_fleet(stack, engine, launches, None)
-        ranks = await stack.enter_async_context(start_ranks(config.trainer, files.folder, run, env))
+        workers = await stack.enter_async_context(
+            local_workers(TINKER_WORKER_MODULE, config.trainer, files.folder, run, env)
+        )
         fingerprint, router = await asyncio.to_thread(files.fingerprint), await router_of(stack, fleet)
         note_engines(run, router.states, keeps_kv=False)
 
@@ -88,7 +91,7 @@ async def serve(
         samplers = await stack.enter_async_context(aclosing(Samplers(policy, fleet, engine.weights_url, saved)))
         limits = Limits(files.text_config["vocab_size"], router.context_length)
         base = Base(config.model, frozenset({name, config.model}), fingerprint, limits, config.max_rank)
-        service = Service(base, ranks, samplers, saved, run.scratch / "samplers")
+        service = Service(base, workers, samplers, saved, run.scratch / "samplers")
         api = Mount("/api/v1", create_app(service, run.admin_key()))
         gateway = await start_gateway(stack, run, samplers, listener, routes=[api])
         stack.callback(service.stop)
@@ -98,5 +101,5 @@ async def serve(
             await service.sweep(config.expire_after)
         finally:
             if saves := service.saves_under_way():
-                await finish_saves(saves, unless=[stop_at_once.wait(), ranks.lost.wait()])
+                await finish_saves(saves, unless=[stop_at_once.wait(), *workers.ranks_lost()])
                 await asyncio.sleep(0.2)  # For the clients that wait to get their paths.

@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from types import NoneType
 
 from tinker import types
 from tinker.proto import tinker_public_pb2 as pb
@@ -14,11 +15,20 @@ from tinker.proto import tinker_public_pb2 as pb
 from longrein.runtime.files import remove
 from longrein.telemetry.logs import log, warn_once
 from longrein.tinker import wire
-from longrein.tinker.checkpoints import Checkpoint, Checkpoints, Kind, ModelRecord, Shape, expiry, now
-from longrein.tinker.ranks import Ranks
+from longrein.tinker.checkpoints import AdapterSpec, Checkpoint, Checkpoints, Kind, ModelRecord, expiry, now
+from longrein.tinker.protocol import (
+    AdamStep,
+    ComputeLoss,
+    CreateAdapter,
+    ExportAdapter,
+    LossResult,
+    SaveAdapter,
+    UnloadAdapter,
+)
 from longrein.tinker.samplers import Samplers
 from longrein.tinker.sampling import sample
 from longrein.tinker.sessions import Model, Result, Session
+from longrein.trainer.worker_group import WorkerGroup
 from longrein.types.errors import LongreinError, RequestError
 
 _UNNAMED_KEPT = 32
@@ -42,7 +52,7 @@ class Base:
 @dataclass
 class Service:
     base: Base
-    ranks: Ranks
+    workers: WorkerGroup
     samplers: Samplers
     saved: Checkpoints
     scratch: Path
@@ -67,7 +77,7 @@ class Service:
     async def create(self, request: types.CreateModelRequest) -> Result:
         if (lora := request.lora_config) is None:
             raise RequestError("This server trains only LoRA adapters. Use create_lora_training_client.")
-        shape = Shape(lora.rank, lora.train_attn, lora.train_mlp, lora.train_unembed)
+        shape = AdapterSpec(lora.rank, lora.train_attn, lora.train_mlp, lora.train_unembed)
         return await self._open(request, shape, secrets.randbits(63) if lora.seed is None else lora.seed % 2**63)
 
     async def load(self, request: types.LoadWeightsRequest) -> Result:
@@ -81,14 +91,21 @@ class Service:
         session, order = self.session(model_id), self.model(model_id).order
         del session.models[model_id]
         async with order.turn(order.after_those_ready):
-            await self.ranks.call("unload", model_id)
+            await self.workers.call(UnloadAdapter(model_id=model_id), NoneType)
         return {"model_id": model_id}
 
     async def forward_backward(self, model: ModelRecord, request: pb.ForwardBackwardRequest) -> Result:
         settings = wire.read_loss(request)
         data = await asyncio.to_thread(wire.read_data, request, self.base.limits)
-        scored = await self.ranks.call("run", model.id, data, request.loss_fn, settings, not request.forward_only)
-        return wire.write_output(*scored)
+        compute = ComputeLoss(
+            model_id=model.id,
+            data=data,
+            loss_fn=request.loss_fn,
+            loss_fn_config=settings,
+            backward=not request.forward_only,
+        )
+        result = await self.workers.call(compute, LossResult)
+        return wire.write_output(result.logprobs, result.loss)
 
     async def optim_step(self, model: ModelRecord, request: types.OptimStepRequest) -> Result:
         if not isinstance(request.optim_params, types.AdamParams):
@@ -96,12 +113,20 @@ class Service:
         for key, value in (adam := request.optim_params.model_dump()).items():
             if not 0 <= value < (1 if key.startswith("beta") else math.inf) or (key, value) == ("eps", 0):
                 raise RequestError(f"{key} cannot be {value}. None is negative, betas are below 1, and eps is above 0.")
-        return {"metrics": {"grad_norm": await self.ranks.call("step", model.id, adam)}}
+        step = AdamStep(
+            model_id=model.id,
+            learning_rate=adam["learning_rate"],
+            betas=(adam["beta1"], adam["beta2"]),
+            eps=adam["eps"],
+            weight_decay=adam["weight_decay"],
+            max_grad_norm=adam["grad_clip_norm"] or math.inf,
+        )
+        return {"metrics": {"grad_norm": await self.workers.call(step, float)}}
 
     async def save_weights(self, model: ModelRecord, request: types.SaveWeightsRequest) -> Result:
         checkpoint = _checkpoint(model, "weights", request)
         async with self.saved.saving(checkpoint, request.overwrite) as folder:
-            await self.ranks.call("save", model.id, folder)
+            await self.workers.call(SaveAdapter(model_id=model.id, folder=folder), NoneType)
         return {"path": checkpoint.path}
 
     async def save_for_sampler(self, model: ModelRecord, request: types.SaveWeightsForSamplerRequest) -> Result:
@@ -144,7 +169,7 @@ class Service:
             )
         elif path is not None:
             folder = self.saved.folder(self.saved.find(path).path)
-        return await sample(request, folder, self.samplers, self.ranks, self.base.limits)
+        return await sample(request, folder, self.samplers, self.workers, self.base.limits)
 
     async def end(self, session: Session) -> None:
         """Its models first do what they have been asked, such as a last save that the client did not wait for."""
@@ -190,7 +215,7 @@ class Service:
     async def _open(
         self,
         request: types.CreateModelRequest | types.LoadWeightsRequest,
-        shape: Shape,
+        shape: AdapterSpec,
         seed: int,
         state: Path | None = None,
         with_optimizer: bool = False,
@@ -204,7 +229,10 @@ class Service:
         model_id = f"{session.id}:train:{request.model_seq_id}"  # The SDK takes this form for granted.
         if model_id in session.models:
             return {"model_id": model_id}
-        await self.ranks.call("create", model_id, shape, seed, state, with_optimizer)
+        await self.workers.call(
+            CreateAdapter(model_id=model_id, spec=shape, seed=seed, checkpoint=state, with_optimizer=with_optimizer),
+            NoneType,
+        )
         session.models[model_id] = Model(
             ModelRecord(model_id, shape, self.base.fingerprint, now(), request.user_metadata)
         )
@@ -213,7 +241,16 @@ class Service:
         return {"model_id": model_id}
 
     async def _export(self, model: ModelRecord, folder: Path, path: str) -> None:
-        await self.ranks.call("export", model.id, folder, path, self.base.name, self.base.fingerprint)
+        await self.workers.call(
+            ExportAdapter(
+                model_id=model.id,
+                folder=folder,
+                tinker_path=path,
+                base_name=self.base.name,
+                base_fingerprint=self.base.fingerprint,
+            ),
+            NoneType,
+        )
 
     def _add_sampler(self, session: Session, number: int | None, path: str | None) -> Result:
         session.samplers[sampler_id := f"{session.id}:sample:{number}"] = path

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from tinker.proto import tinker_public_pb2 as pb
 
 from longrein.engines.clients.base import Generation
-from longrein.tinker.losses import LOSSES, Datum, Floats
+from longrein.tinker.losses import LOSSES
+from longrein.tinker.protocol import Datum, Float32Array
 from longrein.types.errors import RequestError, suggest
 from longrein.types.turns import Ids, as_ids
 
@@ -69,7 +70,7 @@ def read_data(request: pb.ForwardBackwardRequest, limits: Limits) -> list[Datum]
     return data
 
 
-def write_output(logprobs: Sequence[Floats], loss: float) -> bytes:
+def write_output(logprobs: Sequence[Float32Array], loss: float) -> bytes:
     output = pb.ForwardBackwardOutput(loss_fn_output_type="ArrayRecord", metrics={"loss:sum": loss})
     for each in logprobs:
         offsets = np.array([0, each.nbytes], "<i8").tobytes()
@@ -80,7 +81,7 @@ def write_output(logprobs: Sequence[Floats], loss: float) -> bytes:
     return output.SerializeToString()
 
 
-def write_samples(replies: Sequence[Generation], prompt_logprobs: Floats | None) -> bytes:
+def write_samples(replies: Sequence[Generation], prompt_logprobs: Float32Array | None) -> bytes:
     response = pb.SampleResponse(prompt_cache_hit_tokens=replies[0].cached_tokens)
     if prompt_logprobs is not None:
         response.prompt_logprobs = prompt_logprobs.tobytes()
@@ -114,7 +115,7 @@ def _datum(datum: pb.Datum, name: str, limits: Limits) -> Datum:
         if not np.isfinite(values).all():
             raise RequestError(f"{key} has a value that is not finite.")
     targets = limits.tokens(inputs.pop("target_tokens"), "target_tokens")
-    return Datum(ids, targets, {key: values.astype(np.float32) for key, values in inputs.items()})
+    return Datum(ids=ids, targets=targets, inputs={key: values.astype(np.float32) for key, values in inputs.items()})
 
 
 def _array(tensor: pb.Tensor) -> NDArray[Any]:

@@ -1,95 +1,125 @@
-"""What the controller and the trainer's ranks say to each other, one JSON object on a line. Only ids travel."""
+"""What a run asks of its trainer's ranks, and what they answer. Episodes travel as ids. This imports no torch."""
 
+import enum
 from pathlib import Path
-from typing import Literal
 
 import msgspec
 
 from longrein.runtime.run_folder import RunFolder
 from longrein.telemetry.metrics import Metrics
-from longrein.types.episodes import Group
-from longrein.types.versions import Version
 
-Objective = Literal["episodes", "chats", "pairs"]
+TRAIN_WORKER_MODULE = "longrein.trainer"
+"""The module that a rank of a training run executes."""
 
 
-class TrainJob(msgspec.Struct, frozen=True):
+class TrainJob(msgspec.Struct, frozen=True, kw_only=True):
+    """What a trainer is started for: one model, one objective, and the state to begin from."""
+
     run_dir: str
     model: str
-    objective: Objective = "episodes"
+    """The folder of the model to train."""
+    objective: str = "rl"
+    """A name in the entry points `longrein.objectives`, or "module:Class" or "file.py:Class"."""
     steps: int = 1
+    """The length of the whole run, over which the learning rate decays."""
     seed: int = 0
     teacher: str | None = None
+    """The folder of the model to distill from."""
     replayed: str | None = None
-    """The run whose episodes are trained, if it is another."""
+    """The folder of the run whose episodes are trained, if that is another run."""
     checkpoint: str | None = None
+    """The folder of the checkpoint to resume from."""
     version: int = 0
-    """The version that the checkpoint, or else the model, holds."""
+    """The number of the version that the checkpoint, or else the model, holds."""
     colocated: bool = False
     """Whether an engine needs the GPUs between steps."""
     policy: str | None = None
-    """Which of the `[policies]` it trains, on that one's turns alone. In a replay, it is the source's."""
+    """Which of the `[policies]` is trained, on its own turns alone. In a replay, it is one of the source's."""
 
     @property
     def run(self) -> RunFolder:
+        """The run's folder, as the trained policy sees it."""
         return RunFolder(Path(self.run_dir), None if self.replayed else self.policy)
 
 
-class Start(msgspec.Struct, tag=True):
-    job: TrainJob
-    config: str
-    """The `[trainer]` table, as JSON."""
-    rank: int
-    rendezvous: str
-    """A file:// or tcp:// URL."""
-    gpu: int
+class ExampleBranch(msgspec.Struct, frozen=True, kw_only=True):
+    """One token sequence of a supervised example."""
 
-
-class Branch(msgspec.Struct, frozen=True):
     ids: bytes
-    """As int32."""
+    """The token ids, as int32."""
     spans: list[tuple[int, int]]
     """The ranges of `ids` that are targets, in order. A scalar head is read at the token before its target."""
 
 
-Example = list[Branch]
+Example = list[ExampleBranch]
+"""One row of supervised data: the branches of a chat, or a chosen and a rejected chat."""
 
 
-class Step(msgspec.Struct, tag=True):
-    """Of groups or of examples, as the job's objective is."""
+class SkipReason(enum.Enum):
+    """Why a step left out an optimizer update."""
 
-    step: int
-    groups: list[Group] = []
-    examples: list[Example] = []
-
-
-class Evaluate(msgspec.Struct, tag=True):
-    examples: list[Example]
-
-
-class Publish(msgspec.Struct, tag=True):
-    step: int
+    NON_FINITE_GRADIENT = "non-finite gradient"
+    """The gradient had a NaN or an infinity, so it was dropped."""
+    ALL_TRUNCATED = "all truncated"
+    """Every episode was cut short, and `overlong.drop_truncated` left them all out."""
+    NO_GROUP = "no group"
+    """No group had two episodes in which the policy had a turn."""
 
 
-class Snapshot(msgspec.Struct, tag=True):
-    pass
+class StepReport(msgspec.Struct, frozen=True, kw_only=True):
+    """What one training step did. Decisions are made on its fields, and never on its `metrics`."""
 
-
-class Save(msgspec.Struct, tag=True):
-    """It is answered once the files are whole, which may be after later requests are."""
-
-    folder: str
-
-
-Request = Step | Evaluate | Publish | Snapshot | Save
-
-
-class WorkerReply(msgspec.Struct):
-    number: int
-    """Of the request, where the start is 0."""
-    version: Version | None = None
+    updates: int
+    """The optimizer updates that were made. With none, the policy's weights have not moved."""
+    skipped_updates: int = 0
+    """The updates that were dropped because their gradient was not finite."""
+    skip_reason: SkipReason | None = None
+    """Set if an update was dropped, or if none was made."""
+    episodes: int = 0
+    """The episodes, or supervised examples, that the step used."""
+    computed_tokens: int = 0
+    """The tokens that went through the policy with gradients."""
+    tree_tokens: int = 0
+    """What `computed_tokens` would be if every shared prefix were computed only once."""
+    targets_by_version: dict[int, int] = {}
+    """How many of the step's targets each weight version sampled. It is empty for data that was not sampled."""
     metrics: Metrics = {}
-    warnings: list[str] = []
-    error: str | None = None
-    checksums: dict[str, str] = {}
-    """Of the files that a rank on a cluster has saved."""
+    """Figures for the log."""
+
+
+class StepRequest(msgspec.Struct, frozen=True, kw_only=True, tag=True):
+    """A request to train on one step's data. The result is a `StepReport`."""
+
+    step: int
+    data: msgspec.Raw
+    """An encoded value of the objective's `data_type`."""
+
+
+class EvaluateRequest(msgspec.Struct, frozen=True, kw_only=True, tag=True):
+    """A request to score held-out data without training. The result is its metrics."""
+
+    data: msgspec.Raw
+    """An encoded value of the objective's `data_type`."""
+
+
+class VersionRequest(msgspec.Struct, frozen=True, tag=True):
+    """A request for the `Version` that was last published or loaded."""
+
+
+class PublishRequest(msgspec.Struct, frozen=True, kw_only=True, tag=True):
+    """A request to store the present weights as a new version. The result is that `Version`."""
+
+    step: int
+
+
+class SnapshotRequest(msgspec.Struct, frozen=True, tag=True):
+    """A request to store the last version whole, and not only as a delta. The result is that `Version`."""
+
+
+class SaveRequest(msgspec.Struct, frozen=True, kw_only=True, tag=True):
+    """A request to write a checkpoint. It is answered once the files are whole, which may be after later requests."""
+
+    folder: Path
+
+
+TrainRequest = StepRequest | EvaluateRequest | VersionRequest | PublishRequest | SnapshotRequest | SaveRequest

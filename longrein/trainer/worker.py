@@ -1,49 +1,56 @@
-"""What one rank of the trainer holds, and how it answers each request."""
+"""One rank of a training run: it holds the objective, and publishes, saves and restores what that trains."""
 
+import functools
 import math
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, assert_never
 
 import msgspec
 import torch
-import torch.distributed as dist
+from msgspec.structs import replace
 
 from longrein.models.files import ModelFiles
-from longrein.runtime.files import write_record
-from longrein.runtime.run_folder import RunFolder
+from longrein.runtime.files import read_record, write_record
 from longrein.telemetry.metrics import Metrics
+from longrein.trainer import rpc
 from longrein.trainer.backends.base import Head, TrainBackend
 from longrein.trainer.backends.collectives import TorchCollectives
 from longrein.trainer.backends.fsdp import FsdpBackend
-from longrein.trainer.backends.parallel_dims import ParallelDims
+from longrein.trainer.backends.parallel_dims import ParallelDims, join
 from longrein.trainer.config import BackendConfig, TrainerConfig
-from longrein.trainer.objectives import supervised
-from longrein.trainer.objectives.experience import experience_of, groups_with, read_played
-from longrein.trainer.objectives.rl import RLObjective, update
+from longrein.trainer.objectives.base import ObjectiveContext, find_objective
 from longrein.trainer.profiles import profiled
-from longrein.trainer.protocol import Evaluate, Step, TrainJob
-from longrein.trajectories.reader import Trajectories
-from longrein.types.errors import LongreinError
-from longrein.types.versions import LoRAMetadata, Version
+from longrein.trainer.protocol import (
+    EvaluateRequest,
+    PublishRequest,
+    SaveRequest,
+    SnapshotRequest,
+    StepReport,
+    StepRequest,
+    TrainJob,
+    TrainRequest,
+    VersionRequest,
+)
+from longrein.trainer.rpc import StartRequest
+from longrein.types.errors import LongreinError, known_cause
+from longrein.types.versions import LoRAMetadata
 from longrein.weights.publisher import Publisher
 from longrein.weights.store import WeightStore
 
+_STATE_FILE = "learner.json"
+"""In a checkpoint: the backend's name, and the objective's `state`."""
 _MUCH_RECOMPUTED = 3
-
-
-class _Saved(msgspec.Struct):
-    """`learner.json` in a checkpoint."""
-
-    kl_growth: float = 1.0
-    """The adaptive coefficient over the configured one, which a resume may change."""
-    backend: str = "fsdp"
+"""How many times its tree's tokens a step may compute before the user is warned."""
 
 
 def policy_of(
     model: Path, config: BackendConfig, world: ParallelDims, head: Head = "tokens", *, frozen: bool = False
 ) -> TrainBackend:
+    """Load a model onto the backend that the config names."""
     if config.backend == "fsdp":
         return FsdpBackend(model, config, world, head, frozen=frozen)
     from longrein.trainer.backends.megatron.backend import MegatronBackend
@@ -51,152 +58,168 @@ def policy_of(
     return MegatronBackend(model, config, world, head, frozen=frozen)
 
 
-def learner_of(
-    model: Path, teacher: Path | None, config: TrainerConfig, world: ParallelDims, policy: TrainBackend
-) -> RLObjective:
-    learner = RLObjective(config, policy)
-    if config.has_critic:
-        learner.critic = policy_of(model, config, world, "scalar")
-    if config.penalised:
-        learner.kl_coefficient = config.penalised.coefficient
-        frozen = None if config.lora else policy_of(model, config, world, frozen=True)
-        learner.reference = frozen.forward if frozen else policy.forward_base
-    if teacher is not None:
-        learner.teacher = policy_of(teacher, config, world, frozen=True).forward
-    return learner
+def start_train_worker(request: StartRequest[TrainJob]) -> "TrainWorker":
+    """Join the other ranks, and load the job's models and checkpoint."""
+    with _errors_name_the_policy(request.job):
+        config = TrainerConfig.model_validate_json(request.config)
+        device = join(request.rendezvous, request.rank, config.ranks, request.gpu)
+        if request.job.colocated and device.type == "cuda":
+            config = config.model_copy(update={"cpu_offload": True})
+        return TrainWorker(request.job, config, ParallelDims(config, device), request.rank)
 
 
 class TrainWorker:
-    def __init__(self, job: TrainJob, config: TrainerConfig, world: ParallelDims) -> None:
-        self._job, self._config, self._world = job, config, world
-        self._run = job.run
-        self._store = WeightStore.of(self._run)
+    """The `RankWorker` of a training run. It knows nothing of what its objective minimizes."""
+
+    def __init__(self, job: TrainJob, config: TrainerConfig, world: ParallelDims, rank: int) -> None:
+        self._job = job
+        self._config = config
+        self._world = world
+        self._rank = rank
+        self._store = WeightStore.of(job.run)
         self.warnings: list[str] = []
-        """For the controller to show."""
-        if (late := max(config.profile_steps, default=0)) > job.steps:
-            self.warnings.append(f"trainer.profile_steps has step {late}, and the run ends at step {job.steps}.")
+
+        last_profiled = max(config.profile_steps, default=0)
+        if last_profiled > job.steps:
+            self.warnings.append(
+                f"trainer.profile_steps has step {last_profiled}, and the run ends at step {job.steps}."
+            )
+
         self._seed(0)
-        policy = policy_of(Path(job.model), config, world, "scalar" if job.objective == "pairs" else "tokens")
-        if policy.obstacle is not None:
-            self.warnings.append(f"{policy.obstacle}, so it trains one sequence at a time and shares no prefix.")
-        self._learner = learner_of(Path(job.model), Path(job.teacher) if job.teacher else None, config, world, policy)
+        load_model = functools.partial(policy_of, config=config, world=world)
+        context = ObjectiveContext(job=job, config=config, load_model=load_model, warn=self.warnings.append)
+        self._objective = find_objective(job.objective)(context)
+        obstacle = self._objective.policy.obstacle
+        if obstacle is not None:
+            self.warnings.append(f"{obstacle}, so it trains one sequence at a time and shares no prefix.")
         if job.checkpoint is not None:
-            self._load(Path(job.checkpoint))
-        self._publisher = Publisher(
-            self._store, self._run.scratch, config.snapshot_every, policy.export_weights, TorchCollectives()
-        )
-        adapter = None
-        if policy.adapter is not None and dist.get_rank() == 0:
-            adapter = LoRAMetadata(policy.adapter, ModelFiles(Path(job.model)).fingerprint())
-        self._publisher.start(job.version, adapter)
-        self._make_room()
+            self._restore(Path(job.checkpoint))
+        self._publisher = self._start_publisher()
+        self._release_gpu_memory()
 
-    @property
-    def version(self) -> Version:
-        return self._publisher.version
+    def handle(self, request: TrainRequest) -> object:
+        """Answer one request. Its class says what the result is."""
+        with _errors_name_the_policy(self._job):
+            match request:
+                case StepRequest():
+                    return self._step(request)
+                case EvaluateRequest():
+                    return self._objective.evaluate(self._decode(request.data))
+                case VersionRequest():
+                    return self._publisher.version
+                case PublishRequest():
+                    self._publisher.publish(request.step)
+                    self._release_gpu_memory()
+                    return self._publisher.version
+                case SnapshotRequest():
+                    self._publisher.snapshot()
+                    return self._publisher.version
+                case SaveRequest():
+                    return self._save(request.folder)
+                case _:
+                    assert_never(request)
 
-    def step(self, request: Step) -> Metrics:
-        if request.step not in self._config.profile_steps:
-            return self._step(request)
-        with profiled(self._run.profiles, request.step):
-            return self._step(request)
+    def _step(self, request: StepRequest) -> StepReport:
+        profiling: AbstractContextManager[None] = nullcontext()
+        if request.step in self._config.profile_steps:
+            profiling = profiled(self._job.run.profiles, step=request.step, rank=self._rank)
+        with profiling:
+            started = time.monotonic()
+            self._seed(request.step)
+            lr_scale = self._config.rate_share(request.step, self._job.steps)
+            report = self._objective.step(self._decode(request.data), lr_scale)
+            self._release_gpu_memory()
+            seconds = time.monotonic() - started
 
-    def _step(self, request: Step) -> Metrics:
-        started, share = time.monotonic(), self._config.rate_share(request.step, self._job.steps)
-        self._seed(request.step)
-        if self._job.objective == "episodes":
-            metrics = self._reinforce(request, share)
-        else:
-            metrics = self._supervise(request, train=True)
-            metrics |= update(self._learner.policy, self._config.learning_rate * share)
-        if tree := metrics.get("train/tree_tokens"):
-            metrics["train/computed_ratio"] = metrics["train/computed_tokens"] / tree
-        if metrics.get("train/computed_ratio", 1) > _MUCH_RECOMPUTED:
+        if report.computed_tokens > _MUCH_RECOMPUTED * report.tree_tokens:
             self.warnings.append(
                 f"The trainer computes over {_MUCH_RECOMPUTED} times the tokens that the step's tree has "
                 '(train/computed_ratio). If the episodes branch, history = "sampled" keeps each in one sequence. '
                 "Where the model can train on trees, raise trainer.micro_batch_tokens to hold a whole group."
             )
-        self._make_room()
-        finite = {key: value for key, value in metrics.items() if math.isfinite(value)}
-        return finite | {"time/train": time.monotonic() - started}
+        metrics = {key: value for key, value in report.metrics.items() if math.isfinite(value)}
+        metrics |= self._staleness_metrics(report.targets_by_version)
+        metrics["time/train"] = seconds
+        return replace(report, metrics=metrics)
 
-    def evaluate(self, request: Evaluate) -> Metrics:
-        return self._supervise(request, train=False)
+    def _decode(self, data: msgspec.Raw) -> Any:
+        return rpc.decode(data, self._objective.data_type)
 
-    def publish(self, step: int) -> None:
-        self._publisher.publish(step)
-        self._make_room()
+    def _staleness_metrics(self, targets_by_version: dict[int, int]) -> Metrics:
+        """Say how many steps behind the policy the step's targets were sampled."""
+        # A replay's versions are another run's, and only the first rank has the store.
+        if not targets_by_version or self._job.replayed or self._rank != 0:
+            return {}
+        largest = 0
+        total = 0
+        for number, count in targets_by_version.items():
+            staleness = self._publisher.version.step - self._store.version(number).step
+            largest = max(largest, staleness)
+            total += staleness * count
+        return {"train/staleness_max": largest, "train/staleness_mean": total / sum(targets_by_version.values())}
 
-    def snapshot(self) -> None:
-        self._publisher.snapshot()
+    def _start_publisher(self) -> Publisher:
+        policy = self._objective.policy
+        publisher = Publisher(
+            self._store, self._job.run.scratch, self._config.snapshot_every, policy.export_weights, TorchCollectives()
+        )
+        adapter = None
+        if policy.adapter is not None and self._rank == 0:
+            adapter = LoRAMetadata(policy.adapter, ModelFiles(Path(self._job.model)).fingerprint())
+        publisher.start(self._job.version, adapter)
+        return publisher
 
-    def save(self, folder: Path) -> Future[Any]:
-        folder.mkdir(exist_ok=True)
-        if dist.get_rank() == 0:
-            kl = self._config.penalised
-            saved = _Saved(self._learner.kl_coefficient / kl.coefficient if kl else 1, self._config.backend)
-            write_record(folder / "learner.json", saved)
-        parts = [policy.save(folder / name) for name, policy in self._trained().items()]
-        return self._world.writing.submit(lambda: [part.result() for part in parts])
+    def _save(self, folder: Path) -> Future[None]:
+        folder.mkdir(parents=True, exist_ok=True)
+        if self._rank == 0:
+            write_record(folder / _STATE_FILE, {**self._objective.state(), "backend": self._config.backend})
+        writes = [model.save(folder / name) for name, model in self._objective.trained_models().items()]
 
-    def _load(self, folder: Path) -> None:
+        def wait_for_writes() -> None:
+            for write in writes:
+                write.result()
+
+        return self._world.writing.submit(wait_for_writes)
+
+    def _restore(self, folder: Path) -> None:
         try:
-            saved = msgspec.json.decode((folder / "learner.json").read_bytes(), type=_Saved)
+            saved = read_record(folder / _STATE_FILE, dict[str, Any], None)
+            backend = saved.pop("backend", "fsdp")
+            state = msgspec.convert(saved, dict[str, float])
         except (OSError, msgspec.DecodeError) as error:
             raise LongreinError(
                 f"Cannot read the checkpoint {folder}: {error}. Move it away to resume from the one before."
             ) from error
-        if saved.backend != self._config.backend:
+        if backend != self._config.backend:
             raise LongreinError(
-                f'This run\'s checkpoint needs trainer.backend = "{saved.backend}". To change the backend, start a new '
+                f'This run\'s checkpoint needs trainer.backend = "{backend}". To change the backend, start a new '
                 "run from the model that `longrein export` gives."
             )
-        if (kl := self._config.penalised) and kl.target:
-            self._learner.kl_coefficient *= saved.kl_growth
-        for name, policy in self._trained().items():
-            if name == "critic" and not (folder / name).exists():
-                self.warnings.append("The checkpoint has no critic, so one starts from the model.")
+        self._objective.restore(state)
+        for name, model in self._objective.trained_models().items():
+            if model is self._objective.policy or (folder / name).exists():
+                model.load(folder / name)
             else:
-                policy.load(folder / name)
-
-    def _trained(self) -> dict[str, TrainBackend]:
-        return {"policy": self._learner.policy} | ({"critic": self._learner.critic} if self._learner.critic else {})
-
-    def _reinforce(self, request: Step, rate_share: float) -> Metrics:
-        source = RunFolder(Path(self._job.replayed)) if self._job.replayed else self._run
-        with Trajectories.in_folder(source.trajectories) as stored:
-            played = read_played(stored, request.groups, policy := self._job.policy)
-        if not (groups := groups_with(policy, played, request.groups) if policy else request.groups):
-            return {"train/episodes": 0}
-        experience = experience_of(played, groups, policy=policy, routed=self._config.experts.replay)
-        turns = (turn for tree, _ in played.values() for turn in tree.turns_of(policy) if turn.trainable)
-        if self._config.experts.replay and not all(len(turn.routes) for turn in turns):
-            self.warnings.append(
-                "Some turns have no record of their experts, so the trainer chooses those. Does every engine have "
-                "--enable-return-routed-experts?"
-            )
-        metrics = self._learner.step(experience, rate_share)
-        if policy:  # Only its trainer knows in which episodes it had a part.
-            totals = experience.rewards.totals
-            metrics |= {"train/episodes": len(totals), "train/reward": float(totals.mean())}
-        if metrics.get("train/updates"):
-            self._learner.adapt(metrics, len(experience.rewards.totals))
-        if source is not self._run or dist.get_rank():  # Only the first rank has the store.
-            return metrics
-        versions, counts = experience.versions.unique(return_counts=True)
-        staleness = torch.tensor([self.version.step - self._store.version(each).step for each in versions.tolist()])
-        mean = float((staleness * counts).sum() / counts.sum())
-        return metrics | {"train/staleness_max": int(staleness.max()), "train/staleness_mean": mean}
-
-    def _supervise(self, request: Step | Evaluate, *, train: bool) -> Metrics:
-        loop = supervised.rank if self._job.objective == "pairs" else supervised.imitate
-        return loop(self._learner.policy, request.examples, train=train)
+                self.warnings.append(f"The checkpoint has no {name}, so one starts from the model.")
 
     def _seed(self, step: int) -> None:
-        """The random state follows from the step alone, so it is the same on each rank, in any layout and resume."""
+        """Make the random state follow from the step alone, so it is the same on each rank, layout and resume."""
         torch.manual_seed((self._job.seed * 1_000_003 + step) % 2**32)
 
-    def _make_room(self) -> None:
+    def _release_gpu_memory(self) -> None:
+        """Give cached GPU memory back, if an engine shares the GPUs."""
         if self._job.colocated:
             torch.cuda.empty_cache()
+
+
+@contextmanager
+def _errors_name_the_policy(job: TrainJob) -> Iterator[None]:
+    """Say which of the `[policies]` an error is of, and make it one that ends the trainer."""
+    try:
+        yield
+    except Exception as error:
+        cause = known_cause(error)
+        if cause is None:
+            raise
+        prefix = f"policies.{job.run.policy}: " if job.run.policy else ""
+        raise LongreinError(f"{prefix}{cause}") from error

@@ -1,4 +1,8 @@
-"""The trainer, from the controller's side. This imports no torch."""
+"""Calling the ranks of a trainer, wherever they run. This module imports no torch.
+
+A `WorkerGroup` sends each request to every rank, through one `RankTransport` for each. The subprocess transport is
+here, and Ray's is in `orchestrator/launchers/ray/trainer.py`. The ranks' side is `rank_server.py`.
+"""
 
 import asyncio
 import itertools
@@ -7,123 +11,155 @@ import sys
 from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
-from typing import Protocol
+from types import NoneType
+from typing import Any, Protocol, TypeVar
 
 import msgspec
 
 from longrein.config.base import table_of
 from longrein.runtime.processes import background_task, child_process
+from longrein.runtime.run_folder import RunFolder
 from longrein.telemetry.logs import warn_once
-from longrein.telemetry.metrics import Metrics
+from longrein.trainer import rpc
 from longrein.trainer.config import BackendConfig
-from longrein.trainer.protocol import Evaluate, Publish, Request, Save, Snapshot, Start, Step, TrainJob, WorkerReply
-from longrein.types.errors import LongreinError, ProcessLost
-from longrein.types.versions import Version
+from longrein.trainer.rpc import CallErrorKind, JobT, StartRequest, WorkerReply
+from longrein.types.errors import Fault, LongreinError, RequestError
+
+ResultT = TypeVar("ResultT")
 
 
-class Channel(Protocol):
-    def ask(self, request: Start | Request) -> Awaitable[WorkerReply]:
-        """Sends it at once. A rank takes requests in the order in which they are made."""
+class RankTransport(Protocol):
+    """A connection to one rank.
+
+    The rank begins requests in the order in which they are sent, and may answer them in another. A transport lives in
+    an `async with` block. If its rank dies or fails for good, that block fails with the cause, which cancels whatever
+    awaits a reply inside it. Calls to a lost rank are left unanswered, so that no vaguer error arrives first.
+    """
+
+    def send(self, request: bytes) -> Awaitable[WorkerReply]:
+        """Send an encoded request now, whether or not the reply is awaited yet."""
 
     def lost(self) -> Awaitable[object]:
         """Wait until the rank has failed or gone, after which it answers nothing."""
 
 
-class Trainer:
-    version: Version
-    """The last that it has published, or loaded."""
+class WorkerGroup:
+    """The ranks of one trainer, called as one.
 
-    def __init__(self, channels: Sequence[Channel]) -> None:
-        self._channels = channels
+    Ranks work in step, so every call goes to all of them. It ends when all have answered, with the first rank's result.
+    """
 
-    async def start(self, config: BackendConfig, job: TrainJob, rendezvous: str, *, own_gpus: bool = False) -> None:
-        """`own_gpus` says that each rank sees only its own."""
-        table = msgspec.json.encode(table_of(config)).decode()
-        starts = [Start(job, table, rank, rendezvous, 0 if own_gpus else rank) for rank in range(config.ranks)]
-        await self._version(_first([channel.ask(start) for channel, start in zip(self._channels, starts, strict=True)]))
+    def __init__(self, transports: Sequence[RankTransport]) -> None:
+        self._transports = transports
 
-    async def learn(self, request: Step | Evaluate) -> Metrics:
-        return (await self._ask(request)).metrics
+    async def start(self, requests: Sequence[StartRequest[Any]]) -> None:
+        """Give each rank its own start request, and wait until all have loaded the model."""
+        await self.call_each(requests, NoneType)
 
-    async def publish(self, step: int) -> Version:
-        return await self._version(self._ask(Publish(step)))
+    def call(self, request: msgspec.Struct, result_type: type[ResultT]) -> Awaitable[ResultT]:
+        """Send the same request to every rank now. The result may be awaited after later calls."""
+        encoded = rpc.encode(request)
+        replies = [transport.send(encoded) for transport in self._transports]
+        return _first_result(replies, result_type)
 
-    async def snapshot(self) -> Version:
-        """Stores the last version whole. No step may have been taken since."""
-        return await self._version(self._ask(Snapshot()))
-
-    def save(self, folder: Path) -> Awaitable[object]:
-        """Saves the state as it is at this call. Training can go on before the result is awaited."""
-        return self._ask(Save(str(folder)))
+    def call_each(self, requests: Sequence[msgspec.Struct], result_type: type[ResultT]) -> Awaitable[ResultT]:
+        """Send each rank its own request now. The result may be awaited after later calls."""
+        replies = []
+        for transport, request in zip(self._transports, requests, strict=True):
+            replies.append(transport.send(rpc.encode(request)))
+        return _first_result(replies, result_type)
 
     def ranks_lost(self) -> list[Awaitable[object]]:
-        """For each rank, a wait that ends once that rank has failed or gone."""
-        return [channel.lost() for channel in self._channels]
-
-    def _ask(self, request: Request) -> Awaitable[WorkerReply]:
-        return _first([channel.ask(request) for channel in self._channels])
-
-    async def _version(self, asked: Awaitable[WorkerReply]) -> Version:
-        version = (await asked).version
-        assert version is not None
-        self.version = version
-        return version
+        """Return a wait for each rank, which ends once that rank has failed or gone."""
+        return [transport.lost() for transport in self._transports]
 
 
-async def _first(asked: list[Awaitable[WorkerReply]]) -> WorkerReply:
-    answer = (await asyncio.gather(*asked))[0]
-    for warning in answer.warnings:
+async def _first_result(pending: list[Awaitable[WorkerReply]], result_type: type[ResultT]) -> ResultT:
+    replies = await asyncio.gather(*pending)
+    for warning in replies[0].warnings:
         warn_once(warning)
-    return answer
+    for reply in replies:
+        if reply.error is None:
+            continue
+        if reply.error.kind is CallErrorKind.REFUSED:
+            raise RequestError(reply.error.message)
+        raise Fault(reply.error.message)
+    result: ResultT = rpc.decode(replies[0].result, result_type)
+    return result
 
 
-class _Pipe:
+def start_requests(
+    config: BackendConfig, job: JobT, rendezvous: str, *, own_gpus: bool = False
+) -> list[StartRequest[JobT]]:
+    """Make each rank's start request. `own_gpus` says that a rank's process sees no GPU but its own."""
+    table = msgspec.json.encode(table_of(config)).decode()
+    return [
+        StartRequest(job=job, config=table, rank=rank, rendezvous=rendezvous, gpu=0 if own_gpus else rank)
+        for rank in range(config.ranks)
+    ]
+
+
+class SubprocessTransport:
+    """A connection to a rank that is a child of this process."""
+
     def __init__(self, writer: asyncio.StreamWriter) -> None:
-        self._writer, self._numbers = writer, itertools.count()
-        self._answers: dict[int, asyncio.Future[WorkerReply]] = {}
+        self._writer = writer
+        self._call_ids = itertools.count()
+        self._pending: dict[int, asyncio.Future[WorkerReply]] = {}
         self._lost = asyncio.Event()
 
-    def ask(self, request: Start | Request) -> Awaitable[WorkerReply]:
-        self._writer.write(msgspec.json.encode(request) + b"\n")
-        return asyncio.shield(self._answers.setdefault(next(self._numbers), asyncio.Future()))
+    def send(self, request: bytes) -> Awaitable[WorkerReply]:
+        call_id = next(self._call_ids)
+        self._pending[call_id] = asyncio.Future()
+        self._writer.write(rpc.frame(call_id, request))
+        return asyncio.shield(self._pending[call_id])  # The reply comes even if the caller is cancelled.
 
     def lost(self) -> Awaitable[object]:
         return self._lost.wait()
 
-    async def listen(self, reader: asyncio.StreamReader) -> None:
-        """Until the rank fails."""
-        try:
-            while (answer := msgspec.json.decode(await reader.readuntil(), type=WorkerReply)).error is None:
-                self._answers.pop(answer.number).set_result(answer)
-        except (asyncio.IncompleteReadError, ConnectionError) as error:
-            self._lost.set()
-            await asyncio.sleep(60)  # The rank is exiting, and whoever watches it has the better message.
-            raise ProcessLost("The trainer hung up. See its log.") from error
-        self._lost.set()
-        raise LongreinError(answer.error)
+    async def read_replies(self, reader: asyncio.StreamReader) -> None:
+        """Hand each reply to its caller, until the rank exits. Raise if the rank reports a fatal error."""
+        while True:
+            try:
+                call_id, length = rpc.FRAME_HEADER.unpack(await reader.readexactly(rpc.FRAME_HEADER.size))
+                reply: WorkerReply = rpc.decode(await reader.readexactly(length), WorkerReply)
+            except (asyncio.IncompleteReadError, ConnectionError):
+                # The socket closes only when the process ends, and `child_process` reports that with its log's end.
+                self._lost.set()
+                return
+            if reply.error is not None and reply.error.kind is CallErrorKind.FATAL:
+                self._lost.set()
+                raise LongreinError(reply.error.message)
+            self._pending.pop(call_id).set_result(reply)
 
 
 @asynccontextmanager
-async def rank_process(log: Path, env: dict[str, str]) -> AsyncIterator[Channel]:
-    ours, theirs = socket.socketpair()
-    reader, writer = await asyncio.open_unix_connection(sock=ours)
+async def rank_process(module: str, log: Path, env: dict[str, str]) -> AsyncIterator[RankTransport]:
+    """Run `python -m MODULE` as one rank for the length of the block. The module calls `serve_rank`."""
+    parent_end, child_end = socket.socketpair()
+    reader, writer = await asyncio.open_unix_connection(sock=parent_end)
     async with AsyncExitStack() as stack:
         stack.callback(writer.close)
-        with theirs:
-            command = [sys.executable, "-m", "longrein.trainer", str(theirs.fileno())]
-            await stack.enter_async_context(child_process("trainer", command, log, env, [theirs.fileno()]))
-        await stack.enter_async_context(background_task((pipe := _Pipe(writer)).listen(reader)))
-        yield pipe
+        with child_end:
+            command = [sys.executable, "-m", module, str(child_end.fileno())]
+            await stack.enter_async_context(child_process("trainer", command, log, env, [child_end.fileno()]))
+        transport = SubprocessTransport(writer)
+        await stack.enter_async_context(background_task(transport.read_replies(reader)))
+        yield transport
 
 
 @asynccontextmanager
-async def start_trainer(config: BackendConfig, job: TrainJob, env: dict[str, str]) -> AsyncIterator[Trainer]:
-    """On this machine. It waits until the model has loaded."""
-    run = job.run
+async def local_workers(
+    module: str, config: BackendConfig, job: object, run: RunFolder, env: dict[str, str]
+) -> AsyncIterator[WorkerGroup]:
+    """Run all ranks on this machine for the length of the block, which is entered once they have loaded the model."""
     run.scratch.mkdir(parents=True, exist_ok=True)
-    env = {"GLOO_SOCKET_IFNAME": "lo", **env, **config.env}  # Gloo has no keys.
+    env = {"GLOO_SOCKET_IFNAME": "lo", **env, **config.env}  # Gloo has no keys, so it stays on loopback.
     async with AsyncExitStack() as stack:
-        processes = [rank_process(run.logs / f"trainer-{rank}.log", env) for rank in range(config.ranks)]
-        trainer = Trainer([await stack.enter_async_context(process) for process in processes])
-        await trainer.start(config, job, f"file://{run.scratch}/rendezvous")
-        yield trainer
+        transports = []
+        for rank in range(config.ranks):
+            process = rank_process(module, run.logs / f"trainer-{rank}.log", env)
+            transports.append(await stack.enter_async_context(process))
+        workers = WorkerGroup(transports)
+        await workers.start(start_requests(config, job, f"file://{run.scratch}/rendezvous"))
+        yield workers

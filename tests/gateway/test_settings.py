@@ -288,7 +288,7 @@ async def test_text_may_come_before_a_call_and_a_demanded_call_needs_no_schema(q
 
 
 async def test_the_trainer_gets_the_reasoning_of_a_reply_and_not_its_bound_answer(qwen_rig):
-    from longrein.trainer.objectives.experience import experience_of
+    from longrein.trainer.objectives.experience import LoadedEpisode, experience_of
 
     thought = qwen_rig.encode("<think>\nHm.\n</think>\n\n")
     will_say(qwen_rig, "<think>\nHm.\n</think>\n\nIn prose.")
@@ -298,7 +298,7 @@ async def test_the_trainer_gets_the_reasoning_of_a_reply_and_not_its_bound_answe
         tree = stored.tree(episode.id)
     [turn] = tree.turns
     outcome = Outcome(len(turn.sampled), token_rewards={0: [1.0] * len(turn.sampled)})
-    experience = experience_of({episode.id: (tree, outcome)}, [(SampleRef(episode.id),)])
+    experience = experience_of({episode.id: LoadedEpisode(tree=tree, outcome=outcome)}, [(SampleRef(episode.id),)])
     [sample], prompt = experience.batch.samples, qwen_rig.engine.log[0].prompt
     assert experience.batch.targets.tokens.tolist() == thought
     assert sample.ids.tolist() == prompt + thought[:-1] and sample.positions[0] == len(prompt) - 1

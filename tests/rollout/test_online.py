@@ -8,7 +8,7 @@ from longrein.rollout.config import OnlineConfig, RolloutConfig
 from longrein.rollout.online import OnlineStream
 from longrein.rollout.task_order import SamplerState
 from longrein.trainer.config import TrainerConfig
-from longrein.trainer.objectives.experience import experience_of, read_played
+from longrein.trainer.objectives.experience import experience_of, load_episodes
 from longrein.trajectories.reader import Trajectories
 from longrein.types.episodes import SampleRef
 from longrein.types.versions import Version
@@ -86,7 +86,7 @@ async def test_a_completions_reward_trains_that_turn_and_the_episodes_trains_the
     with Trajectories.in_folder(rig.run.trajectories) as stored:
         groups = [tuple(each.member for each in group)]
         advantages = TrainerConfig.model_validate({}).advantage.per_token(
-            experience_of(read_played(stored, groups), groups).rewards
+            experience_of(load_episodes(stored, groups), groups).rewards
         )
     lengths = [len(exchange.output) for exchange in rig.engine.log]
     by_turn = (5, -3, 0, -2)  # The targets are in the order of the members.

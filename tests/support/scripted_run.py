@@ -9,9 +9,9 @@ from longrein.orchestrator.resolved_run import start_runner
 from longrein.rollout.config import RolloutConfig
 from longrein.sandboxes.base import Sandboxes
 from longrein.tasks.suite import TaskSuite
+from longrein.trainer.client import start_trainer
 from longrein.trainer.config import TrainerConfig
-from longrein.trainer.protocol import Step, TrainJob
-from longrein.trainer.worker_group import start_trainer
+from longrein.trainer.protocol import TrainJob
 from tests.support.commands import REPOSITORY
 
 SHELL_AGENT = {
@@ -45,5 +45,8 @@ async def play(rig, runner, task, *commands, fence="bash"):
 
 async def train_step(rig, model, group):
     config = TrainerConfig.model_validate({"env": {"CUDA_VISIBLE_DEVICES": ""}, "micro_batch_tokens": 8192})
-    async with start_trainer(config, TrainJob(str(rig.run.path), str(model)), {}) as trainer, asyncio.timeout(600):
-        return await trainer.learn(Step(1, [tuple(scored.member for scored in group)]))
+    async with (
+        start_trainer(config, TrainJob(run_dir=str(rig.run.path), model=str(model)), {}) as trainer,
+        asyncio.timeout(600),
+    ):
+        return (await trainer.step(1, [tuple(scored.member for scored in group)])).metrics

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from longrein.trainer.objectives.experience import LoadedEpisode
 from longrein.trajectories.tree import TokenTree
 from longrein.types.episodes import Outcome, SampleRef
 from longrein.types.messages import Message
@@ -80,7 +81,9 @@ def random_groups(seed, sizes=(3, 2, 4)):
 def as_played(groups):
     """What `experience_of` takes. A reward may be a whole outcome."""
     played = {
-        f"{g}.{e}": (tree_of(calls), reward if isinstance(reward, Outcome) else Outcome(reward))
+        f"{g}.{e}": LoadedEpisode(
+            tree=tree_of(calls), outcome=reward if isinstance(reward, Outcome) else Outcome(reward)
+        )
         for g, group in enumerate(groups)
         for e, (calls, reward) in enumerate(group)
     }

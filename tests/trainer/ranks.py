@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -21,7 +22,8 @@ from longrein.trainer.backends.shared_base import AdapterPolicy, SharedBase
 from longrein.trainer.backends.tensors import named
 from longrein.trainer.config import Lora, TrainerConfig
 from longrein.trainer.objectives.experience import experience_of
-from longrein.trainer.worker import learner_of, policy_of
+from longrein.trainer.objectives.policy_gradient import PolicyGradient
+from longrein.trainer.worker import policy_of
 from longrein.types.errors import LongreinError
 from longrein.weights.publisher import Publisher
 from longrein.weights.store import WeightStore
@@ -55,7 +57,7 @@ def learner_for(world, layout, model, table):
     config = TrainerConfig.model_validate(layout | table)
     torch.manual_seed(0)
     teacher = Path(config.teacher.model) if config.teacher else None
-    return learner_of(model, teacher, config, world, policy_of(model, config, world))
+    return PolicyGradient.load(config, partial(policy_of, config=config, world=world), model, teacher)
 
 
 def whole(tensors):
@@ -76,7 +78,7 @@ def gradients(world, layout, model, table, groups, original=None):
         if policy is not None:
             policy.optim_step = lambda _, name=name, policy=policy: take_gradient(policy, name, found)
     torch.manual_seed(1)
-    metrics = learner.step(experience_of(*as_played(groups)), 1.0)
+    metrics = learner.step(experience_of(*as_played(groups)), 1.0).metrics
     return {"gradients": found, "metrics": metrics, "obstacle": learner.policy.obstacle}
 
 
@@ -98,7 +100,7 @@ def steps(world, layout, model, table, groups, load=None, save=None):
         learner.step(experience, 1.0)
     writing = save and learner.policy.save(save)
     exported["middle"] = bits_of(learner.policy)
-    metrics = learner.step(experience, 1.0)
+    metrics = learner.step(experience, 1.0).metrics
     if writing:
         writing.result()
     return exported | {"last": bits_of(learner.policy), "metrics": metrics, "folder": save}
@@ -113,7 +115,7 @@ def publishes(world, layout, model, table, groups, folder):
     learner = learner_for(world, layout, model, table)
     publisher = publisher_of(learner)
     publisher.start(0)
-    metrics = learner.step(experience_of(*as_played(groups)), 1.0)
+    metrics = learner.step(experience_of(*as_played(groups)), 1.0).metrics
     publisher.publish(1)
     learner.policy.save(folder / "checkpoint").result()
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from longrein.trainer.objectives.experience import experience_of, groups_with
 from longrein.types.episodes import Outcome
 from tests.trainer.episodes import Call, as_played
@@ -8,7 +10,8 @@ ALONE = [Call([0], [5], policy="a")]
 
 def experience(policy, groups):
     played, members = as_played(groups)
-    played = {name: (tree, tree.outcome_for(policy, outcome)) for name, (tree, outcome) in played.items()}
+    for name, episode in played.items():
+        played[name] = replace(episode, outcome=episode.tree.outcome_for(policy, episode.outcome))
     return experience_of(played, groups_with(policy, played, members), policy=policy)
 
 

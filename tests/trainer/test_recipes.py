@@ -11,7 +11,7 @@ from longrein.trainer.algorithms.losses import ClipCov, Loss
 from longrein.trainer.backends.base import Output
 from longrein.trainer.config import TrainerConfig
 from longrein.trainer.objectives.experience import experience_of
-from longrein.trainer.objectives.rl import RLObjective
+from longrein.trainer.objectives.policy_gradient import PolicyGradient
 from longrein.trainer.targets import LossInputs
 from longrein.types.episodes import Outcome, SampleRef
 from longrein.types.errors import LongreinError
@@ -41,8 +41,10 @@ class Table:
 def step(groups, table, **parts):
     """The gradient by each token's logprob and entropy, and the metrics."""
     config = TrainerConfig.model_validate(table)
-    learner = RLObjective(config, Table(), kl_coefficient=config.kl.coefficient if config.kl else 0, **parts)
-    metrics = learner.step(experience_of(*as_played(groups)), 1.0)
+    learner = PolicyGradient(
+        config=config, policy=Table(), kl_coefficient=config.kl.coefficient if config.kl else 0, **parts
+    )
+    metrics = learner.step(experience_of(*as_played(groups)), 1.0).metrics
     return sum(learner.policy.slopes).T, metrics
 
 
@@ -57,7 +59,7 @@ PAIR = [[(says([1, 2, 3]), 1.0), (says([4]), 0.0)]]
 def test_an_episodes_weight_does_not_change_when_it_branches(reduction):
     straight = [Call([0], [1]), Call([0, 1, 0], [2]), Call([0, 1, 0, 2, 0], [3])]
     branched = says([1], [2], [3])
-    assert [len(as_played([[(calls, 1)]])[0]["0.0"][0].branches()) for calls in (straight, branched)] == [1, 3]
+    assert [len(as_played([[(calls, 1)]])[0]["0.0"].tree.branches()) for calls in (straight, branched)] == [1, 3]
     table = {"reduction": reduction, "advantage": {"kind": "grpo"}}
     one, three = (step([[(calls, 1.0), (says([4]), 0.0)]], table)[0] for calls in (straight, branched))
     assert torch.equal(one, three) and one[0, 1] < 0
@@ -129,8 +131,8 @@ def test_decoupled_ppo_clips_around_the_trainer_and_weighs_for_the_sampler():
 
 def test_each_token_counts_once_in_each_pass():
     groups = [[(says([n, n + 1]), n % 4) for n in (first, first + 2)] for first in (1, 5, 9)]
-    learner = RLObjective(TrainerConfig(minibatches=3, passes=2), Table())
-    assert learner.step(experience_of(*as_played(groups)), 1.0)["train/updates"] == 6
+    learner = PolicyGradient(config=TrainerConfig(minibatches=3, passes=2), policy=Table())
+    assert learner.step(experience_of(*as_played(groups)), 1.0).updates == 6
     for slopes in (learner.policy.slopes[:3], learner.policy.slopes[3:]):
         assert sorted(n for each in slopes for n in each[:, 0].nonzero()[:, 0].tolist()) == list(range(1, 13))
 

@@ -58,7 +58,7 @@ def three_steps(world, layout, model, table, groups, load=None, save=None):
             elif save and step == 3:
                 policy.save(save / name).result()
         torch.manual_seed(step)
-        found["metrics", step] = learner.step(experience, 1.0)
+        found["metrics", step] = learner.step(experience, 1.0).metrics
         found["gradient", step] = {name: state_of(policy, "exp_avg") for name, policy in trained.items()}
     return found | {"weights": state_of(learner.policy, "master"), "last": bits_of(learner.policy)}
 

@@ -30,7 +30,7 @@ class Workload:
         model, width = self.model, 2 if (config.precision or ("bf16" if self.on_gpus else "fp32")) == "bf16" else 4
         recipe = config if isinstance(config, TrainerConfig) else None
         learners, trained = 1 + bool(recipe and recipe.has_critic), model.trained(config.lora)
-        frozen = [model] * (learners if config.lora else bool(recipe and recipe.penalised))
+        frozen = [model] * (learners if config.lora else bool(recipe and recipe.active_kl))
         weights = sum(_share(each, config) for each in [*frozen, *filter(None, [self.teacher])]) * width
         own = _share(model, config) * trained / model.parameters
         gathered = 0.0

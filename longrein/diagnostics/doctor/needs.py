@@ -16,16 +16,15 @@ from longrein.orchestrator.commands.train import tasks_to_train
 from longrein.orchestrator.config import RunConfig
 from longrein.orchestrator.parts import check_trainable, check_vocabulary
 from longrein.orchestrator.preparation import harness_for, prepare_harness, private_files
-from longrein.orchestrator.sources.examples import Reader
+from longrein.orchestrator.sources.examples import Reader, RowFormat
 from longrein.orchestrator.task_sets import for_evaluation, held_out_sets, tasks_in
 from longrein.runtime.extras import require, require_torch
 from longrein.runtime.http import listen
 from longrein.tokenizer_alignment.chat_model import ChatModel
-from longrein.trainer.protocol import Objective
 from longrein.types.errors import LongreinError
 
 AnyConfig = RunConfig | SupervisedConfig | ReplayConfig
-_OBJECTIVES: dict[str, Objective] = {"sft": "chats", "reward": "pairs"}
+_OBJECTIVES: dict[str, RowFormat] = {"sft": "chats", "reward": "pairs"}
 
 
 def trains(config: AnyConfig) -> bool:

@@ -25,9 +25,9 @@ from longrein.runtime.processes import torch_environment
 from longrein.runtime.run_folder import RunFolder
 from longrein.telemetry.metrics import Metrics
 from longrein.tokenizer_alignment.chat_model import ChatModel
+from longrein.trainer.client import Trainer, start_trainer
 from longrein.trainer.config import TrainerConfig
-from longrein.trainer.protocol import Step, TrainJob
-from longrein.trainer.worker_group import Trainer, start_trainer
+from longrein.trainer.protocol import TrainJob
 from longrein.trajectories.reader import Trajectories
 from longrein.types.episodes import SampleRef
 from longrein.types.errors import LongreinError
@@ -68,7 +68,7 @@ class _Stored:
     async def learn(self, step: int) -> Metrics:
         batch = [self.groups[(self.taken + offset) % len(self.groups)] for offset in range(self.per_step)]
         self.taken += self.per_step
-        metrics = await self.trainer.learn(Step(step, list(map(tuple, batch))))
+        metrics = (await self.trainer.step(step, list(map(tuple, batch)))).metrics
         return metrics | {"train/reward": fmean(reward for group in batch for reward in group.values())}
 
     async def evaluate(self) -> Metrics:
@@ -94,7 +94,9 @@ async def replay(config: ReplayConfig, progress: Progress) -> Trained:
         await stack.enter_async_context(monitored(run, config, progress))
         if start.has_work:
             state, saved = start.state, start.saved
-            job = TrainJob(str(run.path), str(files.folder), "episodes", steps, config.seed, teacher)
+            job = TrainJob(
+                run_dir=str(run.path), model=str(files.folder), steps=steps, seed=config.seed, teacher=teacher
+            )
             job = replace(job, checkpoint=saved, version=state.version, replayed=str(source.path), policy=source.policy)
             progress.activity = "loading the model"
             async with start_trainer(config.trainer, job, torch_environment(config.trainer.ranks)) as trainer:

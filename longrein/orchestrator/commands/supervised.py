@@ -35,9 +35,9 @@ from longrein.runtime.run_folder import RunFolder
 from longrein.tasks.samplers import draw
 from longrein.telemetry.metrics import Metrics
 from longrein.tokenizer_alignment.chat_model import ChatModel
+from longrein.trainer.client import Trainer, start_trainer
 from longrein.trainer.config import BackendConfig
-from longrein.trainer.protocol import Evaluate, Example, Objective, Step, TrainJob
-from longrein.trainer.worker_group import Trainer, start_trainer
+from longrein.trainer.protocol import Example, TrainJob
 from longrein.types.errors import LongreinError
 
 
@@ -80,11 +80,11 @@ class _Examples:
     async def learn(self, step: int) -> Metrics:
         sizes = {name: (len(rows), weight) for name, (rows, weight) in self.sources.items()}
         drawn = [draw(sizes, self.order) for _ in range(self.config.batch_size)]
-        return await self.trainer.learn(Step(step, examples=[self.sources[name][0][row] for name, row in drawn]))
+        return (await self.trainer.step(step, [self.sources[name][0][row] for name, row in drawn])).metrics
 
     async def evaluate(self) -> Metrics:
         started = time.monotonic()
-        metrics = await self.trainer.learn(Evaluate(self.held_out))
+        metrics = await self.trainer.evaluate(self.held_out)
         return metrics | {"time/eval": time.monotonic() - started, "eval/fingerprint": self.fingerprint}
 
 
@@ -127,10 +127,10 @@ async def supervise(command: Literal["sft", "reward"], config: SupervisedConfig,
     files, run = ModelFiles.find(config.model, weights=False), RunFolder(config.run_dir)
     model = ChatModel.load(files, config.chat_template, config.chat_template_kwargs)
     progress.activity = "reading the data"
-    objective: Objective = "pairs" if command == "reward" else "chats"
+    objective = "reward-model" if command == "reward" else "sft"
     # Some templates print the date, and a resume must see the same tokens.
     moment = Checkpoints(run.checkpoints).latest()[0].position.sampler.get("moment", time.time())
-    reader = Reader(model, files, objective, moment)
+    reader = Reader(model, files, "pairs" if command == "reward" else "chats", moment)
     sources = {
         each.model_dump_json(exclude={"weight", "ignore"}): (reader.read(each), each.weight) for each in config.data
     }
@@ -156,7 +156,9 @@ async def supervise(command: Literal["sft", "reward"], config: SupervisedConfig,
         if start.has_work:
             state, saved = start.state, start.saved
             order = {"seed": config.seed, "moment": moment} | _after_a_move(state.position.sampler, sources, run)
-            job = TrainJob(str(run.path), str(files.folder), objective, steps, config.seed)
+            job = TrainJob(
+                run_dir=str(run.path), model=str(files.folder), objective=objective, steps=steps, seed=config.seed
+            )
             job = replace(job, checkpoint=saved, version=state.version)
             progress.activity = "loading the model"
             async with start_trainer(config.trainer, job, torch_environment(config.trainer.ranks)) as trainer:

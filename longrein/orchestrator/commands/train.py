@@ -41,9 +41,9 @@ from longrein.tasks.task import Task
 from longrein.telemetry.logs import log
 from longrein.telemetry.metrics import Metrics, combined
 from longrein.telemetry.spans import span
+from longrein.trainer.client import Trainer
 from longrein.trainer.config import TrainerConfig
-from longrein.trainer.protocol import Step, TrainJob
-from longrein.trainer.worker_group import Trainer
+from longrein.trainer.protocol import TrainJob
 from longrein.types.errors import LongreinError, ProcessLost
 from longrein.types.versions import Version
 from longrein.weights.store import WeightStore
@@ -96,10 +96,11 @@ class _Rollouts:
             coming = self.stream.next_batch()
             batch = await (self.progress.unless_ordered(coming) if self.config.online else coming)
         waited, self.progress.activity = time.monotonic() - started, "training"
-        request = Step(step, [tuple(each.member for each in group) for group in batch])
+        groups = [tuple(each.member for each in group) for group in batch]
         async with self.moving, self.fleets.making_room():
             with span("train"):
-                metrics = combined(await self._each(lambda trainer: trainer.learn(request)))
+                reports = await self._each(lambda trainer: trainer.step(step, groups))
+            metrics = combined({name: report.metrics for name, report in reports.items()})
             trained = time.monotonic()
             with span("publish"):
                 versions = await self._each(lambda each: each.publish(step)) if metrics.get("train/updates") else {}
@@ -236,7 +237,11 @@ async def _start_trainers(
     for name, policy in plan.policies.items():
         if policy.trainer:
             job = TrainJob(
-                str(config.run_dir), str(policy.files.folder), "episodes", config.steps, config.seed, policy.teacher
+                run_dir=str(config.run_dir),
+                model=str(policy.files.folder),
+                steps=config.steps,
+                seed=config.seed,
+                teacher=policy.teacher,
             )
             own = saved and str(Path(saved, name or ""))
             job = replace(job, checkpoint=own, version=state.version_of(name), colocated=colocated, policy=name)

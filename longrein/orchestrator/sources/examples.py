@@ -19,11 +19,12 @@ from longrein.tasks.suite import Part, share_of
 from longrein.telemetry.logs import log
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.tokenizer_alignment.demonstrations import ids_of_chat, ids_of_reply
-from longrein.trainer.protocol import Branch, Example, Objective
+from longrein.trainer.protocol import Example, ExampleBranch
 from longrein.types.errors import LongreinError
 from longrein.types.messages import Conversation, without_annotations
 from longrein.types.turns import as_ids
 
+RowFormat = Literal["chats", "pairs"]
 _SHAPES = {
     "chats": '"messages", or "prompt" and "completion", or exported "token_ids" and "loss_mask"',
     "pairs": '"chosen" and "rejected", each a whole chat or a reply to its "prompt"',
@@ -58,7 +59,7 @@ Data = Annotated[list[DataSource], BeforeValidator(lambda value: [value] if isin
 
 
 class Reader:
-    def __init__(self, model: ChatModel, files: ModelFiles, objective: Objective, moment: float) -> None:
+    def __init__(self, model: ChatModel, files: ModelFiles, objective: RowFormat, moment: float) -> None:
         self._model, self._objective, self._now = model, objective, moment
         self._context = files.text_config.get("max_position_embeddings", 2**31)
         self._pad = files.text_config.get("pad_token_id")
@@ -114,10 +115,12 @@ class Reader:
         for number in replies[-1:] if turns == "last" else replies:
             ids, start = ids_of_reply(self._model, chat, number, self._now)
             extended = bool(branches) and ids[:start].tobytes().startswith(branches[-1].ids)
-            branches.append(Branch(ids.tobytes(), [*(branches.pop().spans if extended else ()), (start, len(ids))]))
+            branches.append(
+                ExampleBranch(ids=ids.tobytes(), spans=[*(branches.pop().spans if extended else ()), (start, len(ids))])
+            )
         return branches
 
-    def _exported(self, sequence: Any, turns: str) -> Branch:
+    def _exported(self, sequence: Any, turns: str) -> ExampleBranch:
         try:
             ids, mask = (msgspec.convert(sequence.get(key), list[int]) for key in ("token_ids", "loss_mask"))
         except (msgspec.ValidationError, AttributeError) as error:
@@ -126,7 +129,7 @@ class Reader:
             raise LongreinError("token_ids must be of this model, with a loss_mask of their length that starts at 0.")
         edges = np.flatnonzero(np.diff([0, *map(bool, mask), 0])).tolist()
         spans = list(zip(edges[::2], edges[1::2], strict=True))
-        return Branch(as_ids(ids).tobytes(), spans[-1:] if turns == "last" else spans)
+        return ExampleBranch(ids=as_ids(ids).tobytes(), spans=spans[-1:] if turns == "last" else spans)
 
     def _pair(self, row: Row) -> Example:
         branches = []
@@ -134,7 +137,7 @@ class Reader:
             messages = _whole_chat(self._answered(row, key), row)
             ids = ids_of_chat(self._model, _conversation(self._model, messages, row), self._now)
             end = int(np.flatnonzero(ids != self._pad)[-1]) + 1  # Where transformers reads a classifier.
-            branches.append(Branch(as_ids([*ids[:end], 0]).tobytes(), [(end, end + 1)]))
+            branches.append(ExampleBranch(ids=as_ids([*ids[:end], 0]).tobytes(), spans=[(end, end + 1)]))
         return branches
 
     def _answered(self, row: Row, key: str) -> list[Any]:

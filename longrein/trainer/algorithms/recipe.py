@@ -95,7 +95,7 @@ class Recipe(Config):
         return isinstance(self.advantage, GAE)
 
     @property
-    def penalised(self) -> KL | None:
+    def active_kl(self) -> KL | None:
         return self.kl if self.kl and self.kl.coefficient else None
 
 

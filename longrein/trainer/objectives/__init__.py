@@ -1,1 +1,1 @@
-"""What a training step loads and minimizes."""
+"""Objectives: what a training step loads and minimizes. `base.py` has the interface."""

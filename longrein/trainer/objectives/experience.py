@@ -15,110 +15,171 @@ from longrein.types.episodes import Group, Outcome, SampleRef
 from longrein.types.errors import LongreinError
 from longrein.types.turns import DEFAULT_POLICY, Turn
 
-Played = Mapping[str, tuple[TokenTree, Outcome]]
-"""By episode id."""
+
+@dataclass(frozen=True, kw_only=True)
+class LoadedEpisode:
+    """An episode's turns, and the rewards that count for the policy that is trained."""
+
+    tree: TokenTree
+    outcome: Outcome
 
 
-@dataclass(frozen=True)
+LoadedEpisodes = Mapping[str, LoadedEpisode]
+"""A step's episodes, by their ids."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Experience:
-    """A group's member counts as an episode here, though in online training it may be a single turn."""
+    """All that a step trains on, as tensors.
+
+    Each `SampleRef` of a group counts as one episode here, though in online training it may be a single turn.
+    """
 
     batch: Batch
     rewards: Rewards
-    versions: Tensor  # [targets]
-    truncated: Tensor  # [episodes]: whether a limit on tokens cut one of its replies short
+    versions: Tensor
+    """[targets]: the weight version that sampled each."""
+    truncated: Tensor
+    """[episodes]: whether a limit on tokens cut one of its replies short."""
 
 
-def read_played(stored: Trajectories, groups: Sequence[Group], policy: str | None = None) -> Played:
-    """With the rewards that count for the policy."""
-    played = {}
-    for member in (member for group in groups for member in group):
-        episode = stored.episode(member.episode)
-        if episode is None or member.reward(episode.outcome) is None or episode.settings.evaluation:
-            raise LongreinError(f"The episode {member.episode} is not a scored training episode.")
-        if episode.id not in played:
-            tree = stored.tree(episode.id)
-            played[episode.id] = (tree, tree.outcome_for(policy or DEFAULT_POLICY, episode.outcome))
-    return played
+@dataclass(frozen=True, kw_only=True)
+class _TrainedEpisode:
+    """One member of a group, with the turns that its reward is for."""
+
+    ref: SampleRef
+    group_index: int
+    outcome: Outcome
+    turns: list[Turn]
 
 
-def groups_with(policy: str, played: Played, groups: Sequence[Group]) -> list[Group]:
-    """An episode in which a policy had no turn says nothing about it, and so is no part of its baseline."""
-    own = [tuple(each for each in group if _trained_turns(each, *played[each.episode], policy)) for group in groups]
-    return [group for group in own if len(group) > 1]
-
-
-def experience_of(
-    played: Played, groups: Sequence[Group], *, policy: str | None = None, routed: bool = False
-) -> Experience:
-    """With a `policy`, of its turns alone. With `routed`, the samples have the experts that the engine chose."""
-    members = [member for group in groups for member in group]
-    owned = [_trained_turns(member, *played[member.episode], policy) for member in members]
-    if not (turns := [turn for each in owned for turn in each]):
+def load_episodes(stored: Trajectories, groups: Sequence[Group], policy: str | None = None) -> LoadedEpisodes:
+    """Read the episodes of a step's groups. Refuse a step that has nothing to train any policy on."""
+    episodes: dict[str, LoadedEpisode] = {}
+    for group in groups:
+        for ref in group:
+            record = stored.episode(ref.episode)
+            if record is None or ref.reward(record.outcome) is None or record.settings.evaluation:
+                raise LongreinError(f"The episode {ref.episode} is not a scored training episode.")
+            if record.id not in episodes:
+                tree = stored.tree(record.id)
+                outcome = tree.outcome_for(policy or DEFAULT_POLICY, record.outcome)
+                episodes[record.id] = LoadedEpisode(tree=tree, outcome=outcome)
+    refs = [ref for group in groups for ref in group]
+    if not any(_trained_turns(ref, episodes[ref.episode], policy=None) for ref in refs):
         raise LongreinError(
             "No turn of this step's episodes can be trained. A reply that the harness hung up on, or that a "
             "response_format constrained, is context only: check the harness's time-outs and settings."
         )
-    if not (width := max(turn.routes.shape[1] for turn in turns) if routed else 0) and routed:
+    return episodes
+
+
+def groups_with(policy: str | None, episodes: LoadedEpisodes, groups: Sequence[Group]) -> list[Group]:
+    """Keep the episodes in which the policy has a turn to train, and the groups that still have two.
+
+    An episode without such a turn says nothing about the policy, and so is no part of its baseline.
+    """
+    kept_groups = []
+    for group in groups:
+        kept = tuple(ref for ref in group if _trained_turns(ref, episodes[ref.episode], policy))
+        if len(kept) > 1:
+            kept_groups.append(kept)
+    return kept_groups
+
+
+def experience_of(
+    episodes: LoadedEpisodes, groups: Sequence[Group], *, policy: str | None = None, routed: bool = False
+) -> Experience:
+    """Make one target of each token that the policy sampled freely, or that any did if `policy` is None.
+
+    With `routed`, the samples carry the experts that the engine chose.
+    """
+    trained = []
+    for group_index, group in enumerate(groups):
+        for ref in group:
+            episode = episodes[ref.episode]
+            own_turns = _trained_turns(ref, episode, policy)
+            trained.append(_TrainedEpisode(ref=ref, group_index=group_index, outcome=episode.outcome, turns=own_turns))
+    turns = [turn for member in trained for turn in member.turns]
+    lengths = [turn.free_length for turn in turns]
+
+    def per_target(per_turn: Sequence[float]) -> Tensor:
+        return torch.tensor(per_turn).repeat_interleave(torch.tensor(lengths))
+
+    targets = LossInputs(
+        tokens=torch.from_numpy(np.concatenate([turn.sampled[: turn.free_length] for turn in turns])).long(),
+        temperatures=per_target([float(turn.sampling.temperature) for turn in turns]),
+        episodes=per_target([index for index, member in enumerate(trained) for _ in member.turns]),
+        logprobs=torch.from_numpy(np.concatenate([turn.logprobs[: turn.free_length] for turn in turns])).float(),
+    )
+    rewards = Rewards(
+        tokens=torch.cat([_token_rewards(member) for member in trained]),
+        totals=torch.tensor([member.ref.reward(member.outcome) for member in trained], dtype=torch.float64),
+        groups=torch.tensor([member.group_index for member in trained]),
+        episodes=targets.episodes,
+        turns=per_target([index for member in trained for index in range(len(member.turns))]),
+    )
+
+    target_index = dict(zip(turns, torch.arange(sum(lengths)).split(lengths), strict=True))
+    experts_width = _routed_experts_width(turns) if routed else None
+    samples = []
+    for episode in episodes.values():
+        samples += _samples(episode.tree, target_index, experts_width)
+    return Experience(
+        batch=Batch(samples, targets),
+        rewards=rewards,
+        versions=torch.from_numpy(np.concatenate([turn.versions[: turn.free_length] for turn in turns])),
+        truncated=torch.tensor([any(turn.finish_reason == "length" for turn in member.turns) for member in trained]),
+    )
+
+
+def _trained_turns(ref: SampleRef, episode: LoadedEpisode, policy: str | None) -> list[Turn]:
+    turns = episode.tree.turns_of(policy)
+    return [turn for turn in turns if turn.trainable and turn.free_length and ref.covers(turn.number, episode.outcome)]
+
+
+def _routed_experts_width(turns: Sequence[Turn]) -> int:
+    """Return how many experts the engine recorded for each token, over all layers."""
+    width: int = max(turn.routes.shape[1] for turn in turns)
+    if width == 0:
         raise LongreinError(
             "trainer.experts.replay is on, and these episodes have no record of their experts. They need an SGLang "
             "that was started with --enable-return-routed-experts."
         )
-    lengths = torch.tensor([turn.free_length for turn in turns])
-    places = dict(zip(turns, torch.arange(int(lengths.sum())).split(lengths.tolist()), strict=True))
-
-    def by_turn(values: Sequence[float]) -> Tensor:
-        return torch.tensor(values).repeat_interleave(lengths)
-
-    targets = LossInputs(
-        tokens=torch.from_numpy(np.concatenate([turn.sampled[: turn.free_length] for turn in turns])).long(),
-        temperatures=by_turn([float(turn.sampling.temperature) for turn in turns]),
-        episodes=by_turn([index for index, each in enumerate(owned) for _ in each]),
-        logprobs=torch.from_numpy(np.concatenate([turn.logprobs[: turn.free_length] for turn in turns])).float(),
-    )
-    outcomes = [played[member.episode][1] for member in members]
-    rewards = Rewards(
-        tokens=torch.cat(list(map(_token_rewards, members, outcomes, owned))),
-        totals=torch.tensor(list(map(SampleRef.reward, members, outcomes)), dtype=torch.float64),
-        groups=torch.tensor([index for index, group in enumerate(groups) for _ in group]),
-        episodes=targets.episodes,
-        turns=by_turn([index for each in owned for index in range(len(each))]),
-    )
-    return Experience(
-        Batch([sample for tree, _ in played.values() for sample in _samples(tree, places, width)], targets),
-        rewards,
-        torch.from_numpy(np.concatenate([turn.versions[: turn.free_length] for turn in turns])),
-        torch.tensor([any(turn.finish_reason == "length" for turn in each) for each in owned]),
-    )
+    return width
 
 
-def _trained_turns(member: SampleRef, tree: TokenTree, outcome: Outcome, policy: str | None) -> list[Turn]:
-    turns = tree.turns_of(policy)
-    return [turn for turn in turns if turn.trainable and turn.free_length and member.covers(turn.number, outcome)]
-
-
-def _samples(tree: TokenTree, places: Mapping[Turn, Tensor], width: int) -> list[Sample]:
+def _samples(tree: TokenTree, target_index: Mapping[Turn, Tensor], experts_width: int | None) -> list[Sample]:
+    """Make a sample of each branch that has a trained turn. `target_index` says where a turn's targets are."""
     samples = []
     for branch in tree.branches():
-        if trained := [turn for turn in branch if turn in places]:
-            positions = torch.cat([torch.arange(turn.free_length) + turn.prompt_length - 1 for turn in trained])
-            own, routes = torch.cat([places[t] for t in trained]), tree.routes(trained, width) if width else None
-            samples.append(Sample(tree.ids(trained[-1])[: int(positions[-1]) + 1], positions, own, routes))
+        turns = [turn for turn in branch if turn in target_index]
+        if not turns:
+            continue
+        # A turn's first target is predicted by the last token of its prompt.
+        positions = torch.cat([torch.arange(turn.free_length) + turn.prompt_length - 1 for turn in turns])
+        ids = tree.ids(turns[-1])[: int(positions[-1]) + 1]
+        routed_experts = tree.routes(turns, experts_width) if experts_width else None
+        samples.append(Sample(ids, positions, torch.cat([target_index[turn] for turn in turns]), routed_experts))
     return samples
 
 
-def _token_rewards(member: SampleRef, outcome: Outcome, turns: list[Turn]) -> Tensor:
-    """They add up to the member's reward. What was not placed on a turn or a token comes at the end."""
-    numbers = torch.tensor([turn.number for turn in turns for _ in range(turn.free_length)], dtype=torch.long)
-    rewards = torch.zeros(len(numbers), dtype=torch.float64)
-    if not turns:
+def _token_rewards(member: _TrainedEpisode) -> Tensor:
+    """Spread a member's reward over its targets. What was not placed on a turn or a token comes at the end."""
+    turn_of_target = torch.tensor([turn.number for turn in member.turns for _ in range(turn.free_length)])
+    rewards = torch.zeros(len(turn_of_target), dtype=torch.float64)
+    if not member.turns:
         return rewards
-    for number, reward in outcome.turn_rewards.items() if member.turn == "all" else ():
-        # On a turn that is not trained, it goes to the last token that was sampled before.
-        rewards[max(0, int((numbers <= number).sum()) - 1)] += reward
-    for number, values in outcome.token_rewards.items():
-        if (own := numbers == number).any():
-            count = int(own.sum())  # What is on tokens that a schema bound goes to the last one before them.
-            rewards[own] += torch.tensor([*values[: count - 1], sum(values[count - 1 :])], dtype=torch.float64)
-    rewards[-1] += (member.reward(outcome) or 0) - rewards.sum()
+    if member.ref.turn == "all":
+        for turn_number, reward in member.outcome.turn_rewards.items():
+            # On a turn that is not trained, it goes to the last token that was sampled before.
+            targets_so_far = int((turn_of_target <= turn_number).sum())
+            rewards[max(0, targets_so_far - 1)] += reward
+    for turn_number, values in member.outcome.token_rewards.items():
+        in_turn = turn_of_target == turn_number
+        if in_turn.any():
+            # What is on tokens that a schema bound goes to the last one before them.
+            last = int(in_turn.sum()) - 1
+            rewards[in_turn] += torch.tensor([*values[:last], sum(values[last:])], dtype=torch.float64)
+    rewards[-1] += (member.ref.reward(member.outcome) or 0) - rewards.sum()
     return rewards

@@ -35,9 +35,9 @@ from longrein.runtime import storage
 from longrein.runtime.processes import background_task
 from longrein.runtime.run_folder import RunFolder
 from longrein.telemetry.logs import log
+from longrein.trainer.client import Trainer
 from longrein.trainer.config import TrainerConfig
 from longrein.trainer.protocol import TrainJob
-from longrein.trainer.worker_group import Trainer
 from longrein.trajectories.writer import TrajectoryWriter
 from longrein.types.errors import LongreinError
 
