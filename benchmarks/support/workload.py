@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 from tokenizers import Tokenizer
 
-from longrein.engines.chunks import Sampled, chunk_of
+from longrein.engines.chunks import SampledToken, chunk_of
 from tests.support.writer import TOOLS
 
 REASONING, COMMAND, RESULT = 85, 30, 440
@@ -88,7 +88,10 @@ class PlaybackEngine:
 
     def _sglang(self, step, turn, stream):
         reasons = [None] * (len(step.ids) - 1) + [{"type": "stop", "matched": step.ids[-1]}]
-        tokens = [Sampled(i, p, [], "0", r) for i, p, r in zip(step.ids, step.logprobs, reasons, strict=True)]
+        tokens = [
+            SampledToken(token=i, logprob=p, alternatives=[], version="0", finish_reason=r)
+            for i, p, r in zip(step.ids, step.logprobs, reasons, strict=True)
+        ]
         if not stream:
             return [chunk_of(step.prompt_length, 0, tokens, len(tokens))]
         return [chunk_of(step.prompt_length, 0, tokens[: end + 1], 1) for end in range(len(tokens))]

@@ -116,7 +116,7 @@ def _sound_turns(
     try:
         tree = stored.tree(episode.id)
         turns = tree.turns_of(policy)
-        prompts = [hash_arrays(tree.prompt(turn)) for turn in turns]
+        prompts = [tree.prompt_input(turn).digest() for turn in turns]
     except LongreinError as error:
         report.problems.append(f"episode {episode.id}: {error}")
         return []

@@ -123,7 +123,7 @@ class EnginePool:
 
         async def ask(number: int, engine: EngineClient) -> None:
             try:
-                await engine.lend_memory(lent)
+                await (engine.offload() if lent else engine.onload())
             except Fault as fault:
                 self._stuck[engine] = fault
                 async with self._changed:

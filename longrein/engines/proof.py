@@ -15,9 +15,11 @@ from pathlib import Path
 import numpy as np
 
 from longrein.engines.clients.base import Checksums, EngineClient
+from longrein.engines.generation import GenerateRequest
 from longrein.engines.pairing import Part, first_layer, pair_tensors
 from longrein.telemetry.logs import warn_once
 from longrein.types.errors import Fault, LongreinError
+from longrein.types.inputs import ModelInput
 from longrein.types.turns import Sampling, as_ids
 from longrein.weights.codec import Bits
 from longrein.weights.local_checkpoint import LocalCheckpoint
@@ -73,8 +75,8 @@ class CheckedLoader:
         expected = await asyncio.to_thread(self._expected_checksums, replica) if due else {}
 
         started = time.monotonic()
-        await self._engine.pause(keep_kv)
-        await self._engine.load_weights(replica.path.parent, version, keep_kv)
+        await self._engine.pause(keep_kv=keep_kv)
+        await self._engine.load_weights(replica.path.parent, version, keep_kv=keep_kv)
         if due:  # An engine that fails stays paused, so that no token is sampled under the wrong number.
             await self._check(replica, version, keep_kv, expected)
         await self._engine.resume()
@@ -147,14 +149,14 @@ class CheckedLoader:
         before = await self._engine.checksums(None)
         await self._load_spoiled(replica, version, keep_kv, part.ours)
         spoiled = await self._engine.checksums(None)
-        await self._engine.load_weights(replica.path.parent, version, keep_kv)
+        await self._engine.load_weights(replica.path.parent, version, keep_kv=keep_kv)
         if spoiled[part.rank] == before[part.rank]:
             raise _refusal(self._engine, version, f"its checksums stay the same whatever {part.ours[0]} holds")
 
     async def _challenge_by_logprobs(self, replica: LocalCheckpoint, version: int) -> None:
         """Only before an engine first serves, as it must sample from spoiled weights."""
         matrices = {name: shape for name, _, shape, _ in replica.rows() if len(shape) > 1}
-        await self._engine.pause(False)
+        await self._engine.pause(keep_kv=False)
         await self._load_spoiled(replica, version, False, first_layer(matrices) or matrices)
         await self._engine.resume()
         spoiled = await _probe(self._engine)
@@ -165,7 +167,7 @@ class CheckedLoader:
     async def _load_spoiled(self, replica: LocalCheckpoint, version: int, keep_kv: bool, names: Iterable[str]) -> None:
         await asyncio.to_thread(_flip_signs, replica, names)
         try:
-            await self._engine.load_weights(replica.path.parent, version, keep_kv)
+            await self._engine.load_weights(replica.path.parent, version, keep_kv=keep_kv)
         finally:
             await asyncio.to_thread(_flip_signs, replica, names)
 
@@ -197,7 +199,10 @@ async def check_adapter(engine: EngineClient, version: int, loaded: str, decoy: 
 
 async def _probe(engine: EngineClient, adapter: str | None = None) -> list[float]:
     """The logprobs of the likeliest tokens after a fixed prompt."""
-    generation = await engine.generate(_PROBE, Sampling(1, 0.0), [], alternatives=5, adapter=adapter)
+    sampling = Sampling(max_tokens=1, temperature=0.0)
+    generation = await engine.generate(
+        GenerateRequest(prompt=ModelInput(_PROBE), sampling=sampling, alternatives=5, adapter=adapter)
+    )
     return [logprob for logprob, _ in generation.alternatives[0]]
 
 

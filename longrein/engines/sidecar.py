@@ -18,7 +18,7 @@ from fastapi import Depends, FastAPI, HTTPException, Query, Request
 from fastapi.responses import JSONResponse
 
 from longrein.engines.apis import CLIENTS
-from longrein.engines.clients.base import Api, EngineClient, engine_session
+from longrein.engines.clients.base import EngineApi, EngineClient, engine_session
 from longrein.engines.config import Engine
 from longrein.engines.proof import CheckedLoader, WrongWeights, check_adapter, write_decoy
 from longrein.models.files import ModelFiles
@@ -37,7 +37,7 @@ WRONG_WEIGHTS_STATUS = 424
 
 
 class HostStatus(msgspec.Struct):
-    api: Api
+    api: EngineApi
     engine_port: int
     boot: str
     """Another after each restart."""

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from msgspec.structs import replace
 
-from longrein.engines.clients.base import Generation, OnTokens
 from longrein.engines.clients.hosted import ask_hosted
+from longrein.engines.generation import GenerateRequest, Generation, OnTokens
 from longrein.gateway.episodes import EpisodeRegistry
 from longrein.gateway.limits import check_ask
 from longrein.gateway.metrics import GatewayMetrics
@@ -23,6 +23,7 @@ from longrein.telemetry.logs import log
 from longrein.tokenizer_alignment.lengths import TooLong
 from longrein.types.episodes import Outcome
 from longrein.types.errors import Fault, RequestError, first_cause
+from longrein.types.inputs import ModelInput
 from longrein.types.messages import Conversation, Message, Part
 from longrein.types.turns import DEFAULT_POLICY, Ids, RecordedRequest, Sampling, Turn, as_ids, hash_arrays
 
@@ -119,15 +120,22 @@ class Gateway:
         if index and sampling.seed is not None:
             sampling = replace(sampling, seed=sampling.seed + index)
         routes_from = None
-        if policy.engines.tells_experts:  # Earlier turns have those of the shared part.
-            routes_from = max(call.episode.tree.locate(prompt.ids, policy.id)[1] - 1, 0)
+        if policy.engines.returns_routed_experts:  # Earlier turns have those of the shared part.
+            routes_from = max(call.episode.tree.locate(ModelInput(prompt.ids), policy.id)[1] - 1, 0)
 
-        async def generate(ids: Ids, how: Sampling, on_tokens: OnTokens) -> Generation:
-            generation = await policy.engines.generate(
-                seat, ids, how, model.stop_ids, call.ask.alternatives, on_tokens, routes_from
+        async def generate(given: ModelInput, how: Sampling, on_tokens: OnTokens) -> Generation:
+            request = GenerateRequest(
+                prompt=given,
+                sampling=how,
+                stop_ids=model.stop_ids,
+                alternatives=call.ask.alternatives,
+                routed_experts_from=routes_from,
             )
+            generation = await policy.engines.generate(request, seat, on_tokens)
             if not 0 <= min(generation.ids, default=0) <= max(generation.ids, default=0) < model.size:
-                raise Fault(f"The engine at {seat.home} gave a token id that this model lacks. Is it the same model?")
+                raise Fault(
+                    f"The engine at {seat.last_engine} gave a token id that this model lacks. Is it the same model?"
+                )
             return generation
 
         async def pass_on(parts: list[Part], so_far: Generation) -> None:
@@ -200,7 +208,7 @@ class Gateway:
         sampled, versions = as_ids(generation.ids), as_ids(generation.versions)
         logprobs = np.asarray(generation.logprobs, "<f8")
         _check_versions(episode, policy, versions, started)
-        track, (parent, shared) = episode.track(call.policy), tree.locate(prompt, policy)
+        track, (parent, shared) = episode.track(call.policy), tree.locate(ModelInput(prompt), policy)
         assert generation.finish_reason is not None
         turn = Turn(
             episode=episode.record.id,
@@ -212,7 +220,7 @@ class Gateway:
             parent=parent,
             shared=shared,
             run=call.prompt.run(shared, sampled),
-            prompt_hash=hash_arrays(prompt),
+            prompt_hash=ModelInput(prompt).digest(),
             prefill=prompt[len(prompt) - call.prompt.prefill_length :].copy(),
             logprobs=logprobs,
             versions=versions,
@@ -240,11 +248,13 @@ def _hosted_for(episode: LiveEpisode, policy: ServedPolicy, ask: CompletionReque
 
 def _with_routes(turn: Turn, generation: Generation, start: int | None) -> Turn:
     """For the store alone: they are many times the size of the ids, so an open episode does not hold them."""
-    if generation.routes is None or start is None:
+    if generation.routed_experts is None or start is None:
         return turn
-    if len(generation.routes) % (positions := turn.length - 1 - start):
-        raise Fault(f"The engine gave {len(generation.routes)} experts for {positions} positions.")
-    return replace(turn, routes=generation.routes.reshape(positions, -1)[max(turn.shared - 1, 0) - start :])
+    if len(generation.routed_experts) % (positions := turn.length - 1 - start):
+        raise Fault(f"The engine gave {len(generation.routed_experts)} experts for {positions} positions.")
+    return replace(
+        turn, routed_experts=generation.routed_experts.reshape(positions, -1)[max(turn.shared - 1, 0) - start :]
+    )
 
 
 def _check_versions(episode: LiveEpisode, policy: str, versions: Ids, started: float) -> None:

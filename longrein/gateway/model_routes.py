@@ -11,7 +11,7 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from longrein.engines.clients.base import Generation
+from longrein.engines.generation import Generation
 from longrein.gateway.completion import Call, Gateway
 from longrein.gateway.conversation_routes import ConversationRoutes
 from longrein.gateway.episodes import KEY_PREFIX, Lookup

@@ -4,28 +4,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from longrein.engines.clients.base import Generation, OnTokens
+from longrein.engines.generation import GenerateRequest, Generation, OnTokens
 from longrein.engines.router import SessionAffinity
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.types.errors import RequestError, suggest
-from longrein.types.turns import DEFAULT_POLICY, Ids, Sampling
+from longrein.types.turns import DEFAULT_POLICY
 
 
 class Engines(Protocol):
     """What samples a policy, such as a `Router`."""
 
     @property
-    def tells_experts(self) -> bool: ...
+    def returns_routed_experts(self) -> bool: ...
 
     async def generate(
-        self,
-        seat: SessionAffinity,
-        prompt: Ids,
-        sampling: Sampling,
-        stop_ids: list[int],
-        alternatives: int,
-        on_tokens: OnTokens,
-        routes_from: int | None = None,
+        self, request: GenerateRequest, affinity: SessionAffinity, on_tokens: OnTokens = None
     ) -> Generation: ...
 
 

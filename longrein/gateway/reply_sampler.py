@@ -8,20 +8,20 @@ import itertools
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-import numpy as np
 from msgspec.structs import replace
 
-from longrein.engines.clients.base import Generation, OnTokens
+from longrein.engines.generation import Generation, OnTokens
 from longrein.gateway.prompting import Prompted
 from longrein.gateway.reply_decoder import Reading, start_of_text
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.tokenizer_alignment.detokenizer import Detokenizer
 from longrein.tokenizer_alignment.formats import PLAIN
 from longrein.tokenizer_alignment.parser import ReplyParser
+from longrein.types.inputs import ModelInput
 from longrein.types.messages import Message, Part, Reasoning
-from longrein.types.turns import Ids, Sampling, as_ids
+from longrein.types.turns import Sampling
 
-Generate = Callable[[Ids, Sampling, OnTokens], Awaitable[Generation]]
+Generate = Callable[[ModelInput, Sampling, OnTokens], Awaitable[Generation]]
 PassOn = Callable[[list[Part], Generation], Awaitable[None]]
 """Gets the pieces of a reply that are new, and its tokens so far."""
 
@@ -107,7 +107,7 @@ class ReplySampler:
         free = replace(self._sampling, json_schema=None, stop=())
         if self._prompt.tools:
             # A schema that the engine refuses must fail the first call, and not the last of a long episode.
-            await self._generate(self._prompt.ids, replace(self._sampling, max_tokens=1), None)
+            await self._generate(ModelInput(self._prompt.ids), replace(self._sampling, max_tokens=1), None)
             await self._continue(free)  # To its end, since text can come before a call.
             return
         while self._has_more_to_say() and not self._reading.first_text:
@@ -151,12 +151,12 @@ class ReplySampler:
 
     async def _continue(self, sampling: Sampling) -> None:
         """One request to the engine. Its `max_tokens` is cut to what the reply has left."""
-        prompt = self._prompt.ids
+        prompt = ModelInput(self._prompt.ids)
         count = len(self._done.ids)
         assert sampling.max_tokens and self._sampling.max_tokens
         sampling = replace(sampling, max_tokens=min(sampling.max_tokens, self._sampling.max_tokens - count))
         if count:
-            prompt = np.concatenate([prompt, as_ids(self._done.ids)])
+            prompt = prompt.followed_by(self._done.ids)
             if sampling.seed is not None:  # The same seed would repeat the draws of the first request.
                 sampling = replace(sampling, seed=(sampling.seed + (count << 32)) % 2**62)
         self._done += await self._generate(prompt, sampling, self._on_tokens if self._pass_on else None)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from longrein.engines.clients.base import Generation
+from longrein.engines.generation import Generation
 from longrein.types.messages import Conversation, Message
 from longrein.types.turns import FinishReason, Sampling
 

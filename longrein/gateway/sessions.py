@@ -20,6 +20,7 @@ from longrein.tokenizer_alignment.raw_text import RawTexts
 from longrein.trajectories.tree import TokenTree
 from longrein.types.episodes import EpisodeRecord
 from longrein.types.errors import RequestError
+from longrein.types.inputs import ModelInput
 from longrein.types.messages import Conversation
 
 _CALL_DIGITS = 12
@@ -36,7 +37,9 @@ class PolicySession:
         self.aligner = Aligner(policy.model, mode, record.opened)
         self.raw_texts = RawTexts(policy.model.vocabulary, tree)
         settings = record.settings
-        self.seat = SessionAffinity(settings.task or settings.group or record.id, settings.group or record.id)
+        self.seat = SessionAffinity(
+            task=settings.task or settings.group or record.id, cache_salt=settings.group or record.id
+        )
         for turn in tree.turns:  # Those from before a restart.
             if turn.policy in (policy.id, policy.hosted) and not turn.request.raw:
                 self.aligner.history.record(self.aligner.history.find(tree.conversation(turn)), turn)
@@ -110,7 +113,7 @@ class LiveEpisode:
             return self.track(policy).aligner.history.continued_by(prompt)
         if isinstance(prompt, str):
             return found[0] if (found := self.track(policy).raw_texts.continued(prompt)) else 0
-        shared = self.tree.shared_with(np.array(prompt).clip(-1, 2**31 - 1).astype("<i4"), policy.id)
+        shared = self.tree.shared_with(ModelInput(np.array(prompt).clip(-1, 2**31 - 1).astype("<i4")), policy.id)
         return max((n for turn, n in zip(self.tree.turns, shared, strict=True) if n == turn.length), default=0)
 
     @asynccontextmanager

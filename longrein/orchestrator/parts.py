@@ -114,7 +114,7 @@ async def local_launches(
 async def router_of(stack: AsyncExitStack, fleet: EnginePool, *, keeps_kv: bool = False) -> Router:
     await fleet.reached(None, everyone=True)
     session = await stack.enter_async_context(engine_session())
-    router = Router(session, fleet.key, fleet.states, tended=True, keeps_kv=keeps_kv)
+    router = Router(session, fleet.key, fleet.states, supervised=True, keeps_kv=keeps_kv)
     await stack.enter_async_context(fleet.telling(router.announce))
     return router
 

@@ -1,37 +1,39 @@
-"""An engine with no model, whose replies a function decides. For checking harnesses and the gateway."""
+"""An engine with no model, whose replies a function decides. It is for checking harnesses and the gateway."""
 
 import asyncio
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import msgspec
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import StreamingResponse
 
-from longrein.engines.chunks import Sampled, chunk_of
-from longrein.runtime.http import unless_disconnected
+from longrein.engines.chunks import SampledToken, chunk_of, chunks_response
+
+_QUEUE_FULL = {"meta_info": {"finish_reason": {"type": "abort", "status_code": 503, "message": "The queue is full."}}}
 
 
-@dataclass
-class Exchange:
-    """One request, as the engine saw it."""
+@dataclass(kw_only=True)
+class EngineExchange:
+    """One request as the engine saw it, and the tokens that it has given so far."""
 
     prompt: list[int]
     params: dict[str, Any]
-    output: list[Sampled] = field(default_factory=list)
+    """The request's `sampling_params`."""
+    output: list[SampledToken] = field(default_factory=list)
 
     @property
     def finished(self) -> bool:
+        """Whether the reply has reached its end."""
         return bool(self.output and self.output[-1].finish_reason)
 
 
-Script = Callable[[Exchange], list[int] | Awaitable[list[int]]]
-"""Gives the ids of a reply, with the token that ends it."""
+EngineScript = Callable[[EngineExchange], list[int] | Awaitable[list[int]]]
+"""A function that gives the ids of a reply, with the token that ends it."""
 
 
-class _Request(msgspec.Struct):
+class _ScriptedBody(msgspec.Struct, kw_only=True):
     input_ids: list[int]
     sampling_params: dict[str, Any]
     top_logprobs_num: int = 0
@@ -40,20 +42,28 @@ class _Request(msgspec.Struct):
 
 @dataclass
 class ScriptedEngine:
-    script: Script
+    """A server with SGLang's `/generate`, which gives the script's tokens with made-up logprobs."""
+
+    script: EngineScript
     decode: Callable[[list[int]], str]
-    """For finding stop strings."""
+    """Turns ids into text, for finding stop strings."""
+    _: KW_ONLY
     context_length: int = 2**20
     version: int = 0
+    """The weight version that the next token gets."""
     incremental: bool = True
-    before_token: Callable[[Exchange], Awaitable[None]] | None = None
-    """Can slow a reply, stall it, or change `version` in the middle of it."""
+    """Whether a chunk has only the new token. SGLang's has the whole reply so far, unless a flag says otherwise."""
+    before_token: Callable[[EngineExchange], Awaitable[None]] | None = None
+    """A hook that can slow a reply, stall it, or change `version` in the middle of it."""
     queue_full: int = 0
     """How many requests to turn away, as SGLang does beyond --max-queued-requests."""
-    log: list[Exchange] = field(default_factory=list)
+    log: list[EngineExchange] = field(default_factory=list)
+    """Every request so far."""
     running: int = 0
+    """The number of replies under way."""
 
     def create_app(self) -> FastAPI:
+        """Build the app, with the routes that a router needs."""
         app = FastAPI(openapi_url=None)
         app.post("/generate")(self._generate)
         app.get("/model_info")(lambda: {"weight_version": str(self.version)})
@@ -61,46 +71,56 @@ class ScriptedEngine:
         return app
 
     async def _generate(self, request: Request) -> Response:
-        body = msgspec.json.decode(await request.body(), type=_Request)
-        chunks = self._chunks(body)
-        if body.stream:
-            events = (b"data: %s\n\n" % msgspec.json.encode(chunk) async for chunk in chunks)
-            return StreamingResponse(events, media_type="text/event-stream")
-        whole = await unless_disconnected(request, anext(chunks))
-        return Response(msgspec.json.encode(whole), media_type="application/json")
+        body = msgspec.json.decode(await request.body(), type=_ScriptedBody)
+        return await chunks_response(request, self._chunks(body), stream=body.stream)
 
-    async def _chunks(self, body: _Request) -> AsyncIterator[dict[str, Any]]:
+    async def _chunks(self, body: _ScriptedBody) -> AsyncIterator[dict[str, Any]]:
         if self.queue_full:
             self.queue_full -= 1
-            yield {
-                "meta_info": {"finish_reason": {"type": "abort", "status_code": 503, "message": "The queue is full."}}
-            }
+            yield _QUEUE_FULL
             return
-        exchange = Exchange(body.input_ids, body.sampling_params)
+        exchange = EngineExchange(prompt=body.input_ids, params=body.sampling_params)
         self.log.append(exchange)
         self.running += 1
         try:
-            ids = self.script(exchange)
-            ids = await ids if inspect.isawaitable(ids) else ids
-            for count, token in enumerate(ids, 1):
-                await (self.before_token(exchange) if self.before_token else asyncio.sleep(0))
-                logprob, reason = -1 / (1 + (token + count) % 97), self._finish_reason(exchange, ids, count)
-                alternatives = [(logprob - rank, token) for rank in range(body.top_logprobs_num)]
-                exchange.output.append(Sampled(token, logprob, alternatives, str(self.version), reason))
-                if reason and not body.stream:
-                    break
+            scripted = self.script(exchange)
+            ids = await scripted if inspect.isawaitable(scripted) else scripted
+            for count in range(1, len(ids) + 1):
+                await self._add_token(exchange, ids, body.top_logprobs_num)
                 if body.stream:
                     yield chunk_of(len(exchange.prompt), 0, exchange.output, 1 if self.incremental else count)
-                if reason:
-                    return
+                if exchange.finished:
+                    break
         finally:
             self.running -= 1
-        yield chunk_of(len(exchange.prompt), 0, exchange.output, len(exchange.output))
+        if not body.stream:
+            yield chunk_of(len(exchange.prompt), 0, exchange.output, len(exchange.output))
 
-    def _finish_reason(self, exchange: Exchange, ids: list[int], count: int) -> dict[str, Any] | None:
-        params, token = exchange.params, ids[count - 1]
+    async def _add_token(self, exchange: EngineExchange, ids: list[int], alternatives: int) -> None:
+        if self.before_token is None:
+            await asyncio.sleep(0)  # Other replies get their turn.
+        else:
+            await self.before_token(exchange)
+        count = len(exchange.output) + 1
+        token = ids[count - 1]
+        logprob = -1 / (1 + (token + count) % 97)  # It depends on the token and its place, so a mix-up shows.
+        sampled = SampledToken(
+            token=token,
+            logprob=logprob,
+            alternatives=[(logprob - rank, token) for rank in range(alternatives)],
+            version=str(self.version),
+            finish_reason=self._finish_reason(exchange.params, ids, count),
+        )
+        exchange.output.append(sampled)
+
+    def _finish_reason(self, params: dict[str, Any], ids: list[int], count: int) -> dict[str, Any] | None:
+        """Say why the reply ends after `count` of the script's ids. Returns None if it goes on."""
+        token = ids[count - 1]
         if token in params.get("stop_token_ids", ()):
             return {"type": "stop", "matched": token}
-        if stop := next((stop for stop in params.get("stop", ()) if stop in self.decode(ids[:count])), None):
-            return {"type": "stop", "matched": stop}
-        return {"type": "length", "length": count} if count in (len(ids), params["max_new_tokens"]) else None
+        for stop in params.get("stop", ()):
+            if stop in self.decode(ids[:count]):
+                return {"type": "stop", "matched": stop}
+        if count in (len(ids), params["max_new_tokens"]):
+            return {"type": "length", "length": count}
+        return None

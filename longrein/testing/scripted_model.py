@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from longrein.testing.scripted_engine import Exchange
+from longrein.testing.scripted_engine import EngineExchange
 from longrein.tokenizer_alignment.chat_model import ChatModel
 
 FILE = "checked.txt"
@@ -90,7 +90,7 @@ class ScriptedModel:
     model: ChatModel
     lines: Sequence[Line]
 
-    def __call__(self, exchange: Exchange) -> list[int]:
+    def __call__(self, exchange: EngineExchange) -> list[int]:
         prompt = self.model.vocabulary.decode(exchange.prompt)
         step = 1 + max(map(int, re.findall(r"Check step (\d+)\.", prompt)), default=0)
         return self.say(prompt, self.lines[min(step, len(self.lines)) - 1], f"Check step {step}.")

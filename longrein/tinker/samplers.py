@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from longrein.engines.clients.base import Generation, engine_session
+from longrein.engines.clients.base import engine_session
+from longrein.engines.generation import Generation
 from longrein.engines.pool import EnginePool
 from longrein.engines.router import Router
 from longrein.engines.weight_sync import WeightSync
@@ -93,7 +94,7 @@ class Samplers:
                 # All that serve, so that they share the load.
                 while len(fleet.states) < max(1, len(self._fleet.states)):
                     await asyncio.sleep(0.01)
-                router = Router(self._session, fleet.key, fleet.states, tended=True)
+                router = Router(self._session, fleet.key, fleet.states, supervised=True)
                 await stack.enter_async_context(fleet.telling(router.announce))
                 loaded.router.set_result(router)
                 await loaded.unwanted.wait()
@@ -108,7 +109,7 @@ class Samplers:
 class _Adapted:
     samplers: Samplers
     exported: Path
-    tells_experts = False
+    returns_routed_experts = False
 
     async def generate(self, *arguments: Any, **named: Any) -> Generation:
         async with self.samplers.using(self.exported) as router:

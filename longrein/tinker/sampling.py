@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 from tinker import types
 
-from longrein.engines.clients.base import Generation
+from longrein.engines.generation import GenerateRequest, Generation
 from longrein.engines.router import SessionAffinity
 from longrein.gateway.policies import Engines
 from longrein.tinker.protocol import Datum, Float32Array, ScoreTokens
@@ -15,7 +15,8 @@ from longrein.tinker.samplers import Samplers
 from longrein.tinker.wire import NO_STABLE_REINFORCE, TEXT_ONLY, Limits, write_samples
 from longrein.trainer.worker_group import WorkerGroup
 from longrein.types.errors import RequestError
-from longrein.types.turns import Ids, Sampling, as_ids, hash_arrays
+from longrein.types.inputs import ModelInput
+from longrein.types.turns import Ids, Sampling
 
 MOST_SAMPLES, _MOST_ALTERNATIVES = 4096, 20
 
@@ -80,10 +81,13 @@ async def _draw(
     engines: Engines, prompt: Ids, sampling: Sampling, stop_ids: list[int], alternatives: int, endless: bool
 ) -> Generation:
     """Engines stop at the end of a text, so an `endless` reply is asked to go on from there."""
-    done, seat, most = Generation(), SessionAffinity(hash_arrays(prompt), ""), sampling.max_tokens or 0
+    done, seat, most = Generation(), SessionAffinity(task=ModelInput(prompt).digest()), sampling.max_tokens or 0
     while len(done.ids) < most:
-        given, left = np.concatenate([prompt, as_ids(done.ids)]), replace(sampling, max_tokens=most - len(done.ids))
-        done += await engines.generate(seat, given, _nth(left, len(done.ids)), stop_ids, alternatives, None)
+        given, left = ModelInput(prompt).followed_by(done.ids), replace(sampling, max_tokens=most - len(done.ids))
+        request = GenerateRequest(
+            prompt=given, sampling=_nth(left, len(done.ids)), stop_ids=stop_ids, alternatives=alternatives
+        )
+        done += await engines.generate(request, seat)
         if not endless:
             return done
     done.finish_reason = "length"

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tinker.proto import tinker_public_pb2 as pb
 
-from longrein.engines.clients.base import Generation
+from longrein.engines.generation import Generation
 from longrein.tinker.losses import LOSSES
 from longrein.tinker.protocol import Datum, Float32Array
 from longrein.types.errors import RequestError, suggest

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from longrein.trainer.targets import Sample
+from longrein.types.inputs import concatenate_inputs
+from longrein.types.media import MediaSpan
 from longrein.types.turns import RoutedExperts, common_prefix
 
 _PASS_COST = 1 / 16
@@ -29,6 +31,8 @@ class PackedTree:
     places: Tensor  # [targets]: where each is in the batch
     routed: Sequence[tuple[RoutedExperts, int, int]] = ()
     """The spans of its samples that the nodes are, if their experts are to be replayed."""
+    media: tuple[MediaSpan, ...] = ()
+    """The media, with positions that count nodes. The nodes of a span are together, and in one tree."""
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -49,7 +53,10 @@ class TreePacker:
     """A batch's samples in sorted order, where one shares no more with any earlier one than with the one before."""
 
     def __init__(self, samples: Sequence[Sample]) -> None:
-        keyed = sorted(zip(map(_keys, samples), samples, strict=True), key=lambda pair: pair[0].tobytes())
+        keys = [_keys(sample) for sample in samples]
+        if len({sample_keys.dtype for sample_keys in keys}) > 1:  # They are sorted as bytes, so need one width.
+            keys = [sample_keys.astype("<i8") for sample_keys in keys]
+        keyed = sorted(zip(keys, samples, strict=True), key=lambda pair: pair[0].tobytes())
         self._samples = [sample for _, sample in keyed]
         self._lengths = np.array([len(sample.ids) for sample in self._samples])
         shared = [common_prefix(a, b) for (a, _), (b, _) in itertools.pairwise(keyed)]
@@ -95,7 +102,8 @@ class TreePacker:
 
     def _tree(self, first: int, last: int) -> PackedTree:
         members = list(zip(self._samples[first:last], [0, *self._shared[first + 1 : last].tolist()], strict=True))
-        tokens = torch.from_numpy(np.concatenate([sample.ids[shared:] for sample, shared in members])).long()
+        nodes = concatenate_inputs([sample.model_input.between(shared, len(sample.ids)) for sample, shared in members])
+        tokens = torch.from_numpy(nodes.ids).long()
         depths, ends = torch.empty_like(tokens), torch.empty_like(tokens)
         path, size, positions = torch.empty(0, dtype=torch.long), 0, []
         for sample, shared in members:
@@ -106,13 +114,14 @@ class TreePacker:
             positions.append(path[sample.positions])
         places = torch.cat([sample.places for sample, _ in members])
         routed = [(sample.routes, shared, len(sample.ids)) for sample, shared in members if sample.routes]
-        return PackedTree(tokens, depths, ends, torch.cat(positions), places, routed)
+        return PackedTree(tokens, depths, ends, torch.cat(positions), places, routed, nodes.media)
 
 
 def _keys(sample: Sample) -> NDArray[Any]:
-    """What two samples must agree on to share a node: its token and, as a 64-bit hash, any experts that it replays."""
+    """What two samples must agree on to share a node: its prefix key, mixed with any experts that it replays."""
+    keys = sample.model_input.prefix_keys()
     if sample.routes is None:
-        return sample.ids
+        return keys
     routes = sample.routes.between(0, len(sample.ids))
     factors = np.random.default_rng(0).integers(2**63, size=routes.shape[1])
-    return np.asarray(sample.ids + np.einsum("ij,j", routes, factors))
+    return np.asarray(keys + np.einsum("ij,j", routes, factors))

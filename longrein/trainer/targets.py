@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from longrein.types.inputs import ModelInput
+from longrein.types.media import MediaSpan
 from longrein.types.turns import Ids, RoutedExperts
 
 _UNUSED = torch.empty(0)
@@ -64,6 +66,12 @@ class Sample:
     """Where each of them is in the batch's targets."""
     routes: RoutedExperts | None = None
     """For each of `ids`, the experts to replay."""
+    media: tuple[MediaSpan, ...] = ()
+
+    @property
+    def model_input(self) -> ModelInput:
+        """The ids with the media that their placeholders stand for."""
+        return ModelInput(self.ids, self.media)
 
 
 @dataclass(frozen=True)
@@ -83,8 +91,8 @@ class Batch:
         for sample in self.samples:
             if (kept := keep[sample.places]).any():
                 positions = sample.positions[kept]
-                ids = sample.ids[: int(positions.max()) + 1]
-                samples.append(Sample(ids, positions, places[sample.places[kept]], sample.routes))
+                cut = sample.model_input.between(0, int(positions.max()) + 1)
+                samples.append(Sample(cut.ids, positions, places[sample.places[kept]], sample.routes, cut.media))
         return Batch(samples, self.targets[keep])
 
 

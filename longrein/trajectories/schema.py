@@ -14,8 +14,9 @@ import zstandard
 from longrein.runtime.files import check_format
 from longrein.types.episodes import EpisodeRecord, EpisodeSettings, Outcome
 from longrein.types.errors import Fault
+from longrein.types.inputs import ModelInput
 from longrein.types.messages import Message
-from longrein.types.turns import NO_ROUTES, RecordedRequest, Sampling, Turn
+from longrein.types.turns import NO_ROUTED_EXPERTS, RecordedRequest, Sampling, Turn
 
 FORMAT = 3
 """Kept in `PRAGMA user_version`. Format 1 has `TABLES`, 2 adds the listing, and 3 the checksums and the rewards."""
@@ -124,6 +125,8 @@ def _first_version(versions: bytes) -> int:
 def to_row(record: EpisodeRecord | Turn, compressor: zstandard.ZstdCompressor) -> dict[str, Any]:
     row = msgspec.structs.asdict(record)
     if isinstance(record, Turn):
+        ModelInput(record.run, row.pop("media")).text_ids("The trajectory store")
+        row["routes"] = row.pop("routed_experts")
         row |= {"prompt_tail": row.pop("run")[: record.prompt_length - record.shared], "sampled": record.sampled}
     for column, value in row.items():
         if column in _ARRAYS:
@@ -162,7 +165,9 @@ def turn_from(row: sqlite3.Row) -> Turn:
         raise ValueError(f"turn {row['number']} of {row['episode']} does not have a logprob for each token")
     run, routes = np.concatenate([fields.pop("prompt_tail"), fields.pop("sampled")]), fields.pop("routes")
     return Turn(
-        run=run, routes=routes.reshape(len(run) - (not row["shared"]), -1) if len(routes) else NO_ROUTES, **fields
+        run=run,
+        routed_experts=routes.reshape(len(run) - (not row["shared"]), -1) if len(routes) else NO_ROUTED_EXPERTS,
+        **fields,
     )
 
 

@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 import msgspec
 
+from longrein.types.errors import LongreinError
+
 
 class Text(msgspec.Struct, frozen=True, tag="text"):
     text: str
@@ -37,6 +39,13 @@ def without_annotations(chat: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in chat.items() if key in _CHAT_KEYS or key in _CALL_KEYS}
 
 
+def _refuse_unknown_parts(parts: Sequence[Part]) -> None:
+    """Fail on a part that flattening to text, reasoning and calls would drop, such as an image."""
+    for part in parts:
+        if not isinstance(part, (Text, Reasoning, ToolCall)):
+            raise LongreinError(f"A message can hold text, reasoning and tool calls, but no {type(part).__name__}.")
+
+
 class Message(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True, weakref=True):
     role: Role
     parts: tuple[Part, ...] = ()
@@ -47,6 +56,7 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True, 
     @classmethod
     def assistant(cls, parts: Sequence[Part]) -> "Message":
         """With its pieces joined, so that a message is equal to itself however it was cut into blocks or chunks."""
+        _refuse_unknown_parts(parts)
         loose = cls("assistant", tuple(parts))
         joined: list[Part] = [kind(text) for kind, text in ((Reasoning, loose.reasoning), (Text, loose.text)) if text]
         return cls("assistant", (*joined, *loose.calls))
@@ -65,6 +75,7 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True, 
 
     def as_chat(self) -> dict[str, Any]:
         """The message as chat completions and chat datasets spell it."""
+        _refuse_unknown_parts(self.parts)
         chat: dict[str, Any] = {"role": self.role, "content": self.text}
         if self.reasoning:
             chat["reasoning_content"] = self.reasoning

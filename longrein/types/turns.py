@@ -8,51 +8,64 @@ import xxhash
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from longrein.types.media import MediaSpan
 from longrein.types.messages import Message, TemplateArgs
 
 Ids = NDArray[np.int32]
-Routes = NDArray[np.int16]
-"""[positions, layers * experts chosen in each]."""
-NO_ROUTES: Routes = np.zeros((0, 0), "<i2")
+ExpertIds = NDArray[np.int16]
+"""The experts that a mixture-of-experts model chose, with shape [positions, layers * experts chosen in each]."""
+NO_ROUTED_EXPERTS: ExpertIds = np.zeros((0, 0), "<i2")
 FinishReason = Literal["end", "stop_string", "length"]
 DEFAULT_POLICY = "policy"
 
 
 def as_ids(values: Any) -> Ids:
+    """Convert a sequence of token ids to the array type that is stored and hashed."""
     return np.asarray(values, dtype="<i4")
 
 
 def hash_arrays(*arrays: NDArray[Any]) -> str:
+    """Hash the bytes of the arrays, one after another."""
     digest = xxhash.xxh3_128()
     for array in arrays:
         digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()
 
 
-def common_prefix(a: Ids, b: Ids) -> int:
-    """How many leading ids the two share."""
-    length = min(len(a), len(b))
-    if a[:length].tobytes() == b[:length].tobytes():
+def common_prefix(first: NDArray[Any], second: NDArray[Any]) -> int:
+    """Count the leading positions at which two arrays are equal."""
+    length = min(len(first), len(second))
+    if first[:length].tobytes() == second[:length].tobytes():  # The usual case, and quicker than comparing numbers.
         return length
-    return int((a[:length] != b[:length]).argmax())
+    differs = first[:length] != second[:length]
+    position = int(differs.argmax())
+    # The bytes also differ where equal numbers have two widths, as the keys of text and of media do.
+    return position if differs[position] else length
 
 
 class RoutedExperts(msgspec.Struct, frozen=True):
-    """A branch's routes, left in its turns' arrays: they are large, and an episode may have many branches."""
+    """The experts chosen along one branch of an episode.
 
-    runs: list[tuple[int, Routes]]
-    """Each with its first position. A later one takes the place of an earlier."""
+    They stay in their turns' arrays until they are needed, because they are large and an episode may have many
+    branches.
+    """
 
-    def between(self, start: int, end: int) -> Routes:
-        routes = np.empty((end - start, self.runs[0][1].shape[1]), "<i2")
+    runs: list[tuple[int, ExpertIds]]
+    """Each array with its first position. Where two cover a position, the later one holds."""
+
+    def between(self, start: int, end: int) -> ExpertIds:
+        """Return one array of the experts at the positions from `start` up to `end`."""
+        width = self.runs[0][1].shape[1]
+        experts = np.empty((end - start, width), "<i2")
         for first, run in self.runs:
             rows = run[max(start - first, 0) : max(end - first, 0)]
-            routes[max(first - start, 0) :][: len(rows)] = rows
-        return routes
+            offset = max(first - start, 0)
+            experts[offset : offset + len(rows)] = rows
+        return experts
 
 
 class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
-    """How a reply is drawn."""
+    """The settings with which a reply is drawn."""
 
     max_tokens: int | None = None
     temperature: float = 1.0
@@ -69,6 +82,7 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def greedy(self) -> bool:
+        """Whether the likeliest token is always taken."""
         return self.temperature == 0 or self.top_k == 1
 
     @property
@@ -88,39 +102,50 @@ class RecordedRequest(msgspec.Struct, frozen=True, omit_defaults=True):
     messages: tuple[Message, ...]
     """The messages after the `kept` ones."""
     base: int | None = None
+    """The number of the earlier turn, or None if `messages` is the whole request."""
     kept: int = 0
     """How many of the base turn's request messages come first."""
     template_args: TemplateArgs | None = msgspec.field(default=None, name="framing")
-    """None when it is the base turn's."""
+    """The tools and template arguments, or None when they are the base turn's."""
     raw: bool = False
     """Whether the prompt came as text or ids, and not as messages."""
 
 
 class Turn(msgspec.Struct, frozen=True, kw_only=True, eq=False):
-    """A node of an episode's token tree. Its prompt is `shared` tokens of its parent, then the start of `run`."""
+    """One model call, as a node of its episode's token tree.
+
+    A turn keeps only the tokens that are new. Its prompt is the first `shared` tokens of its parent's prompt and reply,
+    followed by the start of `run`. The rest of `run` is what the model sampled.
+    """
 
     episode: str
     number: int
+    """The turn's place in its episode, counted from 0 in the order in which replies ended."""
     call: str
     """The id of the request, which the id of its reply ends with."""
     choice: int
     """Which of that request's replies this is."""
     policy: str
     side: bool
-    """Whether it is a side call, such as for a title."""
+    """Whether the turn answers a side call, such as one for a title."""
     parent: int | None
+    """The number of the turn with which the prompt shares the longest prefix, or None if it shares none."""
     shared: int
+    """The length of that prefix."""
     run: Ids
-    """The rest of its prompt, and then what it sampled."""
+    """The rest of the prompt, and then the sampled tokens."""
+    media: tuple[MediaSpan, ...] = ()
+    """The media in `run`, with positions counted from the start of `run`."""
     prompt_hash: str
-    """Of the ids that went to the engine."""
+    """The `ModelInput.digest()` of the prompt that went to the engine."""
     prefill: Ids
     """The end of the prompt that is the start of the reply, such as the opening of a required call."""
     logprobs: NDArray[np.float64]
-    """One for each sampled token."""
+    """The engine's logprob of each sampled token."""
     versions: Ids
+    """The weight version that sampled each token."""
     sampled_hash: str
-    """Of the ids, logprobs and versions that came back."""
+    """A hash of the ids, logprobs and versions that came back from the engine."""
     request: RecordedRequest
     reply: Message
     trimmed: bool
@@ -130,26 +155,34 @@ class Turn(msgspec.Struct, frozen=True, kw_only=True, eq=False):
     started: float
     ended: float
     delivered: bool = True
-    routes: Routes = NO_ROUTES
-    """The experts that the engine chose, from the position before `run` to the last but one, if it told them."""
+    """Whether the harness got the whole reply."""
+    routed_experts: ExpertIds = NO_ROUTED_EXPERTS
+    """The experts that the engine chose, from the position before `run` to the last but one, if it returned them."""
 
     @property
     def prompt_length(self) -> int:
+        """The number of tokens in the whole prompt."""
         return self.length - len(self.logprobs)
 
     @property
     def length(self) -> int:
+        """The number of tokens in the whole prompt and the reply."""
         return self.shared + len(self.run)
 
     @property
     def sampled(self) -> Ids:
+        """The ids that the model sampled."""
         return self.run[len(self.run) - len(self.logprobs) :]
 
     @property
     def body(self) -> Ids:
-        """The ids of the reply, without the token that ended it."""
-        said = self.sampled[:-1] if self.finish_reason == "end" else self.sampled
-        return np.concatenate([self.prefill, said]) if len(self.prefill) else said
+        """The ids of the reply, with its prefill and without the token that ended it."""
+        ids = self.sampled
+        if self.finish_reason == "end":
+            ids = ids[:-1]
+        if len(self.prefill):
+            ids = np.concatenate([self.prefill, ids])
+        return ids
 
     @property
     def hosted(self) -> bool:
@@ -161,21 +194,24 @@ class Turn(msgspec.Struct, frozen=True, kw_only=True, eq=False):
         """How many of the first sampled tokens came from the model's own distribution. Only those can be trained."""
         if replace(self.sampling, json_schema=None).steered:
             return 0
-        return self.sampling.schema_from if self.sampling.json_schema else len(self.logprobs)
+        if self.sampling.json_schema:
+            return self.sampling.schema_from
+        return len(self.logprobs)
 
     def free_part(self) -> "Turn":
-        """The turn as far as `free_length`, for scoring its tokens. Its reply and hashes are still the whole turn's."""
+        """Cut the turn to `free_length`, for scoring its tokens. Its reply and hashes stay the whole turn's."""
         count = self.free_length
         run = self.run[: self.prompt_length - self.shared + count]
         return replace(self, run=run, logprobs=self.logprobs[:count], versions=self.versions[:count])
 
     @property
     def trainable(self) -> bool:
+        """Whether the turn's tokens may be training targets, and not only context."""
         all_steered = self.sampling.steered and not self.free_length
         return self.delivered and not (self.hosted or self.side or self.sampling.greedy or all_steered)
 
     def summary(self) -> dict[str, Any]:
-        """As the episode routes and exports give it."""
+        """Describe the turn as the episode routes and exports give it."""
         return {
             "number": self.number,
             "policy": self.policy,

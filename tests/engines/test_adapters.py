@@ -15,11 +15,11 @@ from longrein.models.files import ModelFiles
 from longrein.models.lora import MultiLoRA
 from longrein.orchestrator.parts import local_launches, router_of, start_fleet
 from longrein.runtime.run_folder import RunFolder
-from longrein.types.turns import Sampling, as_ids
+from longrein.types.turns import as_ids
 from longrein.types.versions import LoRAMetadata
 from longrein.weights.publisher import Publisher
 from longrein.weights.store import WeightStore
-from tests.support.engines import named_tensors, nudged
+from tests.support.engines import named_tensors, nudged, request_for
 from tests.support.gateway import until
 from tests.support.models import reference_logprobs, reference_model, with_adapter
 
@@ -56,7 +56,7 @@ class Line:
 
 
 async def assert_samples(router, model, version):
-    reply = await router.generate(SessionAffinity("", ""), PROMPT, Sampling(12), [2], 0, None)
+    reply = await router.generate(request_for(PROMPT, 12), SessionAffinity(task=""))
     assert set(reply.versions) == {version}
     assert reply.logprobs == pytest.approx(reference_logprobs(model, [*PROMPT, *reply.ids], 30).tolist(), abs=1e-3)
 

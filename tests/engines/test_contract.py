@@ -14,10 +14,10 @@ from longrein.models.files import ModelFiles
 from longrein.orchestrator.parts import local_launches
 from longrein.runtime.run_folder import RunFolder
 from longrein.types.errors import LongreinError, RequestError
-from longrein.types.turns import Sampling, as_ids
+from longrein.types.turns import as_ids
 from longrein.weights.publisher import Publisher
 from longrein.weights.store import WeightStore
-from tests.support.engines import assert_engine_holds, named_tensors, nudged, read_weights
+from tests.support.engines import assert_engine_holds, named_tensors, nudged, read_weights, request_for
 from tests.support.models import reference_logprobs, reference_model
 
 PROMPT = as_ids(range(10, 60))
@@ -56,30 +56,30 @@ class Contract:
             assert_engine_holds(
                 {"ranks": [{"checksums": (await self.engine.checksums(None))[0]}]}, self.states[version]
             )
-            self.assert_exact(PROMPT, await self.engine.generate(PROMPT, Sampling(8), [2]))
+            self.assert_exact(PROMPT, await self.engine.generate(request_for(PROMPT, 8)))
             return
         reported = await self.engine.call("POST", "/weights_checker", {"action": "raw_checksum"})
         assert_engine_holds(reported, self.states[version], self.dtype)
 
     async def logprobs_are_after_temperature_and_batching_changes_none(self):
         cases = [(PROMPT[: 20 + 4 * i], temperature) for i, temperature in enumerate([1.0, 0.6, 1.3, 0.0, 1.0, 1.0])]
-        replies = await asyncio.gather(*(self.engine.generate(p, Sampling(12, t), [2]) for p, t in cases))
+        replies = await asyncio.gather(*(self.engine.generate(request_for(p, 12, t)) for p, t in cases))
         for (prompt, temperature), reply in zip(cases, replies, strict=True):
             self.assert_exact(prompt, reply, temperature or 1.0)
 
     async def a_prefix_is_reused(self):
-        await self.engine.generate(PROMPT, Sampling(1), [2])
-        assert (await self.engine.generate(PROMPT, Sampling(1), [2])).cached_tokens == self.cacheable
+        await self.engine.generate(request_for(PROMPT, 1))
+        assert (await self.engine.generate(request_for(PROMPT, 1))).cached_tokens == self.cacheable
 
     async def a_stop_token_ends_the_reply_and_is_in_it(self):
-        free = await self.engine.generate(PROMPT, Sampling(6, 0.0), [2])
-        stopped = await self.engine.generate(PROMPT, Sampling(6, 0.0), [free.ids[2]])
+        free = await self.engine.generate(request_for(PROMPT, 6, 0.0))
+        stopped = await self.engine.generate(request_for(PROMPT, 6, 0.0, stop_ids=[free.ids[2]]))
         assert (free.finish_reason, stopped.finish_reason) == ("length", "end")
         assert stopped.ids == free.ids[: free.ids.index(free.ids[2]) + 1]
 
     async def an_overlong_request_is_refused(self):
         with pytest.raises(RequestError):
-            await self.engine.generate(PROMPT, Sampling(4000), [2])
+            await self.engine.generate(request_for(PROMPT, 4000))
 
     async def an_update_lands_in_mid_generation(self):
         await self.update(0)
@@ -89,22 +89,22 @@ class Contract:
             started.set()
 
         # Greedy, as a sampled reply of this length would be likely to end before the update.
-        reply = asyncio.create_task(self.engine.generate(PROMPT, Sampling(800, 0.0), [2], on_tokens=on_tokens))
+        reply = asyncio.create_task(self.engine.generate(request_for(PROMPT, 800, 0.0), on_tokens=on_tokens))
         await started.wait()
         await self.update(number)
         generation = await reply
         assert generation.versions == sorted(generation.versions) and set(generation.versions) == {0, number}
         self.assert_exact(PROMPT, generation)
-        self.assert_exact(PROMPT, await self.engine.generate(PROMPT, Sampling(8), [2]))
+        self.assert_exact(PROMPT, await self.engine.generate(request_for(PROMPT, 8)))
         await self.assert_holds(number)
 
     async def an_update_leaves_no_old_cache(self):
-        await self.engine.generate(PROMPT, Sampling(1), [2])
+        await self.engine.generate(request_for(PROMPT, 1))
         await self.update(self.publish())
-        assert (await self.engine.generate(PROMPT, Sampling(1), [2])).cached_tokens == 0
+        assert (await self.engine.generate(request_for(PROMPT, 1))).cached_tokens == 0
 
     async def alternatives_are_the_likeliest_tokens(self):
-        reply = await self.engine.generate(PROMPT, Sampling(3, 0.0), [2], alternatives=4)
+        reply = await self.engine.generate(request_for(PROMPT, 3, 0.0, alternatives=4))
         assert [len(top) for top in reply.alternatives] == [4] * 3
         assert [top[0][1] for top in reply.alternatives] == reply.ids
 
@@ -114,9 +114,9 @@ class Contract:
                 await type(self.engine)(session, self.engine.url, "wrong").reload(Path("none"), 99, keep_kv=False)
 
     async def a_kept_cache_serves_only_those_who_name_it(self):
-        await self.engine.generate(PROMPT, Sampling(1), [2], cache="old")
+        await self.engine.generate(request_for(PROMPT, 1, cache_salt="old"))
         await self.update(number := self.publish(), keep_kv=True)
-        old, new = [await self.engine.generate(PROMPT, Sampling(4), [2], cache=name) for name in ("old", "new")]
+        old, new = [await self.engine.generate(request_for(PROMPT, 4, cache_salt=name)) for name in ("old", "new")]
         assert (old.cached_tokens, new.cached_tokens, set(old.versions)) == (self.cacheable, 0, {number})
         self.assert_exact(PROMPT, new)
 
@@ -126,7 +126,7 @@ class Contract:
         async def on_tokens(so_far):
             seen.append((len(so_far.ids), so_far.versions[:]))
 
-        await self.engine.generate(PROMPT, Sampling(100, 0.0), [2], on_tokens=on_tokens)
+        await self.engine.generate(request_for(PROMPT, 100, 0.0), on_tokens=on_tokens)
         assert seen and all(versions == [self.publisher.version.number] * count for count, versions in seen)
 
     async def it_catches_up_over_several_deltas_and_refuses_a_damaged_one(self):

@@ -36,9 +36,9 @@ class Engine(Scheduler):
         self.keeps, self.layout, self.loads, self.asked = keeps, layout, 0, []
         self.first = copy.deepcopy(self.model.state_dict())
 
-    def load(self, folder, version, flush):
+    def load(self, folder, version, *, flush_cache):
         held = copy.deepcopy(self.model.state_dict())
-        super().load(folder, version, flush)
+        super().load(folder, version, flush_cache=flush_cache)
         self.loads += 1
         if self.keeps:
             given = self.model.state_dict().items()

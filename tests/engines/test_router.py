@@ -8,15 +8,25 @@ from fastapi import FastAPI
 from msgspec.structs import replace
 
 from longrein.engines.clients.base import engine_session
+from longrein.engines.generation import GenerateRequest
 from longrein.engines.router import Router, SessionAffinity
 from longrein.engines.routing import choose
 from longrein.runtime.http import listen, serving, url_of
 from longrein.testing.scripted_engine import ScriptedEngine
 from longrein.types.errors import Fault
+from longrein.types.inputs import ModelInput
 from longrein.types.turns import Sampling, as_ids
 from tests.support.gateway import until
 
 PROMPT = as_ids([1, 2, 3])
+
+
+def request_for(max_tokens, **sampling):
+    return GenerateRequest(prompt=ModelInput(PROMPT), sampling=Sampling(max_tokens=max_tokens, **sampling))
+
+
+def affinity_to(url=None, version=0, task="task"):
+    return SessionAffinity(task=task, last_engine=url, version=version)
 
 
 def count_on(exchange):
@@ -67,10 +77,10 @@ async def test_a_lost_engines_reply_goes_on_elsewhere_from_its_tokens_so_far(str
         async def on_tokens(so_far):
             seen.append(list(so_far.ids))
 
-        seat = SessionAffinity("task", "cache", home)
-        reply = await router.generate(seat, PROMPT, Sampling(12), [], 0, on_tokens if streamed else None)
+        affinity = affinity_to(home)
+        reply = await router.generate(request_for(12), affinity, on_tokens if streamed else None)
     assert (reply.ids, reply.versions, reply.finish_reason) == (list(range(4, 16)), [0] * 5 + [1] * 7, "length")
-    assert second.log[0].prompt == list(range(1, 9)) and seat.home != home
+    assert second.log[0].prompt == list(range(1, 9)) and affinity.last_engine != home
     assert reply.logprobs == [each.logprob for each in first.log[0].output + second.log[0].output]
     assert bool(seen) == streamed and all(ids == reply.ids[: len(ids)] for ids in seen)
 
@@ -82,9 +92,7 @@ async def test_a_server_whose_workers_have_died_is_passed_over():
         with listen("127.0.0.1", 0) as listener:
             async with serving(dying, listener):
                 await router.announce([replace(router.states[0], url=url_of(listener)), router.states[1]])
-                reply = await router.generate(
-                    SessionAffinity("task", "cache", url_of(listener)), PROMPT, Sampling(3), [], 0, None
-                )
+                reply = await router.generate(request_for(3), affinity_to(url_of(listener)))
     assert reply.ids == [4, 5, 6]
 
 
@@ -92,45 +100,41 @@ async def test_a_reply_with_a_penalty_starts_again_as_it_cannot_go_on():
     async with two_engines() as (router, engines):
         (home, first), (_, second) = engines.items()
         first.before_token = dies_after(5)
-        reply = await router.generate(
-            SessionAffinity("t", "c", home), PROMPT, Sampling(12, presence_penalty=1), [], 0, None
-        )
+        reply = await router.generate(request_for(12, presence_penalty=1), affinity_to(home))
     assert second.log[0].prompt == [1, 2, 3] and reply.ids == list(range(4, 16))
 
 
-async def test_with_every_engine_lost_and_no_one_to_tend_them_the_call_is_a_fault():
+async def test_with_every_engine_lost_and_no_one_to_restart_them_the_call_is_a_fault():
     async with two_engines() as (router, engines):
         for engine in engines.values():
             engine.before_token = dies_after(1)
         with pytest.raises(Fault, match="The engine at"):
-            await router.generate(SessionAffinity("t", "c"), PROMPT, Sampling(12), [], 0, None)
+            await router.generate(request_for(12), affinity_to())
 
 
 async def test_an_episode_waits_for_an_engine_as_new_as_what_it_has_seen():
-    async with two_engines(tended=True) as (router, engines):
+    async with two_engines(supervised=True) as (router, engines):
         behind, ahead = (replace(state, version=number) for number, state in enumerate(router.states))
         engines[ahead.url].version = 1
         await router.announce([behind])
-        call = asyncio.create_task(
-            router.generate(SessionAffinity("t", "c", behind.url, 1), PROMPT, Sampling(2), [], 0, None)
-        )
+        call = asyncio.create_task(router.generate(request_for(2), affinity_to(behind.url, 1)))
         assert not (await asyncio.wait([call], timeout=0.2))[0]
         await router.announce([behind, ahead])
         assert (await call).versions == [1, 1] and not engines[behind.url].log
 
 
 async def test_new_episodes_avoid_an_engine_that_is_pausing():
-    async with two_engines(tended=True) as (router, engines):
+    async with two_engines(supervised=True) as (router, engines):
         pausing, free = router.states
         await router.announce([replace(pausing, pausing=True), free])
         for task in range(10):
-            await router.generate(SessionAffinity(str(task), "c"), PROMPT, Sampling(1), [], 0, None)
+            await router.generate(request_for(1), affinity_to(task=str(task)))
         await until(lambda: len(engines[free.url].log) == 10)
         assert not engines[pausing.url].log
 
 
 async def test_an_engine_that_has_gone_back_to_older_weights_is_a_fault():
-    async with two_engines(tended=True) as (router, _):
+    async with two_engines(supervised=True) as (router, _):
         await router.announce([replace(router.states[0], version=3)])
         with pytest.raises(Fault, match="has lost version 3"):
-            await router.generate(SessionAffinity("t", "c"), PROMPT, Sampling(1), [], 0, None)
+            await router.generate(request_for(1), affinity_to())

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from longrein.engines.builtin.sampling import SamplingParams, draw
-from longrein.engines.builtin.scheduler import Job, Scheduler
+from longrein.engines.builtin.scheduler import GenerationJob, Scheduler
+from longrein.types.inputs import ModelInput
+from longrein.types.turns import as_ids
 from tests.support.models import reference_logprobs, reference_model, write_model
 
 
@@ -15,7 +17,8 @@ def test_requests_that_overflow_the_cache_take_turns_and_stay_exact(tmp_path, ki
     replies = [[] for _ in range(12)]
     prompts = [stem[: rng.randint(1, 30)] + rng.choices(range(3, 300), k=rng.randint(0, 20)) for _ in replies]
     for prompt, reply in zip(prompts, replies, strict=True):
-        scheduler.jobs.append(Job(prompt, SamplingParams(rng.randint(1, 25)), 0, reply.append))
+        params = SamplingParams(max_new_tokens=rng.randint(1, 25))
+        scheduler.jobs.append(GenerationJob(prompt=ModelInput(as_ids(prompt)), params=params, emit=reply.append))
         scheduler.step()
     while scheduler.jobs:
         scheduler.step()

@@ -79,6 +79,6 @@ def test_a_mixture_of_experts_trains_with_sglang_and_replays_its_routes(trainer,
         for tree in (stored.tree(each.id) for each in stored.episodes() if each.status == "finished"):
             assert (
                 tree.turns[1].shared
-                and (tree.routes(tree.turns[1:], 4).between(0, tree.turns[1].length - 1) >= 0).all()
+                and (tree.routed_experts(tree.turns[1:], 4).between(0, tree.turns[1].length - 1) >= 0).all()
             )
     longrein("audit", run)

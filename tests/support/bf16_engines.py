@@ -45,8 +45,8 @@ def main():
             self.dtype = torch.bfloat16
             self.claimed = self
 
-        def load(self, folder, version, flush):
-            super().load(folder if conduct == "honest" else first_model, version, flush)
+        def load(self, folder, version, *, flush_cache):
+            super().load(folder if conduct == "honest" else first_model, version, flush_cache=flush_cache)
             if conduct == "forging":
                 self.claimed = copy.copy(self)
                 self.claimed.model = copy.deepcopy(load_model(folder, torch.bfloat16))

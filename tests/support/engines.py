@@ -6,9 +6,17 @@ import re
 import safetensors.torch
 import torch
 
+from longrein.engines.generation import GenerateRequest
+from longrein.types.inputs import ModelInput
+from longrein.types.turns import Sampling, as_ids
 from longrein.weights.local_checkpoint import NamedTensor
 
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+
+
+def request_for(prompt, max_tokens, temperature=1.0, stop_ids=(2,), **fields):
+    sampling = Sampling(max_tokens=max_tokens, temperature=temperature)
+    return GenerateRequest(prompt=ModelInput(as_ids(prompt)), sampling=sampling, stop_ids=stop_ids, **fields)
 
 
 def named_tensors(state):

@@ -8,8 +8,9 @@ import numpy as np
 from longrein.trainer.objectives.experience import LoadedEpisode
 from longrein.trajectories.tree import TokenTree
 from longrein.types.episodes import Outcome, SampleRef
+from longrein.types.inputs import ModelInput
 from longrein.types.messages import Message
-from longrein.types.turns import NO_ROUTES, RecordedRequest, Routes, Sampling, Turn, as_ids
+from longrein.types.turns import NO_ROUTED_EXPERTS, ExpertIds, RecordedRequest, Sampling, Turn, as_ids
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Call:
     logprobs: list[float] | None = None
     delivered: bool = True
     finish_reason: str = "end"
-    routes: Routes = field(default_factory=lambda: NO_ROUTES)
+    routes: ExpertIds = field(default_factory=lambda: NO_ROUTED_EXPERTS)
     """For every position but the last."""
     policy: str = "policy"
 
@@ -28,7 +29,7 @@ class Call:
 def tree_of(calls):
     tree = TokenTree()
     for number, call in enumerate(calls):
-        parent, shared = tree.locate(as_ids(call.prompt), call.policy)
+        parent, shared = tree.locate(ModelInput(as_ids(call.prompt)), call.policy)
         tree.add(
             Turn(
                 **dict.fromkeys(("episode", "call", "prompt_hash", "sampled_hash"), ""),
@@ -46,7 +47,7 @@ def tree_of(calls):
                 sampling=Sampling(temperature=call.temperature),
                 finish_reason=call.finish_reason,
                 delivered=call.delivered,
-                routes=call.routes[max(shared - 1, 0) :],
+                routed_experts=call.routes[max(shared - 1, 0) :],
             )
         )
     return tree

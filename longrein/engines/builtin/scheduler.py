@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,62 +10,70 @@ import safetensors.torch
 import torch
 from tokenizers import Tokenizer
 
-from longrein.engines.builtin.cache import Node, TokenCache
+from longrein.engines.builtin.cache import CachedSequence, CacheNode, TokenCache
 from longrein.engines.builtin.sampling import SamplingParams, draw
-from longrein.engines.chunks import Sampled
+from longrein.engines.chunks import SampledToken
 from longrein.models.files import ModelFiles
 from longrein.models.lora import LoRAWeights, MultiLoRA
 from longrein.models.tree_attention import load_model, tree_mask, tree_unsupported_reason
 from longrein.types.errors import LongreinError
+from longrein.types.inputs import ModelInput
 from longrein.weights.folders import ADAPTER_CONFIG, ADAPTER_FILE
 
 PREFILL_TOKENS = 512
 """The most prompt tokens in one step, so that a long prompt holds up other replies only briefly."""
 
 
-@dataclass(eq=False)
-class Job:
-    prompt: list[int]
-    params: SamplingParams
-    alternatives: int
-    emit: Callable[[Sampled], None]
-    adapter: str | None = None
-    salt: str | None = None
-    output: list[int] = field(default_factory=list)
-    path: list[Node] = field(default_factory=list)
-    """The cached nodes of its first tokens."""
-    cached_tokens: int = 0
-    generator: torch.Generator | None = None
-    done: bool = False
+class GenerationJob:
+    """One reply that is being sampled. `emit` gets each token, on the scheduler's thread."""
 
-    @property
-    def length(self) -> int:
-        return len(self.prompt) + len(self.output)
-
-    def token(self, position: int) -> int:
-        beyond = position - len(self.prompt)
-        return self.prompt[position] if beyond < 0 else self.output[beyond]
+    def __init__(
+        self,
+        *,
+        prompt: ModelInput,
+        params: SamplingParams,
+        emit: Callable[[SampledToken], None],
+        alternatives: int = 0,
+        adapter: str | None = None,
+        cache_salt: str | None = None,
+    ) -> None:
+        self.prompt_length = len(prompt.text_ids("The built-in engine"))
+        self.sequence = CachedSequence(prompt, adapter=adapter, salt=cache_salt)
+        self.params = params
+        self.emit = emit
+        self.alternatives = alternatives
+        self.adapter = adapter
+        self.output: list[int] = []
+        self.cached_tokens = 0
+        """How many tokens of the prompt were found in the cache."""
+        self.generator: torch.Generator | None = None
+        """The job's own source of randomness, if it has a seed."""
+        if params.sampling_seed is not None:
+            self.generator = torch.Generator().manual_seed(params.sampling_seed)
+        self.done = False
+        """Whether the reply has ended, or its client has gone."""
 
 
 class Scheduler:
-    """Not thread-safe: one thread makes every call."""
+    """A model, its KV cache and the jobs that it samples. It is not thread-safe: one thread makes every call."""
 
     def __init__(self, folder: Path, cache_tokens: int, seed: int) -> None:
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         # bf16 arithmetic is several times slower than fp32 on most CPUs.
         self.dtype = torch.bfloat16 if self.device.type == "cuda" else torch.float32
         self.model = load_model(folder, self.dtype).to(self.device)
-        if obstacle := tree_unsupported_reason(self.model):
-            raise LongreinError(f'{obstacle}, which the built-in engine needs. Use engine.kind = "sglang".')
+        unsupported_reason = tree_unsupported_reason(self.model)
+        if unsupported_reason:
+            raise LongreinError(f'{unsupported_reason}, which the built-in engine needs. Use engine.kind = "sglang".')
         # cuDNN plans its attention anew for each shape, and here each step has another.
-        torch.backends.cuda.enable_cudnn_sdp(False)
+        torch.backends.cuda.enable_cudnn_sdp(enabled=False)
         files = ModelFiles(folder)
         self.context_length: int = min(files.text_config.get("max_position_embeddings", 2**31), cache_tokens)
         self.vocabulary_size: int = self.model.get_input_embeddings().num_embeddings
         self.version = "default"
-        self.jobs: list[Job] = []
+        self.jobs: list[GenerationJob] = []
         self.adapters: dict[str, dict[str, LoRAWeights]] = {}
-        self._adaptable = MultiLoRA(self.model)
+        self._multi_lora = MultiLoRA(self.model)
         self._eos_ids = files.eos_ids
         self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self._cache = TokenCache(cache_tokens)
@@ -74,128 +81,165 @@ class Scheduler:
 
     @torch.inference_mode()
     def step(self) -> None:
-        """Each adapter that is in use gets a pass, so that none waits for another's replies."""
-        running = self._admit()
-        for adapter in dict.fromkeys(job.adapter for job in running):
-            with self._adaptable.wearing({} if adapter is None else self.adapters[adapter]):
-                self._pass([job for job in running if job.adapter == adapter])
+        """Advance the jobs by one forward pass for each adapter in use, so that none waits for another's replies."""
+        jobs_by_adapter: dict[str | None, list[GenerationJob]] = {}
+        for job in self._admit():
+            jobs_by_adapter.setdefault(job.adapter, []).append(job)
+        for adapter, jobs in jobs_by_adapter.items():
+            lora_weights = {} if adapter is None else self.adapters[adapter]
+            with self._multi_lora.wearing(lora_weights):
+                self._advance(jobs)
 
-    def _pass(self, running: list[Job]) -> None:
-        rows: dict[Node, int] = {}  # The nodes to compute, each with the index of a job that it belongs to.
-        for index, job in enumerate(running):
-            self._extend(job, index, rows)
-        if not rows:
-            return
-        ready = [job for job in running if len(job.path) == job.length]
-        tips = list(dict.fromkeys(job.path[-1] for job in ready))
-        logits = dict(zip(tips, self._forward(running, rows, tips), strict=True))
-        for job in ready:
-            self._sample(job, logits[job.path[-1]])
-
-    def load(self, folder: Path, version: str, flush: bool) -> None:
-        """Takes new weights. `flush` drops every cached key and value."""
+    def load(self, folder: Path, version: str, *, flush_cache: bool) -> None:
+        """Take new weights from a model folder."""
         if self.adapters:
             raise LongreinError("This engine holds another run's adapters. Restart it.")
         self.model.load_state_dict(load_model(folder, torch.bfloat16).state_dict())  # As published.
         self.version = version
-        if flush:
-            for job in self.jobs:
-                job.path = []
+        if flush_cache:
+            self._forget_paths()
             self._cache.keep_only([])
 
-    def occupy(self, present: bool) -> None:
-        """Gives the GPU's memory up, or takes it again."""
-        for job in self.jobs:
-            job.path = []
+    def offload(self) -> None:
+        """Give up the GPU's memory."""
+        self._forget_paths()
         self._cache.release()
-        self.model.to(self.device if present else "cpu")
+        self.model.to("cpu")
         torch.cuda.empty_cache()
 
+    def onload(self) -> None:
+        """Move the model back to the GPU."""
+        self.model.to(self.device)
+
     def load_adapter(self, name: str, folder: Path) -> None:
-        tensors = safetensors.torch.load_file(folder / ADAPTER_FILE)
-        tensors = {key: tensor.to(self.device, self.dtype, copy=True) for key, tensor in tensors.items()}
-        self.adapters[name] = self._adaptable.adapter_of(ModelFiles(folder).read_json(ADAPTER_CONFIG), tensors)
+        """Read a peft folder, and keep it as the adapter of this name."""
+        stored = safetensors.torch.load_file(folder / ADAPTER_FILE)
+        tensors = {key: tensor.to(self.device, self.dtype, copy=True) for key, tensor in stored.items()}
+        self.adapters[name] = self._multi_lora.adapter_of(ModelFiles(folder).read_json(ADAPTER_CONFIG), tensors)
 
     def unload_adapter(self, name: str) -> None:
+        """Forget an adapter, which no job may be using."""
         self.adapters.pop(name, None)
 
     def checksums(self, names: list[str] | None) -> dict[str, str]:
-        return {
-            name: hashlib.sha256(tensor.detach().cpu().view(torch.uint8).numpy()).hexdigest()
-            for name, tensor in self.model.named_parameters()
-            if names is None or name in names
-        }
+        """Compute the SHA-256 of the named parameters, or of all."""
+        checksums = {}
+        for name, tensor in self.model.named_parameters():
+            if names is None or name in names:
+                checksums[name] = hashlib.sha256(tensor.detach().cpu().view(torch.uint8).numpy()).hexdigest()
+        return checksums
 
-    def _admit(self) -> list[Job]:
-        """The oldest jobs that fit in the cache together. The others wait, and are computed again later."""
-        self.jobs = [job for job in self.jobs if not job.done]
-        room, running = self._cache.capacity, []
+    def _forget_paths(self) -> None:
         for job in self.jobs:
-            room -= job.length
+            job.sequence.path = []
+
+    def _admit(self) -> list[GenerationJob]:
+        """Choose the oldest jobs that fit in the cache together. The others wait, and are computed again later."""
+        self.jobs = [job for job in self.jobs if not job.done]
+        room = self._cache.capacity
+        admitted = []
+        for job in self.jobs:
+            room -= len(job.sequence)
             if room >= 0:
-                running.append(job)
+                admitted.append(job)
             else:
-                job.path = []
-        if self._cache.free < sum(job.length - len(job.path) for job in running):
-            self._cache.keep_only(job.path for job in running)
-        return running
+                job.sequence.path = []
+        if self._cache.free < sum(job.sequence.uncached for job in admitted):
+            self._cache.keep_only(job.sequence for job in admitted)
+        return admitted
 
-    def _extend(self, job: Job, index: int, rows: dict[Node, int]) -> None:
-        while len(job.path) < job.length:
-            parent = job.path[-1] if job.path else self._cache.roots[job.adapter, job.salt]
-            token = job.token(len(job.path))
-            last = len(job.path) == job.length - 1
-            node = parent.children.get(token)
+    def _advance(self, jobs: list[GenerationJob]) -> None:
+        """Run one forward pass, and sample a token for each job whose whole sequence is then cached."""
+        to_compute: dict[CacheNode, int] = {}  # Each node has the index of a job whose path it is on.
+        for index, job in enumerate(jobs):
+            for node in self._extend_path(job, budget=PREFILL_TOKENS - len(to_compute)):
+                to_compute.setdefault(node, index)
+        if not to_compute:
+            return
+        ready = [job for job in jobs if not job.sequence.uncached]
+        last_nodes = list(dict.fromkeys(job.sequence.path[-1] for job in ready))
+        logits = dict(zip(last_nodes, self._forward(jobs, to_compute, last_nodes), strict=True))
+        for job in ready:
+            self._sample(job, logits[job.sequence.path[-1]])
+
+    def _extend_path(self, job: GenerationJob, budget: int) -> list[CacheNode]:
+        """Lengthen the job's path through the cache, and return the nodes on it that the next pass must compute.
+
+        There are at most `budget` of those, not counting the sequence's last token.
+        """
+        sequence = job.sequence
+        to_compute: list[CacheNode] = []
+        while sequence.uncached:
+            is_last = sequence.uncached == 1
+            node = self._cache.find_next(sequence)
             if node is None:
-                if len(rows) >= PREFILL_TOKENS and not last:
-                    return
-                node = self._cache.add(parent, token)
-                rows[node] = index
-            elif last:
-                rows.setdefault(node, index)  # Its keys are cached, but its logits are not.
+                if len(to_compute) >= budget and not is_last:
+                    break
+                node = self._cache.add_next(sequence)
+                to_compute.append(node)
+            elif is_last:
+                to_compute.append(node)  # Its keys and values are cached, but its logits are not.
             elif not job.output:
-                job.cached_tokens = min(job.cached_tokens + 1, len(job.prompt) - 1)
-            job.path.append(node)
+                job.cached_tokens = min(job.cached_tokens + 1, job.prompt_length - 1)
+            sequence.path.append(node)
+        return to_compute
 
-    def _forward(self, running: list[Job], rows: dict[Node, int], tips: list[Node]) -> torch.Tensor:
+    def _forward(
+        self, jobs: list[GenerationJob], to_compute: dict[CacheNode, int], last_nodes: list[CacheNode]
+    ) -> torch.Tensor:
+        """Compute the nodes, each attending to its ancestors. Returns the logits at `last_nodes`."""
+
         def tensor(values: Any) -> torch.Tensor:
             return torch.as_tensor(values, dtype=torch.long, device=self.device)
 
-        owners = set(rows.values())
-        paths = {index: np.array([node.slot for node in running[index].path]) for index in owners}
-        slots = np.unique(np.concatenate(list(paths.values())))
-        on_path, key_positions = np.zeros((len(running), len(slots)), bool), np.zeros(len(slots), np.int64)
-        for index, path in paths.items():
-            columns = np.searchsorted(slots, path)
+        path_slots = {}
+        for index in set(to_compute.values()):
+            path_slots[index] = np.array([node.slot for node in jobs[index].sequence.path])
+        read_slots = np.unique(np.concatenate(list(path_slots.values())))
+        on_path = np.zeros((len(jobs), len(read_slots)), bool)
+        slot_positions = np.zeros(len(read_slots), np.int64)
+        for index, slots in path_slots.items():
+            columns = np.searchsorted(read_slots, slots)
             on_path[index, columns] = True
-            key_positions[columns] = np.arange(len(path))
-        queries, keys = tensor([node.position for node in rows]), tensor(key_positions)
-        ancestors = torch.from_numpy(on_path[list(rows.values())]).to(self.device) & (keys <= queries[:, None])
-        self._cache.select(tensor([node.slot for node in rows]), tensor(slots))
-        order = {node: row for row, node in enumerate(rows)}
+            slot_positions[columns] = np.arange(len(slots))
+
+        query_positions = tensor([node.position for node in to_compute])
+        key_positions = tensor(slot_positions)
+        same_path = torch.from_numpy(on_path[list(to_compute.values())]).to(self.device)
+        ancestors = same_path & (key_positions <= query_positions[:, None])  # [nodes, read slots]
+
+        self._cache.select(write_slots=tensor([node.slot for node in to_compute]), read_slots=tensor(read_slots))
+        row_of = {node: row for row, node in enumerate(to_compute)}
         logits: torch.Tensor = self.model(
-            input_ids=tensor([[node.token for node in rows]]),
-            position_ids=queries[None],
-            attention_mask=tree_mask(self.model, ancestors, queries, keys, self.dtype),
+            input_ids=tensor([[node.token for node in to_compute]]),
+            position_ids=query_positions[None],
+            attention_mask=tree_mask(self.model, ancestors, query_positions, key_positions, self.dtype),
             cache=self._cache,
-            logits_to_keep=tensor([order[node] for node in tips]),
+            logits_to_keep=tensor([row_of[node] for node in last_nodes]),
         ).logits
         return logits[0].float().cpu()
 
-    def _sample(self, job: Job, logits: torch.Tensor) -> None:
-        if job.generator is None:
-            seed = job.params.sampling_seed
-            job.generator = self._generator if seed is None else torch.Generator().manual_seed(seed)
-        token, logprobs = draw(logits, job.params, job.output, job.generator)
+    def _sample(self, job: GenerationJob, logits: torch.Tensor) -> None:
+        generator = self._generator if job.generator is None else job.generator
+        token, logprobs = draw(logits, job.params, job.output, generator)
         job.output.append(token)
-        top = logprobs.topk(job.alternatives)
-        alternatives = list(zip(top.values.tolist(), top.indices.tolist(), strict=True))
-        reason = self._finish_reason(job)
-        if reason is not None:
+        job.sequence.append(token)
+        likeliest = logprobs.topk(job.alternatives)
+        finish_reason = self._finish_reason(job)
+        if finish_reason is not None:
             job.done = True
-        job.emit(Sampled(token, float(logprobs[token]), alternatives, self.version, reason))
+        job.emit(
+            SampledToken(
+                token=token,
+                logprob=float(logprobs[token]),
+                alternatives=list(zip(likeliest.values.tolist(), likeliest.indices.tolist(), strict=True)),
+                version=self.version,
+                finish_reason=finish_reason,
+            )
+        )
 
-    def _finish_reason(self, job: Job) -> dict[str, Any] | None:
+    def _finish_reason(self, job: GenerationJob) -> dict[str, Any] | None:
+        """Say, in SGLang's form, why the reply ends with its last token. Returns None if it goes on."""
         token = job.output[-1]
         if token in self._eos_ids or token in job.params.stop_token_ids:
             return {"type": "stop", "matched": token}

@@ -1,52 +1,67 @@
-"""The built-in engine's HTTP routes."""
+"""The built-in engine's HTTP routes, which are SGLang's."""
 
 import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 from fastapi import Depends, FastAPI, HTTPException, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import JSONResponse
 
 from longrein.engines.builtin.sampling import SamplingParams
-from longrein.engines.builtin.scheduler import Job, Scheduler
-from longrein.engines.chunks import Sampled, chunk_of
-from longrein.runtime.http import bearer, could_be_web_page, same_key, unless_disconnected
+from longrein.engines.builtin.scheduler import GenerationJob, Scheduler
+from longrein.engines.chunks import SampledToken, chunk_of, chunks_response
+from longrein.runtime.http import bearer, could_be_web_page, same_key
 from longrein.types.errors import LongreinError, RequestError
+from longrein.types.inputs import ModelInput
+from longrein.types.turns import as_ids
 
 T = TypeVar("T")
+_UNLOAD_POLL_SECONDS = 0.05
 
 
-class _GenerateRequest(msgspec.Struct):
+class _GenerateBody(msgspec.Struct, kw_only=True):
     input_ids: list[int]
     sampling_params: SamplingParams = msgspec.field(default_factory=SamplingParams)
     top_logprobs_num: int = 0
     stream: bool = False
     lora_path: str | None = None
     cache_salt: str | None = None
+    # SGLang's fields for media. They are named so that they are refused, and not passed over.
+    image_data: Any = None
+    audio_data: Any = None
+    video_data: Any = None
 
 
 class EngineServer:
+    """The routes of the built-in engine, and the loop that steps its scheduler.
+
+    The scheduler runs on one thread of its own, so the routes answer while the model computes. Everything that touches
+    it is queued on that thread, and so happens between two steps.
+    """
+
     def __init__(self, scheduler: Scheduler, key: str) -> None:
         self._scheduler = scheduler
         self._key = key
         self._thread = ThreadPoolExecutor(1)
-        self._arrivals: list[Job] = []
-        self._replies = Counter[str | None]()
-        """Those under way, by adapter."""
-        self._adapters = set[str]()
-        """Those that new replies may use."""
+        self._new_jobs: list[GenerationJob] = []
+        self._replies_under_way = Counter[str | None]()
+        """The count for each adapter."""
+        self._usable_adapters = set[str]()
+        """The adapters that new replies may use."""
         self._paused = False
         self._wake = asyncio.Event()
 
     def create_app(self) -> FastAPI:
+        """Build the app. Each route has the name of its method."""
         app = FastAPI(openapi_url=None, dependencies=[Depends(self._check_key)])
-        app.add_exception_handler(LongreinError, lambda _, e: JSONResponse({"error": {"message": str(e)}}, 400))
-        for route in (self.health, self.model_info, self.server_info):
-            app.get(f"/{route.__name__}")(route)
+        app.add_exception_handler(LongreinError, lambda _, error: JSONResponse({"error": {"message": str(error)}}, 400))
+        for query in (self.health, self.model_info, self.server_info):
+            app.get(f"/{query.__name__}")(query)
         for action in (
             self.generate,
             self.pause_generation,
@@ -62,86 +77,97 @@ class EngineServer:
         return app
 
     async def run(self) -> None:
+        """Step the scheduler whenever it has work and is not paused. This runs until it is cancelled."""
         while True:
             self._wake.clear()
-            if self._paused or not (self._arrivals or self._scheduler.jobs):
+            has_work = self._new_jobs or self._scheduler.jobs
+            if self._paused or not has_work:
                 await self._wake.wait()
                 continue
-            arrivals, self._arrivals = self._arrivals, []
-            await self._in_turn(self._step, arrivals)
+            new_jobs = self._new_jobs
+            self._new_jobs = []
+            await self._on_scheduler_thread(self._step, new_jobs)
 
     async def generate(self, request: Request) -> Response:
+        """Sample one reply, whole or as a stream."""
         try:
-            body = msgspec.json.decode(await request.body(), type=_GenerateRequest)
+            body = msgspec.json.decode(await request.body(), type=_GenerateBody)
         except msgspec.DecodeError as error:
             raise RequestError(str(error)) from error
-        self._check(body)
-        chunks = self._chunks(body)
-        if body.stream:
-            events = (b"data: %s\n\n" % msgspec.json.encode(chunk) async for chunk in chunks)
-            return StreamingResponse(events, media_type="text/event-stream")
-        whole = await unless_disconnected(request, anext(chunks))
-        return Response(msgspec.json.encode(whole), media_type="application/json")
+        self._check_request(body)
+        return await chunks_response(request, self._chunks(body), stream=body.stream)
 
     async def health(self) -> Response:
+        """Answer, to show that the model has loaded."""
         return Response()
 
     async def model_info(self) -> dict[str, Any]:
+        """Report the weight version."""
         return {"weight_version": self._scheduler.version}
 
     async def server_info(self) -> dict[str, Any]:
+        """Report the context length and the dtype."""
         dtype = str(self._scheduler.dtype).removeprefix("torch.")
         return {"max_req_input_len": self._scheduler.context_length, "dtype": dtype}
 
     async def pause_generation(self) -> None:
+        """Stop stepping. This answers once the step under way has ended."""
         self._paused = True
-        await self._in_turn(lambda: None)  # The step under way ends first.
+        await self._on_scheduler_thread(lambda: None)
 
     async def continue_generation(self) -> None:
+        """Step again after a pause."""
         self._paused = False
         self._wake.set()
 
     async def release_memory_occupation(self) -> None:
+        """Pause, and give up the GPU's memory."""
         await self.pause_generation()
-        await self._in_turn(self._scheduler.occupy, False)
+        await self._on_scheduler_thread(self._scheduler.offload)
 
     async def resume_memory_occupation(self) -> None:
-        await self._in_turn(self._scheduler.occupy, True)
+        """Take the GPU's memory back, and go on."""
+        await self._on_scheduler_thread(self._scheduler.onload)
         await self.continue_generation()
 
     async def update_weights_from_disk(self, body: dict[str, Any]) -> dict[str, Any]:
+        """Load the model folder at `model_path` as `weight_version`."""
+        load = partial(self._scheduler.load, flush_cache=body.get("flush_cache", True))
         try:
-            folder, flush = Path(body["model_path"]), body.get("flush_cache", True)
-            await self._in_turn(self._scheduler.load, folder, body["weight_version"], flush)
+            await self._on_scheduler_thread(load, Path(body["model_path"]), body["weight_version"])
         except (OSError, RuntimeError) as error:
             raise RequestError(f"Cannot load {body['model_path']}: {error}") from error
         return {"success": True}
 
     async def load_lora_adapter(self, body: dict[str, str]) -> dict[str, Any]:
+        """Load the peft folder at `lora_path` as `lora_name`."""
         try:
-            await self._in_turn(self._scheduler.load_adapter, body["lora_name"], Path(body["lora_path"]))
+            await self._on_scheduler_thread(self._scheduler.load_adapter, body["lora_name"], Path(body["lora_path"]))
         except (OSError, RuntimeError, ValueError) as error:
             raise RequestError(f"Cannot load {body['lora_path']}: {error}") from error
-        self._adapters.add(body["lora_name"])
+        self._usable_adapters.add(body["lora_name"])
         return {"success": True}
 
     async def unload_lora_adapter(self, body: dict[str, str]) -> dict[str, Any]:
-        self._adapters.discard(name := body["lora_name"])
-        while self._replies[name]:
-            await asyncio.sleep(0.05)
-        del self._replies[name]
-        await self._in_turn(self._scheduler.unload_adapter, name)
+        """Unload the adapter `lora_name`, once the replies that use it have ended."""
+        name = body["lora_name"]
+        self._usable_adapters.discard(name)
+        while self._replies_under_way[name]:
+            await asyncio.sleep(_UNLOAD_POLL_SECONDS)
+        del self._replies_under_way[name]
+        await self._on_scheduler_thread(self._scheduler.unload_adapter, name)
         return {"success": True}
 
     async def weights_checker(self, body: dict[str, Any]) -> dict[str, Any]:
-        checksums = await self._in_turn(self._scheduler.checksums, body.get("names"))
+        """Report the SHA-256 of the parameters in `names`, or of all."""
+        checksums = await self._on_scheduler_thread(self._scheduler.checksums, body.get("names"))
         return {"success": True, "ranks": [{"checksums": checksums}]}
 
-    def _step(self, arrivals: list[Job]) -> None:
-        self._scheduler.jobs += arrivals
+    def _step(self, new_jobs: list[GenerationJob]) -> None:
+        self._scheduler.jobs += new_jobs
         self._scheduler.step()
 
-    async def _in_turn(self, function: Callable[..., T], *arguments: Any) -> T:
+    async def _on_scheduler_thread(self, function: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
 
     async def _check_key(self, request: Request) -> None:
@@ -150,40 +176,54 @@ class EngineServer:
         if not self._key and could_be_web_page(request):
             raise HTTPException(403, "With no key, this engine answers only programs that call it as localhost.")
 
-    def _check(self, body: _GenerateRequest) -> None:
-        params, limit = body.sampling_params, self._scheduler.context_length
+    def _check_request(self, body: _GenerateBody) -> None:
+        params = body.sampling_params
+        context_length = self._scheduler.context_length
+        if body.image_data or body.audio_data or body.video_data:
+            raise RequestError("The built-in engine takes only text, so no image_data, audio_data or video_data.")
         if not body.input_ids or params.max_new_tokens < 1:
             raise RequestError("Give at least one input id, and ask for at least one token.")
-        if len(body.input_ids) + params.max_new_tokens > limit:
-            raise RequestError(f"The prompt and max_new_tokens exceed the context of {limit} tokens.")
-        if not all(0 <= i < self._scheduler.vocabulary_size for i in (*body.input_ids, *params.logit_bias)):
+        if len(body.input_ids) + params.max_new_tokens > context_length:
+            raise RequestError(f"The prompt and max_new_tokens exceed the context of {context_length} tokens.")
+        if not all(0 <= token < self._scheduler.vocabulary_size for token in (*body.input_ids, *params.logit_bias)):
             raise RequestError("A token id is outside the vocabulary.")
         self._check_adapter(body.lora_path)
         if params.json_schema is not None:
             raise RequestError("The built-in engine has no grammars, so no response_format. SGLang has.")
 
     def _check_adapter(self, name: str | None) -> None:
-        if name is not None and name not in self._adapters:
+        if name is not None and name not in self._usable_adapters:
             raise RequestError(f"The adapter {name} is not loaded.")
 
-    async def _chunks(self, body: _GenerateRequest) -> AsyncIterator[dict[str, Any]]:
-        """A chunk for each token when streaming, and otherwise one for them all."""
-        loop, queue = asyncio.get_running_loop(), asyncio.Queue[Sampled]()
+    async def _chunks(self, body: _GenerateBody) -> AsyncIterator[dict[str, Any]]:
+        """Run a job. Yields a chunk for each token when streaming, and otherwise one for them all."""
+        loop = asyncio.get_running_loop()
+        queue = asyncio.Queue[SampledToken]()
 
-        def emit(sampled: Sampled) -> None:
+        def emit(sampled: SampledToken) -> None:
             loop.call_soon_threadsafe(queue.put_nowait, sampled)
 
         self._check_adapter(body.lora_path)  # A stream starts a moment after its request was checked.
-        job = Job(body.input_ids, body.sampling_params, body.top_logprobs_num, emit, body.lora_path, body.cache_salt)
-        self._replies[job.adapter] += 1
-        self._arrivals.append(job)
+        job = GenerationJob(
+            prompt=ModelInput(as_ids(body.input_ids)),
+            params=body.sampling_params,
+            emit=emit,
+            alternatives=body.top_logprobs_num,
+            adapter=body.lora_path,
+            cache_salt=body.cache_salt,
+        )
+        self._replies_under_way[job.adapter] += 1
+        self._new_jobs.append(job)
         self._wake.set()
-        tokens: list[Sampled] = []
+        tokens: list[SampledToken] = []
+        finished = False
         try:
-            while not tokens or tokens[-1].finish_reason is None:
+            while not finished:
                 tokens.append(await queue.get())
-                if body.stream or tokens[-1].finish_reason is not None:
-                    yield chunk_of(len(job.prompt), job.cached_tokens, tokens, 1 if body.stream else len(tokens))
+                finished = tokens[-1].finish_reason is not None
+                if body.stream or finished:
+                    count = 1 if body.stream else len(tokens)
+                    yield chunk_of(job.prompt_length, job.cached_tokens, tokens, count)
         finally:
             job.done = True
-            self._replies[job.adapter] -= 1
+            self._replies_under_way[job.adapter] -= 1

@@ -7,48 +7,58 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from longrein.engines.clients.base import Checksums, EngineClient, EngineInfo, Generation, Span
+from longrein.engines.clients.base import Checksums, EngineClient, EngineInfo, VersionSpan
+from longrein.engines.generation import GenerateRequest, Generation
 from longrein.telemetry.logs import warn_once
 from longrein.types.errors import Fault
-from longrein.types.turns import Ids, Sampling
+from longrein.types.turns import Ids
 
-_NAN = "NaN happened"
-"""SGLang reports that as the stop string that matched, and writes in an end token that was not sampled."""
+_NAN_STOP_STRING = "NaN happened"
+"""On NaN, SGLang reports this as the stop string that matched, and writes in an end token that was not sampled."""
 
 
-class _Meta(msgspec.Struct):
+class _SGLangMeta(msgspec.Struct, kw_only=True):
     completion_tokens: int = 0
     cached_tokens: int = 0
     output_token_logprobs: list[tuple[float, int, Any]] = []
+    """The logprob, the id and the text of each token."""
     output_top_logprobs: list[list[tuple[float, int, Any]]] = []
     finish_reason: dict[str, Any] | None = None
     weight_version: str | None = None
-    """Of this chunk. The spans, which come with the last, are of the whole reply."""
-    weight_versions: list[Span] = []
+    """The version of this chunk's tokens."""
+    weight_versions: list[VersionSpan] = []
+    """The versions of the whole reply. They come with the last chunk."""
     routed_experts: bytes | None = None
 
 
-class _Chunk(msgspec.Struct):
-    meta_info: _Meta = msgspec.field(default_factory=_Meta)
+class _SGLangChunk(msgspec.Struct, kw_only=True):
+    meta_info: _SGLangMeta = msgspec.field(default_factory=_SGLangMeta)
     error: Any = None
 
 
-_decode_chunk = msgspec.json.Decoder(_Chunk).decode
+_decode_chunk = msgspec.json.Decoder(_SGLangChunk).decode
 
 
 class SGLangClient(EngineClient):
-    api, route = "sglang", "/generate"
+    """A client of SGLang, of the built-in engine or of the scripted one."""
+
+    api = "sglang"
+    generate_route = "/generate"
 
     async def info(self) -> EngineInfo:
         server = await self.call("GET", "/server_info")
-        label = (await self.call("GET", "/model_info"))["weight_version"]
-        tells_experts = server.get("enable_return_routed_experts", False)
-        return EngineInfo(server["max_req_input_len"], server["dtype"], self._version(label), tells_experts)
+        model = await self.call("GET", "/model_info")
+        return EngineInfo(
+            context_length=server["max_req_input_len"],
+            dtype=server["dtype"],
+            version=self._parse_version(model["weight_version"]),
+            returns_routed_experts=server.get("enable_return_routed_experts", False),
+        )
 
-    async def pause(self, keep_kv: bool) -> None:
+    async def pause(self, *, keep_kv: bool) -> None:
         await self.call("POST", "/pause_generation", {"mode": "in_place" if keep_kv else "retract"})
 
-    async def load_weights(self, folder: Path, version: int, keep_kv: bool) -> None:
+    async def load_weights(self, folder: Path, version: int, *, keep_kv: bool) -> None:
         update = {"model_path": str(folder), "weight_version": str(version), "flush_cache": not keep_kv}
         await self.call("POST", "/update_weights_from_disk", update)
 
@@ -57,8 +67,9 @@ class SGLangClient(EngineClient):
 
     async def checksums(self, names: list[str] | None) -> list[Checksums]:
         request = {"action": "raw_checksum", "names": names, "selector": "target"}  # Not those of a draft model.
-        ranks = (await self.call("POST", "/weights_checker", request))["ranks"]
-        return [rank["checksums"] for rank in sorted(ranks, key=_placement)]  # Data-parallel ones answer in any order.
+        answer = await self.call("POST", "/weights_checker", request)
+        ranks = sorted(answer["ranks"], key=_placement)  # Data-parallel ranks answer in any order.
+        return [rank["checksums"] for rank in ranks]
 
     async def load_adapter(self, folder: Path) -> None:
         await self.call("POST", "/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})
@@ -66,27 +77,32 @@ class SGLangClient(EngineClient):
     async def unload_adapter(self, name: str) -> None:
         await self.call("POST", "/unload_lora_adapter", {"lora_name": name})
 
-    async def lend_memory(self, lent: bool) -> None:
-        await self.call("POST", f"/{'release' if lent else 'resume'}_memory_occupation", {})
+    async def offload(self) -> None:
+        await self.call("POST", "/release_memory_occupation", {})
 
-    def _request(
-        self, prompt: Ids, sampling: Sampling, stop_ids: list[int], alternatives: int, stream: bool, adapter: str | None
-    ) -> dict[str, Any]:
-        return {
+    async def onload(self) -> None:
+        await self.call("POST", "/resume_memory_occupation", {})
+
+    def _request_body(self, request: GenerateRequest, prompt_ids: Ids, *, stream: bool) -> dict[str, Any]:
+        body = {
             "rid": secrets.token_hex(16),
-            "input_ids": prompt,
-            "sampling_params": _sampling_params(sampling, stop_ids),
+            "input_ids": prompt_ids,
+            "sampling_params": _sampling_params(request),
             "return_logprob": True,
-            "top_logprobs_num": alternatives,
+            "top_logprobs_num": request.alternatives,
             "stream": stream,
-        } | ({"lora_path": adapter} if adapter else {})
+        }
+        if request.adapter:
+            body["lora_path"] = request.adapter
+        return body
 
-    def _absorb(self, generation: Generation, data: bytes, request: dict[str, Any]) -> None:
+    def _add_chunk(self, generation: Generation, data: bytes, request: GenerateRequest) -> None:
         chunk = _decode_chunk(data)
-        self._check_chunk(chunk.error, data)
+        self._raise_chunk_error(chunk.error, data)
         meta = chunk.meta_info
         # The count is always cumulative. The lists are too, unless the engine streams incrementally.
-        repeated = len(meta.output_token_logprobs) - (meta.completion_tokens - len(generation.ids))
+        new_tokens = meta.completion_tokens - len(generation.ids)
+        repeated = len(meta.output_token_logprobs) - new_tokens
         if repeated < 0:
             raise Fault(f"The engine at {self.url} sent tokens without their logprobs.")
         if repeated:
@@ -97,41 +113,47 @@ class SGLangClient(EngineClient):
         for logprob, token, _ in meta.output_token_logprobs[repeated:]:
             generation.ids.append(token)
             generation.logprobs.append(logprob)
-        for top in meta.output_top_logprobs[repeated:]:
-            generation.alternatives.append([(logprob, token) for logprob, token, _ in top])
+        for likeliest in meta.output_top_logprobs[repeated:]:
+            generation.alternatives.append([(logprob, token) for logprob, token, _ in likeliest])
         if meta.weight_version is not None:
-            generation.versions += [self._version(meta.weight_version)] * (
-                len(generation.ids) - len(generation.versions)
-            )
+            without_version = len(generation.ids) - len(generation.versions)
+            generation.versions += [self._parse_version(meta.weight_version)] * without_version
         if meta.finish_reason is not None:
-            self._finish(generation, meta, meta.finish_reason, request["sampling_params"].get("stop", []))
+            self._finish(generation, meta, meta.finish_reason, request)
 
-    def _finish(self, generation: Generation, meta: _Meta, reason: dict[str, Any], stops: list[str]) -> None:
+    def _finish(
+        self, generation: Generation, meta: _SGLangMeta, reason: dict[str, Any], request: GenerateRequest
+    ) -> None:
         if reason["type"] == "abort":
-            raise self._refusal(reason.get("status_code") or 500, f"aborted: {reason.get('message')}")
-        if reason.get("matched") == _NAN and _NAN not in stops:
+            raise self._error_for(reason.get("status_code") or 500, f"aborted: {reason.get('message')}")
+        matched = reason.get("matched")
+        if matched == _NAN_STOP_STRING and matched not in request.sampling.stop:
             raise Fault(f"The engine at {self.url} got NaN from the model.")
-        self._label(generation, meta.weight_versions)
+        self._set_versions(generation, meta.weight_versions)
         generation.cached_tokens = meta.cached_tokens
         if meta.routed_experts:
-            generation.routes = np.frombuffer(meta.routed_experts, "<i4").astype("<i2")
+            generation.routed_experts = np.frombuffer(meta.routed_experts, "<i4").astype("<i2")
         if reason["type"] == "length":
             generation.finish_reason = "length"
+        elif isinstance(matched, str):
+            generation.finish_reason = "stop_string"
         else:
-            generation.finish_reason = "stop_string" if isinstance(reason.get("matched"), str) else "end"
+            generation.finish_reason = "end"
 
 
 def _placement(rank: dict[str, Any]) -> list[tuple[int, int, int]]:
+    """Return a rank's place in data, pipeline and tensor parallelism, to sort ranks by."""
     return [(runner["dp_rank"], runner["pp_rank"], runner["tp_rank"]) for runner in rank.get("parallelism_info", ())]
 
 
-def _sampling_params(sampling: Sampling, stop_ids: list[int]) -> dict[str, Any]:
+def _sampling_params(request: GenerateRequest) -> dict[str, Any]:
+    sampling = request.sampling
     params = {
         "max_new_tokens": sampling.max_tokens,
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,
         "top_k": sampling.top_k or -1,
-        "stop_token_ids": stop_ids,
+        "stop_token_ids": request.stop_ids,
         "stop": list(sampling.stop) or None,
         "sampling_seed": sampling.seed,
         "presence_penalty": sampling.presence_penalty or None,

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from longrein.engines.clients.base import Generation
+from longrein.engines.generation import Generation
 from longrein.gateway.protocols.protocol import Head, named_events
 from longrein.gateway.request_body import status_of
 from longrein.gateway.requests import CompletionResult

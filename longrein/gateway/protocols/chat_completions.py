@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from longrein.engines.clients.base import Generation
+from longrein.engines.generation import Generation
 from longrein.gateway.protocols import openai, parsing, tools
 from longrein.gateway.protocols.chat_messages import read_messages
 from longrein.gateway.protocols.fields import Object, Shape, Unused, from_json, from_object, kind_of

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from longrein.engines.clients.base import Generation
+from longrein.engines.generation import Generation
 from longrein.gateway.protocols import openai, parsing
 from longrein.gateway.protocols.fields import from_json
 from longrein.gateway.protocols.protocol import Head, Recall

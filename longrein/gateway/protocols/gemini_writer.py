@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from longrein.engines.clients.base import Generation
+from longrein.engines.generation import Generation
 from longrein.gateway.protocols.protocol import Head, data_events
 from longrein.gateway.request_body import status_of
 from longrein.gateway.requests import CompletionResult

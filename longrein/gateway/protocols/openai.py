@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from longrein.engines.clients.base import Generation
+from longrein.engines.generation import Generation
 from longrein.gateway.protocols import parsing
 from longrein.gateway.protocols.fields import Shape, Unused
 from longrein.gateway.protocols.protocol import Head, data_events

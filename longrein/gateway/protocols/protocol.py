@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import msgspec
 
-from longrein.engines.clients.base import Generation
+from longrein.engines.generation import Generation
 from longrein.gateway.conversation_state import Kept
 from longrein.gateway.requests import CompletionRequest, CompletionResult
 from longrein.tokenizer_alignment.vocabulary import Vocabulary

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from longrein.engines.clients.base import Generation
+from longrein.engines.generation import Generation
 from longrein.gateway.protocols import openai, tools
 from longrein.gateway.protocols.protocol import Head, named_events
 from longrein.gateway.protocols.responses_tools import Callee, built_in_fields

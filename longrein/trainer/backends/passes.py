@@ -40,6 +40,8 @@ class Passes:
 
         The nodes of a pass divide into so many `runs`.
         """
+        for sample in batch.samples:
+            sample.model_input.text_ids("The training backend")
         self._batch, self._world, self._forest = batch, world, TreePacker(batch.samples)
         self._trees = self._forest.trees(budget, world.data.size()) if budget else self._forest.sequences()
         block = attention.FLEX_BLOCK if budget and world.device.type == "cuda" else 1

@@ -140,7 +140,7 @@ def _trained_turns(ref: SampleRef, episode: LoadedEpisode, policy: str | None) -
 
 def _routed_experts_width(turns: Sequence[Turn]) -> int:
     """Return how many experts the engine recorded for each token, over all layers."""
-    width: int = max(turn.routes.shape[1] for turn in turns)
+    width: int = max(turn.routed_experts.shape[1] for turn in turns)
     if width == 0:
         raise LongreinError(
             "trainer.experts.replay is on, and these episodes have no record of their experts. They need an SGLang "
@@ -158,9 +158,10 @@ def _samples(tree: TokenTree, target_index: Mapping[Turn, Tensor], experts_width
             continue
         # A turn's first target is predicted by the last token of its prompt.
         positions = torch.cat([torch.arange(turn.free_length) + turn.prompt_length - 1 for turn in turns])
-        ids = tree.ids(turns[-1])[: int(positions[-1]) + 1]
-        routed_experts = tree.routes(turns, experts_width) if experts_width else None
-        samples.append(Sample(ids, positions, torch.cat([target_index[turn] for turn in turns]), routed_experts))
+        context = tree.model_input(turns[-1]).between(0, int(positions[-1]) + 1)
+        routed_experts = tree.routed_experts(turns, experts_width) if experts_width else None
+        index = torch.cat([target_index[turn] for turn in turns])
+        samples.append(Sample(context.ids, positions, index, routed_experts, context.media))
     return samples
 
 

@@ -66,7 +66,7 @@ class RLObjective(Objective[list[Group]]):
 
     def _warn_of_unrecorded_experts(self, episodes: LoadedEpisodes) -> None:
         for episode in episodes.values():
-            if any(turn.trainable and not len(turn.routes) for turn in episode.tree.turns_of(self._policy_id)):
+            if any(turn.trainable and not len(turn.routed_experts) for turn in episode.tree.turns_of(self._policy_id)):
                 self._warn(
                     "Some turns have no record of their experts, so the trainer chooses those. Does every engine have "
                     "--enable-return-routed-experts?"

@@ -48,7 +48,7 @@ class GatewayNode(ServiceActor):
             (run.path / name).write_bytes(content)
         session = await stack.enter_async_context(engine_session())
         listener = stack.enter_context(listen("127.0.0.1", 0))
-        self._router = Router(session, key, states, tended=True, keeps_kv=keeps_kv)
+        self._router = Router(session, key, states, supervised=True, keeps_kv=keeps_kv)
         model = ChatModel.load(ModelFiles(run.tokenizer), arguments=template_arguments)
         policies = one_policy(run, model, self._router)
         gateway = await start_gateway(stack, run, policies, listener)
