@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any, get_args
 
 from longrein.telemetry.metrics import Metrics
-from longrein.types.episodes import EpisodeStage
+from longrein.types.errors import EpisodeStage
 
 _LARGE_GAP, _NOISE_GAP = 0.1, 0.01
 _BY_GROUP = ("group-mean", "grpo", "rloo", "reinforce++-baseline", "turn-mean")

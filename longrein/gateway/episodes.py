@@ -25,22 +25,23 @@ from longrein.types.messages import Conversation
 KEY_PREFIX = "lr-episode-"
 KEYLESS_EPISODES = 256
 """How many episodes without a key can still be continued. Older ones stay in the store, and can be finished."""
+AdjustSettings = Callable[[EpisodeSettings], EpisodeSettings]
+"""A function that lays a run's own settings over those that an episode is opened with."""
 
 
 class EpisodeRegistry:
-    def __init__(self, shard: TrajectoryWriter, mode: HistoryMode) -> None:
+    def __init__(
+        self, shard: TrajectoryWriter, mode: HistoryMode, adjust_settings: AdjustSettings | None = None
+    ) -> None:
         self.shard = shard
         self.live: dict[str, LiveEpisode] = {}
         self.closed: dict[str, float] = {}
         """The episodes that only wait for their reward, and since when. They are in the store alone."""
         self._changing = asyncio.Lock()
         self._expiring = False
-        self.adjust: Callable[[EpisodeSettings], EpisodeSettings] = lambda settings: settings
-        """Lays a run's own settings over those that an episode is opened with."""
-        self.on_reward: Callable[[EpisodeRecord], None] = lambda record: None
-        """Called once a reward for the episode, or for one of its turns, is stored."""
-        self.on_end: Callable[[str], None] = lambda episode_id: None
-        """Called once the episode is stored with its outcome."""
+        self._adjust_settings = adjust_settings
+        self._reward_listeners: list[Callable[[EpisodeRecord], None]] = []
+        self._end_listeners: list[Callable[[str], None]] = []
         self._mode: HistoryMode = mode
         self._by_key: dict[str, LiveEpisode] = {}
         self._keyless: dict[str, LiveEpisode] = {}
@@ -50,13 +51,30 @@ class EpisodeRegistry:
             else:
                 self.closed[record.id] = time.monotonic()
 
+    def add_reward_listener(self, listener: Callable[[EpisodeRecord], None]) -> None:
+        """Call the listener whenever a reward for an episode, or for one of its turns, has been stored."""
+        self._reward_listeners.append(listener)
+
+    def add_end_listener(self, listener: Callable[[str], None]) -> None:
+        """Call the listener with an episode's id whenever one has been stored with its outcome."""
+        self._end_listeners.append(listener)
+
+    async def import_ended(self, episode_ids: Sequence[str], packed: bytes) -> None:
+        """Store episodes that have ended at another gateway, as its `TrajectoryWriter.pack` gave them."""
+        await self.shard.unpack(packed)
+        for episode_id in episode_ids:
+            for listener in self._end_listeners:
+                listener(episode_id)
+
     def needed(self) -> set[str]:
         """What may not be deleted. Without expiry, closed episodes would pile up for ever."""
         return self.live.keys() | (self.closed.keys() if self._expiring else set())
 
     async def open(self, settings: EpisodeSettings) -> tuple[LiveEpisode, str]:
         key = KEY_PREFIX + secrets.token_urlsafe(24)
-        return await self._open(self.adjust(settings), _hash(key)), key
+        if self._adjust_settings is not None:
+            settings = self._adjust_settings(settings)
+        return await self._open(settings, _hash(key)), key
 
     async def with_key(self, key: str) -> LiveEpisode | None:
         episode = self._by_key.get(_hash(key))
@@ -165,7 +183,8 @@ class EpisodeRegistry:
             rewarded.append(SampleRef(record.id, "rest"))
         await self._update(record, rewarded)
         if rewarded:
-            self.on_reward(record)
+            for listener in self._reward_listeners:
+                listener(record)
         return record
 
     async def _open(self, settings: EpisodeSettings, key_hash: str | None) -> LiveEpisode:
@@ -202,7 +221,8 @@ class EpisodeRegistry:
             self.closed.pop(record.id, None)
         await self.shard.update_episode(record, rewarded)
         if record.ended is not None:
-            self.on_end(record.id)
+            for listener in self._end_listeners:
+                listener(record.id)
         return record
 
     async def _catch_up(self, episode: LiveEpisode) -> None:

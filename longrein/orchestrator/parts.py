@@ -21,7 +21,7 @@ from longrein.engines.sidecar_client import SidecarClient
 from longrein.engines.weight_sync import WeightSync
 from longrein.gateway.app import create_app
 from longrein.gateway.completion import Gateway
-from longrein.gateway.episodes import EpisodeRegistry
+from longrein.gateway.episodes import AdjustSettings, EpisodeRegistry
 from longrein.gateway.metrics import GatewayMetrics
 from longrein.gateway.policies import OnePolicy, Policies, ServedPolicy
 from longrein.models.files import ModelFiles
@@ -147,11 +147,14 @@ async def start_gateway(
     *,
     any_key: bool = False,
     routes: Sequence[BaseRoute] = (),
+    adjust_settings: AdjustSettings | None = None,
 ) -> Gateway:
     """`routes` are served beside its own."""
     hide_environment()
     episodes = EpisodeRegistry(
-        stack.enter_context(TrajectoryWriter(run.trajectories / "gateway-0.sqlite")), run.record().history
+        stack.enter_context(TrajectoryWriter(run.trajectories / "gateway-0.sqlite")),
+        run.record().history,
+        adjust_settings,
     )
     gateway = Gateway(url_of(listener), policies, episodes, GatewayMetrics())
     app = create_app(gateway, admin_key=run.admin_key(), any_key=any_key)

@@ -4,6 +4,7 @@ import asyncio
 import socket
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -36,6 +37,7 @@ from longrein.orchestrator.preparation import harness_for, prepare_harness, priv
 from longrein.orchestrator.resolved_policy import ResolvedPolicy
 from longrein.rollout.agents import Agent, FunctionAgent, SandboxedAgent
 from longrein.rollout.config import RolloutConfig
+from longrein.rollout.online import with_run_settings
 from longrein.rollout.runner import EpisodeRunner
 from longrein.rollout.worker import LocalEpisodeWorker
 from longrein.runtime.http import listen
@@ -119,7 +121,8 @@ class LocalLauncher:
                 router = await router_of(stack, fleets.serving[name], keeps_kv=policy.config.engine.kv == "keep")
             answering.append(served(self.run.of(name), policy.model, router, policy.hosted))
         policies = NamedPolicies(answering) if answering[1:] else OnePolicy(answering[0])
-        gateway = await start_gateway(stack, self.run, policies, plan.listener)
+        adjust = partial(with_run_settings, config.rollout) if config.online else None
+        gateway = await start_gateway(stack, self.run, policies, plan.listener, adjust_settings=adjust)
         if not config.online:  # There, the agents are someone else's, and are still running.
             await fail_abandoned(gateway.episodes, "The run was stopped.")
         if plan.harness is None:

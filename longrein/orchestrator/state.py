@@ -12,9 +12,9 @@ from longrein.orchestrator.status import ControlCommand
 from longrein.rollout.averages import stage_seconds
 from longrein.rollout.config import EvalOverrides
 from longrein.rollout.evaluation import HeldOutSet, run_all, summary
-from longrein.rollout.online import OnlineStream
-from longrein.rollout.runner import EpisodeRunner, ScoredSample
-from longrein.rollout.scheduler import Stream
+from longrein.rollout.groups import GroupSource, ScoredSample
+from longrein.rollout.online import OnlineGroupSource
+from longrein.rollout.runner import EpisodeRunner
 from longrein.tasks.task import Task
 from longrein.telemetry.metrics import Metrics, MetricsFile
 
@@ -39,7 +39,7 @@ class Progress:
     """Where a resume would start. None before there is a run to resume."""
     latest: Metrics = field(default_factory=dict)
     runner: EpisodeRunner | None = None
-    stream: Stream | None = None
+    stream: GroupSource | None = None
     measure: Callable[[], Metrics] = dict
     """Gives what is added to each line."""
     line_sinks: list[Callable[[Metrics], None]] = field(default_factory=list)
@@ -71,7 +71,7 @@ class Progress:
 
     @property
     def waits_for_others(self) -> bool:
-        return self.paused or (self.activity is None and isinstance(self.stream, OnlineStream))
+        return self.paused or (self.activity is None and isinstance(self.stream, OnlineGroupSource))
 
     @property
     def _awaits_episodes(self) -> bool:

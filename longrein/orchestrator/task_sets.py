@@ -44,7 +44,14 @@ def held_out_sets(config: RunConfig) -> list[HeldOutSet]:
         else:
             tasks = settings.tasks.chosen()
         sets.append(
-            HeldOutSet(name, tasks, settings.samples, settings.temperature, settings.pass_mark, settings.overrides)
+            HeldOutSet(
+                name=name,
+                tasks=tasks,
+                samples=settings.samples,
+                temperature=settings.temperature,
+                pass_mark=settings.pass_mark,
+                overrides=settings.overrides,
+            )
         )
     return sets
 

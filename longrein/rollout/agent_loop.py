@@ -8,7 +8,9 @@ T = TypeVar("T")
 
 
 class AgentLoop(asyncio.SelectorEventLoop):
-    """Not uvloop's, which Ray would give and which holds several times the open files.
+    """An event loop that is cheap to have thousands of.
+
+    It is asyncio's own kind, because uvloop's, which Ray would give, holds several times the open files.
 
     It keeps its own list of tasks. `asyncio.run` ends by searching those of the whole process, so each episode would
     cost in proportion to how many are open. A task that is built as `asyncio.Task(...)` is not on the list.
@@ -16,13 +18,15 @@ class AgentLoop(asyncio.SelectorEventLoop):
 
     def __init__(self) -> None:
         super().__init__()
-        self._own_tasks = WeakSet[asyncio.Task[Any]]()
+        self._created_tasks = WeakSet[asyncio.Task[Any]]()
 
     def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
-        self._own_tasks.add(task := super().create_task(coro, **options))
+        task = super().create_task(coro, **options)
+        self._created_tasks.add(task)
         return task
 
     def run_and_close(self, main: asyncio.Task[T]) -> T:
+        """Run until the task is done, cancel whatever it left behind, and close the loop."""
         try:
             return self.run_until_complete(main)
         finally:
@@ -34,5 +38,8 @@ class AgentLoop(asyncio.SelectorEventLoop):
                 self.close()
 
     def _cancel_the_rest(self) -> None:
-        if cancelled := [task for task in self._own_tasks if task.cancel()]:
-            self.run_until_complete(asyncio.wait(cancelled))
+        unfinished = [task for task in self._created_tasks if not task.done()]
+        for task in unfinished:
+            task.cancel()
+        if unfinished:
+            self.run_until_complete(asyncio.wait(unfinished))

@@ -23,30 +23,49 @@ from longrein.types.errors import Fault, LongreinError
 from longrein.types.turns import DEFAULT_POLICY
 
 T = TypeVar("T")
-_OUR_CANCEL = "The episode is over."
+_CANCEL_MESSAGE = "The episode is over."
+"""What tells Longrein's cancellation of a function from one that the function raised itself."""
+_KILLED = 137
+"""The exit code of a process that got SIGKILL."""
+_DEFAULT_REPLY_TOKENS = 32_000
 
 
-@dataclass(frozen=True)
-class Ended:
+@dataclass(frozen=True, kw_only=True)
+class AgentExit:
+    """How an agent's run ended, before any grading."""
+
     result: CommandResult
+    """Its exit code, output and the limit that it hit. For a function, these are made up to look like a program's."""
     logs: dict[str, str] = field(default_factory=dict)
+    """The harness's own log files, by path."""
     returned: Any = None
+    """What a function returned, which is the reward if the task has no verifier."""
 
 
 class Agent(Protocol):
+    """A way to run a harness on a task, so that an attempt need not know whether it is a program or a function.
+
+    What the agent brings on itself, such as a crash or a time-out, is an `AgentExit`. Only a failure that is no doing
+    of the agent's is raised, as a `Fault`.
+    """
+
     @property
-    def sandboxes(self) -> Sandboxes | None: ...
+    def sandboxes(self) -> Sandboxes | None:
+        """The provider of its sandboxes, from which a verifier can get a clean one. A function has none."""
 
     def prepare(self, task: Task) -> AbstractAsyncContextManager[Sandbox | None]:
-        """All that can be done before the episode has a slot."""
+        """Do all that can be done before the episode has a slot, and keep the sandbox open for the block."""
 
     async def run(
         self, task: Task, sandbox: Sandbox | None, episode: OpenedEpisode, timeout: float, paused_seconds: PausedSeconds
-    ) -> Ended: ...
+    ) -> AgentExit:
+        """Run the agent for at most `timeout` seconds, not counting those that `paused_seconds` reports."""
 
 
 @dataclass(frozen=True)
 class SandboxedAgent:
+    """An agent that is a program, which runs in a sandbox and reaches the gateway from there."""
+
     harness: Harness
     sandboxes: Sandboxes
     socket_folder: Path
@@ -57,12 +76,18 @@ class SandboxedAgent:
 
     async def run(
         self, task: Task, sandbox: Sandbox | None, episode: OpenedEpisode, timeout: float, paused_seconds: PausedSeconds
-    ) -> Ended:
+    ) -> AgentExit:
         assert sandbox is not None
-        reply = min(episode.max_tokens or 32_000, self.context_window // 4)
-        # Not the model's real name, from which harnesses guess prompts, limits and providers.
-        url, key, user = f"{sandbox.gateway_url}/v1", episode.api_key, task.sandbox.user
-        assignment = Assignment(task.prompt, url, key, DEFAULT_POLICY, self.context_window, reply, task.benchmark)
+        user = task.sandbox.user
+        assignment = Assignment(
+            prompt=task.prompt,
+            base_url=f"{sandbox.gateway_url}/v1",
+            api_key=episode.api_key,
+            model=DEFAULT_POLICY,  # Not the model's real name, from which harnesses guess prompts and providers.
+            context_window=self.context_window,
+            max_tokens=min(episode.max_tokens or _DEFAULT_REPLY_TOKENS, self.context_window // 4),
+            benchmark=task.benchmark,
+        )
         try:
             launch = self.harness.launch(assignment)
         except Exception as error:  # It may be the user's own class.
@@ -70,22 +95,28 @@ class SandboxedAgent:
         with our_doing("The harness's files cannot be put in the sandbox"):
             await sandbox.write(launch.files, user=user)
         command = list(launch.command)
-        if bundle := self.harness.bundle():
+        bundle = self.harness.bundle()
+        if bundle is not None:
             command[0] = bundle.program(command[0])
         try:
             result = await sandbox.run(
                 command, env=launch.env, stdin=launch.stdin, user=user, timeout=timeout, paused_seconds=paused_seconds
             )
         except SandboxError as error:
-            result = CommandResult(137, "", str(error), "memory")
-        with suppress(SandboxError):  # The agent can have filled the memory.
-            return Ended(result, await sandbox.read_logs(launch.logs) if launch.logs else {})
-        return Ended(result)
+            result = CommandResult(exit_code=_KILLED, stdout="", stderr=str(error), limit="memory")
+        logs = {}
+        if launch.logs:
+            with suppress(SandboxError):  # The agent can have filled the memory.
+                logs = await sandbox.read_logs(launch.logs)
+        return AgentExit(result=result, logs=logs)
 
 
 @dataclass(frozen=True)
 class FunctionAgent:
-    """Each episode has a thread and an event loop of its own, so a blocking call holds up nothing else."""
+    """An agent that is an async function, which runs in this process.
+
+    Each episode has a thread and an event loop of its own, so a blocking call holds up nothing else.
+    """
 
     function: Callable[[Task, str], Awaitable[Any]]
     sandboxes = None
@@ -95,22 +126,22 @@ class FunctionAgent:
 
     async def run(
         self, task: Task, sandbox: Sandbox | None, episode: OpenedEpisode, timeout: float, paused_seconds: PausedSeconds
-    ) -> Ended:
+    ) -> AgentExit:
         base_url = f"{episode.base_url.removesuffix('/v1')}/e/{episode.api_key}/v1"
         play = Play()
-        ended = await _in_own_loop(self._call(task, base_url, play), timeout, paused_seconds)
-        if ended is not None:
-            return ended
-        out_of_time = CommandResult(137, "", "", "time")
+        agent_exit = await _in_own_loop(self._call(task, base_url, play), timeout, paused_seconds)
+        if agent_exit is not None:
+            return agent_exit
+        out_of_time = CommandResult(exit_code=_KILLED, stdout="", stderr="", limit="time")
         if task.env is None:
-            return Ended(out_of_time, returned=0.0)
+            return AgentExit(result=out_of_time, returned=0.0)
         # Apart from the model's, all of that time was the environment's.
         score = await _in_own_loop(score_after_hang(task, play), timeout, None)
         if score is None:
             raise Fault(f"The environment of {task.id} took more than rollout.timeout, {timeout:g} s.")
-        return Ended(out_of_time, returned=score)
+        return AgentExit(result=out_of_time, returned=score)
 
-    async def _call(self, task: Task, base_url: str, play: Play) -> Ended:
+    async def _call(self, task: Task, base_url: str, play: Play) -> AgentExit:
         models_play.set(play)
         try:
             returned = await self.function(task, base_url)
@@ -118,22 +149,22 @@ class FunctionAgent:
             raise
         except (Exception, SystemExit, asyncio.CancelledError) as error:  # noqa: BLE001
             # It counts as a program that exits with 1, since agent libraries raise on a reply that they dislike.
-            if error.args != (_OUR_CANCEL,):
+            if error.args != (_CANCEL_MESSAGE,):
                 warn_once(f"The harness raised {type(error).__name__}. The episode's stderr has the traceback.")
-            return Ended(CommandResult(1, "", traceback.format_exc()), returned=0.0)
+            return AgentExit(result=CommandResult(exit_code=1, stdout="", stderr=traceback.format_exc()), returned=0.0)
         printed = "" if returned is None or isinstance(returned, Score) else str(returned)
-        return Ended(CommandResult(0, printed, ""), returned=returned)
+        return AgentExit(result=CommandResult(exit_code=0, stdout=printed, stderr=""), returned=returned)
 
 
 async def _in_own_loop(work: Coroutine[Any, Any, T], timeout: float, paused_seconds: PausedSeconds | None) -> T | None:
-    """None if it does not end in time."""
+    """Run a coroutine in a new thread and event loop. Return its result, or None if it does not end in time."""
     loop = AgentLoop()
-    working = loop.create_task(work)
-    running = in_own_thread(lambda: loop.run_and_close(working))
+    task = loop.create_task(work)
+    thread_result = in_own_thread(lambda: loop.run_and_close(task))
     try:
-        in_time = await done_within(running, timeout, paused_seconds)
+        in_time = await done_within(thread_result, timeout, paused_seconds)
     finally:
-        running.cancel()
+        thread_result.cancel()
         with suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(working.cancel, _OUR_CANCEL)
-    return running.result() if in_time else None
+            loop.call_soon_threadsafe(task.cancel, _CANCEL_MESSAGE)
+    return thread_result.result() if in_time else None

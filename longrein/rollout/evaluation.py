@@ -1,6 +1,7 @@
 """Running held-out tasks, and what their rewards say."""
 
 import asyncio
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -9,41 +10,47 @@ from statistics import fmean
 
 from longrein.rollout.averages import averages
 from longrein.rollout.config import NO_OVERRIDES, EvalOverrides
+from longrein.rollout.groups import ScoredSample
 from longrein.rollout.intervals import lower_bound, upper_bound
-from longrein.rollout.runner import EpisodeRunner, ScoredSample
-from longrein.rollout.scheduler import SandboxPrefetcher
+from longrein.rollout.prefetch import SandboxPrefetcher
+from longrein.rollout.runner import EpisodeRunner
 from longrein.tasks.task import Task
 from longrein.tasks.verifiers import reward_range
 from longrein.telemetry.metrics import Metrics, policy_key, source_key
 from longrein.types.errors import LongreinError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class HeldOutSet:
+    """Tasks that are evaluated together, with the settings that they are run and judged under."""
+
     name: str
-    """Empty for `[eval.tasks]`."""
+    """The set's name in `[eval.sets]`. It is empty for `[eval.tasks]`."""
     tasks: Sequence[Task]
     samples: int
+    """The number of episodes of each task."""
     temperature: float
     pass_mark: float
+    """The lowest reward that counts as a pass."""
     overrides: EvalOverrides = NO_OVERRIDES
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _TaskResult:
     scored: Sequence[ScoredSample]
     faults: int
-    """How many of its episodes are left without a score."""
+    """The number of its episodes that are left without a score."""
     lowest_reward: float
-    """What each of those counts as."""
+    """The reward that each of those counts as."""
     passed: int
 
     @property
     def samples(self) -> int:
         return len(self.scored) + self.faults
 
-    def mean_reward(self, policy: str = "") -> float:
-        rewards = [episode.policy_rewards.get(policy, episode.reward) for episode in self.scored]
+    def mean_reward(self, policy: str | None = None) -> float:
+        """Return the mean of one policy's rewards, or else of the common ones."""
+        rewards = [sample.reward_for(policy) if policy else sample.reward for sample in self.scored]
         return fmean(rewards + [self.lowest_reward] * self.faults)
 
 
@@ -54,39 +61,49 @@ async def run_all(
     on_done: Callable[[], None],
     overrides: EvalOverrides = NO_OVERRIDES,
 ) -> dict[str, list[ScoredSample]]:
-    """One episode for each entry. The caller keeps the weights still meanwhile."""
-    episodes, scored = [], defaultdict[str, list[ScoredSample]](list)
-    async with asyncio.TaskGroup() as running:
-        ahead = SandboxPrefetcher(runner, running)
+    """Run one evaluation episode for each entry of `tasks`, and return the scored ones by their task's id.
+
+    `on_done` is called as each episode ends. The caller keeps the weights still meanwhile.
+    """
+    episodes = []
+    async with asyncio.TaskGroup() as task_group:
+        prefetcher = SandboxPrefetcher(runner, task_group)
         for task in tasks:
-            episodes.append(await ahead.start(task, temperature, overrides=overrides))
-            episodes[-1].add_done_callback(lambda _: on_done())
+            episode = await prefetcher.start(task, temperature=temperature, overrides=overrides)
+            episode.add_done_callback(lambda _: on_done())
+            episodes.append(episode)
+    scored: dict[str, list[ScoredSample]] = {task.id: [] for task in tasks}
     for task, episode in zip(tasks, episodes, strict=True):
-        scored[task.id] += filter(None, [episode.result()])
+        sample = episode.result()
+        if sample is not None:
+            scored[task.id].append(sample)
     return scored
 
 
 def summary(sets: Sequence[HeldOutSet], scored: Mapping[str, Sequence[ScoredSample]]) -> Metrics:
-    """The figures over all tasks, and those of each set and source. `scored` has the episodes by their task's id."""
+    """Compute the figures over all tasks, and those of each set, source and policy, from the samples by task id."""
     if not any(scored.values()):
         raise LongreinError("Every evaluation episode failed. The warnings above give the causes.")
-    everything: list[_TaskResult] = []
-    by_source = defaultdict[str, list[_TaskResult]](list)
+    all_results: list[_TaskResult] = []
+    by_name = defaultdict[str, list[_TaskResult]](list)
     for held_out in sets:
         results = _results(held_out, scored)
-        everything += results
+        all_results += results
         has_several_sources = len({task.source_name for task in held_out.tasks}) > 1
         for task, result in zip(held_out.tasks, results, strict=True):
             names = {held_out.name or task.source_name}
             if has_several_sources:
                 names.add(task.source_name)
             for name in names - {""}:
-                by_source[name].append(result)
-    metrics = _figures(everything)
-    for policy in {name for result in everything for episode in result.scored for name in episode.policy_rewards}:
-        metrics[policy_key(policy, "eval/reward")] = fmean(result.mean_reward(policy) for result in everything)
-    for name, results in by_source.items():
-        metrics |= {source_key(name, key): value for key, value in _figures(results).items()}
+                by_name[name].append(result)
+
+    metrics = _figures(all_results)
+    samples = [sample for result in all_results for sample in result.scored]
+    for policy in {policy for sample in samples for policy in sample.outcome.policy_rewards}:
+        metrics[policy_key(policy, "eval/reward")] = fmean(result.mean_reward(policy) for result in all_results)
+    for name, results in by_name.items():
+        for key, value in _figures(results).items():
+            metrics[source_key(name, key)] = value
     return metrics
 
 
@@ -94,31 +111,41 @@ def _results(held_out: HeldOutSet, scored: Mapping[str, Sequence[ScoredSample]])
     # Rewards can lie below their verifier's stated range, as an environment's penalties do.
     lowest_seen = defaultdict[str, float](lambda: math.inf)
     for task in held_out.tasks:
-        for episode in scored.get(task.id, ()):
-            lowest_seen[task.source_name] = min(lowest_seen[task.source_name], episode.reward)
+        for sample in scored.get(task.id, ()):
+            lowest_seen[task.source_name] = min(lowest_seen[task.source_name], sample.reward)
     results = []
     for task in held_out.tasks:
-        episodes = scored.get(task.id, ())
-        lowest_stated, _ = reward_range(task.verifier or getattr(task.env, "func", task.env))
+        samples = scored.get(task.id, ())
         result = _TaskResult(
-            scored=episodes,
-            faults=held_out.samples - len(episodes),
-            lowest_reward=min(lowest_stated, lowest_seen[task.source_name]),
-            passed=sum(episode.reward >= held_out.pass_mark for episode in episodes),
+            scored=samples,
+            faults=held_out.samples - len(samples),
+            lowest_reward=min(_lowest_stated_reward(task), lowest_seen[task.source_name]),
+            passed=sum(sample.reward >= held_out.pass_mark for sample in samples),
         )
         results.append(result)
     return results
 
 
+def _lowest_stated_reward(task: Task) -> float:
+    """Return the low end of the `reward_range` of the task's verifier, or else of its environment's class."""
+    giver: object = task.verifier or task.env
+    if isinstance(giver, functools.partial):
+        giver = giver.func
+    lowest, _ = reward_range(giver)
+    return lowest
+
+
 def _figures(results: Sequence[_TaskResult]) -> Metrics:
-    metrics = averages("eval", [episode for result in results for episode in result.scored])
-    if scored_means := [fmean(episode.reward for episode in result.scored) for result in results if result.scored]:
+    metrics = averages("eval", [sample for result in results for sample in result.scored])
+    scored_means = [fmean(sample.reward for sample in result.scored) for result in results if result.scored]
+    if scored_means:
         metrics["eval/reward_scored"] = fmean(scored_means)
     metrics["eval/reward"] = fmean(result.mean_reward() for result in results)
     metrics["eval/tasks"] = len(results)
     metrics["eval/faults"] = sum(result.faults for result in results)
     samples = min(result.samples for result in results)
-    for k in sorted({2**power for power in range(samples.bit_length())} | {samples}):
+    powers_of_two = {2**power for power in range(samples.bit_length())}
+    for k in sorted(powers_of_two | {samples}):
         chances = [_pass_at(k, result.samples, result.passed) for result in results]
         # An episode that a fault took might have passed, and the interval allows for that.
         best_chances = [_pass_at(k, result.samples, result.passed + result.faults) for result in results]
@@ -129,5 +156,5 @@ def _figures(results: Sequence[_TaskResult]) -> Metrics:
 
 
 def _pass_at(k: int, samples: int, passed: int) -> float:
-    """The chance that k of a task's episodes hold one that passed (Chen et al., arXiv:2107.03374)."""
+    """Return the chance that k of a task's episodes hold one that passed (Chen et al., arXiv:2107.03374)."""
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)

@@ -7,74 +7,103 @@ from typing import get_args
 
 from longrein.telemetry.logs import log
 from longrein.telemetry.metrics import Metrics, source_key
-from longrein.types.episodes import EpisodeStage
-from longrein.types.errors import LongreinError
+from longrein.types.errors import EpisodeStage, LongreinError
 
-IN_A_ROW, PATIENCE_SECONDS = 25, 300
-"""That many with no episode scored in between stop the run: at once if none ever was, or else after that long."""
-OF_FEW_TASKS = 10 * IN_A_ROW
-"""The same for sandboxes that cannot be set up, while fewer than `IN_A_ROW` tasks have had one."""
-LEAD = 100
-"""By how many the lost episodes must outnumber the scored ones, over that long, for most to count as failing."""
+MAX_FAULTS_IN_A_ROW = 25
+"""This many faults with no score in between stop the run: at once if nothing was ever scored, or else in time."""
+MAX_SANDBOX_FAULTS_IN_A_ROW = 10 * MAX_FAULTS_IN_A_ROW
+"""The same limit for sandboxes that cannot be set up, while they are of fewer than `MAX_FAULTS_IN_A_ROW` tasks."""
+MAX_EXCESS_LOSSES = 100
+"""By how many the lost episodes must outnumber the scored ones for most episodes to count as failing."""
+PATIENCE_SECONDS = 300
+"""How long either kind of trouble must last before it stops a run that has worked."""
+_MAX_RETRY_DELAY_SECONDS = 30
 
 
 class FaultLog:
+    """A count of a run's faults, which raises a `LongreinError` once they show that the run cannot work.
+
+    Two things stop a run. One is a streak: many faults in a row, with no episode scored in between. The other is that
+    for a long time more episodes are lost, after all their retries, than are scored.
+    """
+
     def __init__(self) -> None:
-        self._counts = Counter[EpisodeStage]()
-        self._source_counts = Counter[str]()
-        self._streak: list[str] = []
+        self._counts_by_stage = Counter[EpisodeStage]()
+        self._counts_by_source = Counter[str]()
+        self._has_scored = False
+        self._streak_causes: list[str] = []
         self._streak_tasks: set[str] = set()
         self._streak_began = 0.0
-        self._has_worked = False
-        self._lead, self._lead_began, self._first_loss = 0, 0.0, ""
+        self._excess_losses = 0
+        self._losses_began = 0.0
+        self._first_loss_cause = ""
 
     def take_metrics(self) -> Metrics:
-        """How many episodes have failed since the last time it was asked."""
-        counts, self._counts = self._counts, Counter()
-        metrics: Metrics = {"train/faults": counts.total()}
-        metrics |= {f"faults/{stage}": counts[stage] for stage in get_args(EpisodeStage)}
-        for name, count in self._source_counts.items():
+        """Return how many attempts have failed since the last call: in all, by stage and by source."""
+        metrics: Metrics = {"train/faults": self._counts_by_stage.total()}
+        for stage in get_args(EpisodeStage):
+            metrics[f"faults/{stage}"] = self._counts_by_stage[stage]
+        self._counts_by_stage.clear()
+        for name, count in self._counts_by_source.items():
             metrics[source_key(name, "train/faults")] = count
-            self._source_counts[name] = 0
+            self._counts_by_source[name] = 0
         return metrics
 
-    def note_source(self, name: str) -> None:
-        """A try at a training task of this source has failed. If all do, this is the source's only figure."""
-        self._source_counts[name] += 1
-
-    def pause(self, tries: int) -> float:
-        """Seconds to wait after so many tries. They grow with the length of the trouble."""
-        troubled = time.monotonic() - self._streak_began if self._streak and self._has_worked else 0
-        return min(30, tries + troubled) if tries and troubled else 0
+    def retry_delay(self, failures: int) -> float:
+        """Return the seconds to wait after an episode has failed so often. They grow with the length of the streak."""
+        if not (failures and self._streak_causes and self._has_scored):
+            return 0
+        streak_seconds = time.monotonic() - self._streak_began
+        return min(_MAX_RETRY_DELAY_SECONDS, failures + streak_seconds)
 
     def note_success(self) -> None:
-        self._streak.clear()
+        """Note that an episode was scored, which ends the streak."""
+        self._streak_causes.clear()
         self._streak_tasks.clear()
-        self._has_worked = True
-        self._lead = max(0, self._lead - 1)
+        self._has_scored = True
+        self._excess_losses = max(0, self._excess_losses - 1)
 
-    def note_loss(self, cause: str, pending: int) -> None:
-        """An episode has used up its tries. The `pending` ones may yet be scored, so they count against the lead."""
-        if not self._lead:
-            self._lead_began, self._first_loss = time.monotonic(), cause
-        self._lead = min(self._lead + 1, LEAD + pending)  # So that an outage which has passed is soon forgotten.
-        if self._lead == LEAD + pending and (seconds := time.monotonic() - self._lead_began) > PATIENCE_SECONDS:
-            raise LongreinError(f"For {seconds:.0f} s, most episodes have failed. The first cause: {self._first_loss}")
+    def note_fault(self, task_id: str, cause: str, oldest_running: float, stage: EpisodeStage = "other") -> None:
+        """Note that an attempt has failed, and raise if the streak is too long.
 
-    def note(self, task_id: str, cause: str, oldest_running: float, stage: EpisodeStage = "other") -> None:
-        """Faults come sooner than scores, so an agent that has run since before them may yet end the streak."""
-        self._counts[stage] += 1
-        if not self._streak:
+        `oldest_running` is when the longest-running agent started, or infinity if none is at work. Faults come sooner
+        than scores, so an agent that has run since before the streak may yet end it.
+        """
+        self._counts_by_stage[stage] += 1
+        if not self._streak_causes:
             self._streak_began = time.monotonic()
-        if cause not in self._streak:
+        if cause not in self._streak_causes:
             log.warning("An episode failed, and is not scored", task=task_id, cause=cause)
-        self._streak.append(cause)
+        self._streak_causes.append(cause)
         self._streak_tasks.add(task_id)
+
+        length = len(self._streak_causes)
+        if length < MAX_FAULTS_IN_A_ROW:
+            return
         if stage == "sandbox":  # A suite may refuse some of its tasks as they are set up, while the rest are sound.
-            few_tasks = len(self._streak_tasks) < IN_A_ROW and len(self._streak) < OF_FEW_TASKS
+            few_tasks = len(self._streak_tasks) < MAX_FAULTS_IN_A_ROW and length < MAX_SANDBOX_FAULTS_IN_A_ROW
             if few_tasks or oldest_running < math.inf:
                 return
-        hopeless = not self._has_worked and oldest_running > self._streak_began
-        lasting = hopeless or time.monotonic() - self._streak_began > PATIENCE_SECONDS
-        if len(self._streak) >= IN_A_ROW and lasting:
-            raise LongreinError(f"{len(self._streak)} episodes in a row failed. The first cause: {self._streak[0]}")
+        is_hopeless = not self._has_scored and oldest_running > self._streak_began
+        if is_hopeless or time.monotonic() - self._streak_began > PATIENCE_SECONDS:
+            raise LongreinError(f"{length} episodes in a row failed. The first cause: {self._streak_causes[0]}")
+
+    def note_source_fault(self, source_name: str) -> None:
+        """Note a failed attempt at a training task of this source. If all fail, this is the source's only figure."""
+        self._counts_by_source[source_name] += 1
+
+    def note_lost_episode(self, cause: str, pending: int) -> None:
+        """Note that an episode has used up its retries, and raise if most episodes have long been failing.
+
+        The `pending` episodes may yet be scored, so they count against the losses.
+        """
+        if not self._excess_losses:
+            self._losses_began = time.monotonic()
+            self._first_loss_cause = cause
+        limit = MAX_EXCESS_LOSSES + pending
+        self._excess_losses = min(self._excess_losses + 1, limit)  # So that an outage that has passed is forgotten.
+        seconds = time.monotonic() - self._losses_began
+        if self._excess_losses == limit and seconds > PATIENCE_SECONDS:
+            raise LongreinError(
+                f"For {seconds:.0f} s, most episodes have failed. The first cause: {self._first_loss_cause}"
+            )

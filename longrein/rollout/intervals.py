@@ -6,11 +6,11 @@ import numpy as np
 
 _DRAWS = 20_000
 _TAIL = 0.022
-"""2.5% on each side, less three standard errors of a quantile of that many draws."""
+"""The share of the draws that is cut off: 2.5% on each side, less three standard errors of that quantile."""
 
 
 def lower_bound(shares: Sequence[float]) -> float:
-    """The lower end of the interval, given each task's share of passes, from 0 to 1.
+    """Return the lower end of the interval, given each task's share of passes, from 0 to 1.
 
     A small set may have missed the tasks that always fail, so one of those is added. The bound is then a quantile of
     the mean under uniformly random weights (Gaffke's bound; Learned-Miller and Thomas, arXiv:1905.06208). With one
@@ -22,4 +22,5 @@ def lower_bound(shares: Sequence[float]) -> float:
 
 
 def upper_bound(shares: Sequence[float]) -> float:
+    """Return the upper end of the interval, given each task's share of passes, from 0 to 1."""
     return 1 - lower_bound([1 - share for share in shares])

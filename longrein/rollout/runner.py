@@ -1,89 +1,61 @@
-"""Running episodes: each takes a slot, and is tried again after a fault."""
+"""Running episodes: each takes a slot while its agent works, and is tried again after a fault."""
 
 import asyncio
 import math
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from dataclasses import dataclass, field, replace
-from typing import Literal, Protocol
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from enum import StrEnum
 
 from longrein.harnesses.base import AnyHarness
+from longrein.rollout.attempt import MODEL_SECONDS, AttemptResult, EpisodeAttempt, EpisodeWorker
 from longrein.rollout.config import NO_OVERRIDES, EvalOverrides, RolloutConfig
 from longrein.rollout.failures import FaultLog
+from longrein.rollout.groups import ScoredSample
 from longrein.tasks.task import Task
-from longrein.types.episodes import EpisodeSettings, Outcome, SampleRef
+from longrein.types.episodes import EpisodeSettings, SampleRef
 from longrein.types.spans import Span
 
-Slot = AbstractAsyncContextManager[None]
-MODEL_SECONDS = "longrein.model_seconds"
-"""An attribute of the agent's span."""
-_AT_ONCE_SECONDS = 0.01
+_NO_WAIT_SECONDS = 0.01
+"""An episode that gets its slot this soon after its sandbox was ready was held up by the sandbox."""
 
 
-@dataclass(frozen=True)
-class ScoredSample:
-    member: SampleRef
-    reward: float
-    metrics: dict[str, float]
-    seconds: dict[str, float] = field(default_factory=dict, compare=False)
-    """Of each stage."""
-    policy_rewards: dict[str, float] = field(default_factory=dict)
-    source_name: str = ""
-    """Its task's."""
+class AttemptStage(StrEnum):
+    """How far an attempt has come. The values are what a person sees in the run's status."""
 
-    @classmethod
-    def of(
-        cls, member: SampleRef, outcome: Outcome, seconds: dict[str, float] | None = None, source_name: str = ""
-    ) -> "ScoredSample":
-        own = outcome.policy_rewards if isinstance(member.turn, str) else {}
-        return cls(member, member.reward(outcome) or 0.0, outcome.metrics, seconds or {}, own, source_name)
-
-
-def rewards_differ(group: Sequence[ScoredSample]) -> bool:
-    """The episodes' own, or those of any policy."""
-    policies = {"", *(name for each in group for name in each.policy_rewards)}
-    return any(len({each.policy_rewards.get(name, each.reward) for each in group}) > 1 for name in policies)
-
-
-def with_timeout(task: Task, overrides: EvalOverrides) -> Task:
-    """Gives a task the evaluation's time limit, unless it has one of its own."""
-    return replace(task, timeout=overrides.timeout) if overrides.timeout and not task.timeout else task
-
-
-class EpisodeWorker(Protocol):
-    async def play(self, task: Task, settings: EpisodeSettings, slot: Slot) -> tuple[str, Outcome]:
-        """One try, as a stored episode's id and how it ended. It prepares at once, and runs the agent in `slot`."""
-
-
-@dataclass(eq=False)
-class _Try:
-    stage: Literal["starting", "ready", "at work", "being graded"] = "starting"
-    began: float = math.inf
-    """When it got its slot."""
-    late: bool = False
-    """Whether a slot was free for it before its sandbox was ready."""
+    PREPARING = "starting"
+    QUEUED = "ready"
+    RUNNING = "at work"
+    GRADING = "being graded"
 
 
 class EpisodeRunner:
-    def __init__(self, config: RolloutConfig, harness: AnyHarness, player: EpisodeWorker) -> None:
+    """The owner of a run's slots, which takes each episode through its worker and retries it after a fault.
+
+    At most `rollout.concurrency` agents run at a time. Preparing and grading take no slot. If faults go on for so long
+    that they will not pass, `run` raises, which stops the run.
+    """
+
+    def __init__(self, config: RolloutConfig, harness: AnyHarness, worker: EpisodeWorker) -> None:
         self.config = config
-        self._tries: set[_Try] = set()
         self.faults = FaultLog()
         self.slots = asyncio.Semaphore(config.concurrency)
         self._harness = harness
-        self._player = player
+        self._worker = worker
+        self._stages: dict[EpisodeAttempt, AttemptStage] = {}
+        self._started_at: dict[EpisodeAttempt, float] = {}
+        """When each attempt got its slot. Those that are still to get one are not here."""
 
     @property
     def running(self) -> int:
-        return sum(each.stage == "at work" for each in tuple(self._tries))  # A display asks from its thread.
+        """The number of agents that are at work now."""
+        return self._stage_counts()[AttemptStage.RUNNING]
 
     @property
     def stages(self) -> str:
-        """Where the episodes are, in words."""
-        counts = Counter(each.stage for each in tuple(self._tries))
-        return ", ".join(f"{count} {stage}" for stage, count in sorted(counts.items()))
+        """A summary of where the episodes are, such as "2 at work, 4 starting"."""
+        return ", ".join(f"{count} {stage}" for stage, count in sorted(self._stage_counts().items()))
 
     async def run(
         self,
@@ -92,15 +64,61 @@ class EpisodeRunner:
         temperature: float,
         group: str | None,
         overrides: EvalOverrides = NO_OVERRIDES,
-        admitted: Callable[[], Awaitable[object]] | None = None,
+        admitted: asyncio.Event | None = None,
         on_slot: Callable[[], None] = lambda: None,
     ) -> ScoredSample | None:
-        """None if every try ended in a fault. An episode without a group is for evaluation.
+        """Run one episode, and return its score, or None if every attempt ended in a fault.
 
-        Its sandbox is prepared at once. It then waits for `admitted`, and for a slot.
+        An episode without a `group` is for evaluation. Its sandbox is prepared at once. It then waits for `admitted`
+        and for a slot, and calls `on_slot` when it has one.
         """
         task = with_timeout(task, overrides)
-        settings = EpisodeSettings(
+        settings = self._settings(task, temperature, group, overrides)
+        for failures in range(1 + self.config.retries):
+            await asyncio.sleep(self.faults.retry_delay(failures))
+            result, sandbox_was_late = await self._attempt(task, settings, admitted, on_slot)
+            outcome = result.outcome
+            if outcome.reward is not None:
+                self.faults.note_success()
+                return ScoredSample.of(
+                    SampleRef(result.episode_id),
+                    outcome,
+                    stage_seconds=_seconds_by_stage(outcome.spans, sandbox_was_late=sandbox_was_late),
+                    source_name=task.source_name,
+                )
+            self.faults.note_fault(task.id, str(outcome.fault), self._oldest_running(), outcome.fault_stage or "other")
+            if group is not None and task.source_name:
+                self.faults.note_source_fault(task.source_name)
+        self.faults.note_lost_episode(str(outcome.fault), pending=len(self._started_at))
+        return None
+
+    async def _attempt(
+        self, task: Task, settings: EpisodeSettings, admitted: asyncio.Event | None, on_slot: Callable[[], None]
+    ) -> tuple[AttemptResult, bool]:
+        """Make one attempt. Return its result, and whether a slot was free for it before its sandbox was ready."""
+        sandbox_was_late = False
+        async with self._worker.attempt(task, settings) as attempt:
+            try:
+                self._stages[attempt] = AttemptStage.PREPARING
+                if await attempt.prepare():
+                    self._stages[attempt] = AttemptStage.QUEUED
+                    prepared_at = time.monotonic()
+                    if admitted is not None:
+                        await admitted.wait()
+                    async with self.slots:
+                        on_slot()
+                        self._stages[attempt] = AttemptStage.RUNNING
+                        self._started_at[attempt] = time.monotonic()
+                        sandbox_was_late = self._started_at[attempt] - prepared_at < _NO_WAIT_SECONDS
+                        await attempt.run()
+                    self._stages[attempt] = AttemptStage.GRADING
+                return await attempt.grade(), sandbox_was_late
+            finally:
+                del self._stages[attempt]
+                self._started_at.pop(attempt, None)
+
+    def _settings(self, task: Task, temperature: float, group: str | None, overrides: EvalOverrides) -> EpisodeSettings:
+        return EpisodeSettings(
             task=task.id,
             group=group,
             evaluation=group is None,
@@ -113,47 +131,33 @@ class EpisodeRunner:
             side_calls=tuple(self._harness.side_calls),
             side_model=self._harness.side_model,
         )
-        for tries in range(1 + self.config.retries):
-            await asyncio.sleep(self.faults.pause(tries))
-            self._tries.add(own := _Try())
-            try:
-                episode_id, outcome = await self._player.play(task, settings, self._slot(own, admitted, on_slot))
-            finally:
-                self._tries.remove(own)
-            if outcome.reward is not None:
-                self.faults.note_success()
-                return ScoredSample.of(
-                    SampleRef(episode_id), outcome, _by_stage(outcome.spans, late=own.late), task.source_name
-                )
-            oldest = min((each.began for each in self._tries if each.stage == "at work"), default=math.inf)
-            self.faults.note(task.id, str(outcome.fault), oldest, outcome.fault_stage or "other")
-            if group is not None and task.source_name:
-                self.faults.note_source(task.source_name)
-        self.faults.note_loss(str(outcome.fault), sum(each.began < math.inf for each in self._tries))
-        return None
 
-    @asynccontextmanager
-    async def _slot(
-        self, own: _Try, admitted: Callable[[], Awaitable[object]] | None, on_slot: Callable[[], None]
-    ) -> AsyncIterator[None]:
-        own.stage, ready = "ready", time.monotonic()
-        if admitted is not None:
-            await admitted()
-        async with self.slots:
-            on_slot()
-            own.stage, own.began = "at work", time.monotonic()
-            own.late = own.began - ready < _AT_ONCE_SECONDS
-            try:
-                yield
-            finally:
-                own.stage = "being graded"
+    def _stage_counts(self) -> Counter[AttemptStage]:
+        return Counter(tuple(self._stages.values()))  # A display asks from its own thread, hence the copy.
+
+    def _oldest_running(self) -> float:
+        """Return when the longest-running agent started, or infinity if none is at work."""
+        running = [attempt for attempt, stage in self._stages.items() if stage is AttemptStage.RUNNING]
+        return min((self._started_at[attempt] for attempt in running), default=math.inf)
 
 
-def _by_stage(spans: Sequence[Span], *, late: bool) -> dict[str, float]:
-    top = {span.name: span for span in spans if not span.parent}
-    if (agent := top.get("agent")) is None:
+def with_timeout(task: Task, overrides: EvalOverrides) -> Task:
+    """Give a task the evaluation's time limit, unless it has one of its own."""
+    if overrides.timeout and not task.timeout:
+        return replace(task, timeout=overrides.timeout)
+    return task
+
+
+def _seconds_by_stage(spans: Sequence[Span], *, sandbox_was_late: bool) -> dict[str, float]:
+    top_spans = {span.name: span for span in spans if not span.parent}
+    agent = top_spans.get("agent")
+    if agent is None:
         return {}
-    seconds = {name: top[name].seconds for name in ("sandbox", "queue", "grading", "cleanup") if name in top}
-    generation = min(float(agent.attributes.get(MODEL_SECONDS, 0)), agent.seconds)
-    tools, held_up = agent.seconds - generation, seconds.get("sandbox", 0) * late
-    return seconds | {"generation": generation, "tools": tools, "sandbox_late": held_up}
+    seconds = {}
+    for name in ("sandbox", "queue", "grading", "cleanup"):
+        if name in top_spans:
+            seconds[name] = top_spans[name].seconds
+    seconds["generation"] = min(float(agent.attributes.get(MODEL_SECONDS, 0)), agent.seconds)
+    seconds["tools"] = agent.seconds - seconds["generation"]
+    seconds["sandbox_late"] = seconds.get("sandbox", 0.0) if sandbox_was_late else 0.0
+    return seconds

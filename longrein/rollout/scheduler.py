@@ -1,14 +1,14 @@
 """Groups for the trainer, made while it trains."""
 
 import asyncio
-import functools
 import secrets
 import time
+from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any, Protocol
 
-from longrein.rollout.config import NO_OVERRIDES, EvalOverrides
-from longrein.rollout.runner import EpisodeRunner, ScoredSample, rewards_differ
+from longrein.rollout.groups import MIN_GROUP_SIZE, ScoredSample, rewards_differ
+from longrein.rollout.prefetch import SandboxPrefetcher
+from longrein.rollout.runner import EpisodeRunner
 from longrein.rollout.staleness import StalenessWindow
 from longrein.rollout.task_order import SamplerState, TaskOrder
 from longrein.tasks.task import Task
@@ -17,89 +17,59 @@ from longrein.telemetry.metrics import Metrics
 from longrein.types.versions import Version
 
 
-class Stream(Protocol):
-    """Where a training loop gets its groups."""
+@dataclass(kw_only=True)
+class _ScheduledGroup:
+    """The episodes of one task, from when the task is issued until the group is trained or left out."""
 
-    @property
-    def position(self) -> SamplerState: ...
+    id: int
+    task: Task
+    admitted: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set once the staleness bound lets its agents begin."""
+    episodes: list[asyncio.Task[ScoredSample | None]] = field(default_factory=list)
+    bookkeeping: list[asyncio.Task[None]] = field(default_factory=list)
+    """The tasks that wait to admit it, and to collect its scores."""
 
-    @property
-    def running(self) -> int:
-        """How many episodes are."""
-
-    @property
-    def activity(self) -> str:
-        """What a step that waits is waiting for."""
-
-    def needed_since(self) -> float:
-        """When the oldest episode that is still to be trained began."""
-
-    def take_metrics(self) -> Metrics:
-        """Of what has happened since the last time."""
-
-    async def next_batch(self) -> list[list[ScoredSample]]: ...
-
-    async def engines_reached(self, version: Version) -> None: ...
-
-    async def batch_ended(self, *versions: Version) -> None:
-        """The trainers hold these now. With none, the last batch moved no weight and its step needs another."""
-
-
-class SandboxPrefetcher:
-    """Starts episodes early, so that their sandboxes are ready when a slot comes free."""
-
-    def __init__(self, runner: EpisodeRunner, tasks: asyncio.TaskGroup) -> None:
-        self._runner, self._tasks = runner, tasks
-        self._places = asyncio.Semaphore(runner.config.prepare_ahead or runner.config.concurrency)
-
-    async def start(
-        self,
-        task: Task,
-        temperature: float,
-        group: str | None = None,
-        admitted: asyncio.Event | None = None,
-        overrides: EvalOverrides = NO_OVERRIDES,
-    ) -> asyncio.Task[ScoredSample | None]:
-        await self._places.acquire()
-        leave = functools.cache(self._places.release)  # Once: at its first slot, or at its end if it never got one.
-        work = self._runner.run(
-            task,
-            temperature=temperature,
-            group=group,
-            overrides=overrides,
-            admitted=admitted.wait if admitted else None,
-            on_slot=leave,
-        )
-        episode = self._tasks.create_task(work)
-        episode.add_done_callback(lambda _: leave())
-        return episode
+    def cancel(self) -> None:
+        for work in (*self.bookkeeping, *self.episodes):
+            work.cancel()
 
 
 class RolloutScheduler:
+    """The `GroupSource` that runs its own episodes, while the trainer trains.
+
+    `produce` issues one task after another, and starts a group of episodes for each. Their sandboxes are prepared at
+    once, but their agents begin only when the `StalenessWindow` admits the group. When all have ended, the group waits
+    in the window for `next_batch`. It is left out instead if too few of its episodes were scored, if dynamic sampling
+    finds its rewards equal, or if it has become too old under `on_stale = "drop"`.
+    """
+
     activity = "waiting for episodes"
 
     def __init__(
         self, runner: EpisodeRunner, order: TaskOrder, *, step: int, last_step: int, discards: int = 0
     ) -> None:
-        """`discards` is how many batches of groups with equal rewards one step may leave out."""
-        self._order = order
+        """Begin after `step` steps. One step may leave out `discards` batches of groups whose rewards are equal."""
         self._runner = runner
-        self._config = config = runner.config
+        self._order = order
+        self._config = runner.config
         self._window = StalenessWindow[list[ScoredSample]](
-            batch=config.groups_per_step,
-            max_staleness=config.max_staleness,
+            batch=self._config.groups_per_step,
+            max_staleness=self._config.max_staleness,
             step=step,
             last_step=last_step,
-            waits=config.on_stale == "wait",
+            waits=self._config.on_stale == "wait",
         )
-        self._work: dict[int, list[asyncio.Task[Any]]] = {}
-        self._seconds: dict[str, list[float]] = {"group": [], "dropped": []}
-        """How long groups took, and how long those that were dropped had run."""
-        self._changed = asyncio.Condition()
-        self._turnstile = asyncio.Lock()
-        self._started: dict[int, float] = {}
+        self._window_changed = asyncio.Condition()
+        self._admission_queue = asyncio.Lock()
+        self._groups: dict[int, _ScheduledGroup] = {}
+        self._admitted_at: dict[int, float] = {}
+        """When each group was admitted. A group stays here until its step is over, so that its episodes are kept."""
         self._in_training: list[int] = []
-        self._may_discard, self._discarded = discards * config.groups_per_step, 0
+        self._max_dropped_equal = discards * self._config.groups_per_step
+        self._dropped_equal = 0
+        self._completed_seconds: list[float] = []
+        self._dropped_stale_seconds: list[float] = []
+        """How long each group had run that was dropped as too old."""
 
     @property
     def position(self) -> SamplerState:
@@ -109,95 +79,113 @@ class RolloutScheduler:
     def running(self) -> int:
         return self._runner.running
 
+    def needed_since(self) -> float:
+        return min(self._admitted_at.values(), default=time.time())
+
     def take_metrics(self) -> Metrics:
-        metrics: Metrics = {"train/dropped_equal": self._discarded} if self._may_discard else {}
-        self._discarded = 0
+        metrics: Metrics = {}
+        if self._max_dropped_equal:
+            metrics["train/dropped_equal"] = self._dropped_equal
+        self._dropped_equal = 0
         if self._config.on_stale == "drop":
-            metrics["train/dropped_stale"] = len(self._seconds["dropped"])
-        for name, seconds in self._seconds.items():
+            metrics["train/dropped_stale"] = len(self._dropped_stale_seconds)
+        for name, seconds in (("group", self._completed_seconds), ("dropped", self._dropped_stale_seconds)):
             if seconds:
-                metrics |= {f"time/{name}_mean": fmean(seconds), f"time/{name}_max": max(seconds)}
+                metrics[f"time/{name}_mean"] = fmean(seconds)
+                metrics[f"time/{name}_max"] = max(seconds)
             seconds.clear()
         return metrics | self._runner.faults.take_metrics()
 
-    def needed_since(self) -> float:
-        return min(self._started.values(), default=time.time())
-
     async def produce(self) -> None:
-        """Prepares groups ahead, and lets each begin when there is room for it. Runs until it is cancelled."""
-        async with asyncio.TaskGroup() as groups:
-            ahead = SandboxPrefetcher(self._runner, groups)
+        """Start one group after another, as fast as there is room for their sandboxes, until cancelled."""
+        async with asyncio.TaskGroup() as task_group:
+            prefetcher = SandboxPrefetcher(self._runner, task_group)
             while True:
-                (ticket, task), admitted, group_id = self._order.issue(), asyncio.Event(), secrets.token_hex(8)
-                work = self._work[ticket] = [groups.create_task(self._admit(ticket, admitted))]
-                for _ in range(self._config.group_size):
-                    episode = await ahead.start(task, self._config.temperature, group_id, admitted)
-                    work.append(episode)
-                    if ticket not in self._work:  # It was dropped before the last of its episodes began.
-                        episode.cancel()
-                        break
-                else:
-                    work.append(groups.create_task(self._collect(ticket, task, list(work))))
-
-    async def _admit(self, ticket: int, admitted: asyncio.Event) -> None:
-        async with self._turnstile:
-            async with self._changed:
-                await self._changed.wait_for(lambda: self._window.has_room)
-            # A group is as old as the weights when a slot is free for it, not when it began to wait.
-            async with self._runner.slots:
-                self._window.admit(ticket)
-                self._started[ticket] = time.time()
-                admitted.set()
-            await asyncio.sleep(0)  # Its episodes queue for their slots before the next group looks for one.
+                await self._start_group(task_group, prefetcher)
 
     async def next_batch(self) -> list[list[ScoredSample]]:
-        for ticket in self._in_training:
-            del self._started[ticket]
-        async with self._changed:
+        for group_id in self._in_training:
+            del self._admitted_at[group_id]
+        self._in_training = []
+        async with self._window_changed:
             while (batch := self._window.take()) is None:
-                await self._changed.wait()
-            for ticket in self._window.overdue():
-                self._seconds["dropped"].append(time.time() - self._started[ticket])
-                for work in self._work[ticket]:
-                    work.cancel()
-                self._discard(ticket, None)
-                self._changed.notify_all()
-        for ticket, group in batch.items():
-            del self._work[ticket]
-            self._order.settle(ticket, [scored.reward for scored in group])
+                await self._window_changed.wait()
+            for group_id in self._window.overdue():
+                self._dropped_stale_seconds.append(time.time() - self._admitted_at[group_id])
+                self._groups[group_id].cancel()
+                self._leave_out(group_id)
+                self._window_changed.notify_all()
+        for group_id, samples in batch.items():
+            del self._groups[group_id]
+            self._order.settle(group_id, [sample.reward for sample in samples])
         self._in_training = list(batch)
         return list(batch.values())
 
     async def engines_reached(self, version: Version) -> None:
-        async with self._changed:
+        async with self._window_changed:
             self._window.sampling_step = version.step
-            self._changed.notify_all()
+            self._window_changed.notify_all()
 
     async def batch_ended(self, *versions: Version) -> None:
         if not versions:
-            async with self._changed:
+            async with self._window_changed:
                 self._window.untake()
-                self._changed.notify_all()
+                self._window_changed.notify_all()
 
-    async def _collect(self, ticket: int, task: Task, episodes: list[asyncio.Task[Any]]) -> None:
-        await asyncio.wait(episodes)
-        survivors = [scored for e in episodes if not e.cancelled() and not e.exception() and (scored := e.result())]
-        async with self._changed:
-            rewards = [scored.reward for scored in survivors]
-            if len(survivors) < 2:
-                log.warning("A group is left out, as fewer than two of its episodes were scored", task=task.id)
-                self._discard(ticket, None)
-            elif not rewards_differ(survivors) and self._discarded < self._may_discard:
-                self._discard(ticket, rewards)
-                self._discarded += 1
-                if self._discarded == self._may_discard:
-                    log.warning(f"{self._discarded} groups had equal rewards, so this step takes such groups too.")
+    async def _start_group(self, task_group: asyncio.TaskGroup, prefetcher: SandboxPrefetcher) -> None:
+        group_id, task = self._order.issue()
+        group = _ScheduledGroup(id=group_id, task=task)
+        self._groups[group_id] = group
+        group.bookkeeping.append(task_group.create_task(self._admit(group)))
+        stored_name = secrets.token_hex(8)  # Unlike the id, it is not used again after a resume.
+        for _ in range(self._config.group_size):
+            episode = await prefetcher.start(
+                task, temperature=self._config.temperature, group=stored_name, admitted=group.admitted
+            )
+            group.episodes.append(episode)
+            if group_id not in self._groups:  # It was dropped before the last of its episodes began.
+                episode.cancel()
+                return
+        group.bookkeeping.append(task_group.create_task(self._collect(group)))
+
+    async def _admit(self, group: _ScheduledGroup) -> None:
+        async with self._admission_queue:
+            async with self._window_changed:
+                await self._window_changed.wait_for(lambda: self._window.has_room)
+            # A group is as old as the weights when a slot is free for it, not when it began to wait.
+            async with self._runner.slots:
+                self._window.admit(group.id)
+                self._admitted_at[group.id] = time.time()
+                group.admitted.set()
+            await asyncio.sleep(0)  # Its episodes queue for their slots before the next group looks for one.
+
+    async def _collect(self, group: _ScheduledGroup) -> None:
+        await asyncio.wait(group.episodes)
+        await group.admitted.wait()  # If no sandbox could be prepared, its episodes have ended without waiting for it.
+        samples = []
+        for episode in group.episodes:
+            if episode.cancelled() or episode.exception() is not None:
+                continue
+            sample = episode.result()
+            if sample is not None:
+                samples.append(sample)
+
+        async with self._window_changed:
+            if len(samples) < MIN_GROUP_SIZE:
+                log.warning("A group is left out, as fewer than two of its episodes were scored", task=group.task.id)
+                self._leave_out(group.id)
+            elif self._dropped_equal < self._max_dropped_equal and not rewards_differ(samples):
+                self._leave_out(group.id, rewards=[sample.reward for sample in samples])
+                self._dropped_equal += 1
+                if self._dropped_equal == self._max_dropped_equal:
+                    log.warning(f"{self._dropped_equal} groups had equal rewards, so this step takes such groups too.")
             else:
-                self._window.complete(ticket, survivors)
-                self._seconds["group"].append(time.time() - self._started[ticket])
-            self._changed.notify_all()
+                self._window.complete(group.id, samples)
+                self._completed_seconds.append(time.time() - self._admitted_at[group.id])
+            self._window_changed.notify_all()
 
-    def _discard(self, ticket: int, rewards: list[float] | None) -> None:
-        self._window.discard(ticket)
-        del self._started[ticket], self._work[ticket]
-        self._order.settle(ticket, rewards)
+    def _leave_out(self, group_id: int, *, rewards: list[float] | None = None) -> None:
+        self._window.discard(group_id)
+        del self._groups[group_id]
+        del self._admitted_at[group_id]
+        self._order.settle(group_id, rewards)

@@ -89,6 +89,19 @@ class span:
         return cast(F, functools.wraps(function)(timed_async if inspect.iscoroutinefunction(function) else timed))
 
 
+class span_since(span):
+    """A span that began at an earlier time, in seconds since the epoch, and ends with its block."""
+
+    def __init__(self, name: str, started: float) -> None:
+        super().__init__(name)
+        self._earlier_start = started
+
+    def __enter__(self) -> dict[str, object]:
+        attributes = super().__enter__()
+        self._started = self._earlier_start
+        return attributes
+
+
 def _storable(value: object) -> str | bool | int | float:
     """What both JSON and OTLP can hold."""
     if isinstance(value, bool):

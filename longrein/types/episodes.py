@@ -5,13 +5,12 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from longrein.types.errors import EpisodeStage
 from longrein.types.side_calls import SideRule, check_rule
 from longrein.types.spans import Span
 
 EpisodeStatus = Literal["open", "closed", "finished", "failed", "expired"]
 """A closed episode's key is revoked and its reward is still to come. A failed or expired one never gets any."""
-EpisodeStage = Literal["sandbox", "harness", "model", "verifier", "other"]
-"""Where a fault arose."""
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 
 

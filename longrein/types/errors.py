@@ -3,6 +3,10 @@
 import difflib
 import errno
 import os
+from typing import Literal
+
+EpisodeStage = Literal["sandbox", "harness", "model", "verifier", "other"]
+"""The part of an episode in which a fault arose."""
 
 
 class LongreinError(Exception):
@@ -10,7 +14,14 @@ class LongreinError(Exception):
 
 
 class Fault(LongreinError):
-    """A daemon, host, engine or verifier failed. The episode fails with this cause and is never scored."""
+    """A daemon, host, engine or verifier failed. The episode fails with this cause and is never scored.
+
+    `stage` says under which `faults/...` metric it is counted. By default that is the stage which was running.
+    """
+
+    def __init__(self, *args: object, stage: EpisodeStage | None = None) -> None:
+        super().__init__(*args)
+        self.stage = stage
 
 
 class ProcessLost(Fault):

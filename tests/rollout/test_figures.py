@@ -8,17 +8,21 @@ from longrein.cli.figures import figures
 from longrein.cli.reports import evaluation_text
 from longrein.rollout.averages import averages
 from longrein.rollout.evaluation import HeldOutSet, summary
-from longrein.rollout.runner import ScoredSample
+from longrein.rollout.groups import ScoredSample
 from longrein.tasks.task import Task
 from longrein.telemetry.exporters.prometheus import RunCollector
-from longrein.types.episodes import SampleRef
+from longrein.types.episodes import Outcome, SampleRef
+
+
+def sample(reward, metrics=None):
+    return ScoredSample(ref=SampleRef("e"), outcome=Outcome(reward=reward, metrics=metrics or {}))
 
 
 def evaluated(rewards, samples=1, sources=None):
     """`rewards` are by task. A task with fewer than `samples` lost the others to faults."""
     tasks = [Task(name, name, source_name=(sources or {}).get(name, "")) for name in rewards]
-    scored = {name: [ScoredSample(SampleRef("e"), reward, {}) for reward in own] for name, own in rewards.items()}
-    return summary([HeldOutSet("", tasks, samples, temperature=1.0, pass_mark=1.0)], scored)
+    scored = {name: [sample(reward) for reward in own] for name, own in rewards.items()}
+    return summary([HeldOutSet(name="", tasks=tasks, samples=samples, temperature=1.0, pass_mark=1.0)], scored)
 
 
 def test_pass_at_k_is_the_chance_that_k_samples_hold_a_pass():
@@ -52,7 +56,7 @@ def test_each_source_has_its_figures_even_if_all_its_episodes_failed():
 
 def test_a_metric_with_no_prefix_goes_under_verifier():
     metrics = {"loss": 77, "reward": 9, "episodes": 1e308, "verifier/tests": 3, "turns": 2, "broke_verifier": 1}
-    line = averages("train", [ScoredSample(SampleRef("e"), 0.5, metrics)] * 2)
+    line = averages("train", [sample(0.5, metrics)] * 2)
     assert line == {
         "train/reward": 0.5,
         "train/episodes": 2,
@@ -72,5 +76,5 @@ def test_a_fault_counts_as_the_lowest_reward_that_an_environment_states():
         reward_range = (-1, 1)
 
     tasks = [Task(name, "", env=functools.partial(Duel)) for name in ("won", "lost to a fault")]
-    held_out = HeldOutSet("", tasks, 1, temperature=1.0, pass_mark=1.0)
-    assert summary([held_out], {"won": [ScoredSample(SampleRef("e"), 1, {})]})["eval/reward"] == 0
+    held_out = HeldOutSet(name="", tasks=tasks, samples=1, temperature=1.0, pass_mark=1.0)
+    assert summary([held_out], {"won": [sample(1)]})["eval/reward"] == 0

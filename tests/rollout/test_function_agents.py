@@ -15,7 +15,7 @@ from longrein.types.errors import Fault
 from tests.support.gateway import user
 
 
-def play(rig, then, verifier=None, **settings):
+def run_episode(rig, then, verifier=None, **settings):
     async def agent(task, base_url):
         # A blocking call, as libraries without async make it.
         openai.OpenAI(base_url=base_url, api_key="any").chat.completions.create(model="x", messages=[user(task.prompt)])
@@ -32,18 +32,18 @@ async def raising(error):
 
 
 async def test_what_it_returns_is_the_reward_or_else_goes_to_the_verifier(rig):
-    assert (await play(rig, lambda: asyncio.sleep(0, 0.25))).reward == 0.25
+    assert (await run_episode(rig, lambda: asyncio.sleep(0, 0.25))).reward == 0.25
     judge = FunctionVerifier("judge", lambda attempt: attempt.harness.stdout == "42", 30)
-    assert (await play(rig, lambda: asyncio.sleep(0, 42), judge)).reward == 1
-    assert await play(rig, lambda: asyncio.sleep(0, "no number")) is None
+    assert (await run_episode(rig, lambda: asyncio.sleep(0, 42), judge)).reward == 1
+    assert await run_episode(rig, lambda: asyncio.sleep(0, "no number")) is None
 
 
 async def test_a_crash_or_a_time_out_is_scored_and_a_fault_is_not(rig):
-    crashed = await play(rig, lambda: raising(KeyError("tool")))
-    assert crashed.reward == 0 and "KeyError" in (await rig.read({"id": crashed.member.episode}))["logs"]["stderr"]
-    assert (await play(rig, asyncio.Future, timeout=2)).metrics["hit_limit"] == 1
-    assert await play(rig, lambda: raising(Fault("The judge is down."))) is None
-    assert (await play(rig, lambda: raising(asyncio.CancelledError()))).reward == 0
+    crashed = await run_episode(rig, lambda: raising(KeyError("tool")))
+    assert crashed.reward == 0 and "KeyError" in (await rig.read({"id": crashed.ref.episode}))["logs"]["stderr"]
+    assert (await run_episode(rig, asyncio.Future, timeout=2)).metrics["hit_limit"] == 1
+    assert await run_episode(rig, lambda: raising(Fault("The judge is down."))) is None
+    assert (await run_episode(rig, lambda: raising(asyncio.CancelledError()))).reward == 0
 
 
 async def test_one_that_blocks_holds_up_no_other(rig):
@@ -52,4 +52,4 @@ async def test_one_that_blocks_holds_up_no_other(rig):
     async def meet():
         return together.wait(30) >= 0
 
-    assert [scored.reward for scored in await asyncio.gather(*(play(rig, meet) for _ in range(3)))] == [1] * 3
+    assert [scored.reward for scored in await asyncio.gather(*(run_episode(rig, meet) for _ in range(3)))] == [1] * 3

@@ -1,11 +1,12 @@
 """Rewards that come from outside: which are trained, with which others, and on which tokens."""
 
 import asyncio
+from functools import partial
 
 import pytest
 
 from longrein.rollout.config import OnlineConfig, RolloutConfig
-from longrein.rollout.online import OnlineStream
+from longrein.rollout.online import OnlineGroupSource, with_run_settings
 from longrein.rollout.task_order import SamplerState
 from longrein.trainer.config import TrainerConfig
 from longrein.trainer.objectives.experience import experience_of, load_episodes
@@ -16,14 +17,20 @@ from longrein.weights.store import WeightStore
 from tests.support.gateway import assistant, gateway_rig, until, user
 
 START = SamplerState()
+CONFIG = RolloutConfig(group_size=2, groups_per_step=2, temperature=0.7, max_tokens=50)
+
+
+@pytest.fixture
+async def rig(chatml, tmp_path):
+    async with gateway_rig(chatml, tmp_path / "run", adjust_settings=partial(with_run_settings, CONFIG)) as rig:
+        yield rig
 
 
 async def start(rig, parents=(None,), expire_after=60, position=START):
     (store := WeightStore(rig.run.weights)).folder.mkdir(parents=True, exist_ok=True)
     for number, parent in enumerate(parents):
         store.add(Version("policy", number, parent, "", 0 if parent is None else store.version(parent).step + 1))
-    config = RolloutConfig(group_size=2, groups_per_step=2, temperature=0.7, max_tokens=50)
-    stream = OnlineStream(rig.gateway.episodes, [store], config, OnlineConfig(expire_after=expire_after), position)
+    stream = OnlineGroupSource(rig.gateway.episodes, [store], CONFIG, OnlineConfig(expire_after=expire_after), position)
     await stream.batch_ended(store.version(len(parents) - 1))
     return stream
 
@@ -82,9 +89,9 @@ async def test_a_completions_reward_trains_that_turn_and_the_episodes_trains_the
     assert (await rig.request("POST", "/completions/chatcmpl-0/reward", {"reward": 5}))[0] == 404
     await rig.request("POST", f"/episodes/{episode['id']}/finish", {"reward": 9, "turn_rewards": {"2": 4}})
     [group] = await stream.next_batch()
-    assert [each.member for each in group] == [SampleRef(episode["id"], turn) for turn in (1, 3, 2, "rest")]
+    assert [each.ref for each in group] == [SampleRef(episode["id"], turn) for turn in (1, 3, 2, "rest")]
     with Trajectories.in_folder(rig.run.trajectories) as stored:
-        groups = [tuple(each.member for each in group)]
+        groups = [tuple(each.ref for each in group)]
         advantages = TrainerConfig.model_validate({}).advantage.per_token(
             experience_of(load_episodes(stored, groups), groups).rewards
         )
@@ -123,11 +130,11 @@ async def test_a_completions_reward_leaves_the_next_call_alone_and_a_group_waits
         release.set()
         assert (await calling)[0] == 200
     [group] = await stream.next_batch()
-    assert len({each.member.episode for each in group}) == 2
+    assert len({each.ref.episode for each in group}) == 2
 
 
 async def test_a_restart_trains_each_reward_that_the_checkpoint_had_not(chatml, tmp_path):
-    async with gateway_rig(chatml, tmp_path) as rig:
+    async with gateway_rig(chatml, tmp_path, adjust_settings=partial(with_run_settings, CONFIG)) as rig:
         stream = await start(rig)
         for reward, group in ((1, None), (2, "late"), (3, None), (4, None), (5, None), (6, None)):
             await scored(rig, reward, group=group)
@@ -138,7 +145,7 @@ async def test_a_restart_trains_each_reward_that_the_checkpoint_had_not(chatml, 
         assert rewards(await stream.next_batch()) == [[6, 7, 8, 9]]  # This step is rolled back.
         reply = (await rig.chat(await rig.open(), [user("Go.")]))[1]
         await rig.request("POST", f"/completions/{reply['id']}/reward", {"reward": 10})
-    async with gateway_rig(chatml, tmp_path) as rig:
+    async with gateway_rig(chatml, tmp_path, adjust_settings=partial(with_run_settings, CONFIG)) as rig:
         stream = await start(rig, position=checkpoint)
         assert stream.position == checkpoint and stream.needed_since() == 0
         assert rewards(await stream.next_batch()) == [[6, 7, 8, 9]]

@@ -13,22 +13,22 @@ from longrein.tasks.samplers import Shuffle
 @pytest.mark.parametrize("bound", [0, 1, 3])
 @pytest.mark.parametrize("seed", range(20))
 def test_no_group_is_trained_late_or_lost_whatever_the_timing(bound, seed):
-    rng, tickets = random.Random(seed), itertools.count()
+    rng, group_ids = random.Random(seed), itertools.count()
     window = StalenessWindow(batch=3, max_staleness=bound, step=0, last_step=12)
     born, running, staleness, taken = {}, [], [], 0
     for _ in range(20_000):
         event = rng.choice(["admit", "admit", "end", "train", "update"])
         if event == "admit" and window.has_room:
-            running.append(ticket := next(tickets))
-            born[ticket] = window.sampling_step
-            window.admit(ticket)
+            running.append(group_id := next(group_ids))
+            born[group_id] = window.sampling_step
+            window.admit(group_id)
         elif event == "end" and running:
-            ticket = running.pop(rng.randrange(len(running)))
-            window.discard(ticket) if rng.random() < 0.1 else window.complete(ticket, ticket + 1)
+            group_id = running.pop(rng.randrange(len(running)))
+            window.discard(group_id) if rng.random() < 0.1 else window.complete(group_id, group_id + 1)
         elif event == "update":
             window.sampling_step = taken
         elif event == "train" and window.sampling_step == taken and (batch := window.take()):
-            staleness += [taken - born[ticket] for ticket in batch]
+            staleness += [taken - born[group_id] for group_id in batch]
             taken += 1
     assert (taken, len(staleness), running) == (12, 36, [])
     assert min(bound, 1) <= max(staleness) <= bound
@@ -36,23 +36,23 @@ def test_no_group_is_trained_late_or_lost_whatever_the_timing(bound, seed):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_dropping_never_holds_a_step_and_never_trains_a_late_group(seed):
-    rng, tickets = random.Random(seed), itertools.count()
+    rng, group_ids = random.Random(seed), itertools.count()
     window = StalenessWindow(batch=3, max_staleness=2, step=0, last_step=30, waits=False)
     born, running, ready, dropped = {}, set(), set(), 0
     for taken in range(30):
         while len(ready) < 3:
             while window.has_room:
-                running.add(ticket := next(tickets))
-                born[ticket] = window.sampling_step
-                window.admit(ticket)
-            ready.add(ticket := rng.choice(sorted(running)))
-            running.remove(ticket)
-            window.complete(ticket, ticket + 1)
-        assert window.take().keys() == ready and max(taken - born[ticket] for ticket in ready) <= 2
-        late = {ticket for ticket in running if taken + 1 - born[ticket] > 2}
+                running.add(group_id := next(group_ids))
+                born[group_id] = window.sampling_step
+                window.admit(group_id)
+            ready.add(group_id := rng.choice(sorted(running)))
+            running.remove(group_id)
+            window.complete(group_id, group_id + 1)
+        assert window.take().keys() == ready and max(taken - born[group_id] for group_id in ready) <= 2
+        late = {group_id for group_id in running if taken + 1 - born[group_id] > 2}
         assert set(window.overdue()) == late
-        for ticket in late:
-            window.discard(ticket)
+        for group_id in late:
+            window.discard(group_id)
         running, ready, dropped, window.sampling_step = running - late, set(), dropped + len(late), taken + 1
     assert dropped and not window.has_room
 
@@ -61,8 +61,8 @@ def test_a_resumed_order_issues_what_was_not_trained_and_then_goes_on():
     tasks = [Task(name, name) for name in "abcdefg"]
     order = TaskOrder(tasks, Shuffle(), 0, SamplerState())
     issued = [order.issue()[1] for _ in range(5)]
-    for ticket in (0, 1, 3):
-        order.settle(ticket)
+    for group_id in (0, 1, 3):
+        order.settle(group_id)
     resumed = TaskOrder(tasks, Shuffle(), 0, order.position)
     again = [resumed.issue()[1] for _ in range(4)]
     assert again[:2] == [issued[2], issued[4]]

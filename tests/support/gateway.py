@@ -68,7 +68,15 @@ class Rig:
 
 @asynccontextmanager
 async def gateway_rig(
-    model_folder, run_dir, *, history="sent", any_key=False, policies=None, arguments=None, **engine_settings
+    model_folder,
+    run_dir,
+    *,
+    history="sent",
+    any_key=False,
+    policies=None,
+    arguments=None,
+    adjust_settings=None,
+    **engine_settings,
 ):
     """`policies` names several, each with its model folder or its litellm name. One scripted engine answers for all."""
     files, run, replies = ModelFiles(model_folder), RunFolder(run_dir), []
@@ -93,7 +101,7 @@ async def gateway_rig(
             for name, source in (policies or {}).items()
         ]
         served = NamedPolicies(named) if named else one_policy(run, model, engines)
-        gateway = await start_gateway(stack, run, served, port, any_key=any_key)
+        gateway = await start_gateway(stack, run, served, port, any_key=any_key, adjust_settings=adjust_settings)
         rig = Rig(url_of(port), run, gateway, engine, session, replies)
         yield rig
 

@@ -49,4 +49,4 @@ async def train_step(rig, model, group):
         start_trainer(config, TrainJob(run_dir=str(rig.run.path), model=str(model)), {}) as trainer,
         asyncio.timeout(600),
     ):
-        return (await trainer.step(1, [tuple(scored.member for scored in group)])).metrics
+        return (await trainer.step(1, [tuple(scored.ref for scored in group)])).metrics

@@ -18,7 +18,7 @@ async def played(rig, task, *replies, **rollout):
     rig.replies += replies
     async with runner_on(rig, [task], {"kind": "env"}, **rollout) as runner:
         scored = await runner.run(task, temperature=1.0, group="g")
-    return scored and (scored, await rig.read({"id": scored.member.episode}))
+    return scored and (scored, await rig.read({"id": scored.ref.episode}))
 
 
 async def test_each_step_rewards_its_turn(rig):

@@ -19,7 +19,7 @@ from longrein.orchestrator.retention import retain
 from longrein.orchestrator.state import Progress
 from longrein.orchestrator.stored_config import changed_settings
 from longrein.orchestrator.task_sets import for_evaluation, held_out_sets, tasks_in, write_results
-from longrein.rollout.runner import ScoredSample
+from longrein.rollout.groups import ScoredSample
 from longrein.runtime.processes import background_task
 from longrein.runtime.run_folder import RunFolder
 from longrein.telemetry.logs import log
@@ -58,7 +58,7 @@ async def evaluate(config: RunConfig, progress: Progress) -> Evaluated:
         await fleets.ready({})
         progress.runner, episodes = await here.start_rollout(stack, fleets)
         claim.confirm()
-        episodes.on_end = progress.episode_ended
+        episodes.add_end_listener(progress.episode_ended)
         # Every episode is still needed: for a resume, and for the benchmark's own files.
         await stack.enter_async_context(background_task(retain(episodes, run.logs, config.gateway.keep_gb, lambda: 0)))
         earlier: dict[str, list[ScoredSample]] = defaultdict(list)

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-from collections import defaultdict
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from statistics import fmean
@@ -19,6 +18,8 @@ from longrein.orchestrator.monitoring.monitor import monitored
 from longrein.orchestrator.parts import check_vocabulary, teacher_of, trainable
 from longrein.orchestrator.resume import resume_point
 from longrein.orchestrator.state import Progress
+from longrein.rollout.groups import ScoredSample, rewards_differ
+from longrein.rollout.replay import stored_groups
 from longrein.rollout.task_order import SamplerState
 from longrein.runtime.extras import require_torch
 from longrein.runtime.processes import torch_environment
@@ -29,11 +30,7 @@ from longrein.trainer.client import Trainer, start_trainer
 from longrein.trainer.config import TrainerConfig
 from longrein.trainer.protocol import TrainJob
 from longrein.trajectories.reader import Trajectories
-from longrein.types.episodes import SampleRef
 from longrein.types.errors import LongreinError
-
-_Group = dict[SampleRef, float]
-"""With each member's reward."""
 
 
 class ReplayConfig(LoopConfig):
@@ -56,7 +53,7 @@ class ReplayConfig(LoopConfig):
 
 @dataclass
 class _Stored:
-    groups: list[_Group]
+    groups: list[list[ScoredSample]]
     per_step: int
     trainer: Trainer
     taken: int
@@ -68,8 +65,8 @@ class _Stored:
     async def learn(self, step: int) -> Metrics:
         batch = [self.groups[(self.taken + offset) % len(self.groups)] for offset in range(self.per_step)]
         self.taken += self.per_step
-        metrics = (await self.trainer.step(step, list(map(tuple, batch)))).metrics
-        return metrics | {"train/reward": fmean(reward for group in batch for reward in group.values())}
+        metrics = (await self.trainer.step(step, [tuple(sample.ref for sample in group) for group in batch])).metrics
+        return metrics | {"train/reward": fmean(sample.reward for group in batch for sample in group)}
 
     async def evaluate(self) -> Metrics:
         return {}
@@ -109,27 +106,14 @@ async def replay(config: ReplayConfig, progress: Progress) -> Trained:
         return await write_result(run, progress)
 
 
-def _groups(source: RunFolder, config: ReplayConfig) -> list[_Group]:
+def _groups(source: RunFolder, config: ReplayConfig) -> list[list[ScoredSample]]:
     """Oldest first. Where agents ran elsewhere, a turn's reward stands alone, as it does in online training."""
     online = not source.config.exists() or "online" in source.settings()
-    pools = defaultdict[tuple[str | None, str | None], list[_Group]](lambda: [{}])
     with Trajectories.in_folder(source.trajectories) as stored:
-        for episode in stored.episodes():
-            settings, outcome = episode.settings, episode.outcome
-            if settings.evaluation or episode.status == "failed":
-                continue
-            parts, turns = [*outcome.turn_rewards, "rest"] if online else ["all"], [0]
-            if online or source.policy or outcome.policy_rewards:  # Otherwise the turns need not be read.
-                outcome = (tree := stored.tree(episode.id)).outcome_for(source.policy_id, outcome)
-                turns = [turn.number for turn in tree.turns_of(source.policy) if turn.trainable]
-            for member in (SampleRef(episode.id, part) for part in parts):  # type: ignore[arg-type]
-                if (reward := member.reward(outcome)) is not None and any(member.covers(n, outcome) for n in turns):
-                    pool = pools[settings.group, None if settings.group else settings.task]
-                    if not settings.group and len(pool[-1]) == config.group_size:
-                        pool.append({})
-                    pool[-1][member] = reward
-    wanted = (lambda group: len(set(group.values()))) if config.trainer.dynamic_sampling else len
-    if not (groups := [group for pool in pools.values() for group in pool if wanted(group) > 1]):
+        groups = stored_groups(stored, group_size=config.group_size, policy=source.policy, per_turn=online)
+    if config.trainer.dynamic_sampling:
+        groups = [group for group in groups if rewards_differ(group)]
+    if not groups:
         unequal = " whose rewards differ, as trainer.dynamic_sampling asks" if config.trainer.dynamic_sampling else ""
         raise LongreinError(f"{source.path} has no group of two scored training episodes{unequal}.")
     return groups

@@ -85,7 +85,9 @@ async def serve(options: ServeOptions, on_ready: Callable[[str], None]) -> None:
             stack, run, one_policy(run, model, engines), listener, any_key=is_loopback(listener)
         )
         if options.otlp:
-            gateway.episodes.on_end = sending(stack, "The trace collector", Tracer(options.otlp, run, run.name).send)
+            gateway.episodes.add_end_listener(
+                sending(stack, "The trace collector", Tracer(options.otlp, run, run.name).send)
+            )
         await stack.enter_async_context(background_task(retain(gateway.episodes, run.logs, options.keep_gb)))
         await stack.enter_async_context(background_task(gateway.episodes.expire(options.expire_after)))
         on_ready(gateway.url)

@@ -29,9 +29,10 @@ from longrein.orchestrator.state import Progress
 from longrein.orchestrator.task_sets import held_out_sets, refuse_overlap, tasks_in
 from longrein.rollout.averages import averages, averages_by_source, stage_seconds
 from longrein.rollout.evaluation import HeldOutSet
-from longrein.rollout.online import OnlineStream
-from longrein.rollout.runner import EpisodeRunner, rewards_differ
-from longrein.rollout.scheduler import RolloutScheduler, Stream
+from longrein.rollout.groups import GroupSource, rewards_differ
+from longrein.rollout.online import OnlineGroupSource
+from longrein.rollout.runner import EpisodeRunner
+from longrein.rollout.scheduler import RolloutScheduler
 from longrein.rollout.task_order import SamplerState, TaskOrder
 from longrein.runtime.extras import require, require_torch
 from longrein.runtime.processes import background_task
@@ -77,7 +78,7 @@ class _TaskSets:
 class _Rollouts:
     config: RunConfig
     task_sets: _TaskSets
-    stream: Stream
+    stream: GroupSource
     trainers: dict[str | None, Trainer]
     fleets: Fleets
     progress: Progress
@@ -96,7 +97,7 @@ class _Rollouts:
             coming = self.stream.next_batch()
             batch = await (self.progress.unless_ordered(coming) if self.config.online else coming)
         waited, self.progress.activity = time.monotonic() - started, "training"
-        groups = [tuple(each.member for each in group) for group in batch]
+        groups = [tuple(each.ref for each in group) for group in batch]
         async with self.moving, self.fleets.making_room():
             with span("train"):
                 reports = await self._each(lambda trainer: trainer.step(step, groups))
@@ -271,11 +272,11 @@ async def _loop(
         await fleets.ready(_versions(trainers))
         await start.commit(claim)
         progress.runner, episodes = await site.start_rollout(stack, fleets)
-        episodes.on_end = progress.episode_ended
-        stream: Stream
+        episodes.add_end_listener(progress.episode_ended)
+        stream: GroupSource
         if config.online:
             stores = [fleets.supplies[name].store for name in trainers]
-            stream = OnlineStream(episodes, stores, config.rollout, config.online, state.position)
+            stream = OnlineGroupSource(episodes, stores, config.rollout, config.online, state.position)
             work = episodes.expire(config.online.expire_after)
             progress.on_gateway(str(run.gateway_url()))
         else:

@@ -89,7 +89,7 @@ async def chores(runs, chatml):
             "copied": (copy, "cp garden.txt engine.txt"),
             "silent": (silent, "true"),
         }
-        return {name: (await play(rig, runner, *played))[0].member.episode for name, played in plays.items()}
+        return {name: (await play(rig, runner, *played))[0].ref.episode for name, played in plays.items()}
 
 
 @shared

@@ -1,72 +1,86 @@
-"""A player's tries at episodes, which a controller elsewhere takes forward one stage at a time."""
+"""A rollout worker's attempts at episodes, which the controller takes forward with one call for each stage."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import asynccontextmanager
 from typing import Any
 
-from longrein.rollout.runner import Slot
-from longrein.types.episodes import Outcome
+from longrein.rollout.attempt import AttemptResult, EpisodeWorker
+from longrein.tasks.task import Task
+from longrein.types.episodes import EpisodeSettings
 from longrein.types.errors import Fault
 
-Play = Callable[[Slot], Coroutine[Any, Any, tuple[str, Outcome]]]
+
+class _AttemptTask:
+    """The asyncio task in which one attempt lives, and the signals between it and the controller's calls."""
+
+    def __init__(self, worker: EpisodeWorker, task: Task, settings: EpisodeSettings) -> None:
+        self.prepared = asyncio.get_running_loop().create_future()
+        self.may_run = asyncio.Event()
+        self.ran = asyncio.get_running_loop().create_future()
+        self.result = asyncio.create_task(self._work(worker, task, settings))
+
+    async def _work(self, worker: EpisodeWorker, task: Task, settings: EpisodeSettings) -> AttemptResult:
+        async with worker.attempt(task, settings) as attempt:
+            if await attempt.prepare():
+                self.prepared.set_result(None)
+                await self.may_run.wait()
+                await attempt.run()
+                self.ran.set_result(None)
+            return await attempt.grade()
+
+    async def wait_for(self, stage: asyncio.Future[None]) -> None:
+        """Wait until the attempt has passed that stage, or has ended without reaching it."""
+        await asyncio.wait([stage, self.result], return_when=asyncio.FIRST_COMPLETED)
 
 
-class _Try:
-    def __init__(self, play: Play) -> None:
-        self.prepared, self.admitted, self.played = asyncio.Event(), asyncio.Event(), asyncio.Event()
-        self.playing = asyncio.create_task(play(self._slot()))
-        self.playing.add_done_callback(self._end)
+class AttemptHost:
+    """The open attempts of a worker, by the keys that the controller gives them.
 
-    def _end(self, _: object) -> None:
-        self.prepared.set()
-        self.played.set()
+    Ray runs each call to an actor in a task of its own, while a sandbox must be closed by the task that opened it. So
+    each attempt has one task, and the calls only signal it.
+    """
 
-    @asynccontextmanager
-    async def _slot(self) -> AsyncIterator[None]:
-        self.prepared.set()
-        await self.admitted.wait()
-        try:
-            yield
-        finally:
-            self.played.set()
+    def __init__(self, worker: EpisodeWorker) -> None:
+        self._worker = worker
+        self._attempts: dict[int, _AttemptTask] = {}
+        self._cancelled: set[asyncio.Future[Any]] = set()
 
+    async def prepare(self, key: int, task: Task, settings: EpisodeSettings) -> bool:
+        """Begin an attempt, and return whether its sandbox is ready."""
+        attempt = _AttemptTask(self._worker, task, settings)
+        self._attempts[key] = attempt
+        await attempt.wait_for(attempt.prepared)
+        return not attempt.result.done()
 
-class Tries:
-    def __init__(self) -> None:
-        self._open: dict[int, _Try] = {}
-        self._ending: set[asyncio.Future[Any]] = set()
+    async def run(self, key: int) -> None:
+        """Run the attempt's agent. Grading begins as soon as it ends."""
+        attempt = self._get(key)
+        attempt.may_run.set()
+        await attempt.wait_for(attempt.ran)
 
-    async def prepare(self, key: int, play: Play) -> bool:
-        """Whether it now waits for a slot. If not, it has failed."""
-        self._open[key] = held = _Try(play)
-        await held.prepared.wait()
-        return not held.playing.done()
-
-    async def run_agent(self, key: int) -> None:
-        held = self._held(key)
-        held.admitted.set()
-        await held.played.wait()
-
-    async def outcome(self, key: int) -> tuple[str, Outcome]:
-        await asyncio.wait([self._held(key).playing])
-        playing = self._held(key).playing
-        del self._open[key]
-        return playing.result()
+    async def grade(self, key: int) -> AttemptResult:
+        """Wait for the attempt's result, and forget the attempt."""
+        await asyncio.wait([self._get(key).result])
+        attempt = self._get(key)  # It is gone if it was cancelled meanwhile.
+        del self._attempts[key]
+        return attempt.result.result()
 
     def cancel(self, key: int) -> None:
-        if held := self._open.pop(key, None):
-            held.playing.cancel()
-            self._ending.add(ending := asyncio.gather(held.playing, return_exceptions=True))
-            ending.add_done_callback(self._ending.discard)
+        """Abandon an attempt, if it is still open."""
+        attempt = self._attempts.pop(key, None)
+        if attempt is None:
+            return
+        attempt.result.cancel()
+        ending = asyncio.gather(attempt.result, return_exceptions=True)
+        self._cancelled.add(ending)
+        ending.add_done_callback(self._cancelled.discard)
 
     async def close(self) -> None:
-        """Waits for those cancelled earlier too, which still need their gateway and their sandbox to end."""
-        for key in list(self._open):
+        """Abandon all attempts, and wait for those cancelled earlier too, as they still need their gateway to end."""
+        for key in list(self._attempts):
             self.cancel(key)
-        await asyncio.gather(*self._ending)
+        await asyncio.gather(*self._cancelled)
 
-    def _held(self, key: int) -> _Try:
-        if key not in self._open:
+    def _get(self, key: int) -> _AttemptTask:
+        if key not in self._attempts:
             raise Fault("Its sandbox worker was stopped.")
-        return self._open[key]
+        return self._attempts[key]

@@ -1,7 +1,6 @@
 """A station is a sandbox worker and the gateway beside it. An episode is played at one, and then sent home."""
 
 import asyncio
-import functools
 import itertools
 import time
 from collections.abc import AsyncIterator
@@ -17,13 +16,14 @@ from longrein.gateway.episodes import EpisodeRegistry
 from longrein.models.files import ModelFiles
 from longrein.orchestrator.config import RunConfig
 from longrein.orchestrator.launchers.ray.actors import ServiceActor, actor, answer, in_bundle, placed, started
-from longrein.orchestrator.launchers.ray.attempts import Tries
+from longrein.orchestrator.launchers.ray.attempts import AttemptHost
 from longrein.orchestrator.parts import fail_abandoned, offer_to_sandboxes, one_policy, start_gateway
 from longrein.orchestrator.preparation import harness_for, prepare_harness, private_files
 from longrein.orchestrator.resolved_run import local_player
 from longrein.orchestrator.task_sets import held_out_sets
 from longrein.redaction.masking import Secret, hide, known_secrets
-from longrein.rollout.runner import Slot, with_timeout
+from longrein.rollout.attempt import AttemptResult
+from longrein.rollout.runner import with_timeout
 from longrein.runtime.http import listen
 from longrein.runtime.run_folder import RunFolder
 from longrein.runtime.supervise import MarkHealthy, RestartPolicy, supervise
@@ -85,9 +85,9 @@ class WorkerNode(ServiceActor):
         assert harness is not None
         private = private_files(config, training + held_out)
         sandboxes = await prepare_harness(harness, config.sandbox, training + held_out, private)
-        self._player = await local_player(stack, harness, sandboxes, config.rollout, *gateway)
-        self._tries = Tries()
-        stack.push_async_callback(self._tries.close)
+        worker = await local_player(stack, harness, sandboxes, config.rollout, *gateway)
+        self._attempts = AttemptHost(worker)
+        stack.push_async_callback(self._attempts.close)
         return known_secrets()
 
     async def prepare(self, key: int, settings: EpisodeSettings) -> bool:
@@ -95,16 +95,16 @@ class WorkerNode(ServiceActor):
             raise LongreinError(
                 f"{self.address} has no task {settings.task!r}. A suite must load the same ones on every node."
             )
-        return await self._tries.prepare(key, functools.partial(self._player.play, task, settings))
+        return await self._attempts.prepare(key, task, settings)
 
-    async def run_agent(self, key: int) -> None:
-        await self._tries.run_agent(key)
+    async def run(self, key: int) -> None:
+        await self._attempts.run(key)
 
-    async def outcome(self, key: int) -> tuple[str, Outcome]:
-        return await self._tries.outcome(key)
+    async def grade(self, key: int) -> AttemptResult:
+        return await self._attempts.grade(key)
 
     async def cancel(self, key: int) -> None:
-        self._tries.cancel(key)
+        self._attempts.cancel(key)
 
 
 @dataclass(eq=False)
@@ -151,26 +151,18 @@ class Stations:
         async with self._changed:
             await self._changed.wait_for(lambda: len(self._open) == self._group.bundle_count)
 
-    async def play(self, task: Task, settings: EpisodeSettings, slot: Slot) -> tuple[str, Outcome]:
+    @asynccontextmanager
+    async def attempt(self, task: Task, settings: EpisodeSettings) -> AsyncIterator["RayAttempt"]:
+        attempt = RayAttempt(self, next(self._keys), settings)
+        try:
+            yield attempt
+        finally:
+            attempt.close()
+
+    async def least_busy(self) -> _Station:
         async with self._changed:
             await self._changed.wait_for(lambda: self._open)
-        station, key = min(self._open, key=lambda each: each.tries), next(self._keys)
-        station.tries += 1
-        try:
-            if await answer(station.worker.prepare.remote(key, settings), station.name):
-                async with slot:
-                    await answer(station.worker.run_agent.remote(key), station.name)
-            episode_id, outcome = await answer(station.worker.outcome.remote(key), station.name)
-            await self._collect(station, [episode_id], _UNCLAIMED_SECONDS)
-            return episode_id, outcome
-        except Fault as fault:
-            await asyncio.sleep(1)  # So that its keeper has taken the station out before the next try.
-            return "", Outcome(fault=str(fault))
-        except asyncio.CancelledError:
-            station.worker.cancel.remote(key)
-            raise
-        finally:
-            station.tries -= 1
+        return min(self._open, key=lambda each: each.tries)
 
     async def _keep(self, number: int) -> None:
         async def hold(mark_healthy: MarkHealthy) -> None:
@@ -218,7 +210,7 @@ class Stations:
                     await answer(gateway.announce.remote(states), station.name)
 
             await stack.enter_async_context(fleet.telling(announce))
-            await self._collect(station, [], 0)
+            await self.collect(station, [], 0)
             stack.push_async_callback(self._collect_last, station)
             station.worker = await stack.enter_async_context(actor(WorkerNode, self._kit, options))
             secrets = await stack.enter_async_context(
@@ -227,7 +219,7 @@ class Stations:
             await answer(gateway.hide.remote(secrets), station.name)
             yield station
 
-    async def _collect(self, station: _Station, ids: list[str], seconds: float) -> None:
+    async def collect(self, station: _Station, ids: list[str], seconds: float) -> None:
         """A gateway keeps an episode until it is stored at home. Those that end meanwhile share the next parcel."""
         station.ended |= dict.fromkeys(ids)
         async with station.sending:
@@ -235,12 +227,59 @@ class Stations:
                 return
             ids = [*ids, *itertools.islice(station.ended, _PARCEL_EPISODES)]
             ids, packed = await answer(station.gateway.pack.remote(ids, seconds), station.name)
-            await self._home.shard.unpack(packed)
+            await self._home.import_ended(ids, packed)
             for episode_id in ids:
                 station.ended.pop(episode_id, None)
-                self._home.on_end(episode_id)
             station.gateway.forget.remote(ids)
 
     async def _collect_last(self, station: _Station) -> None:
         with suppress(Fault):
-            await self._collect(station, [], 0)
+            await self.collect(station, [], 0)
+
+
+class RayAttempt:
+    """The controller's side of an `EpisodeAttempt` that a rollout worker carries out."""
+
+    def __init__(self, pool: Stations, key: int, settings: EpisodeSettings) -> None:
+        self._pool = pool
+        self._key = key
+        self._settings = settings
+        self._worker: _Station | None = None
+        self._fault: Fault | None = None
+        self._is_graded = False
+
+    async def prepare(self) -> bool:
+        self._worker = await self._pool.least_busy()
+        self._worker.tries += 1
+        try:
+            return bool(await answer(self._worker.worker.prepare.remote(self._key, self._settings), self._worker.name))
+        except Fault as fault:
+            self._fault = fault
+            return False
+
+    async def run(self) -> None:
+        assert self._worker is not None
+        try:
+            await answer(self._worker.worker.run.remote(self._key), self._worker.name)
+        except Fault as fault:
+            self._fault = fault
+
+    async def grade(self) -> AttemptResult:
+        assert self._worker is not None
+        if self._fault is None:
+            try:
+                result: AttemptResult = await answer(self._worker.worker.grade.remote(self._key), self._worker.name)
+                self._is_graded = True
+                await self._pool.collect(self._worker, [result.episode_id], _UNCLAIMED_SECONDS)
+                return result
+            except Fault as fault:
+                self._fault = fault
+        await asyncio.sleep(1)  # So that the worker has been taken out of the pool before the next attempt.
+        return AttemptResult(episode_id="", outcome=Outcome(fault=str(self._fault), fault_stage=self._fault.stage))
+
+    def close(self) -> None:
+        if self._worker is None:
+            return
+        self._worker.tries -= 1
+        if not self._is_graded:
+            self._worker.worker.cancel.remote(self._key)
