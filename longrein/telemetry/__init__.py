@@ -1,1 +1,1 @@
-"""Logs, metrics and spans."""
+"""A run's logs, metrics and spans, and their exporters."""

@@ -1,10 +1,11 @@
 """Every key of `metrics.jsonl`, declared once. docs/metrics.md and Prometheus's help texts come from here."""
 
 import re
+from dataclasses import dataclass
 
 from longrein.telemetry.metrics import split_key
 
-_EPISODES = {
+_EPISODE_METRICS = {
     "reward": "Mean reward",
     "episodes": "How many were scored",
     "turns": "Mean model calls",
@@ -14,7 +15,7 @@ _EPISODES = {
 
 SECTIONS: dict[str, dict[str, str]] = {
     "The step's episodes": {
-        **{f"train/{key}": meaning for key, meaning in _EPISODES.items()},
+        **{f"train/{key}": meaning for key, meaning in _EPISODE_METRICS.items()},
         "train/episode_tokens": "Mean sampled tokens",
         "train/truncated": "The share with a reply that a limit on tokens cut short",
         "train/branches": "Mean token sequences. 1 if the harness only ever appends",
@@ -27,7 +28,7 @@ SECTIONS: dict[str, dict[str, str]] = {
         "train/dropped_untrainable": "In online training, rewards with no turn that can be trained",
     },
     "Faults since the last step": {
-        "train/faults": "Tries at an episode that failed, and were not scored",
+        "train/faults": "Attempts at an episode that failed, and were not scored",
         "faults/sandbox": "Those whose sandbox did not start, or was lost",
         "faults/harness": "Those whose harness ended before any reply, or whose environment failed",
         "faults/model": "Those in which an engine or a hosted model failed",
@@ -37,7 +38,7 @@ SECTIONS: dict[str, dict[str, str]] = {
         "engine/serving": "Engines in service now",
     },
     "Evaluation": {
-        **{f"eval/{key}": meaning for key, meaning in _EPISODES.items()},
+        **{f"eval/{key}": meaning for key, meaning in _EPISODE_METRICS.items()},
         "eval/reward": "Mean reward over every task. An episode that a fault took counts as the lowest score",
         "eval/reward_scored": "The mean reward without the episodes that faults took",
         "eval/tasks": "How many tasks there are",
@@ -115,16 +116,33 @@ SECTIONS: dict[str, dict[str, str]] = {
         "system/gpuN/memory_share": "The most of that GPU's memory in use",
     },
 }
+"""The meaning of each key, under the headings of docs/metrics.md."""
 METRICS = {key: meaning for section in SECTIONS.values() for key, meaning in section.items()}
 
 
-def declared(key: str) -> tuple[str, str] | None:
-    """The key as it is declared, and the number that stands for its N. None for a verifier's or a callback's own."""
-    number = re.search(r"\d+|$", key)
-    assert number is not None
-    pattern = re.sub(r"\d+", "N", key, count=1)
-    return (pattern, number[0]) if pattern in METRICS else None
+@dataclass(frozen=True, kw_only=True)
+class DeclaredMetric:
+    """The declaration that a key of `metrics.jsonl` matches."""
+
+    pattern: str
+    """The key as it is declared, such as `eval/pass@N`."""
+    number: str | None
+    """The digits that stand for the pattern's N, if it has one."""
+    meaning: str
+
+
+def declared(key: str) -> DeclaredMetric | None:
+    """Look a key up in the catalog. A verifier's or a callback's own metric is not there."""
+    digits = re.search(r"\d+", key)
+    number = digits[0] if digits else None
+    pattern = key.replace(number, "N", 1) if number else key
+    if pattern not in METRICS:
+        return None
+    return DeclaredMetric(pattern=pattern, number=number, meaning=METRICS[pattern])
 
 
 def describe(key: str) -> str | None:
-    return METRICS[found[0]] if (found := declared(split_key(key)[1])) else None
+    """Return what a key means, also if it is one policy's or one source's, or None if it is not declared."""
+    _, plain_key = split_key(key)
+    metric = declared(plain_key)
+    return metric.meaning if metric else None

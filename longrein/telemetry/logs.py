@@ -11,7 +11,10 @@ from longrein.runtime.terminal import printable
 
 
 class _Log:
-    """Makes each message `printable` itself, as a program that uses the Python API may set up structlog its own way."""
+    """Longrein's logger, which hides keys and escapes control characters.
+
+    It does that itself, and not in a processor, as a program that uses the Python API may set up structlog its own way.
+    """
 
     def info(self, message: str, **fields: object) -> None:
         _logger.info(printable(message), **_printable_fields(fields))
@@ -39,15 +42,17 @@ log = _Log()
 
 @functools.lru_cache(1000)
 def warn_once(message: str) -> None:
+    """Log a warning, unless this process has logged the same one before."""
     log.warning(message)
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """The gateway leaves a reply unfinished on purpose when a call fails after its status was sent."""
+    """Drop uvicorn's error about an unfinished reply, which the gateway leaves on purpose when a stream fails."""
     return record.msg != "ASGI callable returned without completing response."
 
 
 def configure_logs() -> None:
+    """Send the logs of this process to stderr, as plain lines with the time."""
     if logging.lastResort is not None:  # Libraries such as asyncio report errors through it.
         logging.lastResort.setFormatter(_PrintableFormatter())
     logging.getLogger("uvicorn.error").addFilter(_is_worth_logging)

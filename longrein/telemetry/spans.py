@@ -17,56 +17,71 @@ from longrein.types.errors import first_cause
 from longrein.types.spans import Span
 
 F = TypeVar("F", bound=Callable[..., Any])
-Sink = Callable[[Span, str], None]
-"""Gets each span as it ends, with the id of the topmost span that it lies under, or else its own."""
+SpanSink = Callable[[Span, str], None]
+"""A function that gets each span as it ends, with the id of the topmost span that it lies under, or else its own."""
+_MAX_TEXT_LENGTH = 2000
 
 
-@dataclass(frozen=True)
-class _Place:
-    sink: Sink
+@dataclass(frozen=True, kw_only=True)
+class _Recording:
+    """Where the spans of the current context go, and which spans are open around them."""
+
+    sink: SpanSink
     process: str
-    parent: str = ""
-    top: str = ""
+    parent_id: str = ""
+    top_id: str = ""
 
 
-_place = ContextVar[_Place | None]("longrein.span", default=None)
+_current = ContextVar[_Recording | None]("longrein.span", default=None)
 
 
 @contextmanager
-def recording(sink: Sink, process: str) -> Iterator[None]:
-    token = _place.set(_Place(sink, process))
+def recording(sink: SpanSink, process: str) -> Iterator[None]:
+    """Give `sink` the spans of this block, and of the tasks and threads that it starts, labelled with `process`."""
+    token = _current.set(_Recording(sink=sink, process=process))
     try:
         yield
     finally:
-        _place.reset(token)
+        _current.reset(token)
 
 
 class span:
-    """Times a `with` or `async with` block, or a function that it decorates. A block gets the attributes to add to.
+    """A named stretch of time: that of a `with` or `async with` block, or of each call of a function that it decorates.
 
-    Outside a run it records nothing, so the same code can be tested alone.
+    It is stored with the episode or the step in which the code runs. Keyword arguments become its attributes, and a
+    block gets them as a dict to add to. Outside a run it records nothing, so the same code can be tested alone.
     """
 
     def __init__(self, name: str, /, **attributes: object) -> None:
         if not isinstance(name, str):
             raise TypeError('A span needs a name, as in @longrein.span("search").')
-        self._name, self._attributes = name, attributes
+        self._name = name
+        self._attributes = attributes
 
     def __enter__(self) -> dict[str, object]:
-        self._outer, self._id, self._started = _place.get(), secrets.token_hex(8), time.time()
+        self._outer = _current.get()
+        self._id = secrets.token_hex(8)
+        self._started = time.time()
         if self._outer is not None:
-            _place.set(replace(self._outer, parent=self._id, top=self._outer.top or self._id))
+            _current.set(replace(self._outer, parent_id=self._id, top_id=self._outer.top_id or self._id))
         return self._attributes
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if (outer := self._outer) is None:
+        outer = self._outer
+        if outer is None:
             return
-        _place.set(outer)  # Not by a token, as a generator may be closed in another context.
-        attributes = {_text(key): _storable(value) for key, value in self._attributes.items()}
-        cause = error and _text(f"{type(first_cause(error)).__name__}: {first_cause(error)}".removesuffix(": "))
-        times = self._started, time.time()
-        ended = Span(_text(self._name), *times, self._id, outer.parent, outer.process, attributes, cause or None)
-        outer.sink(ended, outer.top or self._id)
+        _current.set(outer)  # Not by a token, as a generator may be closed in another context.
+        ended = Span(
+            name=_text(self._name),
+            started=self._started,
+            ended=time.time(),
+            id=self._id,
+            parent=outer.parent_id,
+            process=outer.process,
+            attributes={_text(key): _storable(value) for key, value in self._attributes.items()},
+            error=None if error is None else _error_text(error),
+        )
+        outer.sink(ended, outer.top_id or self._id)
 
     async def __aenter__(self) -> dict[str, object]:
         return self.__enter__()
@@ -86,7 +101,8 @@ class span:
             with span(self._name, **self._attributes):
                 return await function(*arguments, **options)
 
-        return cast(F, functools.wraps(function)(timed_async if inspect.iscoroutinefunction(function) else timed))
+        wrapper = timed_async if inspect.iscoroutinefunction(function) else timed
+        return cast(F, functools.wraps(function)(wrapper))
 
 
 class span_since(span):
@@ -103,13 +119,21 @@ class span_since(span):
 
 
 def _storable(value: object) -> str | bool | int | float:
-    """What both JSON and OTLP can hold."""
+    """Convert an attribute to a value that both JSON and OTLP can hold."""
     if isinstance(value, bool):
         return value
     if isinstance(value, Integral):
         return int(value) if abs(int(value)) < 2**63 else _text(value)
-    return float(value) if isinstance(value, Real) and math.isfinite(value) else _text(value)
+    if isinstance(value, Real) and math.isfinite(value):
+        return float(value)
+    return _text(value)
+
+
+def _error_text(error: BaseException) -> str:
+    cause = first_cause(error)
+    return _text(f"{type(cause).__name__}: {cause}".removesuffix(": "))
 
 
 def _text(value: object) -> str:
-    return masked(str(value))[:2000].encode(errors="replace").decode()
+    """Convert a value to text that has no key in it, is not too long, and is valid UTF-8."""
+    return masked(str(value))[:_MAX_TEXT_LENGTH].encode(errors="replace").decode()

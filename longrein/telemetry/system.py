@@ -3,7 +3,8 @@
 import asyncio
 import shutil
 import subprocess
-from collections import defaultdict
+from collections import defaultdict, deque
+from dataclasses import dataclass
 from statistics import fmean
 
 import psutil
@@ -12,51 +13,69 @@ from longrein.telemetry.logs import log
 from longrein.telemetry.metrics import Metrics
 
 _SAMPLE_SECONDS = 2
+_MAX_SAMPLES = 4000
 _QUERY = ("--query-gpu=index,utilization.gpu,memory.used,memory.total", "--format=csv,noheader,nounits")
 
 
-class Machine:
+@dataclass(frozen=True, kw_only=True)
+class _CpuSeconds:
+    busy: float
+    total: float
+
+
+class SystemMonitor:
+    """A sampler of this machine's CPU, memory and GPU use, for the `system/` metrics."""
+
     def __init__(self) -> None:
         self._cpu = _cpu_seconds()
-        self._samples: dict[str, list[float]] = defaultdict(list)
+        self._gpu_busy = defaultdict[str, deque[float]](lambda: deque(maxlen=_MAX_SAMPLES))
+        """The samples of each GPU's busy share, by its index."""
+        self._gpu_peak_memory = defaultdict[str, float](float)
 
     async def watch_gpus(self) -> None:
-        """Until it is cancelled. A GPU tells only how busy it has been for the last second, so it is asked often."""
+        """Sample the GPUs until cancelled. A GPU tells only how busy it was in the last second, so this asks often."""
+        program = shutil.which("nvidia-smi")
+        if program is None:
+            return
         try:
-            while program := shutil.which("nvidia-smi"):
+            while True:
                 listing = await asyncio.to_thread(subprocess.check_output, [program, *_QUERY], text=True, timeout=20)
-                for key, value in _gpu_use(listing).items():
-                    self._samples[key] = [*self._samples[key][-4000:], value]
+                self._add_gpu_samples(listing)
                 await asyncio.sleep(_SAMPLE_SECONDS)
         except (OSError, ValueError, subprocess.SubprocessError) as error:
             log.warning(f"The run has no GPU metrics, as nvidia-smi fails: {error}")
 
     def take_metrics(self) -> Metrics:
-        """Since the last time."""
-        before, self._cpu, memory = self._cpu, _cpu_seconds(), psutil.virtual_memory()
-        busy, whole = (now - then for now, then in zip(self._cpu, before, strict=True))
-        metrics = {key: (max if "memory" in key else fmean)(values) for key, values in self._samples.items()}
-        self._samples.clear()
-        return metrics | {
-            "system/cpu_share": min(1.0, max(0.0, busy / whole)) if whole > 0 else 0.0,
-            "system/memory_bytes": memory.total - memory.available,
-            "system/memory_share": 1 - memory.available / memory.total,
-        }
+        """Return the use since the last call."""
+        metrics: Metrics = {}
+        for index, shares in self._gpu_busy.items():
+            metrics[f"system/gpu{index}/busy_share"] = fmean(shares)
+        for index, share in self._gpu_peak_memory.items():
+            metrics[f"system/gpu{index}/memory_share"] = share
+        self._gpu_busy.clear()
+        self._gpu_peak_memory.clear()
+
+        before = self._cpu
+        self._cpu = _cpu_seconds()
+        total = self._cpu.total - before.total
+        busy_share = (self._cpu.busy - before.busy) / total if total > 0 else 0.0
+        metrics["system/cpu_share"] = min(1.0, max(0.0, busy_share))
+
+        memory = psutil.virtual_memory()
+        metrics["system/memory_bytes"] = memory.total - memory.available
+        metrics["system/memory_share"] = 1 - memory.available / memory.total
+        return metrics
+
+    def _add_gpu_samples(self, listing: str) -> None:
+        for line in listing.strip().splitlines():
+            index, busy, used, total = (field.strip() for field in line.split(","))
+            if busy.isdecimal():  # It is "[N/A]" under MIG.
+                self._gpu_busy[index].append(int(busy) / 100)
+            if used.isdecimal() and total.isdecimal():
+                self._gpu_peak_memory[index] = max(self._gpu_peak_memory[index], int(used) / int(total))
 
 
-def _cpu_seconds() -> tuple[float, float]:
-    """Busy, and in all."""
+def _cpu_seconds() -> _CpuSeconds:
     times = psutil.cpu_times()._asdict()
-    whole = sum(seconds for name, seconds in times.items() if not name.startswith("guest"))  # Those are in `user` too.
-    return whole - times["idle"] - times.get("iowait", 0), whole
-
-
-def _gpu_use(listing: str) -> dict[str, float]:
-    use = {}
-    for line in listing.strip().splitlines():
-        index, busy, used, total = (field.strip() for field in line.split(","))
-        if busy.isdecimal():  # It is "[N/A]" under MIG.
-            use[f"system/gpu{index}/busy_share"] = int(busy) / 100
-        if used.isdecimal() and total.isdecimal():
-            use[f"system/gpu{index}/memory_share"] = int(used) / int(total)
-    return use
+    total = sum(seconds for name, seconds in times.items() if not name.startswith("guest"))  # Those are in `user` too.
+    return _CpuSeconds(busy=total - times["idle"] - times.get("iowait", 0), total=total)

@@ -21,27 +21,35 @@ _HEADERS = {
 
 
 class Guard:
+    """The middleware that decides who may use the viewer, and adds the security headers to every response.
+
+    With no key, only requests that name this machine as their host get through. With one, a request must carry it: in
+    the address the first time, and then in a cookie or as a bearer token.
+    """
+
     def __init__(self, key: str | None, port: int) -> None:
         self._key = key
         self._cookie = f"longrein-view-{port}"  # A host's ports share their cookies.
 
-    async def __call__(self, request: Request, answer: Callable[[Request], Awaitable[Response]]) -> Response:
-        response = self._instead(request) or await answer(request)
+    async def __call__(self, request: Request, call_next: Callable[[Request], Awaitable[Response]]) -> Response:
+        response = self._intercept(request)
+        if response is None:
+            response = await call_next(request)
         response.headers.update(_HEADERS)
         return response
 
-    def _instead(self, request: Request) -> Response | None:
+    def _intercept(self, request: Request) -> Response | None:
+        """Return a refusal or the redirect that sets the cookie, or None if the request may go on."""
         if self._key is None:
             if has_local_host(request):
                 return None
-            return PlainTextResponse(
-                f"Open this viewer as localhost. Under another name, it needs {KEY_VARIABLE}.", 403
-            )
+            message = f"Open this viewer as localhost. Under another name, it needs {KEY_VARIABLE}."
+            return PlainTextResponse(message, status_code=403)
         if same_key(request.query_params.get("key", ""), self._key):
-            response = RedirectResponse("./", 303)
+            response = RedirectResponse("./", status_code=303)
             response.set_cookie(self._cookie, self._key, httponly=True)
             return response
-        if any(same_key(given, self._key) for given in (bearer(request), request.cookies.get(self._cookie, ""))):
+        if same_key(bearer(request), self._key) or same_key(request.cookies.get(self._cookie, ""), self._key):
             return None
         message = "This viewer needs its key. Open the address that `longrein view` printed, which ends in ?key=..."
-        return PlainTextResponse(message, 401, {"www-authenticate": "Bearer"})
+        return PlainTextResponse(message, status_code=401, headers={"www-authenticate": "Bearer"})

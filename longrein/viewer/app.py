@@ -21,22 +21,32 @@ from longrein.trajectories.reader import Trajectories
 from longrein.types.errors import LongreinError, RequestError
 from longrein.viewer import episodes, metrics, settings, timeline
 from longrein.viewer.access import KEY_VARIABLE, Guard
-from longrein.viewer.runs import Runs, state
+from longrein.viewer.runs import RunFinder, change_status
 
 
 async def view(paths: Sequence[Path], host: str, port: int, on_ready: Callable[[str, int], None]) -> None:
-    """Serves until it is cancelled. `on_ready` gets the address to open, and the number of runs."""
-    runs = Runs(paths)
+    """Serve the viewer until cancelled. `on_ready` gets the address to open, and the number of runs."""
+    runs = RunFinder(paths)
     with listen(host, port) as listener:
-        key = os.environ.get(KEY_VARIABLE) or (None if is_loopback(listener) else secrets.token_urlsafe(24))
-        address, port = listener.getsockname()[:2]
-        url = f"http://{socket.gethostname()}:{port}" if address in ("0.0.0.0", "::") else url_of(listener)
-        async with serving(create_app(runs, Guard(key, port)), listener):
-            on_ready(f"{url}/" + (f"?key={quote(key, safe='')}" if key else ""), len(runs.find()))
+        key = os.environ.get(KEY_VARIABLE) or None
+        if key is None and not is_loopback(listener):
+            key = secrets.token_urlsafe(24)
+        bound_port = listener.getsockname()[1]
+        async with serving(create_app(runs, Guard(key, bound_port)), listener):
+            on_ready(_address_to_open(listener, key), len(runs.find()))
             await asyncio.Event().wait()
 
 
-def create_app(runs: Runs, guard: Guard) -> FastAPI:
+def _address_to_open(listener: socket.socket, key: str | None) -> str:
+    host, port = listener.getsockname()[:2]
+    url = f"http://{socket.gethostname()}:{port}" if host in ("0.0.0.0", "::") else url_of(listener)
+    if key is None:
+        return f"{url}/"
+    return f"{url}/?key={quote(key, safe='')}"
+
+
+def create_app(runs: RunFinder, guard: Guard) -> FastAPI:
+    """Build the app that serves the page and its routes."""
     app = FastAPI(openapi_url=None)
     app.middleware("http")(guard)
     for kind in (LongreinError, OSError, msgspec.DecodeError, RequestValidationError):
@@ -44,7 +54,7 @@ def create_app(runs: Runs, guard: Guard) -> FastAPI:
 
     @app.get("/api/runs")
     def list_runs() -> Response:
-        return _json([state(name, run) for name, run in runs.find().items()])
+        return _json([change_status(name, run) for name, run in runs.find().items()])
 
     @app.get("/api/overview")
     def run_overview(run: str) -> Response:
@@ -101,8 +111,10 @@ def _json(value: Any) -> Response:
 
 
 def _explain(_: Request, error: Exception) -> Response:
+    """Answer with the error as plain text, which the page shows."""
     if isinstance(error, RequestValidationError):
-        error = msgspec.DecodeError("; ".join(f"{each['loc'][-1]}: {each['msg']}" for each in error.errors()))
+        problems = "; ".join(f"{problem['loc'][-1]}: {problem['msg']}" for problem in error.errors())
+        return PlainTextResponse(f"This address has a mistake in it: {problems}.", status_code=400)
     if isinstance(error, msgspec.DecodeError):
-        return PlainTextResponse(f"This address has a mistake in it: {error}.", 400)
-    return PlainTextResponse(str(error), error.status if isinstance(error, RequestError) else 500)
+        return PlainTextResponse(f"This address has a mistake in it: {error}.", status_code=400)
+    return PlainTextResponse(str(error), status_code=error.status if isinstance(error, RequestError) else 500)

@@ -24,27 +24,43 @@ from longrein.types.turns import Turn
 from longrein.viewer.runs import frozen_policies
 
 
-class _Reply(msgspec.Struct, frozen=True):
+class _ReplyEntry(msgspec.Struct, frozen=True):
+    """The place in a conversation where the reply of this turn stands."""
+
     turn: int
 
 
-class _Tools(msgspec.Struct, frozen=True):
+class _ToolsEntry(msgspec.Struct, frozen=True):
+    """The tools that a request offered, as JSON."""
+
     tools: str
 
 
+_ConversationEntry = Message | _ReplyEntry | _ToolsEntry
+
+
 def conversation(run: RunFolder, episode_id: str) -> dict[str, Any]:
-    """Branches share most of their messages, so each names its own by their places in one list."""
+    """Describe an episode with its turns, branches and spans.
+
+    Branches share most of their messages, so each message is listed once, and a branch names its own by their indices.
+    """
     episode, tree = _read(run, episode_id)
     frozen = frozen_policies(run)
-    asked, places, branches = _requests(run, tree), dict[Message | _Reply | _Tools, int](), []
-    for turns in [*tree.branches(), *_hosted_branches(tree, asked)]:
-        said = _as_messages(asked[turns[-1]], turns[-1]) if turns[-1] in asked else _as_text(run, tree, turns)
-        messages = [places.setdefault(each, len(places)) for each in said]
-        branches.append({"turns": [turn.number for turn in turns], "tokens": turns[-1].length, "messages": messages})
+    requests = _requests(run, tree)
+    entry_indices: dict[_ConversationEntry, int] = {}
+    branches = []
+    for turns in [*tree.branches(), *_hosted_branches(tree, requests)]:
+        leaf = turns[-1]
+        entries = _as_messages(requests[leaf], leaf) if leaf in requests else _as_text(run, tree, turns)
+        indices = []
+        for entry in entries:
+            entry_indices.setdefault(entry, len(entry_indices))
+            indices.append(entry_indices[entry])
+        branches.append({"turns": [turn.number for turn in turns], "tokens": leaf.length, "messages": indices})
     return episode.summary() | {
         "turns": [_describe(episode, turn, frozen) for turn in tree.turns],
         "several_policies": len(run.policies().keys() | {turn.policy for turn in tree.turns}) > 1,
-        "messages": list(places),
+        "messages": list(entry_indices),
         "branches": branches,
         "forks": list(_forks(run, tree)) if len(branches) > 1 else [],
         "spans": episode_spans(episode, tree.turns),
@@ -52,16 +68,18 @@ def conversation(run: RunFolder, episode_id: str) -> dict[str, Any]:
 
 
 def tokens(run: RunFolder, episode_id: str, branch: int) -> dict[str, Any]:
-    """A character that takes several tokens goes with the last of them."""
+    """Describe one branch token by token. A character that takes several tokens goes with the last of them."""
     episode, tree = _read(run, episode_id)
     frozen = frozen_policies(run)
-    if not 0 <= branch < len(branches := tree.branches()):
+    branches = tree.branches()
+    if not 0 <= branch < len(branches):
         raise RequestError(f"There is no branch {branch}: the episode has {len(branches)}, counted from 0.", status=404)
     leaf = branches[branch][-1]
-    ids, vocabulary = tree.ids(leaf).tolist(), _model(run, leaf.policy).vocabulary
-    spellings = {token: vocabulary.token_bytes(token) for token in set(ids)}
+    ids = tree.ids(leaf).tolist()
+    vocabulary = _model(run, leaf.policy).vocabulary
+    token_bytes = {token: vocabulary.token_bytes(token) for token in set(ids)}
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    texts = [decoder.decode(spellings[token]) for token in ids]
+    texts = [decoder.decode(token_bytes[token]) for token in ids]
     texts[-1] += decoder.decode(b"", final=True)
     replies = [
         {
@@ -79,49 +97,65 @@ def tokens(run: RunFolder, episode_id: str, branch: int) -> dict[str, Any]:
 
 
 def _read(run: RunFolder, episode_id: str) -> tuple[EpisodeRecord, TokenTree]:
-    """The start of an id, as a list shows it, is enough."""
+    """Read an episode by its id, or by the start of it that a list shows."""
     with Trajectories.in_folder(run.trajectories, briefly=True) as stored:
         ids = listing.ids_starting_with(stored, episode_id)
         if len(ids) > 1:
             raise RequestError(f"Several episodes' ids begin with {episode_id!r}. Give more of the id.", status=400)
-        if ids and (episode := stored.episode(ids[0])):
+        episode = stored.episode(ids[0]) if ids else None
+        if episode is not None:
             return episode, stored.tree(episode.id)
     raise RequestError(f"This run has no episode {episode_id!r}. With keep_gb, the oldest are deleted.", status=404)
 
 
 def _requests(run: RunFolder, tree: TokenTree) -> dict[Turn, HistoryNode]:
-    """A hosted model's turns have no tokens that an echo must match, so they are recognised the looser way."""
-    mode, histories, asked = run.record().history, dict[str, History](), {}
-    for turn in (turn for turn in tree.turns if not turn.request.raw):
-        history = histories.setdefault(turn.policy, History("sampled" if turn.hosted else mode))
-        asked[turn] = history.find(tree.conversation(turn))
-        history.record(asked[turn], turn)
-    return asked
+    """Find each chat turn's request in its policy's history, which knows the model's own replies in it."""
+    mode = run.record().history
+    histories: dict[str, History] = {}
+    requests = {}
+    for turn in tree.turns:
+        if turn.request.raw:
+            continue
+        if turn.policy not in histories:
+            # A hosted model's turns have no tokens that an echo must match, so they are recognized the looser way.
+            histories[turn.policy] = History("sampled" if turn.hosted else mode)
+        history = histories[turn.policy]
+        requests[turn] = history.find(tree.conversation(turn))
+        history.record(requests[turn], turn)
+    return requests
 
 
-def _hosted_branches(tree: TokenTree, asked: dict[Turn, HistoryNode]) -> list[list[Turn]]:
-    """With no tokens to go by, a turn is on the branch of the last one that echoes it."""
-    left, branches = [turn for turn in tree.turns if turn.hosted], []
-    while left:
-        held = {left[-1], *(node.sampled_turn for node in asked[left[-1]].since())}
-        branches.append([turn for turn in left if turn in held])
-        left = [turn for turn in left if turn not in held]
+def _hosted_branches(tree: TokenTree, requests: dict[Turn, HistoryNode]) -> list[list[Turn]]:
+    """Part a hosted model's turns into branches. With no tokens to go by, a turn goes with the last that echoes it."""
+    remaining = [turn for turn in tree.turns if turn.hosted]
+    branches = []
+    while remaining:
+        leaf = remaining[-1]
+        on_branch = {leaf, *(node.sampled_turn for node in requests[leaf].since())}
+        branches.append([turn for turn in remaining if turn in on_branch])
+        remaining = [turn for turn in remaining if turn not in on_branch]
     return branches[::-1]
 
 
-def _as_messages(request: HistoryNode, turn: Turn) -> Iterator[Message | _Reply | _Tools]:
+def _as_messages(request: HistoryNode, turn: Turn) -> Iterator[_ConversationEntry]:
+    """List a chat request and its reply."""
     if request.template_args.tools != TemplateArgs().tools:
-        yield _Tools(request.template_args.tools)
-    yield from (_Reply(node.sampled_turn.number) if node.sampled_turn else node.message for node in request.since())
-    yield _Reply(turn.number)
+        yield _ToolsEntry(tools=request.template_args.tools)
+    for node in request.since():
+        yield _ReplyEntry(turn=node.sampled_turn.number) if node.sampled_turn else node.message
+    yield _ReplyEntry(turn=turn.number)
 
 
-def _as_text(run: RunFolder, tree: TokenTree, turns: list[Turn]) -> Iterator[Message | _Reply]:
-    """For prompts that came as text or ids: what stands between the replies."""
-    ids, vocabulary = tree.ids(turns[-1]), _model(run, turns[-1].policy).vocabulary
-    for start, turn in zip([0, *(turn.length for turn in turns)], turns, strict=False):
-        yield Message("user", (Text(vocabulary.decode(ids[start : turn.prompt_length].tolist())),), name="raw prompt")
-        yield _Reply(turn.number)
+def _as_text(run: RunFolder, tree: TokenTree, turns: list[Turn]) -> Iterator[_ConversationEntry]:
+    """List a branch whose prompts came as text or ids: each reply, and the text that stands before it."""
+    ids = tree.ids(turns[-1])
+    vocabulary = _model(run, turns[-1].policy).vocabulary
+    start = 0
+    for turn in turns:
+        text = vocabulary.decode(ids[start : turn.prompt_length].tolist())
+        yield Message("user", (Text(text),), name="raw prompt")
+        yield _ReplyEntry(turn=turn.number)
+        start = turn.length
 
 
 def _forks(run: RunFolder, tree: TokenTree) -> Iterator[Branch]:
@@ -160,5 +194,5 @@ def _model(run: RunFolder, policy: str) -> ChatModel:
 
 @functools.lru_cache(8)
 def _load(folder: Path, _written: int) -> ChatModel:
-    """A run may be deleted and another begun in its place, so the time of writing is part of the key."""
+    """Load a tokenizer. A run may be deleted and another begun in its place, so the cache also goes by the time."""
     return ChatModel.load(ModelFiles(folder))

@@ -17,14 +17,17 @@ _NEVER_SMOOTHED = ("_max", "memory_share", "weights/version", "weights/pause_sec
 """The ends of keys for which a mean over steps says nothing true. The same goes for every held-out figure."""
 
 
-class Series(msgspec.Struct):
+class Series(msgspec.Struct, kw_only=True):
+    """One key of `metrics.jsonl`, as a chart draws it."""
+
     meaning: str | None
     can_smooth: bool
     stretches: list[list[tuple[float, float]]]
-    """Points of (step, value). A held-out figure begins a new stretch where its tasks, code or settings changed."""
+    """Runs of points (step, value). A held-out figure begins a new one where its tasks, code or settings changed."""
 
 
 def overview(run: RunFolder) -> dict[str, Any]:
+    """Return what a run is, and the latest value of each of its metrics."""
     record = run.record()
     last, last_steps = _latest(run.metrics, written_at(run.metrics))
     with Trajectories.in_folder(run.trajectories, briefly=True) as stored:
@@ -41,29 +44,31 @@ def overview(run: RunFolder) -> dict[str, Any]:
 
 
 def series(run: RunFolder) -> dict[str, Series]:
+    """Return every point of every metric, by key."""
     by_key: dict[str, Series] = {}
     fingerprint = None
     for line in MetricsFile(run.metrics).read():
         if evaluations([line]) and line.get("eval/fingerprint") != fingerprint:
             fingerprint = line.get("eval/fingerprint")
-            for key in filter(_is_held_out, by_key):
-                by_key[key].stretches.append([])
+            for key, key_series in by_key.items():
+                if _is_held_out(key):
+                    key_series.stretches.append([])
         for key in line.keys() - {"step"}:
             if key not in by_key:
                 can_smooth = not (_is_held_out(key) or key.endswith(_NEVER_SMOOTHED))
-                by_key[key] = Series(describe(key), can_smooth, stretches=[[]])
+                by_key[key] = Series(meaning=describe(key), can_smooth=can_smooth, stretches=[[]])
             by_key[key].stretches[-1].append((line["step"], line[key]))
     return by_key
 
 
 def _is_held_out(key: str) -> bool:
-    _, ordinary = split_key(key)
-    return ordinary.startswith("eval/")
+    _, plain_key = split_key(key)
+    return plain_key.startswith("eval/")
 
 
 @functools.lru_cache(256)
 def _latest(path: Path, _written: float) -> tuple[Metrics, Metrics]:
-    """The last value of each key, and the step that it is from. The time of writing keeps the cache fresh."""
+    """Return the last value of each key, and the step that it is from. The time of writing is for the cache."""
     values: Metrics = {}
     steps: Metrics = {}
     for line in MetricsFile(path).read():

@@ -9,12 +9,12 @@ from longrein.config.redaction import comparable_settings
 from longrein.runtime.run_folder import RunFolder
 
 
-@dataclass(frozen=True)
-class _Setting:
+@dataclass(frozen=True, kw_only=True)
+class _ComparedValue:
     value: Any
-    """As `comparable_settings` gives it."""
+    """The value as `comparable_settings` gives it."""
     salt: str | None
-    """That of its digest, if the run stored one in place of a key."""
+    """The salt of its digest, if the run stored one in place of a key."""
 
     @property
     def is_hidden(self) -> bool:
@@ -22,8 +22,12 @@ class _Setting:
 
 
 def differences(runs: Mapping[str, RunFolder]) -> dict[str, Any]:
-    """A row for each setting that differs, with a text for each run that has a config. None where it is not set."""
-    configs = {name: config for name, run in runs.items() if (config := _settings_of(run))}
+    """Return a row for each setting that differs, with a text for each run that has a config, or None if unset."""
+    configs = {}
+    for name, run in runs.items():
+        config = _settings_of(run)
+        if config:
+            configs[name] = config
     keys = dict.fromkeys(key for config in configs.values() for key in config if key != "run_dir")
     rows = []
     for key in keys:
@@ -33,21 +37,26 @@ def differences(runs: Mapping[str, RunFolder]) -> dict[str, Any]:
     return {"runs": list(configs), "settings": rows}
 
 
-def _settings_of(run: RunFolder) -> dict[str, _Setting]:
-    held = run.secret_digests()
-    values = comparable_settings(run.settings(), held.digests)
-    return {key: _Setting(value, held.salt if key in held.digests else None) for key, value in values.items()}
+def _settings_of(run: RunFolder) -> dict[str, _ComparedValue]:
+    stored = run.secret_digests()
+    values = comparable_settings(run.settings(), stored.digests)
+    settings = {}
+    for key, value in values.items():
+        settings[key] = _ComparedValue(value=value, salt=stored.salt if key in stored.digests else None)
+    return settings
 
 
-def _texts(settings: list[_Setting | None]) -> list[str | None]:
-    """Hidden values are numbered, so that runs which share one can be told. That takes digests of one salt."""
+def _texts(settings: list[_ComparedValue | None]) -> list[str | None]:
+    """Return the text of each run's value. Hidden ones whose digests can be compared get a number."""
     hidden = [setting for setting in settings if setting and setting.is_hidden]
-    tokens = list(dict.fromkeys(setting.value["hidden"] for setting in hidden))
+    digests = list(dict.fromkeys(setting.value["hidden"] for setting in hidden))
     can_compare = len({setting.salt for setting in hidden}) == 1
 
-    def text(setting: _Setting) -> str:
+    def text(setting: _ComparedValue) -> str:
         if not setting.is_hidden:
             return setting.value if isinstance(setting.value, str) else json.dumps(setting.value, default=str)
-        return f"differs (value {tokens.index(setting.value['hidden']) + 1})" if can_compare else "may differ"
+        if not can_compare:
+            return "may differ"
+        return f"differs (value {digests.index(setting.value['hidden']) + 1})"
 
     return [text(setting) if setting else None for setting in settings]

@@ -9,14 +9,17 @@ from longrein.trajectories import listing
 from longrein.trajectories.reader import Trajectories
 from longrein.trajectories.timeline import episode_spans
 
-MAX_EPISODES, MAX_SPANS, MAX_RUN_SPANS = 300, 8000, 2000
+MAX_EPISODES = 300
+MAX_EPISODE_SPANS = 8000
+MAX_RUN_SPANS = 2000
 LAST_STEPS = 8
-LEAST_IDLE_SECONDS = 60
+"""How many steps the window holds if the page asks for no times."""
+MIN_IDLE_SECONDS = 60
 """A longer time in which nothing ran is cut out of the axis."""
 
 
 def window(run: RunFolder, start: float | None, end: float | None) -> dict[str, Any]:
-    """Times are seconds since the epoch. With none, the window holds the last few steps."""
+    """Return the run's spans and a sample of its episodes between two times, in seconds since the epoch."""
     spans = TimelineFile(run.timeline).read()
     with Trajectories.in_folder(run.trajectories, briefly=True) as stored:
         stretches = listing.stretches(stored)
@@ -27,7 +30,8 @@ def window(run: RunFolder, start: float | None, end: float | None) -> dict[str, 
         if start is None:
             steps = [span.started for span in spans if span.name == "step"]
             start = steps[-LAST_STEPS] if len(steps) > LAST_STEPS else first
-        end = last if end is None else end
+        if end is None:
+            end = last
         at_work = [stretch.episode for stretch in stretches if stretch.ended >= start and stretch.started <= end]
         # Ids are random, so the first by id are an even sample.
         episodes = _episodes(stored, heapq.nsmallest(MAX_EPISODES, at_work), start, end)
@@ -46,10 +50,13 @@ def window(run: RunFolder, start: float | None, end: float | None) -> dict[str, 
 
 
 def _episodes(stored: Trajectories, ids: list[str], start: float, end: float) -> list[dict[str, Any]]:
-    """As many of them as there is room for, each with its spans in the window."""
+    """Describe as many of the episodes as there is room for, each with its spans in the window."""
     episodes = []
-    room = MAX_SPANS
-    for episode in filter(None, map(stored.episode, ids)):
+    room = MAX_EPISODE_SPANS
+    for episode_id in ids:
+        episode = stored.episode(episode_id)
+        if episode is None:  # A live run has just deleted it.
+            continue
         spans = episode_spans(episode, stored.tree(episode.id).turns)
         shown = [span for span in spans if span.ended >= start and span.started <= end]
         about = {"id": episode.id, "task": episode.settings.task, "status": episode.status}
@@ -61,11 +68,11 @@ def _episodes(stored: Trajectories, ids: list[str], start: float, end: float) ->
 
 
 def _gaps_between(busy: list[tuple[float, float]]) -> list[tuple[float, float]]:
-    """The start and end of each long time that none of the busy stretches covers, in order."""
+    """List the start and end of each long time that none of the busy stretches covers, in order."""
     gaps = []
     busy_until = min((started for started, _ in busy), default=0)
     for started, ended in sorted(busy):
-        if started - busy_until > LEAST_IDLE_SECONDS:
+        if started - busy_until > MIN_IDLE_SECONDS:
             gaps.append((busy_until, started))
         busy_until = max(busy_until, ended)
     return gaps

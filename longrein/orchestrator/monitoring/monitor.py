@@ -17,10 +17,11 @@ from longrein.runtime.http import listen, serving, url_of
 from longrein.runtime.processes import background_task
 from longrein.runtime.run_folder import RunFolder
 from longrein.telemetry.export_queue import ExportQueue
-from longrein.telemetry.exporters.boards import TensorBoard, WeightsAndBiases
 from longrein.telemetry.exporters.prometheus import RunCollector
+from longrein.telemetry.exporters.tensorboard import TensorBoard
+from longrein.telemetry.exporters.wandb import WeightsAndBiases
 from longrein.telemetry.spans import recording
-from longrein.telemetry.system import Machine
+from longrein.telemetry.system import SystemMonitor
 from longrein.telemetry.timeline import TimelineFile
 from longrein.types.spans import Span
 
@@ -31,7 +32,7 @@ T = TypeVar("T")
 async def monitored(run: RunFolder, settings: LoopConfig, progress: Progress) -> AsyncIterator[None]:
     """For a folder that is locked and claimed."""
     (config := settings.telemetry).check()
-    name, registry, machine = config.name or run.name, CollectorRegistry(), Machine()
+    name, registry, machine = config.name or run.name, CollectorRegistry(), SystemMonitor()
     progress.measure = machine.take_metrics
     registry.register(RunCollector(name, lambda: progress.latest, progress.gauges))
     async with AsyncExitStack() as stack:

@@ -1,1 +1,1 @@
-"""Sends metrics and spans to outside services."""
+"""The senders of metrics and spans to outside services, one service in each module."""
