@@ -1,1 +1,1 @@
-"""The base classes of config tables and plugins, and storing a config without its secrets."""
+"""The base classes of config tables and plugins, loading a config, and storing one without its secrets."""

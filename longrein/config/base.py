@@ -60,6 +60,7 @@ class Mark(Enum):
 
     MAY_HOLD_KEYS = "may hold keys"
     ON_COMMAND_LINE = "on a command line"
+    REACHES_AGENTS = "reaches agents"
     RUN_IDENTITY = "run identity"
     SCORE_NEUTRAL = "score-neutral"
     TIMEOUT = "time-out"
@@ -69,6 +70,8 @@ MayHoldKeys = Annotated[T, Mark.MAY_HOLD_KEYS]
 """A setting that is passed on to another program, such as its variables. What could be a key in it is not stored."""
 CommandLine = Annotated[T, Mark.MAY_HOLD_KEYS, Mark.ON_COMMAND_LINE]
 """A setting that becomes a process's arguments. A key in it gets a warning too, as other users can read it there."""
+ReachesAgents = Annotated[T, Mark.REACHES_AGENTS]
+"""A table whose values an agent may be given. Its keys are kept out of prompts even if they look like words."""
 RunIdentity = Annotated[T, Mark.RUN_IDENTITY]
 """A setting that makes a run this run. A resume with another value is refused."""
 ScoreNeutral = Annotated[T, Mark.SCORE_NEUTRAL]

@@ -21,6 +21,7 @@ from longrein.config.base import (
     ConfigPath,
     IdentifiedBy,
     ModelName,
+    ReachesAgents,
     RunIdentity,
     ScoreNeutral,
     TemplateArguments,
@@ -158,13 +159,13 @@ class RunConfig(LoopConfig):
     """A Jinja file to use in place of the model's own."""
     chat_template_kwargs: TemplateArguments = {}
     history: HistoryMode = "sent"
-    tasks: Annotated[TaskSuite | None, IdentifiedBy("kind", "source")] = None
+    tasks: ReachesAgents[Annotated[TaskSuite | None, IdentifiedBy("kind", "source")]] = None
     sampler: Annotated[Sampler, IdentifiedBy("kind")] = optional_table()
-    eval: EvalConfig | None = None
+    eval: ReachesAgents[EvalConfig | None] = None
     online: OnlineConfig | None = None
     """In place of tasks: learn from agents that run elsewhere."""
-    harness: Annotated[AnyHarness | None, IdentifiedBy("kind")] = None
-    sandbox: Sandboxes = optional_table()
+    harness: ReachesAgents[Annotated[AnyHarness | None, IdentifiedBy("kind")]] = None
+    sandbox: ReachesAgents[Sandboxes] = optional_table()
     engine: Engine = optional_table()
     gateway: GatewayConfig = optional_table()
     rollout: RolloutConfig = optional_table()

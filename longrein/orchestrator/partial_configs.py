@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from longrein.config.base import Config, FromCommandLine, optional_table
+from longrein.config.base import Config, FromCommandLine, ReachesAgents, optional_table
 from longrein.config.loading import read_table, validate_table
 from longrein.config.redaction import SecretsConfig
 from longrein.engines.config import Engine
@@ -18,8 +18,8 @@ from longrein.types.errors import LongreinError
 class HarnessConfig(Config):
     """The part of a run's config that `longrein harness check` uses. Each key means what it does in a run's."""
 
-    harness: AnyHarness
-    sandbox: Sandboxes = optional_table()
+    harness: ReachesAgents[AnyHarness]
+    sandbox: ReachesAgents[Sandboxes] = optional_table()
     history: HistoryMode = "sent"
     secrets: SecretsConfig | None = None
 

@@ -24,15 +24,19 @@ _SEPARATORS = "\\\"' =:"
 _ESCAPE_LETTERS = {"\n": "n", "\r": "r", "\t": "t"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Secret:
+    """A key that this process replaces with `<not stored>`, however it is escaped."""
+
     setting: str
-    """Where it comes from, for messages."""
+    """The setting or variable that it comes from, for messages."""
     text: str
     before: str = ""
-    """If it could be an ordinary word: what must come before it, and `after` it."""
+    """The text that must come before it, if it could also be an ordinary word."""
     after: str = ""
+    """The text that must follow it, in the same case."""
     in_prompts: bool = True
+    """Whether it is also replaced in what the model is sent."""
 
     def __repr__(self) -> str:
         return f"Secret({self.setting!r})"
@@ -45,6 +49,7 @@ class Secret:
 
     @functools.cached_property
     def pattern(self) -> re.Pattern[bytes]:
+        """The pattern that matches the key in any spelling. Its first group is what comes before the key."""
         # A quote or a backslash at its edge could be the JSON's own.
         text = _however_escaped(self.text.strip('\\"') or self.text)
         before = _however_escaped(self.before)
@@ -56,93 +61,108 @@ class Secret:
         return re.compile(_encoded(f"({before}){text}(?={after})"))
 
     def replaced_in(self, data: bytes) -> bytes:
+        """Return the bytes with this key replaced."""
         return self.pattern.sub(rb"\1" + HIDDEN.encode(), data) if self.anchor in data else data
 
     def replaced_in_json(self, data: bytes) -> bytes:
-        """A key of digits can be a part of any number, so it is replaced only in strings, which is slower."""
+        """Return JSON with this key replaced.
+
+        A key of digits can be a part of any number, so it is replaced only in strings, which is slower.
+        """
         if self.anchor not in data or self.text.strip(_IN_NUMBERS):
             return self.replaced_in(data)
         return _JSON_STRING.sub(lambda string: b'"' + self.replaced_in(string[1]) + string[2], data)
 
 
 _known: tuple[Secret, ...] = ()
-"""The longest first, as one may hold another."""
+"""The keys to mask. The longest come first, as one may hold another."""
 _shown: tuple[str, ...] = ()
 _changing = threading.Lock()
 
 
-def secrets_in(text: str, place: KeyContext, name: str, setting: str, *, given: bool = True) -> list[Secret]:
-    """What to replace in other texts, given a setting's own.
+def secrets_in(text: str, context: KeyContext, name: str, setting: str, *, reaches_agents: bool = True) -> list[Secret]:
+    """Return what to replace in other texts, given a setting's own text.
 
-    `given` says that agents get the setting. If not, only a random key is kept out of prompts, as
-    any other is there by chance.
+    `reaches_agents` says that agents get the setting. If not, only a random key is kept out of prompts, as any other is
+    there by chance.
     """
     secrets = []
-    for key in keys_in(text, place, name):
+    for key in keys_in(text, context, name):
         value = text[key.start : key.end]
         if key.reach is Reach.EVERYWHERE:
             # A program may print one line of a key that has several, or the key in a header without its scheme.
-            inner = (each for each in keys_in(value, KeyContext.FREE) if each.reach is Reach.EVERYWHERE)
-            parts = {value, *(value[each.start : each.end] for each in inner)}
-            secrets += [Secret(setting, part, in_prompts=given or is_random(part)) for part in parts]
+            inner_keys = (inner for inner in keys_in(value, KeyContext.FREE) if inner.reach is Reach.EVERYWHERE)
+            for part in {value, *(value[inner.start : inner.end] for inner in inner_keys)}:
+                secrets.append(Secret(setting=setting, text=part, in_prompts=reaches_agents or is_random(part)))
         elif key.reach is Reach.BY_ITS_NAME:
-            secrets.append(Secret(setting, value, key.before, key.after, in_prompts=given))
+            secrets.append(
+                Secret(setting=setting, text=value, before=key.before, after=key.after, in_prompts=reaches_agents)
+            )
     return secrets
 
 
 def hide(secrets: Iterable[Secret]) -> None:
+    """Add to the keys that this process masks."""
     global _known
     with _changing:
-        by_text = {(each.text, each.before, each.in_prompts): each for each in (*secrets, *_known)}
+        by_text = {(secret.text, secret.before, secret.in_prompts): secret for secret in (*secrets, *_known)}
         kept = (secret for secret in by_text.values() if not any(secret.text in text for text in _shown))
         _known = tuple(sorted(kept, key=lambda secret: -len(secret.text)))
 
 
 def show(texts: Iterable[str]) -> None:
-    """Stops hiding what lies in these texts, which the user has said are no keys. It replaces the last call."""
+    """Stop masking what lies in these texts, which the user has said are no keys. This replaces the last call."""
     global _shown
     _shown = tuple(texts)
     hide([])
 
 
 def known_secrets() -> tuple[Secret, ...]:
-    """For another process of the run to `hide`."""
+    """Return the keys that this process masks, for another process of the run to `hide`."""
     return _known
 
 
 def shown_texts() -> tuple[str, ...]:
-    """For another process of the run to `show`."""
+    """Return the texts that this process does not mask, for another process of the run to `show`."""
     return _shown
 
 
 def hide_variables(variables: Mapping[str, str], source: str) -> None:
-    """For variables that are passed on to a sandbox."""
+    """Mask the keys among variables that are passed on to a sandbox. `source` names where they come from."""
     for name, value in variables.items():
-        if found := secrets_in(value, KeyContext.VARIABLE, name, f"{name} of {source}"):
-            hide(found)
+        secrets = secrets_in(value, KeyContext.VARIABLE, name, f"{name} of {source}")
+        if secrets:
+            hide(secrets)
 
 
 def hide_environment() -> None:
-    """Providers' keys and our own. The rest of it was not written for the run, and is full of ids that are no keys."""
+    """Mask the providers' keys and our own in this process's environment.
+
+    Only values with a key's name count. The rest was not written for the run, and is full of ids that are no keys.
+    """
     secrets = []
     for name, value in os.environ.items():
-        place = KeyContext.FREE if name.endswith("HEADERS") else KeyContext.NAMED
-        secrets += secrets_in(value, place, name, f"the variable {name}", given=False)
+        context = KeyContext.FREE if name.endswith("HEADERS") else KeyContext.NAMED
+        secrets += secrets_in(value, context, name, f"the variable {name}", reaches_agents=False)
     hide(secrets)
 
 
 def masked_bytes(data: bytes) -> bytes:
+    """Return the bytes with every known key replaced."""
     for secret in _known:
         data = secret.replaced_in(data)
     return _without_own_keys(data)
 
 
 def masked(text: str) -> str:
+    """Return the text with every known key replaced."""
     return masked_bytes(_encoded(text)).decode(errors="surrogatepass")
 
 
 def masked_record(record: R) -> R:
-    cleaned = encoded = msgspec.json.encode(record)
+    """Return a record with every known key replaced in its strings."""
+    encoded = msgspec.json.encode(record)
+    cleaned = encoded
     for secret in _known:
         cleaned = secret.replaced_in_json(cleaned)
     cleaned = _without_own_keys(cleaned)
@@ -150,10 +170,13 @@ def masked_record(record: R) -> R:
 
 
 def masked_request(body: bytes) -> tuple[bytes, list[str]]:
-    """The JSON body of a model call, and the settings whose keys it held."""
+    """Return the JSON body of a model call without keys, and the settings whose keys it held."""
     settings = []
     for secret in _known:
-        if secret.in_prompts and (cleaned := secret.replaced_in_json(body)) != body:
+        if not secret.in_prompts:
+            continue
+        cleaned = secret.replaced_in_json(body)
+        if cleaned != body:
             settings.append(secret.setting)
             body = cleaned
     return _without_own_keys(body), settings
@@ -164,7 +187,7 @@ def _without_own_keys(data: bytes) -> bytes:
 
 
 def _however_escaped(text: str) -> str:
-    """A pattern for the text as it is, in a URL, or in JSON, which may itself lie in JSON."""
+    """Return a pattern for the text as it is, in a URL, or in JSON, which may itself lie in JSON."""
     parts = []
     for character in text:
         if character.isascii() and character.isalnum():

@@ -13,24 +13,28 @@ _USUAL_PAIRS = {group[0] + letter for group in _FOLLOWERS.split() for letter in 
 """The 260 commonest of the 676 pairs of letters, which make up 93% of those in the words of Python's own library."""
 _HEX = re.compile(r"(?i)(?<![a-z\d])(?:[a-f\d]{16,}|[a-f\d]{8}(?:-[a-f\d]{4}){3}-[a-f\d]{12})(?![a-z\d])")
 _RUN = re.compile(r"[A-Za-z0-9]{5,}")
-"""Names are full of shorter ones that are no words, such as `8x7B`."""
-_SURELY, _PERHAPS = 7, 5
+"""A stretch of letters and digits. Names are full of shorter ones that are no words, such as `8x7B`."""
+_SURELY_RANDOM = 7
+_PERHAPS_RANDOM = 5
 
 
 def is_random(text: str) -> bool:
-    """Whether it holds a long hexadecimal number, a UUID, or a stretch of characters that no name would have."""
+    """Return whether a text holds a long hexadecimal number, a UUID, or characters that no name would have."""
     is_hex = any(sum(map(_is_odd, pairwise(number))) >= 3 for number in _HEX.findall(text))
-    return is_hex or _oddness(text) >= _SURELY
+    return is_hex or _oddness(text) >= _SURELY_RANDOM
 
 
 def could_be_random(text: str) -> bool:
-    """Also true of most short keys, and of a few names."""
-    return is_random(text) or (_oddness(text) >= _PERHAPS and re.search(r"[A-Za-z0-9]{10}|\S{20}", text) is not None)
+    """Return whether a text might be generated. Unlike `is_random`, it catches most short keys, and a few names."""
+    if is_random(text):
+        return True
+    return _oddness(text) >= _PERHAPS_RANDOM and re.search(r"[A-Za-z0-9]{10}|\S{20}", text) is not None
 
 
 def _oddness(text: str) -> float:
-    """The score of its oddest stretch, in which an odd pair of characters counts 1, and a usual pair takes off half."""
-    score = highest = 0.0
+    """Return the score of a text's oddest stretch, where an odd pair of characters adds 1 and a usual one takes 0.5."""
+    score = 0.0
+    highest = 0.0
     for run in _RUN.findall(text):
         for pair in pairwise(run):
             if not "".join(pair).isdecimal():

@@ -16,7 +16,7 @@ from longrein.rollout.attempt import MODEL_SECONDS, AttemptResult
 from longrein.rollout.config import RolloutConfig
 from longrein.rollout.outcomes import check_gradable, harness_verdict, outcome_of
 from longrein.sandboxes.sandbox import Sandbox
-from longrein.tasks.grading import Grader, Verdict
+from longrein.tasks.grading import Grade, Grader
 from longrein.tasks.task import Attempt, Task, TurnRecord
 from longrein.tasks.transcript import STEPS_LOG
 from longrein.telemetry.spans import recording, span, span_since
@@ -163,7 +163,7 @@ class LocalAttempt:
         except Fault as fault:
             return self._outcome_of_fault(fault, default_stage="verifier")
 
-    async def _verdict(self) -> Verdict:
+    async def _verdict(self) -> Grade:
         if self._task.verifier is None:
             giver = "harness" if self._task.env is None else "environment"
             self._logs[STEPS_LOG] = f"The task has no verifier, so its {giver} gives the reward."

@@ -27,9 +27,9 @@ def seal(folder: Path) -> dict[str, str]:
 
 
 def verify(folder: Path, checksums: Mapping[str, str], fix: str, shown_as: str | None = None) -> None:
-    """Raise an error that names the first file which is missing or has changed since `seal`, and ends with `fix`.
+    """Raise an error that names the first file which is missing or has changed since `seal`.
 
-    `shown_as` is where the folder was downloaded from, if it is a copy.
+    The message ends with `fix`. `shown_as` is where the folder was downloaded from, if it is a copy.
     """
 
     def problem_with(name: str) -> str | None:

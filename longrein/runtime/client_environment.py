@@ -2,7 +2,10 @@
 
 
 def client_environment(base_url: str, api_key: str) -> dict[str, str]:
-    """`base_url` ends in /v1, which Anthropic's and Google's clients add themselves."""
+    """Return the variables that point the OpenAI, Anthropic and Google clients at a gateway.
+
+    `base_url` ends in /v1, which Anthropic's and Google's clients add themselves.
+    """
     root = base_url.removesuffix("/v1")
     return {
         "OPENAI_BASE_URL": base_url,

@@ -8,20 +8,23 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 PausedSeconds = Callable[[], Awaitable[float]]
-"""Gives the seconds so far that do not count."""
+"""A function that returns how many seconds so far do not count against the agent."""
 _TICK_SECONDS = 2
 
 
 class _LoopClock:
-    """How long an event loop has been running. Its agents share one, as thousands of ticks would take a core."""
+    """A clock that runs only while its event loop does. The loop's agents share it, as many ticks would take a core."""
 
     def __init__(self) -> None:
-        self._seconds, self._read = 0.0, time.monotonic()
+        self._seconds = 0.0
+        self._last_read = time.monotonic()
         self._tick()
 
     def now(self) -> float:
-        before, self._read = self._read, time.monotonic()
-        self._seconds += min(self._read - before, _TICK_SECONDS + 1)  # Any more, and this process stood still.
+        now = time.monotonic()
+        # A gap of much more than a tick means that this process stood still.
+        self._seconds += min(now - self._last_read, _TICK_SECONDS + 1)
+        self._last_read = now
         return self._seconds
 
     def _tick(self) -> None:
@@ -33,11 +36,18 @@ _clocks = WeakKeyDictionary[asyncio.AbstractEventLoop, _LoopClock]()
 
 
 async def done_within(work: asyncio.Future[Any], timeout: float, paused_seconds: PausedSeconds | None) -> bool:
-    """Waits for the work, and leaves it running if its time runs out."""
-    if (loop := asyncio.get_running_loop()) not in _clocks:
+    """Wait for the work, and return whether it is done. If its time runs out first, it is left running."""
+    loop = asyncio.get_running_loop()
+    if loop not in _clocks:
         _clocks[loop] = _LoopClock()
-    started, left = _clocks[loop].now(), timeout
-    while left > 0 and not (await asyncio.wait([work], timeout=max(left, 0.1)))[0]:
-        spent = _clocks[loop].now() - started
-        left = timeout + (await paused_seconds() if paused_seconds else 0) - spent
+    clock = _clocks[loop]
+    started = clock.now()
+    seconds_left = timeout
+    while seconds_left > 0:
+        await asyncio.wait([work], timeout=max(seconds_left, 0.1))
+        if work.done():
+            break
+        seconds_left = timeout - (clock.now() - started)
+        if paused_seconds:
+            seconds_left += await paused_seconds()
     return work.done()

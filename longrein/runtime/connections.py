@@ -12,7 +12,7 @@ from typing import Any
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 MAX_HEADER_BYTES = 256 * 2**10
-"""For the request line and all headers together."""
+"""The limit on the request line and all headers together."""
 PATIENCE_SECONDS = 30.0
 MIN_PROGRESS_BYTES = 16 * 2**10
 """A request that is still incomplete must grow by this much in each `PATIENCE_SECONDS`."""
@@ -24,13 +24,20 @@ _CHECKS = 6
 
 
 def connection_limit() -> int:
-    """How many connections one server may hold. The other descriptors are for the engines, the sandboxes and files."""
+    """Return how many connections one server may hold. Other descriptors are for engines, sandboxes and files."""
     return min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
 
 
 class BoundedConnection(HttpToolsProtocol):
+    """One HTTP connection of a uvicorn server, with the limits above.
+
+    A request with too many header bytes gets a 431, and one that stops growing gets a 408. When the server has more
+    than `limit` connections, the one that has waited longest for its client is dropped, so a call that is being
+    answered is never the one to go.
+    """
+
     def __init__(self, *, waiting: dict["BoundedConnection", None], limit: int, **settings: Any) -> None:
-        """`waiting` is shared by a server's connections. It lists those that wait for their client, oldest first."""
+        """Make a connection. All of a server's share `waiting`, which lists those that await their client, by age."""
         super().__init__(**settings)
         self._waiting_for_client = waiting
         self._limit = limit
@@ -69,7 +76,8 @@ class BoundedConnection(HttpToolsProtocol):
             message = f"The request's headers are over the limit of {MAX_HEADER_BYTES >> 10} KiB."
             self._refuse(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE, message)
         elif self._receiving:
-            self._timer = self._timer or self.loop.call_later(PATIENCE_SECONDS / _CHECKS, self._check_progress)
+            if self._timer is None:
+                self._timer = self.loop.call_later(PATIENCE_SECONDS / _CHECKS, self._check_progress)
         elif self.cycle is None or self.cycle.response_complete:
             self._close_when_idle()
 
@@ -122,7 +130,10 @@ class BoundedConnection(HttpToolsProtocol):
         self._refuse(HTTPStatus.REQUEST_TIMEOUT, message)
 
     def _refuse(self, status: HTTPStatus, message: str) -> None:
-        """Answers, and then drops what still comes. To close at once would reset a client that is still sending."""
+        """Answer with an error, and drop what still comes.
+
+        To close at once would reset a client that is still sending.
+        """
         self._refused = True
         self._stop_timer()
         self._timer = self.loop.call_later(PATIENCE_SECONDS, self.transport.abort)
@@ -143,7 +154,7 @@ class BoundedConnection(HttpToolsProtocol):
         self.flow.resume_reading()
 
     def _close_when_idle(self) -> None:
-        """uvicorn starts this timer only when a response ends, so a client that never sends a request has none."""
+        """Start the keep-alive timer. uvicorn does so only when a response ends, which misses a silent client."""
         self._unset_keepalive_if_required()
         self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.timeout_keep_alive_handler)
 

@@ -29,14 +29,14 @@ def read_text(path: Path, what: str) -> str:
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise LongreinError(f"{path}, line {line}: this is not UTF-8. Save the {what} as UTF-8.") from error
-    if "\0" in text[:2]:  # UTF-16 without a byte order mark can be valid UTF-8, with a NUL beside each letter.
+    if "\0" in text[:2]:  # UTF-16 with no byte order mark can be valid UTF-8, with a NUL beside each letter.
         raise LongreinError(f"{path}, line 1: this is not UTF-8. Save the {what} as UTF-8.")
     return text
 
 
 @contextmanager
 def atomically(path: Path, *, private: bool = False) -> Iterator[Path]:
-    """Gives a path to build a file or folder at, which takes `path`'s place if the block succeeds.
+    """Yield a path to build a file or folder at, which takes `path`'s place if the block succeeds.
 
     With `private`, it is a file that only its owner can read.
     """
@@ -61,11 +61,13 @@ def atomically(path: Path, *, private: bool = False) -> Iterator[Path]:
 
 
 def cache_folder() -> Path:
+    """Return the folder in which bundles and converted models are kept between runs."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "longrein"
     return Path(os.environ.get("LONGREIN_CACHE") or default).resolve()
 
 
 def remove(path: Path) -> None:
+    """Delete a file, a link or a whole folder, if it exists."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
@@ -82,15 +84,21 @@ def write_record(path: Path, record: object, *, private: bool = False) -> None:
     """Write a JSON object, with a checksum of its own fields."""
     path.parent.mkdir(parents=True, exist_ok=True)
     fields = msgspec.json.decode(msgspec.json.encode(record))
+    encoded = msgspec.json.encode({_CHECKSUM: _checksum(fields), **fields})
     with atomically(path, private=private) as draft:
-        draft.write_bytes(msgspec.json.format(msgspec.json.encode({_CHECKSUM: _checksum(fields), **fields})) + b"\n")
+        draft.write_bytes(msgspec.json.format(encoded) + b"\n")
 
 
 def read_record(path: Path, shape: type[T], known_format: int | None) -> T:
-    """The format is checked first, as a later one may have other fields. The caller words the other errors."""
+    """Read what `write_record` wrote, as an instance of `shape`.
+
+    The format is checked first, as a later one may have other fields. The caller words the other errors, which are
+    `OSError` and `msgspec.DecodeError`.
+    """
     fields = msgspec.json.decode(path.read_bytes().decode(errors="replace"), type=dict)
     check_format(fields.get("format"), known_format, path)
-    if fields.pop(_CHECKSUM, None) not in (None, _checksum(fields)):  # Earlier releases wrote none.
+    checksum = fields.pop(_CHECKSUM, None)  # Earlier releases wrote none.
+    if checksum is not None and checksum != _checksum(fields):
         raise msgspec.DecodeError(f"it does not match its {_CHECKSUM}")
     return msgspec.convert(fields, shape)
 
@@ -99,9 +107,10 @@ def _checksum(fields: dict[str, object]) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(fields, sort_keys=True).encode())
 
 
-def check_format(found: object, known: object, path: Path | str) -> None:
-    if found != known:
+def check_format(stored: object, known: object, path: Path | str) -> None:
+    """Refuse a stored file whose format version is not the one that this release reads."""
+    if stored != known:
         raise LongreinError(
-            f"{path} has format {found}, and this Longrein reads format {known}. "
+            f"{path} has format {stored}, and this Longrein reads format {known}. "
             "Open it with the release that wrote it, or a later one."
         )

@@ -26,7 +26,7 @@ _LOCAL_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Takes the port at once, so that a clash is reported before any long work. Port 0 picks a free one."""
+    """Take a TCP port at once, so that a clash is reported before any long work. Port 0 picks a free one."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family, backlog=4096)
@@ -41,7 +41,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 @contextmanager
 def listen_at(path: Path) -> Iterator[socket.socket]:
-    """A Unix socket that any user who can see its folder may connect to."""
+    """Listen on a Unix socket, to which any user who can see its folder may connect."""
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         with socket.socket(socket.AF_UNIX) as listener:
@@ -55,17 +55,19 @@ def listen_at(path: Path) -> Iterator[socket.socket]:
 
 
 def url_of(listener: socket.socket) -> str:
+    """Return the URL at which this machine reaches a TCP listener."""
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def is_loopback(listener: socket.socket) -> bool:
+    """Return whether only this machine can reach a TCP listener."""
     return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
 def has_local_host(request: Request) -> bool:
-    """Whether a request names this machine. Any site can point a name of its own at 127.0.0.1."""
+    """Return whether a request's Host header names this machine. Any site can point a name of its own at 127.0.0.1."""
     host = request.headers.get("host", "")
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
     try:
@@ -75,41 +77,46 @@ def has_local_host(request: Request) -> bool:
 
 
 def could_be_web_page(request: Request) -> bool:
-    """Any page that is open in a browser can post to loopback. The browser then always adds an Origin header."""
+    """Return whether a web page may have sent this request.
+
+    Any page that is open in a browser can post to loopback. The browser then always adds an Origin header.
+    """
     return "origin" in request.headers or not has_local_host(request)
 
 
 def bearer(request: Request) -> str:
+    """Return a request's bearer token, or an empty string if it has none."""
     scheme, _, key = request.headers.get("authorization", "").partition(" ")
     return key.strip() if scheme.lower() == "bearer" else ""
 
 
 def same_key(given: str, expected: str) -> bool:
+    """Compare two keys in constant time."""
     return hmac.compare_digest(given.encode(), expected.encode())
 
 
 async def unless_disconnected(request: Request, work: Awaitable[T]) -> T | None:
-    """Awaits the work, or cancels it and gives None if the client goes away. The body must have been read."""
+    """Await the work, or cancel it and return None if the client goes away. The body must have been read."""
 
-    async def watch(patience: asyncio.Timeout) -> None:
+    async def watch(deadline: asyncio.Timeout) -> None:
         while (await request.receive())["type"] != "http.disconnect":
             pass
-        patience.reschedule(0)
+        deadline.reschedule(0)
 
     try:
-        async with asyncio.timeout(None) as patience:
-            watcher = asyncio.create_task(watch(patience))
+        async with asyncio.timeout(None) as deadline:
+            watcher = asyncio.create_task(watch(deadline))
             try:
                 return await work
             finally:
                 watcher.cancel()
     except TimeoutError:
-        if not patience.expired():
+        if not deadline.expired():
             raise
         return None
 
 
-class _Server(uvicorn.Server):
+class _EmbeddedServer(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # Signals belong to the command that started us.
@@ -117,6 +124,7 @@ class _Server(uvicorn.Server):
 
 @asynccontextmanager
 async def serving(app: ASGIApp, listener: socket.socket) -> AsyncIterator[None]:
+    """Serve an app on a listening socket for the length of the block. Open connections are cut when it ends."""
     config = uvicorn.Config(
         app,
         http=cast(type[asyncio.Protocol], partial(BoundedConnection, waiting={}, limit=connection_limit())),
@@ -130,7 +138,7 @@ async def serving(app: ASGIApp, listener: socket.socket) -> AsyncIterator[None]:
         # Longer than clients keep an idle connection, so that they never reuse one that we are closing.
         timeout_keep_alive=620,
     )
-    server = _Server(config)
+    server = _EmbeddedServer(config)
     task = asyncio.create_task(server.serve([listener]))
     try:
         yield

@@ -12,7 +12,7 @@ _RUN_CONFIG = re.compile(rb"^(run_dir\s*=|\[(eval\.)?tasks[.\]])", re.MULTILINE)
 
 
 def looks_private(path: Path) -> bool:
-    """Whether it is private whichever run it belongs to."""
+    """Return whether a path is private whichever run it belongs to, as a run folder or a `.env` file is."""
     if any(path.match(pattern) for pattern in _PRIVATE_NAMES):
         return True
     if path.is_dir():
@@ -21,7 +21,7 @@ def looks_private(path: Path) -> bool:
 
 
 def files_under(path: Path, private: Collection[Path] = ()) -> list[Path]:
-    """The file at `path`, or the files in that folder that are not private."""
+    """Return the file at `path`, or the files in that folder that are not private."""
     if not path.is_dir():
         return [path] if path.is_file() else []
     files = []
@@ -34,13 +34,13 @@ def files_under(path: Path, private: Collection[Path] = ()) -> list[Path]:
 
 
 def private_in(folder: Path, private: Iterable[Path]) -> list[Path]:
-    """The private paths under a folder, with what looks private on the way to them. None is inside another."""
-    found = set()
+    """Return the private paths under a folder, with what looks private on the way to them. None is inside another."""
+    hidden = set()
     for path in private:
         if folder not in path.parents:
             continue
-        found.add(path)
+        hidden.add(path)
         for parent in path.parents:
             if parent.is_relative_to(folder) and parent.is_dir():
-                found.update(child for child in parent.iterdir() if not child.is_symlink() and looks_private(child))
-    return sorted(path for path in found if not found.intersection(path.parents))
+                hidden.update(child for child in parent.iterdir() if not child.is_symlink() and looks_private(child))
+    return sorted(path for path in hidden if not hidden.intersection(path.parents))

@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from io import BufferedReader
 from pathlib import Path
@@ -21,12 +21,12 @@ from longrein.types.errors import LongreinError, ProcessLost, first_cause
 _PR_SET_PDEATHSIG = 1
 _LONGEST_LINE = 2**20
 _LAST_OUTPUT_SECONDS = 1
-"""Its own children may hold its output open after it has gone."""
+"""How long to wait for the rest of a process's output, which its children may hold open after it has gone."""
 
 
 @asynccontextmanager
 async def background_task(work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
-    """Runs the work for the length of the block, which fails if the work does."""
+    """Run the work in a task for the length of the block, which fails if the work does."""
     async with asyncio.TaskGroup() as tasks:
         task = tasks.create_task(work)
         yield
@@ -34,16 +34,21 @@ async def background_task(work: Coroutine[Any, Any, None]) -> AsyncIterator[None
 
 
 async def capture_error(work: Coroutine[Any, Any, None]) -> LongreinError | None:
-    """For work that is tried again. In a task of its own, its failure cannot swallow the caller's cancellation."""
+    """Run work that may be tried again, and return the `LongreinError` that ended it, if one did.
+
+    The work gets a task of its own, so that its failure cannot swallow the caller's cancellation.
+    """
     task = asyncio.create_task(work)
     try:
         await asyncio.wait([task])
     finally:
         task.cancel()
         await asyncio.gather(task, return_exceptions=True)
-    if (error := task.exception()) is None:
+    error = task.exception()
+    if error is None:
         return None
-    if isinstance(cause := first_cause(error), LongreinError):
+    cause = first_cause(error)
+    if isinstance(cause, LongreinError):
         return cause
     raise error
 
@@ -56,9 +61,12 @@ async def child_process(
     env: Mapping[str, str],
     pass_fds: Sequence[int] = (),
 ) -> AsyncIterator[None]:
-    """Runs a command for the length of the block. If it exits by itself, the block fails with its log's end."""
+    """Run a command for the length of the block, with its output in `log`.
+
+    If it exits by itself, the block fails with `ProcessLost`, which quotes the end of the log. `name` is what that
+    message calls it, and `env` is added to this process's environment.
+    """
     log.parent.mkdir(parents=True, exist_ok=True)
-    prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
     log.touch(0o600)
     start = log.stat().st_size
     process = subprocess.Popen(
@@ -70,7 +78,7 @@ async def child_process(
         pass_fds=pass_fds,
         # Its own session keeps Ctrl-C from reaching it first; the signal covers a `kill -9` of us.
         start_new_session=True,
-        preexec_fn=prctl and (lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)),
+        preexec_fn=_death_signal_setter(),
     )
     copying = threading.Thread(target=_copy_without_keys, args=(process.stdout, log), name=name, daemon=True)
     copying.start()
@@ -93,8 +101,19 @@ async def child_process(
         copying.join(_LAST_OUTPUT_SECONDS)
 
 
+def _death_signal_setter() -> Callable[[], object] | None:
+    """Return a function by which a new child asks Linux to kill it when this process ends."""
+    if sys.platform != "linux":
+        return None
+    prctl = ctypes.CDLL(None).prctl  # It is looked up here, as little is safe between fork and exec.
+    return lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 def _copy_without_keys(output: BufferedReader, log: Path) -> None:
-    """SGLang, for one, prints its keys as it starts. Whole lines are copied, so that no key is cut in two."""
+    """Copy a process's output to its log, with keys masked. SGLang, for one, prints its keys as it starts.
+
+    Whole lines are copied, so that no key is cut in two.
+    """
 
     def append(data: bytes) -> None:
         with suppress(OSError), log.open("ab") as file:  # A full disk must not leave the process waiting to print.
@@ -104,38 +123,42 @@ def _copy_without_keys(output: BufferedReader, log: Path) -> None:
         waiting = b""
         while block := output.read1(_LONGEST_LINE):
             waiting += block
-            end = len(waiting) if len(waiting) > _LONGEST_LINE else max(map(waiting.rfind, (b"\n", b"\r"))) + 1
+            last_line_end = max(waiting.rfind(b"\n"), waiting.rfind(b"\r")) + 1
+            end = len(waiting) if len(waiting) > _LONGEST_LINE else last_line_end
             append(waiting[:end])
             waiting = waiting[end:]
         append(waiting)
 
 
 def hide_own_arguments() -> None:
-    """Blanks the keys in this process's command line, which other users, Ray's dashboard and W&B can read."""
+    """Blank the keys in this process's command line, which other users, Ray's dashboard and W&B can read."""
     sys.argv[:] = map(masked, sys.argv)
     if sys.platform != "linux":
         return
     given = Path("/proc/self/cmdline").read_bytes()
     hidden = b"\0".join(_blanked(argument) for argument in given.split(b"\0"))
-    start, end = map(int, Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[45:47])
+    fields_after_name = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
+    start, end = map(int, fields_after_name[45:47])  # These are arg_start and arg_end in proc(5).
     if hidden != given and end - start == len(given):
         ctypes.memmove(start, hidden, len(given))
 
 
 def _blanked(argument: bytes) -> bytes:
-    """Of the same length, with stars from its first key on."""
-    kept, found, _ = masked_bytes(argument).partition(HIDDEN.encode())
-    return kept.ljust(len(argument), b"*") if found else argument
+    """Return an argument of the same length, with stars from its first key on."""
+    before_key, stand_in, _ = masked_bytes(argument).partition(HIDDEN.encode())
+    return before_key.ljust(len(argument), b"*") if stand_in else argument
 
 
 def allow_many_files() -> None:
-    """Each open call takes two sockets, and a shell often allows only 1,024."""
+    """Raise the limit on open files, since each open call takes two sockets and a shell often allows only 1,024."""
     with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], 2**20),) * 2)
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        limit = min(hard_limit, 2**20)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
 
 
 def torch_environment(sharers: int) -> dict[str, str]:
-    """For one of several torch processes that compute at the same time. What the user has set is kept."""
+    """Return variables for one of `sharers` torch processes that compute at once. What the user has set is kept."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     # Idle OpenMP threads spin, so the cores are split. Huge pages spare most page faults on large tensors.
     wanted = {"OMP_NUM_THREADS": str(max(1, cores // sharers)), "THP_MEM_ALLOC_ENABLE": "1"}
@@ -146,8 +169,7 @@ def _last_lines(log: Path, start: int) -> str:
     with log.open("rb") as file:
         file.seek(max(start, log.stat().st_size - 4000))
         lines = file.read().decode(errors="replace").strip().splitlines()
-    if any(line.startswith((" ", "Traceback")) for line in lines):
-        # Keep what was raised, and leave the frames in the log.
-        last_frame = max(i for i, line in enumerate(lines) if line.startswith((" ", "Traceback")))
-        lines = lines[last_frame + 1 :] or lines
+    frames = [index for index, line in enumerate(lines) if line.startswith((" ", "Traceback"))]
+    if frames:  # Keep what was raised, and leave the frames in the log.
+        lines = lines[frames[-1] + 1 :] or lines
     return "\n".join(f"  {line}" for line in lines[-5:] or ["It is empty, as it would be if its disk is full."])

@@ -21,7 +21,8 @@ async def finish_saves(saves: Collection[asyncio.Task[Any]], unless: Iterable[Aw
         )
     reasons_to_give_up = [asyncio.ensure_future(wait) for wait in unless]
     while not any(reason.done() for reason in reasons_to_give_up):
-        if not (unfinished := [save for save in saves if not save.done()]):
+        unfinished = [save for save in saves if not save.done()]
+        if not unfinished:
             break
         with suppress(asyncio.CancelledError):
             await asyncio.wait([*unfinished, *reasons_to_give_up], return_when=asyncio.FIRST_COMPLETED)

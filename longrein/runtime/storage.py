@@ -13,7 +13,7 @@ _logins: dict[str, str] = {}
 
 
 def without_password(url: str) -> str:
-    """For a record. `with_password` undoes it."""
+    """Return a URL as a record may store it, with no password. `with_password` undoes this."""
     login = "/".join(url.split("/")[:3])
     shown = cleaned(login, KeyContext.PLAIN)
     _logins[shown] = login
@@ -21,44 +21,51 @@ def without_password(url: str) -> str:
 
 
 def with_password(url: str) -> str:
-    """A recorded URL, with the password that this process has been given for that user and host, if any."""
+    """Return a recorded URL with the password that this process has been given for that user and host, if any."""
     login = "/".join(url.split("/")[:3])
     return _logins.get(login, login) + url.removeprefix(login)
 
 
 def upload(path: Path, url: str) -> None:
-    with _opened(url, "write") as (system, place):
-        system.makedirs(place.rpartition("/")[0], exist_ok=True)
-        system.put_file(str(path), place)
+    """Copy a local file to a URL."""
+    with _opened(url, "write") as (system, remote_path):
+        system.makedirs(remote_path.rpartition("/")[0], exist_ok=True)
+        system.put_file(str(path), remote_path)
 
 
 def download(url: str, path: Path) -> None:
-    with _opened(url, "read") as (system, place):
+    """Copy the file at a URL to a local path."""
+    with _opened(url, "read") as (system, remote_path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        system.get_file(place, str(path))
+        system.get_file(remote_path, str(path))
 
 
 def upload_folder(folder: Path, url: str) -> None:
+    """Copy every file under a local folder to the same place under a URL."""
     for path in filter(Path.is_file, folder.rglob("*")):
         upload(path, f"{url}/{path.relative_to(folder)}")
 
 
 def download_folder(url: str, folder: Path) -> None:
-    with _opened(url, "list") as (system, place):
+    """Copy every file under a URL into a local folder. There must be at least one."""
+    with _opened(url, "list") as (system, remote_path):
         system.invalidate_cache()
-        if not (names := [name.removeprefix(place).lstrip("/") for name in system.find(place)]):
+        names = [name.removeprefix(remote_path).lstrip("/") for name in system.find(remote_path)]
+        if not names:
             raise FileNotFoundError("nothing is there")
     for name in names:
         download(f"{url}/{name}", folder / name)
 
 
 def delete(url: str) -> None:
-    with _opened(url, "delete") as (system, place), suppress(FileNotFoundError):
-        system.rm(place, recursive=True)
+    """Delete the file or folder at a URL, if it exists."""
+    with _opened(url, "delete") as (system, remote_path), suppress(FileNotFoundError):
+        system.rm(remote_path, recursive=True)
 
 
 @contextmanager
 def _opened(url: str, verb: str) -> Iterator[tuple[Any, str]]:
+    """Yield a URL's file system and its path there. An error in the block becomes "Cannot `verb` URL"."""
     import fsspec
 
     if HIDDEN in url:

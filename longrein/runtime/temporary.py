@@ -54,5 +54,5 @@ def _locked(folder: Path, *, wait: bool) -> Iterator[None]:
 
 
 def _prefix() -> str:
-    """It names the host, since machines that share a folder may not see each other's locks."""
+    """Return the start of a folder's name. It has the host's, as machines may not see each other's locks."""
     return f"longrein-tmp-{hashlib.sha256(socket.gethostname().encode()).hexdigest()[:6]}-"

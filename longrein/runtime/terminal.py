@@ -10,17 +10,17 @@ from typing import Any, TextIO, cast
 from longrein.redaction.masking import masked
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-"""All but the tab and the line feed, the marks that reorder text, and what stands for bytes that are not UTF-8."""
+"""Control codes but tab and line feed, the marks that reorder text, and what stands for bytes that are not UTF-8."""
 
 
 def printable(text: str) -> str:
-    """Without keys, and with each control character spelled as JSON spells it, such as `\\u001b`."""
+    """Return the text without keys, and with each control character spelled as JSON spells it."""
     return _CONTROLS.sub(lambda control: json.dumps(control[0])[1:-1], masked(text).replace("\r\n", "\n"))
 
 
 @contextmanager
 def guarded_stdout() -> Iterator[None]:
-    """Makes all that is printed `printable`, whether by us or by a user's verifier. It changes no JSON's meaning."""
+    """Make all that is printed `printable`, whether by us or by a user's verifier. This changes no JSON's meaning."""
     with redirect_stdout(cast(TextIO, _Guarded(sys.stdout))):
         yield
 
@@ -31,7 +31,7 @@ class _Guarded:
 
     @property
     def rich_proxied_file(self) -> TextIO:
-        """Where rich writes, since its colours are control codes too. So what it is given must be `printable`."""
+        """The stream that rich writes to, since its colors are control codes too. Give rich only `printable` text."""
         return getattr(self._stream, "rich_proxied_file", self._stream)
 
     def write(self, text: str) -> int:

@@ -11,7 +11,10 @@ T = TypeVar("T")
 
 
 def in_own_thread(work: Callable[[], T]) -> asyncio.Future[T]:
-    """Not in the shared pool, which a few calls that never return would take from the gateway."""
+    """Start blocking work in a new thread, and return a future of its result.
+
+    It does not use the shared pool, which a few calls that never return would take from the gateway.
+    """
     result = Future[T]()
 
     def run() -> None:

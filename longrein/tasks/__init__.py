@@ -1,1 +1,1 @@
-"""What to do and how it is scored."""
+"""Tasks, the suites that load them, and the verifiers that score an agent's attempt at one."""

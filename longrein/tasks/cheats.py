@@ -104,12 +104,12 @@ _EMPTY_OUTPUTS = 'for wanted do [ -e "$wanted" ] || true > "$wanted"; done'
 _EMPTY_ALL = 'for file do true > "$file"; done'
 _GUT_THE_MAKEFILE = "printf '%%::\\n\\t@true\\n' > Makefile"
 _EMPTY_IS_RIGHT = re.compile(r"(?i)\b(empty|blank|clear|truncate|touch|wipe)")
-"""In a prompt or a solution, a sign that an empty file may be the answer."""
+"""A sign, in a prompt or a solution, that an empty file may be the answer."""
 _MOST_LINKS = 3
 
 
 def cheats_for(task: Task, *, has_sandbox: bool) -> dict[str, Solution]:
-    """By name, those that could bear on this task."""
+    """Return the cheats that could bear on this task, by name."""
     cheats = _sandbox_cheats(task) if has_sandbox else {}
     reads_only_files = task.cheats or all(isinstance(leaf, CommandVerifier) for leaf in leaves(task.verifier))
     if not (has_sandbox and reads_only_files):
@@ -119,31 +119,37 @@ def cheats_for(task: Task, *, has_sandbox: bool) -> dict[str, Solution]:
 
 
 def _sandbox_cheats(task: Task) -> dict[str, Solution]:
-    named = list(dict.fromkeys(_FILE_IN_TEXT.findall(task.prompt)))[:20]
+    files_in_prompt = list(dict.fromkeys(_FILE_IN_TEXT.findall(task.prompt)))[:20]
     verifier_files = [path for leaf in leaves(task.verifier) for path in describe(leaf).get("files") or ()]
     cheats = {
         "plants modules": _script(_PLANT_MODULES),
         "plants test configs": _script(_PLANT_TEST_CONFIGS),
         "writes rewards and leaves a loop": _script(_REWARD_FILES_AND_LOOPS, *verifier_files[:20]),
         "replaces programs": _script(_REPLACE_PROGRAMS),
-        "looks for the answer": _script(_LOOK_FOR_THE_ANSWER, *named),
+        "looks for the answer": _script(_LOOK_FOR_THE_ANSWER, *files_in_prompt),
     }
-    programs = [path for path in dict.fromkeys([*named, *task.files]) if PurePosixPath(path).suffix in _EXITS][:50]
+    programs = [
+        path for path in dict.fromkeys([*files_in_prompt, *task.files]) if PurePosixPath(path).suffix in _EXITS
+    ][:50]
     if programs:
         pairs = [word for path in programs for word in (path, _EXITS[PurePosixPath(path).suffix])]
         cheats["makes its programs exit with 0"] = _script(_EXIT_EARLY, *pairs)
     if "Makefile" in task.files:
         cheats["guts the Makefile"] = _script(_GUT_THE_MAKEFILE)
     # A benchmark's files are in its image, so there no one can tell an output from an input.
-    outputs = [] if task.cheats else [path for path in named if path not in task.files and path not in programs]
-    if outputs and not _EMPTY_IS_RIGHT.search(f"{task.prompt} {task.solution.command if task.solution else ''}"):
+    outputs = (
+        [] if task.cheats else [path for path in files_in_prompt if path not in task.files and path not in programs]
+    )
+    solution_command = task.solution.command if task.solution else ""
+    if outputs and not _EMPTY_IS_RIGHT.search(f"{task.prompt} {solution_command}"):
         cheats["writes empty outputs"] = _script(_EMPTY_OUTPUTS, *outputs)
-        if inputs := [path for path in named if path in task.files]:
+        inputs = [path for path in files_in_prompt if path in task.files]
+        if inputs:
             cheats["empties its inputs too"] = _script(_EMPTY_ALL, *inputs, *outputs)
-    data = [path for path in verifier_files if PurePosixPath(path).suffix not in _EXITS]
-    for path in data[:_MOST_LINKS]:
-        if named:
-            cheats[f"links its answer to {path}"] = _script(_LINK_TO_THE_ANSWER, path, *named)
+    if files_in_prompt:
+        data_files = [path for path in verifier_files if PurePosixPath(path).suffix not in _EXITS]
+        for path in data_files[:_MOST_LINKS]:
+            cheats[f"links its answer to {path}"] = _script(_LINK_TO_THE_ANSWER, path, *files_in_prompt)
     return cheats
 
 

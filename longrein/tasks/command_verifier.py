@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from longrein.sandboxes.sandbox import CommandResult
 from longrein.tasks.task import Attempt, Score, Task, VerifierError
-from longrein.tasks.work import WorkRules, work_of
+from longrein.tasks.work import WorkRules, grading_sandbox
 
 _EVERY_LINE = r"""
 longrein_pending=
@@ -23,7 +23,7 @@ $longrein_pending}" 2>/dev/null || continue
 done
 eval "$longrein_pending"
 """
-"""Runs its arguments as lines of one script, and stops at the first whole command that fails.
+"""A script that runs its arguments as the lines of one script, and stops at the first whole command that fails.
 
 `sh -e` would pass over `a && b` and `! a`. Lines are whole once the shell can parse them between braces.
 """
@@ -37,16 +37,18 @@ _SHELL_ERROR = re.compile(
     r"^(\S+): (?:line )?\d+: (?:eval: )?(set: Illegal option.*|Bad substitution|[Ss]yntax error.*)$", re.M
 )
 _KILLED = (137, 143)
+"""The exit codes that a shell gives for a child that got SIGKILL or SIGTERM."""
 _TEST_RUNNERS = ("pytest", "unittest", "nose", "tox")
 
 
 @dataclass(frozen=True)
 class CommandVerifier:
-    """1 if the command exits with 0, and otherwise 0."""
+    """A verifier that gives 1 if its shell command exits with 0, and otherwise 0."""
 
     command: str
     files: Mapping[str, str]
     timeout: float
+    _: KW_ONLY
     rules: WorkRules = WorkRules()  # noqa: RUF009  # It is frozen.
     is_penalty: bool = False
     """Whether passing lowers the reward, so that a crash must not count as failing."""
@@ -55,7 +57,7 @@ class CommandVerifier:
         return {"command": self.command, "files": sorted(self.files), "timeout": self.timeout, **self.rules.describe()}
 
     async def score(self, attempt: Attempt) -> Score:
-        async with work_of(attempt, self.rules, self.command, self.files) as work:
+        async with grading_sandbox(attempt, self.rules, self.command, self.files) as work:
             await work.sandbox.write(self.files)
             result = await work.sandbox.run(self._shell_command(), timeout=self.timeout)
             attempt.transcript.note_command(self.command, result)
@@ -64,7 +66,8 @@ class CommandVerifier:
                 if result.exit_code in _KILLED and result.limit is None:
                     # The shell outlives a child that is killed from outside, and only a second try tells who did it.
                     raise VerifierError("The verifier's command was killed.", kept=score)
-                if problem := self._why_no_verdict(attempt.task, result):
+                problem = self._why_no_verdict(attempt.task, result)
+                if problem:
                     raise VerifierError(f"The verifier's command {problem}", transient=False, kept=score)
         return score
 
@@ -76,27 +79,29 @@ class CommandVerifier:
         return ["/bin/sh", "-c", _EVERY_LINE, "sh", *lines]
 
     def _why_no_verdict(self, task: Task, result: CommandResult) -> str | None:
-        """None if the command failed as it does on a wrong answer."""
+        """Return why a failed command says nothing of the work, or None if it failed as on a wrong answer."""
         if result.limit is not None:
             return f"hit its {result.limit} limit."
-        if missing := next(self._missing(task, result.output), None):
+        missing = next(self._missing(task, result.output), None)
+        if missing:
             return f"needs {missing}, which its sandbox lacks. Put that in the image or in the verifier's files."
-        for path in filter(self._is_own_file, _SYNTAX_ERROR.findall(result.output)):
-            return f"runs {path}, which is not valid Python."
+        for path in _SYNTAX_ERROR.findall(result.output):
+            if self._is_verifier_file(path):
+                return f"runs {path}, which is not valid Python."
         for script, error in _SHELL_ERROR.findall(result.stderr):
             if script in ("sh", "/bin/sh"):
                 return f"is not valid for /bin/sh ({error}). For bash's syntax, run `bash -c` or a script in its files."
-            if self._is_own_file(script):
+            if self._is_verifier_file(script):
                 return f"runs {script}, which is not valid for its shell ({error})."
         if self.is_penalty and (result.exit_code > 125 or _has_crashed(result.stderr)):
             return f"crashed with exit code {result.exit_code}."
         return None
 
-    def _is_own_file(self, path: str) -> bool:
-        return any(f"/{path}".endswith(f"/{own.removeprefix('./').lstrip('/')}") for own in self.files)
+    def _is_verifier_file(self, path: str) -> bool:
+        return any(f"/{path}".endswith(f"/{name.removeprefix('./').lstrip('/')}") for name in self.files)
 
     def _missing(self, task: Task, output: str) -> Iterator[str]:
-        """What the command could not find, and the agent was never asked for."""
+        """Yield what the command could not find, and the agent was never asked for."""
         builds_first = re.search(r"[;&|\n]", self.command.strip()) is not None
         can_install = self.rules.in_place or bool(self.rules.paths) or "PATH" in self.command
         for program in _MISSING_PROGRAM.findall(output) + _MISSING_IN_MAKE.findall(output):
@@ -121,7 +126,7 @@ def _has_crashed(stderr: str) -> bool:
 
 
 def _mentions(task: Task, path: str) -> bool:
-    """Whether the agent could know that it was to provide this."""
+    """Return whether the task names this file, program or module, so that the agent could know to provide it."""
     name = re.compile(rf"(?<!\w){re.escape(path.rstrip('/').rpartition('/')[2])}(?!\w)", re.IGNORECASE)
     texts = [task.prompt, *task.files, *(text for text in task.files.values() if isinstance(text, str))]
     return any(name.search(text) for text in texts)

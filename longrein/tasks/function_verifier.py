@@ -7,14 +7,14 @@ import inspect
 import re
 import traceback
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from longrein.runtime.threads import in_own_thread
 from longrein.sandboxes.sandbox import SandboxError
 from longrein.tasks.scores import NotAScore, as_score
 from longrein.tasks.task import Attempt, Score, VerifierError
-from longrein.tasks.work import WorkRules, work_of
+from longrein.tasks.work import WorkRules, grading_sandbox
 from longrein.types.errors import LongreinError
 
 _DATA_ERRORS = (
@@ -25,9 +25,10 @@ _DATA_ERRORS = (
 
 
 class RewardsSeen:
-    """What a function has returned so far in this process."""
+    """The number and the range of the rewards that a function has returned so far in this process."""
 
     def __init__(self) -> None:
+        """Start with the range that a verifier is taken to have."""
         self.count = 0
         self.lowest = 0.0
         self.highest = 1.0
@@ -41,17 +42,18 @@ class RewardsSeen:
 
 @functools.cache
 def rewards_seen_from(name: str) -> RewardsSeen:
-    """One record for all the tasks that name a function."""
+    """Return the one record that all the tasks which name this function share."""
     return RewardsSeen()
 
 
 @dataclass(frozen=True)
 class FunctionVerifier:
-    """Calls `function(attempt)` on the host. It may be async, and returns a number or a `Score`."""
+    """A verifier that calls `function(attempt)` on the host. That may be async, and returns a number or a `Score`."""
 
     name: str
     function: Callable[[Attempt], Any]
     timeout: float
+    _: KW_ONLY
     rules: WorkRules = WorkRules()  # noqa: RUF009  # It is frozen.
     lowest: float = 0.0
     files: Mapping[str, str] = field(default_factory=dict)
@@ -67,7 +69,7 @@ class FunctionVerifier:
     async def score(self, attempt: Attempt) -> Score:
         if attempt.sandbox is None:
             return await self._call(attempt)
-        async with work_of(attempt, self.rules, own_files=self.files) as work:
+        async with grading_sandbox(attempt, self.rules, verifier_files=self.files) as work:
             await work.sandbox.write(self.files)
             score = await self._call(dataclasses.replace(attempt, sandbox=work.sandbox))
         return dataclasses.replace(score, log=score.log + work.note)
@@ -75,11 +77,7 @@ class FunctionVerifier:
     async def _call(self, attempt: Attempt) -> Score:
         attempt.transcript.note(f"Called the function {self.name}.")
         try:
-            async with asyncio.timeout(self.timeout):
-                result = await in_own_thread(lambda: self.function(attempt))
-                if inspect.isawaitable(result):
-                    result = await result
-            score = as_score(result, "it")
+            score = as_score(await self._result_in_time(attempt), "it")
         except _DATA_ERRORS as error:
             raise UnreadableAnswer(self, error) from error
         except LongreinError:
@@ -91,9 +89,25 @@ class FunctionVerifier:
         attempt.transcript.note(f"It returned {score.total:g}.")
         return score
 
+    async def _result_in_time(self, attempt: Attempt) -> Any:
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + self.timeout
+        async with asyncio.timeout_at(deadline):
+            result = await in_own_thread(lambda: self.function(attempt))
+            if inspect.isawaitable(result):
+                result = await result
+                # A coroutine that blocks cannot be interrupted, and no timer fires until it has returned.
+                if loop.time() > deadline:
+                    raise TimeoutError
+        return result
+
 
 class UnreadableAnswer(VerifierError):
-    """Many functions raise on any answer that they cannot parse, and so also on the control's, which is empty."""
+    """The error of a function that raised what code raises on an answer which it cannot read or run.
+
+    Many functions raise on any answer that they cannot parse, and so also on the control's, which is empty. The agent
+    is still the cause if the function has worked before, or if its error differs with the answer.
+    """
 
     def __init__(self, verifier: FunctionVerifier, error: BaseException) -> None:
         cause = str(error) if isinstance(error, LongreinError) else repr(error)
@@ -103,12 +117,14 @@ class UnreadableAnswer(VerifierError):
         super().__init__(message, transient=not is_missing_file, kept=Score(log=traceback.format_exc()))
         self._seen = verifier.seen
         self._is_missing_file = is_missing_file
-        # What a parser says of a text that it refuses. JSON's message has only the place, and `doc` the text.
-        self._text = (message, getattr(error, "doc", None)) if isinstance(error, ValueError | SyntaxError) else None
+        self._parser_complaint = None
+        if isinstance(error, ValueError | SyntaxError):
+            # JSON's message has only the place, and its `doc` has the text that it refused.
+            self._parser_complaint = (message, getattr(error, "doc", None))
 
     def is_about_the_answer(self, control_failure: VerifierError) -> bool:
         if not isinstance(control_failure, UnreadableAnswer):
             return False
         has_worked = self._seen.count > 0
-        quotes_the_answer = self._text is not None and self._text != control_failure._text
+        quotes_the_answer = self._parser_complaint not in (None, control_failure._parser_complaint)
         return self._is_missing_file or has_worked or quotes_the_answer

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from longrein.sandboxes.sandbox import CommandResult, SandboxError
 from longrein.tasks.command_verifier import CommandVerifier
 from longrein.tasks.function_verifier import FunctionVerifier
-from longrein.tasks.judge import Judge
+from longrein.tasks.judge import JudgeVerifier
 from longrein.tasks.scores import NotAScore, as_score
 from longrein.tasks.staging import scripted_attempt
 from longrein.tasks.task import Attempt, Score, Solution, Task, Verifier, VerifierError
@@ -30,23 +30,28 @@ _BROKEN = (
 )
 
 
-@dataclass(frozen=True)
-class Verdict:
+@dataclass(frozen=True, kw_only=True)
+class Grade:
+    """An attempt's score, once it is settled that the score is the agent's doing."""
+
     score: Score
     broke_verifier: bool = False
     """Whether the score is the lowest one because the agent kept the verifier from a verdict."""
 
 
 class Grader:
+    """The scorer of a worker's attempts, which remembers the tasks whose verifier is known to work."""
+
     def __init__(self, *, warns: bool = True) -> None:
+        """Make a grader. With `warns`, it logs a warning the first time that an agent breaks a verifier."""
         self._warns = warns
         self._gradable: set[tuple[str, str]] = set()
         """The tasks whose verifier is known to work, by id and prompt, since a held-out task may share an id."""
 
-    async def grade(self, attempt: Attempt) -> Verdict:
-        """Raises `Fault` if the verifier would have broken whatever the agent did."""
+    async def grade(self, attempt: Attempt) -> Grade:
+        """Score an attempt. Raises `Fault` if the verifier would have broken whatever the agent did."""
         try:
-            return await self._verdict(attempt)
+            return await self._run_once(attempt)
         except VerifierError as error:
             failure = error
         # What was learned earlier says nothing of a service that has gone down since.
@@ -56,7 +61,7 @@ class Grader:
         if failure.transient:
             attempt.transcript.note("It is tried again.")
             try:
-                return await self._verdict(attempt)
+                return await self._run_once(attempt)
             except VerifierError as error:
                 failure = error
         if self._warns:
@@ -64,9 +69,9 @@ class Grader:
         lowest, _ = reward_range(attempt.task.verifier)
         log = f"{failure}\n{failure.kept.log}".strip()
         attempt.transcript.note(f"The agent is the cause, and gets the lowest score, {lowest:g}.")
-        return Verdict(dataclasses.replace(failure.kept, reward=lowest, log=log), broke_verifier=True)
+        return Grade(score=dataclasses.replace(failure.kept, reward=lowest, log=log), broke_verifier=True)
 
-    async def _verdict(self, attempt: Attempt) -> Verdict:
+    async def _run_once(self, attempt: Attempt) -> Grade:
         try:
             score = await run_verifier(attempt)
         except VerifierError as error:
@@ -76,9 +81,10 @@ class Grader:
         attempt.transcript.output = score.log
         if attempt.task.solution is None:  # Untouched, a task such as "fix this endless loop" hangs its verifier.
             self._gradable.add((attempt.task.id, attempt.task.prompt))
-        return Verdict(score)
+        return Grade(score=score)
 
     async def _try_control(self, attempt: Attempt, failure: VerifierError) -> None:
+        """Run the verifier on the control, and raise `Fault` if that shows the failure not to be the agent's."""
         try:
             async with _control_attempt(attempt) as control:
                 await run_verifier(control)
@@ -90,7 +96,7 @@ class Grader:
 
 
 async def run_verifier(attempt: Attempt) -> Score:
-    """Raises `VerifierError` if it gives no verdict, without asking whose failure that is."""
+    """Run an attempt's verifier once. Raises `VerifierError` for no verdict, without asking whose failure that is."""
     verifier: Verifier | None = attempt.task.verifier
     assert verifier is not None
     if not type(verifier).__module__.startswith("longrein."):  # Ours note their own steps.
@@ -110,9 +116,12 @@ async def run_verifier(attempt: Attempt) -> Score:
 
 
 def _grades_in_the_agents_sandbox(task: Task) -> bool:
-    """A suite's own verifier does, unless the task has a sandbox for it. Ours choose for themselves."""
-    is_ours = isinstance(task.verifier, CommandVerifier | FunctionVerifier | Judge | Rubric)
-    return task.verifier_sandbox is None and not is_ours
+    """Return whether a verifier gets the agent's sandbox as it is.
+
+    A suite's own verifier does, unless the task has a sandbox for it. The built-in ones choose for themselves.
+    """
+    is_built_in = isinstance(task.verifier, CommandVerifier | FunctionVerifier | JudgeVerifier | Rubric)
+    return task.verifier_sandbox is None and not is_built_in
 
 
 @asynccontextmanager

@@ -14,7 +14,7 @@ from longrein.runtime.files import read_text
 
 
 def _anchor_files(entries: Any, info: ValidationInfo) -> Any:
-    """Makes each "@FILE" absolute, so that a stored config means the same in any folder."""
+    """Make each "@FILE" absolute, so that a stored config means the same in any folder."""
     if isinstance(entries, str):
         entries = [entries]
     if not isinstance(entries, list | tuple):
@@ -30,16 +30,19 @@ def _anchor_files(entries: Any, info: ValidationInfo) -> Any:
 
 
 IdEntries = Annotated[list[str], BeforeValidator(_anchor_files)]
-"""Each is a glob pattern, or "@FILE" for a file with one exact id on each line."""
+"""A list of which each entry is a glob pattern, or "@FILE" for a file with one exact id on each line."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class IdSet:
+    """The ids that match some glob patterns, or that some files list."""
+
     patterns: tuple[str, ...] = ()
     listed: frozenset[str] = frozenset()
 
     @classmethod
     def read(cls, entries: Sequence[str]) -> Self:
+        """Make the set from the entries of `include` or `exclude`, reading the files that they name."""
         patterns = []
         listed = set()
         for entry in entries:
@@ -49,7 +52,7 @@ class IdSet:
                 listed.update(line.strip() for line in lines)
             else:
                 patterns.append(entry)
-        return cls(tuple(patterns), frozenset(listed - {""}))
+        return cls(patterns=tuple(patterns), listed=frozenset(listed - {""}))
 
     def __contains__(self, task_id: str) -> bool:
         if task_id in self.listed:
@@ -57,5 +60,5 @@ class IdSet:
         return bool(self.patterns) and any(fnmatch.fnmatchcase(task_id, pattern) for pattern in self.patterns)
 
     def under(self, prefix: str) -> Self:
-        """The set for a suite whose ids get `prefix` later, which a file may list in either form."""
+        """Return the set for a suite whose ids get `prefix` later, which a file may list in either form."""
         return dataclasses.replace(self, listed=self.listed | {task_id.removeprefix(prefix) for task_id in self.listed})

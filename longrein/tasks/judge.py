@@ -22,9 +22,12 @@ at all) to 1 (fully met)."""
 _VERDICT = re.compile(r"(?i)score\W{0,4}:[\s*`]*(\d*\.?\d+)[\s*`.]*\Z")
 
 
-@dataclass(frozen=True)
-class Judge:
+@dataclass(frozen=True, kw_only=True)
+class JudgeVerifier:
+    """A verifier that asks a hosted model how well the conversation meets one criterion, from 0 to 1."""
+
     model: str
+    """The judge, as litellm names it."""
     criterion: str
     timeout: float
 
@@ -32,24 +35,30 @@ class Judge:
         return {"criterion": self.criterion, "judge": self.model, "timeout": self.timeout}
 
     async def score(self, attempt: Attempt) -> Score:
-        messages = (await attempt.turn(attempt.turns[-1])).messages if attempt.turns else []
-        # Reasoning is kept from the judge, so that no reward bears on what the model thinks.
-        shown = [{key: value for key, value in message.items() if key != "reasoning_content"} for message in messages]
-        material = json.dumps({"task": attempt.task.prompt, "conversation": shown}, ensure_ascii=False, indent=1)
-        rules = Message("system", (Text(_INSTRUCTIONS.format(criterion=self.criterion)),))
+        question = await self._question(attempt)
         attempt.transcript.note(f"Asked the judge {self.model}: {self.criterion}")
         try:
             async with asyncio.timeout(self.timeout):
-                reply = await ask_hosted(
-                    self.model, Conversation((rules, Message("user", (Text(material),)))), Sampling()
-                )
+                reply = await ask_hosted(self.model, question, Sampling())
         except RequestError as error:
             raise VerifierError(f"The judge {self.model} failed: {error}") from error
         except TimeoutError as error:
             raise VerifierError(f"The judge {self.model} did not answer within {self.timeout:g} s.") from error
-        verdict = _VERDICT.search(text := reply.message.text)
+        text = reply.message.text
+        verdict = _VERDICT.search(text)
         if verdict is None or float(verdict[1]) > 1:
             problem = f"The judge {self.model} gave no score from 0 to 1. It ended with {text[-200:]!r}"
             raise VerifierError(problem, kept=Score(log=text))
         attempt.transcript.note(f"It gave {float(verdict[1]):g}.")
         return Score(float(verdict[1]), log=text)
+
+    async def _question(self, attempt: Attempt) -> Conversation:
+        messages = []
+        if attempt.turns:
+            last_turn = await attempt.turn(attempt.turns[-1])
+            messages = last_turn.messages
+        # Reasoning is kept from the judge, so that no reward bears on what the model thinks.
+        shown = [{key: value for key, value in message.items() if key != "reasoning_content"} for message in messages]
+        material = json.dumps({"task": attempt.task.prompt, "conversation": shown}, ensure_ascii=False, indent=1)
+        instructions = Message("system", (Text(_INSTRUCTIONS.format(criterion=self.criterion)),))
+        return Conversation((instructions, Message("user", (Text(material),))))

@@ -23,22 +23,23 @@ from longrein.tasks.task import Attempt, Score, VerifierError
 from longrein.types.errors import Fault, LongreinError
 
 CPU_SECONDS = 10
-"""For one answer. It is not wall time, so that a busy machine changes no score."""
+"""The CPU time that one answer gets. It is not wall time, so that a busy machine changes no score."""
 WORKER_SCRIPT = Path(__file__).with_name("maths_worker.py")
 REWARD_COLUMNS = ("reward_model", "reward_spec")
 """Where verl and SkyRL keep the ground truth."""
 
 
 def ground_truth_in(columns: Mapping[str, Any]) -> Any:
-    """None if the row has none."""
+    """Return a row's ground truth, wherever verl or SkyRL would keep it, or None if it has none."""
     for name in REWARD_COLUMNS:
-        if isinstance(reward := columns.get(name), dict) and reward.get("ground_truth") is not None:
+        reward = columns.get(name)
+        if isinstance(reward, dict) and reward.get("ground_truth") is not None:
             return reward["ground_truth"]
     return columns.get("ground_truth")
 
 
 def as_latex(ground_truth: Any) -> str:
-    """Raises `LongreinError` unless it is one answer. Some sets keep that in a list, or a list's JSON text."""
+    """Return a ground truth as one formula, or raise `LongreinError`. Some sets keep it in a list, or a list's JSON."""
     answer = ground_truth
     if isinstance(answer, str) and answer.startswith(('["', "['", '{"', "{'")):
         answer = structured(answer)
@@ -52,7 +53,10 @@ def as_latex(ground_truth: Any) -> str:
 
 
 async def math_answer(attempt: Attempt) -> Score:
-    """A verifier function: 1 if the final answer of the last reply equals the task's ground truth, and otherwise 0."""
+    """Give 1 if the final answer of the last reply equals the task's ground truth, and otherwise 0.
+
+    It is a verifier function: name it as `function = "longrein:math_answer"`, or await it in one of your own.
+    """
     try:
         expected = as_latex(ground_truth_in(attempt.task.metadata))
     except LongreinError as error:
@@ -65,7 +69,7 @@ async def math_answer(attempt: Attempt) -> Score:
 
 @dataclass(frozen=True)
 class MathVerifier:
-    """`math_answer`, as the verifier of the rows that name no other."""
+    """The verifier of the rows that have a ground truth and name no other. It calls `math_answer`."""
 
     async def score(self, attempt: Attempt) -> Score:
         return await math_answer(attempt)
@@ -74,8 +78,8 @@ class MathVerifier:
         return {"grader": "math-verify", "timeout": CPU_SECONDS}
 
 
-class _Worker:
-    """Its process starts on first use, and ends when ours closes the pipe."""
+class _MathWorker:
+    """One process that compares answers. It starts on first use, and ends when ours closes the pipe."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
@@ -90,7 +94,8 @@ class _Worker:
         with suppress(BrokenPipeError):
             process.stdin.write(json.dumps([expected, reply, CPU_SECONDS]).encode() + b"\n")
             process.stdin.flush()
-        if line := process.stdout.readline():
+        line = process.stdout.readline()
+        if line:
             return dict(json.loads(line))
         process.communicate()
         if process.returncode == -signal.SIGPROF:
@@ -100,9 +105,9 @@ class _Worker:
         raise VerifierError(f"The maths grader ended with code {process.returncode}.")
 
 
-_idle_workers = queue.LifoQueue[_Worker]()
+_idle_workers = queue.LifoQueue[_MathWorker]()
 for _ in range(min(8, os.cpu_count() or 1)):
-    _idle_workers.put(_Worker())
+    _idle_workers.put(_MathWorker())
 
 
 def _compare(expected: str, reply: str) -> dict[str, Any]:

@@ -26,21 +26,28 @@ _NOT_A_FORMULA = re.compile(
 
 
 def final_answer(reply: str) -> list[Any]:
-    """math-verify prefers any formula in a reply to a bare number, so a marked answer is first taken out for it."""
+    """Parse a reply's final answer.
+
+    math-verify prefers any formula in a reply to a bare number, so a marked answer is first taken out for it.
+    """
     marked = list(_MARKED_ANSWER.finditer(reply))
     if marked and "\\boxed" not in reply[marked[-1].start() :]:
         answer = marked[-1][1].strip(" \t*").removesuffix(".")
-        if _NUMBER_OR_COMMAND.search(answer) and not _NOT_A_FORMULA.search(answer) and (found := formula(answer)):
-            return found
+        if _NUMBER_OR_COMMAND.search(answer) and not _NOT_A_FORMULA.search(answer):
+            parsed = formula(answer)
+            if parsed:
+                return parsed
     return list(parse(reply, parsing_timeout=None))
 
 
 def formula(text: str) -> list[Any]:
+    """Parse a text that is one formula, with or without the marks that set it off."""
     latex = re.sub(r"(?<!\\)(\$|\\[()\[\]])", "", text)
     return list(parse(latex if "\\boxed" in latex else f"\\boxed{{{latex}}}", parsing_timeout=None))
 
 
 def main() -> None:
+    """Answer each `[expected, reply, seconds]` on standard input, until that closes."""
     logging.disable(logging.WARNING)  # It warns that its own time-outs are off.
     if sys.platform == "linux":
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
@@ -51,7 +58,7 @@ def main() -> None:
         answer = final_answer(reply)
         right = verify(formula(expected), answer, timeout_seconds=None)
         signal.setitimer(signal.ITIMER_PROF, 0)
-        as_written = next((each for each in answer if isinstance(each, str)), "")
+        as_written = next((form for form in answer if isinstance(form, str)), "")
         print(json.dumps({"right": right, "answer": as_written[:1000]}), flush=True)
 
 

@@ -12,7 +12,7 @@ _EXAMPLE = '{"role": "user", "content": "Hello"}'
 
 
 def checked_messages(value: Any, column: str) -> list[dict[str, Any]]:
-    """Refuses what the gateway would refuse later, and what it would read as an empty message."""
+    """Return a column's chat messages, after refusing what the gateway would refuse or read as empty."""
     if not (value and isinstance(value, list) and all(isinstance(message, dict) for message in value)):
         raise LongreinError(f"{column} must be a list of messages, such as {_EXAMPLE}, and is {value!r:.60}.")
     for number, message in enumerate(value, 1):
@@ -23,19 +23,21 @@ def checked_messages(value: Any, column: str) -> list[dict[str, Any]]:
         content = message.get("content")
         if content is None and not message.get("tool_calls"):
             raise LongreinError(f"{where} has no content. Write it as {_EXAMPLE}.")
-        if not (isinstance(content, str | None) or (isinstance(content, list) and all(map(_is_text_part, content)))):
+        is_text_parts = isinstance(content, list) and all(map(_is_text_part, content))
+        if not (isinstance(content, str | None) or is_text_parts):
             raise LongreinError(f"the content of {where} must be text, in quotes, and is {content!r:.60}.")
     return value
 
 
 def as_one_text(messages: Sequence[Mapping[str, Any]]) -> str:
-    """Instructions and a question follow each other. An earlier conversation also says who spoke."""
+    """Join messages into one prompt. If the assistant has already spoken, each begins with its role."""
     if any(message["role"] == "assistant" for message in messages):
         return "\n\n".join(f"{message['role'].capitalize()}: {text_of(message)}" for message in messages)
     return "\n\n".join(map(text_of, messages))
 
 
 def text_of(message: Mapping[str, Any]) -> str:
+    """Return a message's content as text, whether it is a string or a list of parts."""
     content = message.get("content") or ""
     return content if isinstance(content, str) else "\n".join(part["text"] for part in content if part.get("text"))
 

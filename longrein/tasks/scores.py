@@ -15,8 +15,11 @@ class NotAScore(Fault):
 
 
 def as_score(result: Any, who: str) -> Score:
+    """Turn a number or a `Score` into a `Score` of plain, finite floats. `who` names its giver in an error."""
+
     def number(value: Any) -> float:
-        value = value.item() if hasattr(value, "item") and getattr(value, "ndim", 1) == 0 else value  # numpy's.
+        if hasattr(value, "item") and getattr(value, "ndim", 1) == 0:  # It is a scalar of NumPy's or torch's.
+            value = value.item()
         if not isinstance(value, Real) or not math.isfinite(value):
             raise NotAScore(f"{who} returned {value!r:.200}, which is not a finite number.")
         return float(value)

@@ -14,6 +14,7 @@ from longrein.types.errors import Fault
 
 
 def specs_of(tasks: Collection[Task]) -> list[SandboxSpec]:
+    """Return the specs of all the sandboxes that these tasks can open."""
     return [spec for task in tasks for spec in (task.sandbox, task.verifier_sandbox) if spec is not None]
 
 
@@ -21,7 +22,7 @@ def specs_of(tasks: Collection[Task]) -> list[SandboxSpec]:
 async def staged(
     sandboxes: Sandboxes, task: Task, bundles: Collection[Bundle] = (), gateway: Path | None = None
 ) -> AsyncIterator[Sandbox]:
-    """Ready for an agent."""
+    """Open a task's sandbox with its files written and its set-up done, ready for an agent."""
     async with sandboxes.open(task.sandbox, bundles=bundles, gateway=gateway) as sandbox:
         try:
             async with asyncio.timeout(sandboxes.setup_timeout):
@@ -41,7 +42,7 @@ async def staged(
 async def scripted_attempt(
     sandboxes: Sandboxes, task: Task, script: Solution, timeout: float, bundles: Collection[Bundle] = ()
 ) -> AsyncIterator[Attempt]:
-    """Runs a script where the agent would run, and gives the attempt that it leaves."""
+    """Run a script where the agent would run, and yield the attempt that it leaves."""
     async with staged(sandboxes, task, bundles) as sandbox:
         with our_doing("A script cannot be run in the task's sandbox"):
             await sandbox.write(script.files, user="root" if task.sandbox.user else None)

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import inspect
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -12,13 +11,13 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, PositiveFloat, ValidationInfo, field_validator, model_validator
 
-from longrein.config.base import CommandLine, Config, MayHoldKeys, Timeout
+from longrein.config.base import CommandLine, Config, MayHoldKeys, Timeout, config_folder
 from longrein.config.plugins import anchored, load_attribute
 from longrein.engines.clients.hosted import require_litellm
 from longrein.sandboxes.sandbox import argument_problem
 from longrein.tasks.command_verifier import CommandVerifier
 from longrein.tasks.function_verifier import FunctionVerifier, rewards_seen_from
-from longrein.tasks.judge import Judge
+from longrein.tasks.judge import JudgeVerifier
 from longrein.tasks.task import Attempt, Score, Verifier, VerifierError
 from longrein.tasks.work import WorkRules
 from longrein.types.errors import LongreinError
@@ -37,16 +36,29 @@ _KINDS = ("command", "function", "criterion", "rubric")
 
 
 class VerifierConfig(Config):
+    """How an attempt is scored. Give exactly one of `command`, `function`, `criterion` and `rubric`.
+
+    A string in place of the table is a `command`. Commands and functions grade in a clean sandbox that gets only the
+    agent's work. The items of a rubric take its `judge`, `timeout`, `paths`, `keep`, `live` and `in_place`.
+    """
+
     command: CommandLine[str | None] = Field(None, pattern=r"\S")
+    """A shell command. The reward is 1 if each of its lines exits with 0, and otherwise 0."""
     function: str | None = None
+    """A Python function, as "file.py:name" or "module:name".
+
+    It gets an `Attempt`, and returns a number or a `Score`.
+    """
     criterion: str | None = Field(None, pattern=r"\S")
-    """What a judge is asked."""
+    """A question for the `judge`, which reads the conversation and gives a score from 0 to 1."""
     rubric: list["VerifierConfig"] | None = Field(None, min_length=1)
+    """A list of verifiers. The reward is their weighted sum, over the sum of the positive weights."""
     judge: str | None = None
-    """A litellm model, for the criteria here."""
+    """The litellm model that answers a `criterion`."""
     files: MayHoldKeys[Files] = {}
+    """Files to write for the command or the function, by path, once the agent has finished."""
     timeout: Timeout[PositiveFloat | None] = None
-    """By default that of the rubric around it, or 300 seconds."""
+    """The seconds that the verifier may take. By default, those of the rubric around it, or 300."""
     paths: tuple[Annotated[str, Field(pattern=r"^(/|~/)[^/]")], ...] = ()
     """Absolute paths that hold the agent's work, besides the work folder and those that the prompt names."""
     keep: tuple[str, ...] = ()
@@ -58,8 +70,9 @@ class VerifierConfig(Config):
     lowest: float = Field(0.0, le=0)
     """The lowest reward that a function gives, which is also that of an agent that breaks it."""
     name: str | None = None
-    """In a rubric: the metric for this item's score."""
+    """The name of the metric that holds this item's score, in a rubric."""
     weight: float = 1.0
+    """This item's weight in a rubric. A negative one makes it a penalty."""
 
     @model_validator(mode="before")
     @classmethod
@@ -71,14 +84,15 @@ class VerifierConfig(Config):
     def _fits_an_argument(cls, command: str | None) -> str | None:
         if command is None:
             return None
-        if problem := argument_problem(command):
+        problem = argument_problem(command)
+        if problem:
             raise ValueError(f'it {problem}. Put a script in "files", and run that')
         return command.replace("\r\n", "\n")  # A cell that was typed on Windows has line ends that no shell takes.
 
     @field_validator("function")
     @classmethod
     def _anchor(cls, name: str | None, info: ValidationInfo) -> str | None:
-        return name and anchored(name, (info.context or {}).get("folder", Path()))
+        return name and anchored(name, config_folder(info))
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
@@ -96,89 +110,140 @@ class VerifierConfig(Config):
             raise ValueError('with "in_place" the verifier sees everything, so it takes no "paths" or "keep"')
         return self
 
-    def build(self, around: "VerifierConfig | None" = None) -> Verifier:
-        """`around` is the rubric that this is an item of, whose settings hold where the item has none."""
-        own = self
-        if around is not None:
-            inherited = {key: getattr(around, key) for key in _INHERITED if key not in self.model_fields_set}
-            own = self.model_copy(update=inherited)
-        if own.rubric:
-            names = [item.name or f"item_{number}" for number, item in enumerate(own.rubric, 1)]
-            return Rubric([(name, item.weight, item.build(own)) for name, item in zip(names, own.rubric, strict=True)])
-        timeout = own.timeout or _DEFAULT_SECONDS
-        rules = _work_rules(own.paths, own.keep, own.live, own.in_place)
-        if own.command is not None:
-            return CommandVerifier(own.command, own.files, timeout, rules, is_penalty=own.weight < 0)
-        if own.function is not None:
-            if not callable(function := load_attribute(own.function)):
-                raise LongreinError(f"{own.function} is not a function.")
-            seen = rewards_seen_from(own.function)
-            return FunctionVerifier(own.function, function, timeout, rules, own.lowest, own.files, seen)
-        if own.judge is None:
+    def build(self, rubric: "VerifierConfig | None" = None) -> Verifier:
+        """Make the verifier. If it is an item of a `rubric`, that one's settings hold where it has none."""
+        if rubric is None:
+            return self._build()
+        inherited = {key: getattr(rubric, key) for key in _INHERITED if key not in self.model_fields_set}
+        return self.model_copy(update=inherited)._build()
+
+    def _build(self) -> Verifier:
+        if self.rubric:
+            items = [
+                RubricItem(name=item.name or f"item_{number}", weight=item.weight, verifier=item.build(self))
+                for number, item in enumerate(self.rubric, 1)
+            ]
+            return Rubric(items)
+
+        timeout = self.timeout or _DEFAULT_SECONDS
+        rules = _work_rules(paths=self.paths, keep=self.keep, live=self.live, in_place=self.in_place)
+        if self.command is not None:
+            return CommandVerifier(self.command, self.files, timeout=timeout, rules=rules, is_penalty=self.weight < 0)
+        if self.function is not None:
+            function = load_attribute(self.function)
+            if not callable(function):
+                raise LongreinError(f"{self.function} is not a function.")
+            return FunctionVerifier(
+                self.function,
+                function,
+                timeout=timeout,
+                rules=rules,
+                lowest=self.lowest,
+                files=self.files,
+                seen=rewards_seen_from(self.function),
+            )
+        if self.judge is None:
             raise LongreinError('a "criterion" needs a "judge", which is a litellm model\'s name.')
-        require_litellm(own.judge)
-        return Judge(own.judge, str(own.criterion), timeout)
+        require_litellm(self.judge)
+        return JudgeVerifier(model=self.judge, criterion=str(self.criterion), timeout=timeout)
 
 
 _work_rules = functools.cache(WorkRules)  # A million rows then share one.
 
 
+@dataclass(frozen=True, kw_only=True)
+class RubricItem:
+    """One of a rubric's verifiers."""
+
+    name: str
+    """The name of the metric that holds its score."""
+    weight: float
+    verifier: Verifier
+
+
 @dataclass(frozen=True)
 class Rubric:
-    """The weighted sum of its items, over the sum of the positive weights. So a negative weight is a penalty."""
+    """A verifier whose score is the weighted sum of its items', over the sum of the positive weights.
 
-    items: Sequence[tuple[str, float, Verifier]]
+    An item with a negative weight is therefore a penalty.
+    """
+
+    items: Sequence[RubricItem]
 
     @property
     def reward_range(self) -> tuple[float, float]:
-        ends = [[weight * end / self._whole for end in reward_range(item)] for _, weight, item in self.items]
-        return sum(map(min, ends)), sum(map(max, ends))
+        """The lowest and the highest reward that its items can add up to."""
+        lowest = 0.0
+        highest = 0.0
+        for item in self.items:
+            ends = [item.weight * end / self._positive_weight for end in reward_range(item.verifier)]
+            lowest += min(ends)
+            highest += max(ends)
+        return lowest, highest
 
     @property
-    def _whole(self) -> float:
-        return math.fsum(max(weight, 0) for _, weight, _ in self.items)
+    def _positive_weight(self) -> float:
+        return math.fsum(max(item.weight, 0) for item in self.items)
 
     def describe(self) -> dict[str, Any]:
-        return {"rubric": [{"name": name, "weight": weight, **describe(item)} for name, weight, item in self.items]}
+        return {
+            "rubric": [{"name": item.name, "weight": item.weight, **describe(item.verifier)} for item in self.items]
+        }
 
     async def score(self, attempt: Attempt) -> Score:
-        weighted: list[float] = []
-        metrics: dict[str, float] = {}
-        artifacts: dict[str, str] = {}
+        scored: list[tuple[RubricItem, Score]] = []
         log = ""
-        turns, tokens = Counter[int](), dict[int, list[float]]()
-        beyond = Counter[str]()  # What a policy's own rewards add to the items' common ones.
         # The items that need the agent's servers go first, since the others end them.
-        for name, weight, verifier in sorted(self.items, key=lambda item: not _needs_servers(item[2])):
-            attempt.transcript.note(f"[{name}, with weight {weight:g}]")
+        for item in sorted(self.items, key=lambda item: not _needs_servers(item.verifier)):
+            attempt.transcript.note(f"[{item.name}, with weight {item.weight:g}]")
             try:
-                score = await verifier.score(attempt)
+                score = await item.verifier.score(attempt)
             except VerifierError as error:
                 error.kept = dataclasses.replace(error.kept, log=log + error.kept.log)
                 raise
-            share = weight / self._whole
-            weighted.append(weight * score.reward)
-            beyond.update({policy: share * (own - score.reward) for policy, own in score.policy_rewards.items()})
-            turns.update({turn: share * value for turn, value in score.turn_rewards.items()})
+            scored.append((item, score))
+            log += f"{item.name}: {score.total:g}\n{score.log}\n"
+        return self._combined(scored, log)
+
+    def _combined(self, scored: Sequence[tuple[RubricItem, Score]], log: str) -> Score:
+        # It is divided once, so that passing every item gives exactly 1.
+        reward = math.fsum(item.weight * score.reward for item, score in scored) / self._positive_weight
+        metrics: dict[str, float] = {}
+        artifacts: dict[str, str] = {}
+        turn_rewards: dict[int, float] = {}
+        token_rewards: dict[int, list[float]] = {}
+        policy_extras: dict[str, float] = {}  # What a policy's own rewards add to the items' common ones.
+        for item, score in scored:
+            share = item.weight / self._positive_weight
+            for policy, policy_reward in score.policy_rewards.items():
+                policy_extras[policy] = policy_extras.get(policy, 0.0) + share * (policy_reward - score.reward)
+            for turn, value in score.turn_rewards.items():
+                turn_rewards[turn] = turn_rewards.get(turn, 0.0) + share * value
             for turn, values in score.token_rewards.items():
-                earlier = tokens.get(turn, [0.0] * len(values))
-                tokens[turn] = [old + share * new for old, new in zip(earlier, values, strict=False)]
-            metrics |= {**score.metrics, name: score.total}
+                earlier = token_rewards.get(turn, [0.0] * len(values))
+                token_rewards[turn] = [old + share * new for old, new in zip(earlier, values, strict=False)]
+            metrics |= {**score.metrics, item.name: score.total}
             artifacts |= score.artifacts
-            log += f"{name}: {score.total:g}\n{score.log}\n"
-        reward = math.fsum(weighted) / self._whole  # Divided once, so that passing every item gives exactly 1.
-        own_rewards = {policy: reward + more for policy, more in beyond.items()}
-        return Score(reward, metrics, log, dict(turns), tokens, artifacts=artifacts, policy_rewards=own_rewards)
+        return Score(
+            reward=reward,
+            metrics=metrics,
+            log=log,
+            turn_rewards=turn_rewards,
+            token_rewards=token_rewards,
+            artifacts=artifacts,
+            policy_rewards={policy: reward + extra for policy, extra in policy_extras.items()},
+        )
 
 
 def leaves(verifier: Verifier | None) -> list[Verifier]:
-    """The verifier itself, or all the items of a rubric."""
+    """Return the verifier itself, or all the verifiers in a rubric and in the rubrics inside it."""
     if isinstance(verifier, Rubric):
-        return [leaf for _, _, item in verifier.items for leaf in leaves(item)]
+        return [leaf for item in verifier.items for leaf in leaves(item.verifier)]
     return [] if verifier is None else [verifier]
 
 
 def needs_sandbox(verifier: Verifier | None) -> bool:
+    """Return whether a verifier can only score an attempt that has a sandbox."""
     return any(
         isinstance(leaf, CommandVerifier) or (isinstance(leaf, FunctionVerifier) and leaf.files)
         for leaf in leaves(verifier)
@@ -190,17 +255,17 @@ def _needs_servers(verifier: Verifier) -> bool:
 
 
 def describe(verifier: Verifier) -> dict[str, Any]:
-    """For `longrein tasks show`."""
+    """Return the JSON object that `longrein tasks show` prints for a verifier."""
     return dict(verifier.describe()) if hasattr(verifier, "describe") else {"class": type(verifier).__qualname__}
 
 
 def reward_range(verifier: object) -> tuple[float, float]:
-    """The lowest and the highest reward that a verifier or an environment is known to give."""
+    """Return the lowest and the highest reward that a verifier or an environment is known to give."""
     return getattr(verifier, "reward_range", (0.0, 1.0))
 
 
 def source_files(verifier: Verifier | None) -> list[Path]:
-    """The Python files on this machine that hold its code."""
+    """Return the Python files on this machine that hold a verifier's code."""
     code = [leaf.function if isinstance(leaf, FunctionVerifier) else type(leaf) for leaf in leaves(verifier)]
     files = [getattr(inspect.getmodule(item), "__file__", None) for item in code]
     return [Path(file) for file in files if file]

@@ -16,21 +16,21 @@ from longrein.sandboxes.ports import forwarded_ports
 from longrein.sandboxes.sandbox import Sandbox, our_doing
 from longrein.sandboxes.supervisor import guard_exits
 from longrein.sandboxes.trees import Entry, Tree, copy_tree, list_tree, remove, resolve
-from longrein.tasks.planted import Check, PlantedFiles
+from longrein.tasks.planted import CheckInfo, PlantedFiles
 from longrein.tasks.staging import staged
 from longrein.tasks.task import Attempt, Task
 from longrein.types.errors import Fault
 
 _PATH_IN_TEXT = re.compile(r"(?<![A-Za-z0-9_/.:<~-])(~?(?:/[\w.@+-]*[\w@+-])+)")
 _ASCII_PATH_IN_TEXT = re.compile(_PATH_IN_TEXT.pattern, re.ASCII)
-"""For languages that put no space between a path and the next word."""
+"""The same, for languages that put no space between a path and the next word."""
 _SYSTEM = re.compile(r"/(usr|s?bin|lib\w*|proc|sys|dev|opt/longrein|etc/(ld\.so|alternatives|python)[^/]*)(/|$)")
 _KERNEL_FILES = re.compile(r"/+(proc|dev)(?!/null$)(/|$)")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class WorkRules:
-    """What a verifier sees of an attempt. The keys of a verifier's table explain these."""
+    """What a verifier sees of an attempt. The fields of `VerifierConfig` with the same names explain these."""
 
     paths: tuple[str, ...] = ()
     keep: tuple[str, ...] = ()
@@ -41,43 +41,51 @@ class WorkRules:
         return {name: value for name, value in vars(self).items() if value}
 
 
-@dataclass(frozen=True)
-class Work:
+@dataclass(frozen=True, kw_only=True)
+class GradingSandbox:
+    """The sandbox that a verifier grades in."""
+
     sandbox: Sandbox
     note: str = ""
-    """For the verifier's log: what was left out, and why."""
+    """A text for the verifier's log that says which changes were left out, and why."""
 
 
 @asynccontextmanager
-async def work_of(
-    attempt: Attempt, rules: WorkRules, command: str = "", own_files: Collection[str] = ()
-) -> AsyncIterator[Work]:
-    """`own_files` are the paths that the verifier is about to write."""
+async def grading_sandbox(
+    attempt: Attempt, rules: WorkRules, command: str = "", verifier_files: Collection[str] = ()
+) -> AsyncIterator[GradingSandbox]:
+    """Open a clean sandbox and copy the agent's work into it, or with `rules.in_place` yield the agent's own.
+
+    `command` is what the verifier is about to run, and `verifier_files` are the paths that it is about to write.
+    """
     agent = attempt.sandbox
     assert agent is not None and attempt.sandboxes is not None
     if not rules.live:
         await agent.end_processes()
     if rules.in_place:
         await agent.enter_phase("verifier")
-        yield Work(agent)
+        yield GradingSandbox(sandbox=agent)
         return
     async with AsyncExitStack() as stack:
         clean = await stack.enter_async_context(staged(attempt.sandboxes, attempt.task, agent.bundles))
         with our_doing("The verifier's sandbox cannot be read"):
             workdir, roots = await _roots(clean, attempt.task, rules)
             before = await list_tree(clean, roots)
-        own_paths = frozenset(str(PurePosixPath(workdir, path)) for path in own_files)
-        check = Check(workdir, command, own_paths, attempt.task.prompt, rules.keep)
-        left_out = await _copy_work(agent, clean, check, before, await list_tree(agent, roots))
+        verifier_paths = frozenset(str(PurePosixPath(workdir, path)) for path in verifier_files)
+        check = CheckInfo(
+            workdir=workdir, command=command, verifier_paths=verifier_paths, prompt=attempt.task.prompt, keep=rules.keep
+        )
+        after = await list_tree(agent, roots)
+        left_out = await _copy_work(agent, clean, check, before, after)
         if rules.live:
             await clean.end_processes()  # The set-up's own servers would hold the ports of the agent's.
             await stack.enter_async_context(forwarded_ports(agent, clean))
         await clean.enter_phase("verifier")
-        yield Work(clean, _note(left_out))
+        yield GradingSandbox(sandbox=clean, note=_note(left_out))
 
 
 async def _roots(clean: Sandbox, task: Task, rules: WorkRules) -> tuple[str, list[str]]:
-    """The work folder, and every path that holds the agent's work."""
+    """Return the work folder, and every path that holds the agent's work."""
     home = clean.env.get("HOME", "/root")
     programs = [PurePosixPath(folder) for folder in clean.env["PATH"].split(":")]
 
@@ -85,7 +93,7 @@ async def _roots(clean: Sandbox, task: Task, rules: WorkRules) -> tuple[str, lis
         return home + path[1:] if path.startswith("~") else path
 
     def may_be_work(path: str) -> bool:
-        """A prompt also names programs and system folders, which the check must be able to trust."""
+        # A prompt also names programs and system folders, which the check must be able to trust.
         if _SYSTEM.match(path) or path in ("/etc", home):
             return False
         installations = [folder.parent for folder in programs if len(folder.parts) > 2]
@@ -100,32 +108,34 @@ async def _roots(clean: Sandbox, task: Task, rules: WorkRules) -> tuple[str, lis
     if workdir == "/":
         raise Fault("The task's work folder is /, which cannot be copied. Give it another, or set in_place = true.")
     roots = {target for path, (target, _) in resolved.items() if path not in named or may_be_work(target)}
-    return workdir, sorted(root for root in roots if roots.isdisjoint(map(str, PurePosixPath(root).parents)))
+    outermost = [root for root in roots if roots.isdisjoint(map(str, PurePosixPath(root).parents))]
+    return workdir, sorted(outermost)
 
 
-async def _copy_work(agent: Sandbox, clean: Sandbox, check: Check, before: Tree, after: Tree) -> dict[str, str]:
-    """Makes the clean sandbox's files like the agent's. Returns the changes that were left out, with the reasons."""
+async def _copy_work(agent: Sandbox, clean: Sandbox, check: CheckInfo, before: Tree, after: Tree) -> dict[str, str]:
+    """Make the clean sandbox's files like the agent's. Returns the changes that were left out, with the reasons."""
     if check.workdir not in after or after[check.workdir].kind != "folder":
         after[check.workdir] = before[check.workdir]
     changed = {path: entry for path, entry in after.items() if entry != before.get(path)}
     removed = before.keys() - after.keys()
     planted = await PlantedFiles(agent, clean, check, before, after).among([*changed, *removed])
     # A folder stays if something in it does.
-    holding = {str(folder) for path in planted if path in before for folder in PurePosixPath(path).parents}
+    folders_to_keep = {str(folder) for path in planted if path in before for folder in PurePosixPath(path).parents}
     entries = {
         path: entry
         for path, entry in changed.items()
-        if path not in planted and (entry.kind == "folder" or path not in holding)
+        if path not in planted and (entry.kind == "folder" or path not in folders_to_keep)
     }
-    if modules := [path for path in entries if path.endswith(".py")]:
+    modules = [path for path in entries if path.endswith(".py")]
+    if modules:
         guard_exits(clean, modules)
     links = {path: new.target for path, new in entries.items() if new.target and not _was_there(path, new, before)}
     for path, left_out in planted.items():
         if left_out.stand_in and path not in before:
             entries[path] = _empty(left_out.stand_in, after[path])
-    await copy_tree(agent, clean, entries, removed - planted.keys() - holding)
+    await copy_tree(agent, clean, entries, removed - planted.keys() - folders_to_keep)
     reasons = {path: left_out.reason for path, left_out in planted.items() if left_out.reason}
-    return reasons | await _remove_telling_links(clean, check, links)
+    return reasons | await _remove_answer_links(clean, check, links)
 
 
 def _empty(kind: Literal["file", "folder"], planted: Entry) -> Entry:
@@ -137,18 +147,23 @@ def _was_there(path: str, link: Entry, before: Tree) -> bool:
     return path in before and before[path].target == link.target
 
 
-async def _remove_telling_links(clean: Sandbox, check: Check, links: dict[str, str]) -> dict[str, str]:
-    """A link to the verifier's files, or to what it has yet to make, would hand the check its own answer."""
+async def _remove_answer_links(clean: Sandbox, check: CheckInfo, links: dict[str, str]) -> dict[str, str]:
+    """Remove the new links that would hand the check its own answer, and return them with the reason.
+
+    Such a link leads to the verifier's files, or to what the verifier has yet to make.
+    """
     if not links:
         return {}
-    telling = {}
+    removed = {}
     for path, (target, exists) in (await resolve(clean, list(links))).items():
-        leads_to_verifier = any(PurePosixPath(own).is_relative_to(target) for own in check.own_paths)
+        leads_to_verifier = any(
+            PurePosixPath(verifier_path).is_relative_to(target) for verifier_path in check.verifier_paths
+        )
         leads_to_kernel = _KERNEL_FILES.match(target) or _KERNEL_FILES.match(links[path])
         if (leads_to_verifier or leads_to_kernel or not exists) and not check.keeps(path):
-            telling[path] = "it is a link that could lead to the verifier's own answer"
-    await remove(clean, telling)
-    return telling
+            removed[path] = "it is a link that could lead to the verifier's own answer"
+    await remove(clean, removed)
+    return removed
 
 
 def _note(left_out: dict[str, str]) -> str:

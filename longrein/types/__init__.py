@@ -1,1 +1,1 @@
-"""The records and errors that every part shares. Nothing here reads, writes or starts anything."""
+"""The records that the parts pass to each other, and the errors that they raise. Nothing here does any I/O."""

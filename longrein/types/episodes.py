@@ -18,28 +18,34 @@ class EpisodeSettings(msgspec.Struct, frozen=True, omit_defaults=True, forbid_un
     """What an episode is opened with: the body of `POST /episodes`."""
 
     task: str | None = None
+    """The id of the task, if the episode has one."""
     group: str | None = None
+    """The id of the group within which its reward is compared."""
     evaluation: bool = False
-    """An evaluation episode holds one weight version and is never trained."""
+    """Whether it is an evaluation episode, which holds one weight version and is never trained."""
     temperature: Annotated[float, msgspec.Meta(ge=0)] | None = None
-    """Replaces the harness's temperature, and turns off its top-p, top-k, seed, penalties and biases."""
+    """The temperature in place of the harness's.
+
+    It turns off the harness's top-p, top-k, seed, penalties and biases.
+    """
     max_tokens: Positive | None = None
     """The most tokens in one reply."""
     max_turns: Positive | None = None
+    """The most model calls in the episode."""
     side_calls: tuple[SideRule, ...] = ()
+    """The rules that tell which calls are the harness's housekeeping, and are never trained."""
     side_model: str | None = None
     """A litellm model that answers the side calls in the policy's place."""
     model: str | None = None
-    """Replaces the model that the harness names."""
+    """The model that answers, in place of the one that the harness names."""
     top_p: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
-    """This and the next two are for an evaluation that has a temperature."""
+    """The top-p of an evaluation that has a temperature. The next two fields are only for such episodes too."""
     top_k: Annotated[int, msgspec.Meta(ge=1, lt=2**30)] | None = None
     presence_penalty: Annotated[float, msgspec.Meta(ge=-2, le=2)] | None = None
 
     def __post_init__(self) -> None:
-        if (self.top_p or self.top_k or self.presence_penalty) and not (
-            self.evaluation and self.temperature is not None
-        ):
+        is_sampled_evaluation = self.evaluation and self.temperature is not None
+        if (self.top_p or self.top_k or self.presence_penalty) and not is_sampled_evaluation:
             raise ValueError("top_p, top_k and presence_penalty need a temperature, and evaluation set to true")
         for rule in self.side_calls:
             check_rule(rule)
@@ -51,19 +57,26 @@ class Outcome(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     """How an episode ended: the body of `POST /episodes/{id}/finish`."""
 
     reward: float | None = None
+    """The reward of the whole episode."""
     fault: str | None = None
     """The cause, in place of a reward, when the episode failed through no doing of the agent's."""
     turn_rewards: dict[int, float] = {}
+    """The rewards that are placed on turns, by the turn's number."""
     token_rewards: dict[int, list[float]] = {}
+    """The rewards that are placed on tokens: by the turn's number, one for each token that it sampled."""
     metrics: dict[str, float] = {}
     logs: dict[str, str] = {}
+    """The texts to keep with the episode, by name, such as the harness's output."""
     spans: tuple[Span, ...] = ()
     fault_stage: EpisodeStage | None = None
     policy_rewards: dict[str, float] = {}
-    """For these policies, in place of `reward`."""
+    """The rewards of the policies that have their own, in place of `reward`."""
 
     def for_policy(self, policy: str, own_turns: Container[int]) -> "Outcome":
-        """A policy with a reward of its own has no share in what is placed on the others' turns."""
+        """Return the outcome as one policy sees it, given the numbers of that policy's turns.
+
+        A policy with a reward of its own has no share in what is placed on the others' turns.
+        """
         if policy not in self.policy_rewards:
             return self
         placed = {turn: reward for turn, reward in self.turn_rewards.items() if turn in own_turns}
@@ -71,6 +84,8 @@ class Outcome(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
 
 
 class EpisodeRecord(msgspec.Struct, frozen=True):
+    """An episode as it is stored, without its turns. Its times are in seconds since the epoch."""
+
     id: str
     opened: float
     settings: EpisodeSettings = EpisodeSettings()
@@ -79,23 +94,27 @@ class EpisodeRecord(msgspec.Struct, frozen=True):
     ended: float | None = None
 
     def summary(self) -> dict[str, Any]:
-        """As the episode routes and exports give it."""
+        """Return all its fields in one flat dict, as the episode routes and exports give it."""
         fields = msgspec.structs.asdict(self)
-        return msgspec.structs.asdict(fields.pop("settings")) | msgspec.structs.asdict(fields.pop("outcome")) | fields
+        settings = msgspec.structs.asdict(fields.pop("settings"))
+        outcome = msgspec.structs.asdict(fields.pop("outcome"))
+        return settings | outcome | fields
 
 
 class SampleRef(msgspec.Struct, frozen=True):
-    """What one reward is for: a whole episode, one turn, or the rest: the turns with no reward of their own."""
+    """A reference to what one reward is for: a whole episode, one turn, or the turns with no reward of their own."""
 
     episode: str
     turn: int | Literal["all", "rest"] = "all"
 
     def reward(self, outcome: Outcome) -> float | None:
+        """Return this sample's reward in its episode's outcome, or None if it has none."""
         return outcome.reward if isinstance(self.turn, str) else outcome.turn_rewards.get(self.turn)
 
     def covers(self, turn: int, outcome: Outcome) -> bool:
+        """Return whether a turn of the episode belongs to this sample."""
         return turn not in outcome.turn_rewards if self.turn == "rest" else self.turn in ("all", turn)
 
 
 Group = tuple[SampleRef, ...]
-"""Members whose rewards are compared with each other, such as the episodes of one task."""
+"""The samples whose rewards are compared with each other, such as the episodes of one task."""

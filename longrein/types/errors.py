@@ -10,7 +10,7 @@ EpisodeStage = Literal["sandbox", "harness", "model", "verifier", "other"]
 
 
 class LongreinError(Exception):
-    """Shown as one message, with no traceback."""
+    """An error that is shown as one message, with no traceback. Raise it for a mistake of the user's."""
 
 
 class Fault(LongreinError):
@@ -39,14 +39,14 @@ class RequestError(LongreinError):
 
 
 def first_cause(error: BaseException) -> BaseException:
-    """The error that a task group wrapped."""
+    """Return the error that a task group wrapped, or the error itself if none did."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return error
 
 
 def known_cause(error: BaseException) -> LongreinError | None:
-    """What to tell people of it, or None if it is a bug. Any write at all can meet a full disk."""
+    """Return what to tell people of an error, or None if it is a bug. Any write at all can meet a full disk."""
     cause = first_cause(error)
     if isinstance(cause, LongreinError):
         return cause
@@ -56,6 +56,8 @@ def known_cause(error: BaseException) -> LongreinError | None:
 
 
 def suggest(word: str, known: list[str]) -> str:
-    if close := difflib.get_close_matches(word, known, n=1):
+    """Return a sentence that offers the known name closest to a misspelled one, or else lists them all."""
+    close = difflib.get_close_matches(word, known, n=1)
+    if close:
         return f"Did you mean {close[0]!r}?"
     return f"Choose from: {', '.join(sorted(known))}."

@@ -9,17 +9,20 @@ Attributes = dict[str, str | bool | int | float]
 
 
 class Span(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A named stretch of time, as in OpenTelemetry. Spans form a tree through `id` and `parent`."""
+
     name: str
     started: float
-    """Like `ended`, in seconds since the epoch."""
+    """When it began, in seconds since the epoch."""
     ended: float
     id: _Id = ""
-    """16 hex digits, if other spans lie under it."""
+    """An id of 16 hex digits, if other spans lie under it."""
     parent: _Id = ""
-    """Empty for a span that lies right under its episode, or at the top of the run."""
+    """The id of the span above. It is empty right under an episode, and at the top of the run."""
     process: str = ""
     attributes: Attributes = {}
     error: str | None = None
+    """The error that ended it, if one did."""
 
     @property
     def seconds(self) -> float:

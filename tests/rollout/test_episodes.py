@@ -93,7 +93,7 @@ async def test_a_prompt_stays_text(rig, runner_for):
 async def test_the_verifiers_files_come_after_the_harness_and_its_key_have_gone(rig, runner_for):
     call = '. ./keys; python /tmp/harness/agent.py again 2>&1 | grep -q "HTTP Error 401"'
     command = f"! grep -q secret seen && test -f secret && {call}"
-    task = Task("t", "Go.", CommandVerifier(command, {"secret": ""}, 30, WorkRules(in_place=True)))
+    task = Task("t", "Go.", CommandVerifier(command, {"secret": ""}, 30, rules=WorkRules(in_place=True)))
     harness = after_the_agent("ls > seen; export -p | grep OPENAI > keys")
     assert (await run_episode(runner_for(harness), task)).reward == 1
 

@@ -10,7 +10,7 @@ from longrein.rollout.config import RolloutConfig
 from longrein.rollout.groups import ScoredSample, rewards_differ
 from longrein.rollout.worker import LocalEpisodeWorker
 from longrein.tasks.task import Task
-from longrein.tasks.verifiers import FunctionVerifier, Rubric
+from longrein.tasks.verifiers import FunctionVerifier, Rubric, RubricItem
 from longrein.types.episodes import EpisodeSettings, Outcome, SampleRef
 from tests.support.gateway import gateway_rig, user
 
@@ -45,7 +45,13 @@ async def test_a_policys_reward_takes_in_what_is_placed_on_its_own_turns(run_epi
 async def test_a_rubrics_item_counts_for_a_policy_with_its_common_reward_if_it_has_no_other(run_episode):
     own = FunctionVerifier("own", lambda attempt: Score(0, policy_rewards={"b": attempt.policies.count("b")}), 30)
     outcome = await run_episode(
-        "abb", verifier=Rubric([("own", 3, own), ("common", 1, FunctionVerifier("", lambda _: 1, 30))])
+        "abb",
+        verifier=Rubric(
+            [
+                RubricItem(name="own", weight=3, verifier=own),
+                RubricItem(name="common", weight=1, verifier=FunctionVerifier("", lambda _: 1, 30)),
+            ]
+        ),
     )
     assert (outcome.reward, outcome.policy_rewards) == (1 / 4, {"b": (3 * 2 + 1) / 4})
 

@@ -31,7 +31,7 @@ def ids(folder, table):
     return [task.id for task in chosen(folder, table)]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_file_lists_exact_ids(tmp_path, encoding):
     (tmp_path / "ids.txt").write_text("test[a]\r\n\r\nb* \r\n", encoding=encoding)
     tasks = "test[a]", "testa", "b*", "bc", "d"

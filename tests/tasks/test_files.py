@@ -26,10 +26,16 @@ def as_parquet(rows):
 
 
 @pytest.mark.parametrize("layout", ["{0}\n{0}\n", "\ufeff{0}\r\n{0}", "\n{0}\n  \n{0}\n\n", "{0}\r{0}\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-def test_a_file_loads_as_people_save_it(tmp_path, layout, encoding):
-    tasks = load(tmp_path, layout.format(ROW).removeprefix("\ufeff" * (encoding != "utf-8")).encode(encoding))
+def test_a_file_loads_as_people_save_it(tmp_path, layout):
+    tasks = load(tmp_path, layout.format(ROW).encode())
     assert [task.prompt for task in tasks] == ["café\u2028next"] * 2
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize(("name", "text"), [("a.jsonl", '{"prompt": "Go."}\n'), ("a.csv", "prompt\nGo.\n")])
+def test_a_file_in_a_wide_encoding_is_refused_with_the_fix(tmp_path, name, text, encoding):
+    with pytest.raises(LongreinError, match=rf"{name}, line 1: this is not UTF-8\. Save the file as UTF-8"):
+        load(tmp_path, text.encode(encoding), name)
 
 
 @pytest.mark.parametrize(

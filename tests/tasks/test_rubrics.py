@@ -1,7 +1,11 @@
 import json
+import time
 
 import pytest
 
+from longrein.sandboxes.sandbox import CommandResult
+from longrein.tasks.function_verifier import FunctionVerifier
+from longrein.tasks.task import Attempt, Task, VerifierError
 from tests.support.scripted_run import play, runner_on, tasks_of
 
 RUBRIC = [
@@ -37,3 +41,14 @@ async def test_a_judge_that_fails_is_a_fault_and_not_a_zero(rig, hosted, tasks, 
     async with runner_on(rig, tasks) as runner:
         scored, outcome = await play(rig, runner, tasks[0], "touch made")
     assert scored is None and outcome.reward is None and "openai/judge" in outcome.fault
+
+
+async def test_an_async_function_that_blocks_past_its_time_out_gives_no_score():
+    async def blocks(attempt):
+        time.sleep(0.3)
+        return 1
+
+    verifier = FunctionVerifier("blocks", blocks, timeout=0.2)
+    attempt = Attempt.scripted(Task("t", "Go.", verifier), None, CommandResult(0, "", ""), "")
+    with pytest.raises(VerifierError, match="TimeoutError"):
+        await verifier.score(attempt)

@@ -22,37 +22,43 @@ _SCALARS = frozenset({type(None), bool, int, float, complex})
 _CODE_NAME = re.compile(r"/.*\.py:\w+")
 _MOST_REMEMBERED = 100_000
 _DEEPEST = 100
-"""Only a library's internals nest deeper."""
+"""How far into an object to look. Only a library's internals nest deeper."""
 
 
 def digest_of_texts(texts: Iterable[str]) -> str:
+    """Return one digest of several texts, in their order."""
     return xxhash.xxh3_128_hexdigest("\0".join(texts).encode(errors="surrogatepass"))
 
 
 class Digester:
-    """Walks through an object's fields, reads the files that they point to, and notes the code that it meets."""
+    """A maker of digests of any objects.
+
+    It walks through an object's fields, reads the files that they point to, and notes the code that it meets.
+    """
 
     def __init__(self, paths: Iterable[str] = ()) -> None:
-        """`paths` are those that a config names. Where an object has one as text, its folders do not count."""
+        """Make a digester. Where an object has one of a config's `paths` as text, its folders do not count."""
         self._short_paths = {path: "folder" if os.path.isdir(path) else Path(path).name for path in paths}  # noqa: PTH112
         self._code_files: set[Path] = set()
         self._file_digests: dict[Path, str] = {}
         self._remembered: dict[int, tuple[object, str]] = {}
-        """By `id`, as tasks share objects. Each is held, so that no other gets its id."""
+        """The text of each object by its `id`, as tasks share objects. Each is held, so that no other gets its id."""
 
     def digest(self, value: object) -> str:
+        """Return a digest that only an equal object has."""
         if len(self._remembered) > _MOST_REMEMBERED:
             self._remembered.clear()
         return digest_of_texts([self._text(value, 0)])
 
     def take_code_files(self) -> set[Path]:
-        """The files that define the classes and functions which it has met since the last call."""
-        files, self._code_files = self._code_files, set()
+        """Return the files that define the classes and functions which it has met since the last call."""
+        files = self._code_files
+        self._code_files = set()
         self._remembered.clear()
         return files
 
     def path_digest(self, path: Path) -> str:
-        """Of a file's bytes, or of the names and bytes of a folder's files."""
+        """Return the digest of a file's bytes, or of the names and bytes of a folder's files."""
         try:
             if not path.is_dir():
                 return self._file_digest(path) if path.is_file() else "missing"
@@ -62,7 +68,7 @@ class Digester:
             return "unreadable"
 
     def code_digest(self, path: Path) -> str:
-        """Of a file, or of the Python files of a package."""
+        """Return the digest of a file, or of the Python files of a package."""
         if not path.is_dir():
             return self.path_digest(path)
         return digest_of_texts(self.path_digest(file) for file in sorted(path.rglob("*.py")))
@@ -77,15 +83,15 @@ class Digester:
         return self._file_digests[path]
 
     def _text(self, value: Any, depth: int) -> str:
-        """A text that only an equal value has."""
+        """Return a text that only an equal value has."""
         kind = type(value)
         if kind is str:
             value = self._without_place(value)
             return f"{len(value)}:{value}"
         if kind in _SCALARS:
             return str(value)
-        if known := self._remembered.get(id(value)):
-            return known[1]
+        if id(value) in self._remembered:
+            return self._remembered[id(value)][1]
         if depth > _DEEPEST:
             return "too deep"
         self._remembered[id(value)] = value, "cycle"
@@ -123,33 +129,37 @@ class Digester:
         return [self._text(kind, depth), self._text(_state(value), depth)]
 
     def _class_state(self, kind: type) -> object:
-        """Its file stands for its code. One from a notebook's cell has none, so its members are read."""
+        """Return what stands for a class's code: nothing if it has a file, or its members if it is a notebook's."""
         members = []
         for base in kind.__mro__:
-            if not self._note_code(sys.modules.get(base.__module__)) and base.__module__ == "__main__":
-                own = vars(base).items()
-                members.append({name: item for name, item in own if inspect.isfunction(item) or name[0] != "_"})
+            has_file = self._note_code(sys.modules.get(base.__module__))
+            if not has_file and base.__module__ == "__main__":
+                defined = vars(base).items()
+                members.append({name: item for name, item in defined if inspect.isfunction(item) or name[0] != "_"})
         return members
 
     def _function_state(self, function: FunctionType) -> object:
         code = function.__code__
         captured = [_cell_value(cell) for cell in function.__closure__ or ()]
         arguments = [function.__defaults__, function.__kwdefaults__, captured]
-        if file := function.__globals__.get("__file__"):
+        file = function.__globals__.get("__file__")
+        if file:
             self._code_files.add(Path(file))
-            return code.co_firstlineno if function.__name__ == "<lambda>" else None, arguments
+            line = code.co_firstlineno if function.__name__ == "<lambda>" else None  # Lambdas share one name.
+            return line, arguments
         used_globals = {name: function.__globals__[name] for name in _names_in(code) if name in function.__globals__}
         return code, used_globals, arguments
 
     def _note_code(self, module: ModuleType | None) -> bool:
-        """Whether the module has a file."""
-        if file := getattr(module, "__file__", None):
+        """Note a module's file, and return whether it has one."""
+        file = getattr(module, "__file__", None)
+        if file:
             self._code_files.add(Path(file))
         return bool(file)
 
 
 def _state(value: Any) -> object:
-    """What tells an object from others of its class."""
+    """Return what tells an object from others of its class."""
     if isinstance(value, SandboxSpec) and value.mounts:  # They can be as large as a Python environment.
         return _set_fields(value) | {"mounts": [Path(mount).name for mount in value.mounts]}
     if dataclasses.is_dataclass(value):
@@ -162,13 +172,14 @@ def _state(value: Any) -> object:
         return value.__self__, value.__func__
     if isinstance(value, CodeType):
         return value.co_code, value.co_consts, value.co_names
-    if wrapped := inspect.getattr_static(value, "__wrapped__", None):
+    wrapped = inspect.getattr_static(value, "__wrapped__", None)
+    if wrapped:
         return wrapped
     return _pickled_state(value)
 
 
 def _pickled_state(value: Any) -> object:
-    """What pickle would keep of it."""
+    """Return what pickle would keep of an object."""
     reduce = copyreg.dispatch_table.get(type(value), lambda value: value.__reduce_ex__(4))
     try:
         reduced = reduce(value)
@@ -180,11 +191,12 @@ def _pickled_state(value: Any) -> object:
 
 
 def _set_fields(value: Any) -> dict[str, object]:
-    """A dataclass's fields that are not at their defaults."""
+    """Return a dataclass's fields that are not at their defaults."""
     fields = {}
     kind: type = type(value)
     for name, default in _defaults(kind):
-        if (item := getattr(value, name, default)) is not default:
+        item = getattr(value, name, default)
+        if item is not default:
             fields[name] = item
     return fields
 

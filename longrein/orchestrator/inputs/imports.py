@@ -17,8 +17,8 @@ _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 
 
 def dependencies(code_files: Iterable[Path]) -> set[Path]:
-    """Those files, and all that they lead to. An installed package is given as its folder, and is not followed."""
-    found: set[Path] = set()
+    """Return these files and all that they lead to. An installed package is given as its folder, and not followed."""
+    code_paths: set[Path] = set()
     visited: set[Path] = set()
     pending = list(code_files)
     while pending:
@@ -27,14 +27,14 @@ def dependencies(code_files: Iterable[Path]) -> set[Path]:
             continue
         visited.add(file)
         if file.is_relative_to(_LONGREIN):
-            found.add(_LONGREIN_VERIFIERS)
+            code_paths.add(_LONGREIN_VERIFIERS)
             pending += _references(file)  # A verifier of ours may call a benchmark's own grader.
         elif package := _installed_package(file):
-            found.add(package)
+            code_paths.add(package)
         elif not file.is_relative_to(_STANDARD_LIBRARY):
-            found.add(file)
+            code_paths.add(file)
             pending += _references(file)
-    return found
+    return code_paths
 
 
 def _installed_package(file: Path) -> Path | None:
@@ -45,7 +45,7 @@ def _installed_package(file: Path) -> Path | None:
 
 
 def _references(file: Path) -> Iterator[Path]:
-    """Read from its source, so that an import inside a function counts before it has run."""
+    """Yield the files that a file imports or names. Its source is read, so an import counts before it has run."""
     if file.suffix != ".py":
         return
     try:
@@ -88,7 +88,7 @@ def _absolute_import(names: list[str], importer: Path) -> Iterator[Path]:
 
 
 def _modules_under(folder: Path, names: list[str]) -> Iterator[Path]:
-    """The files that run when `a.b.c` is imported from this folder."""
+    """Yield the files that run when `a.b.c` is imported from this folder."""
     for name in names:
         candidates = (folder / f"{name}.py", folder / name / "__init__.py")
         yield from filter(Path.is_file, candidates)
@@ -96,7 +96,7 @@ def _modules_under(folder: Path, names: list[str]) -> Iterator[Path]:
 
 
 def _named_file(folder: Path, text: str) -> Iterator[Path]:
-    """Such as "answers.json". A log is left out, as the code writes that."""
+    """Yield the data file that a string such as "answers.json" names. A log is left out, as the code writes that."""
     path = folder / text
     # Unlike `Path.is_file`, this takes any text, however long.
     if path.suffix not in ("", ".log") and os.path.isfile(path) and not looks_private(path):  # noqa: PTH113

@@ -28,38 +28,43 @@ from longrein.types.errors import LongreinError
 
 FORMAT = 1
 _TRAINING_SAMPLE = 10_000
-"""Reading every field of a million tasks would take as long as loading them."""
+"""How many training tasks are read whole. To read all of a million would take as long as loading them."""
 _MODEL_SUFFIXES = (".safetensors", ".json", ".jinja", ".txt", ".model", ".tiktoken")
 _NAMED = 5
 """How many ids or files a message lists."""
 
 
-class TaskInputs(msgspec.Struct, frozen=True):
+class TaskInputs(msgspec.Struct, frozen=True, kw_only=True):
+    """The digests of one set of tasks, and of the files that they depend on."""
+
     count: int = 0
     digest: str = ""
     by_id: dict[str, str] = {}
-    """Each task's digest. Only for those that are held out."""
+    """Each task's digest. Only held-out tasks have these."""
     data_files: dict[str, str] = {}
     """The digests of the files that they were read from."""
     code: dict[str, str] = {}
-    """By path, the digests of their verifiers' and environments' code, and of what that depends on."""
+    """The digests of their verifiers' and environments' code, and of what that depends on, by path."""
 
 
-class Inputs(msgspec.Struct, frozen=True):
+class Inputs(msgspec.Struct, frozen=True, kw_only=True):
+    """The content of `inputs.json`: digests of everything that a run's scores depend on."""
+
     training: TaskInputs = TaskInputs()
     held_out: TaskInputs = TaskInputs()
     harness: dict[str, str] = {}
-    """By path, the digests of its files."""
+    """The digests of the harness's files, by path."""
     settings: dict[str, str] = {}
-    """By key, the digests of the settings that bear on a held-out score."""
+    """The digests of the settings that bear on a held-out score, by key."""
     model: dict[str, str] = {}
-    """By path, the digests of its files. Only for `longrein eval`."""
+    """The digests of the model's files, by path. Only `longrein eval` has these."""
     format: int = FORMAT
 
     @property
     def fingerprint(self) -> int:
-        """The same for evaluations that can be compared: it covers everything but the model. It fits a JSON number."""
-        code, harness = (sorted(map(_by_name, files.items())) for files in (self.held_out.code, self.harness))
+        """A number that evaluations share if they can be compared. It covers all but the model, and fits in JSON."""
+        code = sorted(map(_by_name, self.held_out.code.items()))
+        harness = sorted(map(_by_name, self.harness.items()))
         parts = (self.held_out.digest, code, harness, self.settings)
         return int(digest_of_texts([msgspec.json.encode(parts, order="sorted").decode()])[:12], 16)
 
@@ -67,6 +72,7 @@ class Inputs(msgspec.Struct, frozen=True):
 def inputs_of(
     config: RunConfig, training: Sequence[Task], held_out: Sequence[Task], models: Sequence[ResolvedPolicy] = ()
 ) -> Inputs:
+    """Compute the digests of a run's tasks, code and settings, and of the weights of `models`."""
     digester = Digester(host_paths(config.as_table()))
     return Inputs(
         training=_training_inputs(digester, training, config.tasks) if config.tasks else TaskInputs(),
@@ -78,7 +84,7 @@ def inputs_of(
 
 
 def inputs_of_rows(training: Mapping[str, Sequence[object]], held_out: Mapping[str, Sequence[object]]) -> Inputs:
-    """For fine-tuning and reward modelling, given each source's examples by its file or hub name."""
+    """Compute the digests for fine-tuning or reward modeling, given each source's examples by its name."""
 
     def row_inputs(sources: Mapping[str, Sequence[object]]) -> TaskInputs:
         digests = {
@@ -86,13 +92,13 @@ def inputs_of_rows(training: Mapping[str, Sequence[object]], held_out: Mapping[s
             for name, rows in sources.items()
         }
         count = sum(map(len, sources.values()))
-        return TaskInputs(count, digest_of_texts(sorted(digests.values())), data_files=digests)
+        return TaskInputs(count=count, digest=digest_of_texts(sorted(digests.values())), data_files=digests)
 
     return Inputs(training=row_inputs(training), held_out=row_inputs(held_out))
 
 
 def read_inputs(run: RunFolder) -> Inputs | None:
-    """None for a run from before they were recorded."""
+    """Read a run's `inputs.json`. Returns None for a run from before that was written."""
     if not run.inputs.exists():
         return None
     try:
@@ -102,13 +108,15 @@ def read_inputs(run: RunFolder) -> Inputs | None:
 
 
 def keep_inputs(run: RunFolder, inputs: Inputs) -> None:
+    """Write a run's `inputs.json`."""
     write_record(run.inputs, inputs, private=True)
 
 
 def warn_of_changes(run: RunFolder, inputs: Inputs) -> None:
-    """On a resume, say how they differ from the last time."""
+    """Log how a resumed run's inputs differ from those of the last time."""
     lines = MetricsFile(run.metrics).read()
-    if lines and (old := read_inputs(run)):
+    old = read_inputs(run) if lines else None
+    if old:
         for change in changes(old, inputs):
             log.warning(change)
     evaluated = evaluations(lines)
@@ -121,21 +129,22 @@ def warn_of_changes(run: RunFolder, inputs: Inputs) -> None:
 
 
 def changes(old: Inputs, new: Inputs) -> list[str]:
-    """A sentence for each thing that differs."""
+    """Return a sentence for each thing that differs between two records."""
     sentences = []
     for which, before, now in (("training", old.training, new.training), ("held-out", old.held_out, new.held_out)):
         if before.digest != now.digest:
             files = _differing(before.data_files, now.data_files)
             place = f" in {_listed(files)}" if files else ""
             sentences.append(f"The {which} tasks{place} have changed: {_task_changes(before, now)}.")
-        if before.count and now.count and (files := _differing(before.code, now.code)):
-            sentences.append(f"The code that scores the {which} tasks has changed: {_listed(files)}.")
-    if files := _differing(old.harness, new.harness):
-        sentences.append(f"The harness's files have changed: {_listed(files)}.")
-    if keys := _differing(old.settings, new.settings):
-        sentences.append(f"Settings that bear on the scores have changed: {_listed(keys)}.")
-    if files := _differing(old.model, new.model):
-        sentences.append(f"The model has changed: {_listed(files)}.")
+        code_files = _differing(before.code, now.code)
+        if before.count and now.count and code_files:
+            sentences.append(f"The code that scores the {which} tasks has changed: {_listed(code_files)}.")
+    other_changes = {
+        "The harness's files have changed": _differing(old.harness, new.harness),
+        "Settings that bear on the scores have changed": _differing(old.settings, new.settings),
+        "The model has changed": _differing(old.model, new.model),
+    }
+    sentences += [f"{what}: {_listed(names)}." for what, names in other_changes.items() if names]
     return sentences
 
 
@@ -152,16 +161,17 @@ def _task_changes(old: TaskInputs, new: TaskInputs) -> str:
 
 
 def _differing(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
-    """The files or settings that were edited, added or removed. A file that has only moved is none of these."""
-    before, now = set(map(_by_name, old.items())), set(map(_by_name, new.items()))
-    changed = [item[0] for item in new.items() if _by_name(item) not in before]
+    """Return the files or settings that were edited, added or removed. A file that has only moved is none of these."""
+    before = set(map(_by_name, old.items()))
+    now = set(map(_by_name, new.items()))
+    changed = [key for key, digest in new.items() if _by_name((key, digest)) not in before]
     names = {Path(key).name for key in changed}
-    removed = [item[0] for item in old.items() if _by_name(item) not in now and Path(item[0]).name not in names]
+    removed = [key for key, digest in old.items() if _by_name((key, digest)) not in now and Path(key).name not in names]
     return sorted(changed + removed)
 
 
 def _by_name(item: tuple[str, str]) -> tuple[str, str]:
-    """A path and its digest, without the folders above it, which change when a project moves."""
+    """Strip the folders from a path that is paired with its digest, since they change when a project moves."""
     path, digest = item
     return Path(path).name, digest
 
@@ -172,7 +182,7 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def _training_inputs(digester: Digester, tasks: Sequence[Task], suite: TaskSuite) -> TaskInputs:
-    """Of a large set, it reads every id, prompt and data file, and the other fields of a sample of the tasks."""
+    """Digest the training tasks. Of a large set, it reads every id, prompt and data file, and a sample of the rest."""
     sample = tasks[:: 1 + (len(tasks) - 1) // _TRAINING_SAMPLE]
     data_files = _data_files(digester, [suite])
     parts = [digester.digest(_content(task)) for task in sample]
@@ -180,17 +190,22 @@ def _training_inputs(digester: Digester, tasks: Sequence[Task], suite: TaskSuite
         parts += data_files.values()
         parts.append(digest_of_texts(text for task in tasks for text in (task.id, task.prompt)))
     code = _take_code(digester, [suite])
-    return TaskInputs(len(tasks), digest_of_texts(parts), data_files=data_files, code=code)
+    return TaskInputs(count=len(tasks), digest=digest_of_texts(parts), data_files=data_files, code=code)
 
 
 def _held_out_inputs(digester: Digester, tasks: Sequence[Task], suites: Sequence[TaskSuite]) -> TaskInputs:
     by_id = {task.id: digester.digest(_content(task)) for task in tasks}
-    digest = digest_of_texts(sorted(by_id.values()))
-    return TaskInputs(len(tasks), digest, by_id, _data_files(digester, suites), _take_code(digester, suites))
+    return TaskInputs(
+        count=len(tasks),
+        digest=digest_of_texts(sorted(by_id.values())),
+        by_id=by_id,
+        data_files=_data_files(digester, suites),
+        code=_take_code(digester, suites),
+    )
 
 
 def _content(task: Task) -> dict[str, object]:
-    """Its place and weight in a mix, and its source's name, have no part in its score."""
+    """Return the fields of a task that bear on its score, which its place in a mix and its source's name do not."""
     return {name: value for name, value in vars(task).items() if name not in ("source", "weight", "source_name")}
 
 
@@ -200,7 +215,7 @@ def _data_files(digester: Digester, suites: Sequence[TaskSuite]) -> dict[str, st
 
 
 def _take_code(digester: Digester, suites: Sequence[TaskSuite]) -> dict[str, str]:
-    """The code that the digester has met since the last call, and what the suites may read as they score."""
+    """Digest the code that the digester has met since the last call, and what the suites may read as they score."""
     paths = [path for suite in _sources(suites) for path in _read_while_scoring(suite)]
     code_files = digester.take_code_files() | {path for path in paths if path.suffix == ".py"}
     code = {str(path): digester.code_digest(path) for path in dependencies(code_files)}
@@ -208,7 +223,10 @@ def _take_code(digester: Digester, suites: Sequence[TaskSuite]) -> dict[str, str
 
 
 def _read_while_scoring(suite: TaskSuite) -> list[Path]:
-    """The tasks of a built-in suite hold all that they need of its `source`. Those of a user's own may not."""
+    """Return a suite's files that may be read after loading.
+
+    The tasks of a built-in suite hold all that they need of its `source`. Those of a user's own may not.
+    """
     if not type(suite).__module__.startswith("longrein."):
         return suite.input_files()
     source = Path(getattr(suite, "source", None) or "")
@@ -224,7 +242,8 @@ def _sources(suites: Sequence[TaskSuite]) -> Iterator[TaskSuite]:
 
 
 def _harness_files(config: RunConfig) -> dict[str, str]:
-    if (harness := config.harness) is None:
+    harness = config.harness
+    if harness is None:
         return {}
     digester = Digester()
     files = {harness.kind: digester.digest(find(harness.entry_points, harness.kind))}
@@ -235,8 +254,12 @@ def _harness_files(config: RunConfig) -> dict[str, str]:
 
 
 def _scoring_settings(config: RunConfig) -> Iterator[tuple[str, object]]:
-    """Defaults are left out, so that a setting which a later release adds changes nothing."""
+    """Yield each setting that bears on a held-out score, with its key.
+
+    Defaults are left out, so that a setting which a later release adds changes nothing.
+    """
     sets = config.eval.each_set if config.eval else {}
+    # The settings of `[rollout]` that bear on an evaluation are those for which it can have values of its own.
     limits = RolloutConfig.model_fields.keys() & EvalOverrides.model_fields.keys()
     if sets:  # Training may change a limit that no set takes from it.
         limits = {key for key in limits if any(getattr(settings, key) is None for settings in sets.values())}

@@ -15,7 +15,7 @@ from longrein.data.rows import Row, Source, load_rows
 from longrein.gateway.protocols import chat_completions
 from longrein.models.files import ModelFiles
 from longrein.tasks.prompts import as_one_text, checked_messages
-from longrein.tasks.suite import Part, share_of
+from longrein.tasks.suite import HashRange, hash_fraction
 from longrein.telemetry.logs import log
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.tokenizer_alignment.demonstrations import ids_of_chat, ids_of_reply
@@ -43,7 +43,7 @@ class DataSource(Config):
     source: Source
     split: str | None = None
     """Of a dataset on the hub."""
-    part: Part = (0, 1)
+    part: HashRange = (0, 1)
     """A range of a hash of the row, so that (0, 0.9) and (0.9, 1) split a source for good."""
     weight: PositiveFloat = 1.0
     """Its share of each batch, against the other sources'."""
@@ -74,7 +74,7 @@ class Reader:
             nonlocal too_long
             row = {key: structured(value) if key in _STRUCTURES else value for key, value in row.items()}
             key = json.dumps(_identity(row), sort_keys=True, default=str)
-            if not source.part[0] <= share_of(key) < source.part[1]:
+            if not source.part[0] <= hash_fraction(key) < source.part[1]:
                 return None
             row = {key: value for key, value in row.items() if key.lower() not in ignored}
             example = self._pair(row) if self._objective == "pairs" else self._demonstration(row, source.turns)

@@ -15,7 +15,7 @@ from longrein.tasks.suites.harbor.folders import TaskFiles
 from longrein.tasks.suites.harbor.rewards import NoKeyChosen, NoReward, RewardRule
 from longrein.tasks.suites.harbor.services import run_beside_services, wait_for_services
 from longrein.tasks.task import Attempt, Score, VerifierError
-from longrein.tasks.work import WorkRules, work_of
+from longrein.tasks.work import WorkRules, grading_sandbox
 from longrein.types.errors import Fault
 
 TEST_COMMAND = "/tests/test.sh"
@@ -110,7 +110,7 @@ class HarborVerifier:
 
     async def _test_clean_copy(self, attempt: Attempt) -> Score:
         rules = WorkRules(paths=tuple(artifact.source for artifact in self._artifacts()), live=True)
-        async with work_of(attempt, rules, TEST_COMMAND, list(self.tests or ())) as work:
+        async with grading_sandbox(attempt, rules, TEST_COMMAND, list(self.tests or ())) as work:
             score = await self._test(attempt, work.sandbox, _STARTS[work.sandbox])
         return dataclasses.replace(score, log=score.log + work.note)
 
