@@ -41,5 +41,8 @@ test-gpu:
 	@set -e; if nvidia-smi >/dev/null 2>&1; then \
 		for name in training throughput weights; do HF_HUB_OFFLINE=1 $(AT_HAND) -m benchmarks.$$name; done; fi
 
+# Runs every benchmark, or the one in NAME, and then fails if any of them missed a target.
 bench: install
-	@set -e; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name; done
+	@failed=; for name in $(or $(NAME),$(BENCHMARKS)); do \
+		$(BIN)/python -m benchmarks.$$name --check || failed="$$failed $$name"; done; \
+	[ -z "$$failed" ] || { echo "These benchmarks failed or missed a target:$$failed" >&2; exit 1; }
