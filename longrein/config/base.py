@@ -59,6 +59,7 @@ class Mark(Enum):
     """
 
     MAY_HOLD_KEYS = "may hold keys"
+    NAMES_FILE = "names a file"
     ON_COMMAND_LINE = "on a command line"
     REACHES_AGENTS = "reaches agents"
     RUN_IDENTITY = "run identity"
@@ -72,6 +73,8 @@ CommandLine = Annotated[T, Mark.MAY_HOLD_KEYS, Mark.ON_COMMAND_LINE]
 """A setting that becomes a process's arguments. A key in it gets a warning too, as other users can read it there."""
 ReachesAgents = Annotated[T, Mark.REACHES_AGENTS]
 """A table whose values an agent may be given. Its keys are kept out of prompts even if they look like words."""
+NamesFile = Annotated[T, Mark.NAMES_FILE]
+"""A text setting that may name a file, as "/path", "@/path" or "/path.py:attribute". A cluster's nodes get a copy."""
 RunIdentity = Annotated[T, Mark.RUN_IDENTITY]
 """A setting that makes a run this run. A resume with another value is refused."""
 ScoreNeutral = Annotated[T, Mark.SCORE_NEUTRAL]
@@ -128,7 +131,7 @@ def _folder_or_name(name: Any, info: ValidationInfo) -> Any:
     return name
 
 
-ConfigPath = Annotated[Path, BeforeValidator(resolve_path)]
+ConfigPath = Annotated[Path, BeforeValidator(resolve_path), Mark.NAMES_FILE]
 """A path that is relative to the config file, or to the current folder if it is given on the command line."""
 ModelName = Annotated[str, Field(min_length=1), BeforeValidator(_folder_or_name)]
 """A Hugging Face folder or hub name."""

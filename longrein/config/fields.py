@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any, get_args, get_origin
 
 from pydantic import BaseModel
 
@@ -49,8 +50,20 @@ def marks_of(config_class: type[BaseModel], name: str) -> list[object]:
     marks: list[object] = []
     for base in config_class.__mro__:
         if issubclass(base, BaseModel) and base is not BaseModel and name in base.model_fields:
-            marks += base.model_fields[name].metadata
+            field = base.model_fields[name]
+            marks += field.metadata
+            marks += _inner_marks(field.annotation)
     return marks
+
+
+def _inner_marks(annotation: object) -> Iterator[object]:
+    """Yield the annotations inside a type, such as that of the `ConfigPath` in `list[ConfigPath] | None`."""
+    arguments = get_args(annotation)
+    if get_origin(annotation) is Annotated:
+        yield from arguments[1:]
+        arguments = arguments[:1]
+    for argument in arguments:
+        yield from _inner_marks(argument)
 
 
 def keys_marked(config: BaseModel, mark: Mark) -> KeySet:
@@ -72,3 +85,31 @@ def longest_timeout(config: BaseModel) -> float:
     """Return the largest of the config's `Timeout` settings in seconds, or 0 if it has none."""
     timeouts = [setting.value for setting in settings_in(config) if Mark.TIMEOUT in setting.marks]
     return max((seconds for seconds in timeouts if seconds is not None), default=0.0)
+
+
+def named_files(config: BaseModel) -> set[Path]:
+    """Return the paths in the config's `ConfigPath` and `NamesFile` settings, which include each plugin's `kind`."""
+    paths: set[Path] = set()
+    for setting in settings_in(config):
+        if Mark.NAMES_FILE in setting.marks:
+            paths.update(_paths_in(setting.value))
+    return paths
+
+
+def path_in(text: str) -> Path | None:
+    """Return the path in "/path", "@/path" or "/path.py:attribute", or None if the text is none of those."""
+    module, _, _ = text.rpartition(":")
+    path = Path(module if module.endswith(".py") else text.removeprefix("@"))
+    return path if path.is_absolute() else None
+
+
+def _paths_in(value: object) -> Iterator[Path]:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple | set | frozenset):
+        for item in value:
+            yield from _paths_in(item)
+    elif isinstance(value, str | Path):
+        path = path_in(str(value))
+        if path is not None:
+            yield path

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from pydantic import ValidationInfo, ValidatorFunctionWrapHandler, model_validator
 
-from longrein.config.base import Config, FromCommandLine, config_folder
+from longrein.config.base import Config, FromCommandLine, NamesFile, config_folder
 from longrein.types.errors import LongreinError, suggest
 
 
@@ -27,7 +27,7 @@ class Plugin(Config):
     default_kind: ClassVar[str]
     """The kind of a table that names none."""
 
-    kind: str = ""
+    kind: NamesFile[str] = ""
     """Which implementation to use: a registered name, or your own as "module:attribute" or "file.py:attribute"."""
 
     @model_validator(mode="wrap")

@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator, ValidationError, ValidationInfo
 
-from longrein.config.base import describe, resolve_path
+from longrein.config.base import NamesFile, describe, resolve_path
 from longrein.data.readers import SUFFIXES, read_source
 from longrein.data.records import SourceRow
 from longrein.types.errors import LongreinError
@@ -31,7 +31,7 @@ def _file_or_name(value: Any, info: ValidationInfo) -> Any:
     return value if is_name and not path.exists() else str(path)
 
 
-Source = Annotated[str, BeforeValidator(_file_or_name)]
+Source = Annotated[NamesFile[str], BeforeValidator(_file_or_name)]
 """A path that is relative to the config file, or a dataset's hub name, as "owner/name" or "owner/name:config"."""
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, ValidationInfo
 
-from longrein.config.base import folder_of
+from longrein.config.base import NamesFile, folder_of
 from longrein.runtime.files import read_text
 
 
@@ -29,7 +29,7 @@ def _anchor_files(entries: Any, info: ValidationInfo) -> Any:
     return anchored
 
 
-IdEntries = Annotated[list[str], BeforeValidator(_anchor_files)]
+IdEntries = Annotated[NamesFile[list[str]], BeforeValidator(_anchor_files)]
 """A list of which each entry is a glob pattern, or "@FILE" for a file with one exact id on each line."""
 
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, PositiveFloat, ValidationInfo, field_validator, model_validator
 
-from longrein.config.base import CommandLine, Config, MayHoldKeys, Timeout, config_folder
+from longrein.config.base import CommandLine, Config, MayHoldKeys, NamesFile, Timeout, config_folder
 from longrein.config.plugins import anchored, load_attribute
 from longrein.engines.clients.hosted import require_litellm
 from longrein.sandboxes.sandbox import argument_problem
@@ -44,7 +44,7 @@ class VerifierConfig(Config):
 
     command: CommandLine[str | None] = Field(None, pattern=r"\S")
     """A shell command. The reward is 1 if each of its lines exits with 0, and otherwise 0."""
-    function: str | None = None
+    function: NamesFile[str | None] = None
     """A Python function, as "file.py:name" or "module:name".
 
     It gets an `Attempt`, and returns a number or a `Score`.

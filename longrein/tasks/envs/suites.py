@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from pydantic import PositiveInt, ValidationInfo, field_validator, model_validator
 
-from longrein.config.base import MayHoldKeys
+from longrein.config.base import MayHoldKeys, NamesFile
 from longrein.config.plugins import anchored, load_attribute
 from longrein.data.columns import text_or_messages, typed
 from longrein.data.rows import Row, Source, load_rows
@@ -50,7 +50,7 @@ class _Seeded(TaskSuite):
 
 
 class EnvTasks(_Seeded):
-    env: str
+    env: NamesFile[str]
     """The class, as "file.py:Class" or "module:Class"."""
 
     @field_validator("env")

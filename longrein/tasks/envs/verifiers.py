@@ -17,7 +17,7 @@ from typing import Any, Literal
 from pydantic import ValidationInfo, field_validator
 from uv import find_uv_bin
 
-from longrein.config.base import MayHoldKeys, folder_of, resolve_path
+from longrein.config.base import MayHoldKeys, NamesFile, folder_of, resolve_path
 from longrein.data.rows import Row
 from longrein.runtime.temporary import temporary_folder
 from longrein.tasks.envs.game import Completion, Game
@@ -32,7 +32,7 @@ _MOST_REFUSALS = 100
 
 
 class VerifiersTasks(TaskSuite):
-    env: str
+    env: NamesFile[str]
     """The name of an installed environment, or the path of its module or package."""
     args: MayHoldKeys[dict[str, Any]] = {}
     """The arguments of its `load_environment`. For a taskset, the `[env]` table of verifiers."""

@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, ValidationInfo, model_validator
 
-from longrein.config.base import Config, ModelName, folder_of, optional_table
+from longrein.config.base import Config, ModelName, NamesFile, folder_of, optional_table
 from longrein.config.plugins import anchored, find
 from longrein.trainer.algorithms.advantages import GAE, TokenAdvantage, Zero
 from longrein.trainer.algorithms.corrections import Correction
@@ -39,7 +39,7 @@ class Experts(Config):
 
 
 class Recipe(Config):
-    preset: str | None = None
+    preset: NamesFile[str | None] = None
     advantage: TokenAdvantage = optional_table()
     loss: Loss = optional_table()
     reduction: Reduction = "token-mean"

@@ -16,7 +16,7 @@ from ray.util.placement_group import placement_group, placement_group_table, rem
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from longrein.orchestrator.launchers.ray.files import FileBundle
-from longrein.redaction.masking import hide, hide_environment, show
+from longrein.redaction.masking import Secret, hide, hide_environment, show
 from longrein.runtime.http import listen
 from longrein.runtime.processes import allow_many_files, background_task
 from longrein.telemetry.logs import configure_logs
@@ -33,12 +33,25 @@ class Place:
     free_port: int
 
 
+@dataclass(frozen=True, kw_only=True)
+class NodeSetup:
+    """What every actor of a run gets as it starts, on whichever node."""
+
+    run_name: str
+    """A name that is the same at each resume of this run, and is no other run's."""
+    files: FileBundle
+    secrets: tuple[Secret, ...]
+    """The keys that the controller knows, which no node may store or log either."""
+    shown_texts: tuple[str, ...]
+    """The texts that look like keys, and that the user has said are none."""
+
+
 class ServiceActor:
     """An actor that opens something on its node, and holds it until it is stopped or that fails."""
 
-    def __init__(self, kit: FileBundle) -> None:
+    def __init__(self, kit: NodeSetup) -> None:
         configure_logs()
-        show(kit.shown)
+        show(kit.shown_texts)
         hide(kit.secrets)
         hide_environment()
         allow_many_files()
@@ -46,7 +59,7 @@ class ServiceActor:
         self.folder = Path(tempfile.gettempdir(), f"longrein-{kit.run_name}")
         """On this node's own disk. It outlasts the actor, so that one which takes its place finds what it left."""
         self.folder.mkdir(0o700, exist_ok=True)
-        self.localised = functools.partial(kit.moved, copies=kit.unpack(self.folder))
+        self.localised = functools.partial(kit.files.relocated, root=kit.files.unpack(self.folder))
         self._holding: asyncio.Task[None] | None = None
 
     async def open(self, stack: AsyncExitStack, *arguments: Any) -> Any:

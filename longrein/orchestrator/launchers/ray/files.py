@@ -3,77 +3,72 @@
 import hashlib
 import io
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from filelock import FileLock
+from pydantic import BaseModel
 
-from longrein.redaction.masking import Secret, known_secrets, shown_texts
+from longrein.config.fields import named_files, path_in
 from longrein.runtime.files import atomically
 from longrein.types.errors import LongreinError
 
-_NAMING_FILES = {"kind", "preset", "source", "env", "function", "files"}
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class FileBundle:
-    run_name: str
-    """The same at each resume, and for no other run."""
+    """An archive of the controller's files, which keeps their absolute paths.
+
+    A node unpacks it under a folder of its own, so a file's copy is at that folder followed by the original path, and
+    files that refer to each other by relative paths still can.
+    """
+
     paths: tuple[str, ...]
+    """The files and folders in the archive, as the controller names them."""
     archive: bytes
-    secrets: tuple[Secret, ...]
-    """The keys that the controller knows, which no node may store or log either."""
-    shown: tuple[str, ...]
 
     @classmethod
-    def pack(cls, run_name: str, table: dict[str, Any]) -> Self:
-        """A file goes with the Python files beside it, as those may be its verifiers or its imports."""
-        named = set(_paths_in(table))
-        paths = sorted(named.union(*(path.parent.glob("*.py") for path in named if path.is_file())))
+    def pack(cls, config: BaseModel, extra_paths: Iterable[Path] = ()) -> Self:
+        """Pack the files that the config's settings name, and `extra_paths`, which must exist.
+
+        A file goes with the Python files beside it, as those may be its verifiers or its imports. A setting's path that
+        is not on this machine, such as a folder that a plugin will write, is left for each node to take as its own.
+        """
+        paths = {path for path in named_files(config) if path.exists()}
+        paths.update(extra_paths)
+        for path in list(paths):
+            if path.is_file():
+                paths.update(path.parent.glob("*.py"))
+        buffer = io.BytesIO()
         try:
-            with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w", dereference=True) as archive:
-                for path in paths:
+            with tarfile.open(fileobj=buffer, mode="w", dereference=True) as archive:
+                for path in sorted(paths):
                     archive.add(path)
         except OSError as error:
             raise LongreinError(f"Cannot send {error.filename} to the cluster: {error.strerror}.") from error
-        return cls(run_name, tuple(map(str, paths)), buffer.getvalue(), known_secrets(), shown_texts())
+        return cls(paths=tuple(str(path) for path in sorted(paths)), archive=buffer.getvalue())
 
     def unpack(self, folder: Path) -> Path:
-        """Once on each node."""
-        copies = folder / f"files-{hashlib.sha256(self.archive).hexdigest()[:12]}"
+        """Unpack into a folder under this one, unless another actor of the node has, and return that folder."""
+        root = folder / f"files-{hashlib.sha256(self.archive).hexdigest()[:12]}"
         with FileLock(folder / "files.lock"):
-            if not copies.exists():
-                with atomically(copies) as draft, tarfile.open(fileobj=io.BytesIO(self.archive)) as archive:
+            if not root.exists():
+                with atomically(root) as draft, tarfile.open(fileobj=io.BytesIO(self.archive)) as archive:
                     draft.mkdir()
                     archive.extractall(draft, filter="data")
-        return copies
+        return root
 
-    def moved(self, value: Any, copies: Path) -> Any:
-        """A config's table, with its paths leading to the copies."""
+    def relocated(self, value: Any, root: Path) -> Any:
+        """Return a config's table with each path of a packed file leading to its copy under `root`."""
         if isinstance(value, dict):
-            return {key: self.moved(item, copies) for key, item in value.items()}
+            return {key: self.relocated(item, root) for key, item in value.items()}
         if isinstance(value, list):
-            return [self.moved(item, copies) for item in value]
-        if not isinstance(value, str) or not any(map(_path_of(value).is_relative_to, self.paths)):
+            return [self.relocated(item, root) for item in value]
+        if not isinstance(value, str):
             return value
-        return f"@{copies}{value.removeprefix('@')}" if value.startswith("@") else f"{copies}{value}"
-
-
-def _paths_in(value: Any, key: str = "") -> Iterator[Path]:
-    if isinstance(value, dict):
-        for name, item in value.items():
-            yield from _paths_in(item, name)
-    elif isinstance(value, list):
-        for item in value:
-            yield from _paths_in(item, key)
-    elif isinstance(value, str):
-        is_file_of_ids = key in ("include", "exclude") and value.startswith("@/")
-        if is_file_of_ids or (key in _NAMING_FILES and value.startswith("/")):
-            yield _path_of(value)
-
-
-def _path_of(name: str) -> Path:
-    source = name.rpartition(":")[0]
-    return Path(source if source.endswith(".py") else name.removeprefix("@"))
+        path = path_in(value)
+        if path is None or not any(path.is_relative_to(packed) for packed in self.paths):
+            return value
+        prefix, slash, rest = value.partition("/")  # The prefix is the "@" of a file of ids, or nothing.
+        return f"{prefix}{root}{slash}{rest}"

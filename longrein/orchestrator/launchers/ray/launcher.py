@@ -20,7 +20,7 @@ from longrein.engines.clients.base import engine_session
 from longrein.engines.config import Engine
 from longrein.engines.pool import EngineLaunch
 from longrein.gateway.episodes import EpisodeRegistry
-from longrein.orchestrator.launchers.ray.actors import ServiceActor, actor, answer, in_bundle, reserved
+from longrein.orchestrator.launchers.ray.actors import NodeSetup, ServiceActor, actor, answer, in_bundle, reserved
 from longrein.orchestrator.launchers.ray.config import ClusterConfig
 from longrein.orchestrator.launchers.ray.engine import engine_on
 from longrein.orchestrator.launchers.ray.files import FileBundle
@@ -30,6 +30,7 @@ from longrein.orchestrator.parts import note_engines
 from longrein.orchestrator.policy_runtime import Fleets
 from longrein.orchestrator.resolved_policy import ResolvedPolicy
 from longrein.orchestrator.resolved_run import ResolvedRun
+from longrein.redaction.masking import known_secrets, shown_texts
 from longrein.rollout.runner import EpisodeRunner
 from longrein.runtime import storage
 from longrein.runtime.processes import background_task
@@ -62,7 +63,9 @@ class RayLauncher:
                 "with RAY_AUTH_MODE=token and the same RAY_AUTH_TOKEN."
             )
         name = hashlib.sha256(f"{run.path} {run.admin_key()}".encode()).hexdigest()[:12]
-        kit, url = FileBundle.pack(name, plan.config.as_table()), f"{config.storage.rstrip('/')}/{name}"
+        files = FileBundle.pack(plan.config, config.files)
+        kit = NodeSetup(run_name=name, files=files, secrets=known_secrets(), shown_texts=shown_texts())
+        url = f"{config.storage.rstrip('/')}/{name}"
         await asyncio.to_thread(storage.upload, run.record_file, f"{url}/run.json")
         os.environ.setdefault("RAY_COLOR_PREFIX", "0")  # Before what an actor prints, its codes would be spelled out.
         try:
