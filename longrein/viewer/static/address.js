@@ -5,7 +5,7 @@ export function parse(hash) {
   return { view: view || "overview", params: Object.fromEntries(new URLSearchParams(search)) };
 }
 
-export const here = () => parse(location.hash);
+export const currentAddress = () => parse(location.hash);
 
 export function queryString(params) {
   return new URLSearchParams(Object.entries(params).filter(([, value]) => value != null && value !== "")).toString();
@@ -18,7 +18,7 @@ export function link(view, params = {}) {
 
 /** The address of this view with some parameters changed. Null removes one. */
 function changed(changes) {
-  const { view, params } = here();
+  const { view, params } = currentAddress();
   return link(view, { ...params, ...changes });
 }
 

@@ -7,7 +7,7 @@ import { swatch } from "./widgets.js";
 const HEIGHT = 150;
 const MARGIN = { right: 12, top: 8, bottom: 20 };
 const DASHES = [null, "5 4", "1.5 3.5", "9 3 2 3", "12 6"];
-const MOST_DOTS = 16;
+const MAX_DOTS = 16;
 
 /** The title of the chart that is being read, and where. A live run's next step draws that chart anew. */
 let reading = null;
@@ -19,7 +19,10 @@ function range(values) {
 /** Round bounds that hold the values, and zero if it is near. */
 function valueAxis(values) {
   let [low, high] = values.length ? range(values) : [0, 1];
-  if (high - low <= 1e-9 * Math.abs(high)) [low, high] = [Math.min(low, 0), high ? Math.max(high, 0) : 1];
+  if (high - low <= 1e-9 * Math.abs(high)) {
+    low = Math.min(low, 0);
+    high = high ? Math.max(high, 0) : 1;
+  }
   if (low > 0 && low < high / 3) low = 0;
   const step = roundStep(high - low, 4);
   low = Math.floor(low / step + 1e-9) * step;
@@ -70,7 +73,7 @@ function trace(line, x, y) {
   const joined = (piece) => `M${thinned(piece, x).map(([at, value]) => `${x(at)} ${y(value)}`).join("L")}`;
   const path = (pieces) => pieces.map(joined).join("");
   const dot = ([at, value]) => svg("circle", { cx: x(at), cy: y(value), r: 2.5, "--colour": line.colour });
-  const dotted = (line.means ?? line.pieces).filter((piece) => line.points.length <= MOST_DOTS || piece.length === 1);
+  const dotted = (line.means ?? line.pieces).filter((piece) => line.points.length <= MAX_DOTS || piece.length === 1);
   const dots = dotted.flat().map(dot);
   if (line.means) return [stroke(line, path(line.pieces), "unsmoothed"), stroke(line, path(line.means)), dots];
   return [stroke(line, path(line.pieces)), dots];
@@ -78,8 +81,8 @@ function trace(line, x, y) {
 
 /** A line's own value at a place, or its latest if `at` is null. Its smoothed value only ever stands beside that. */
 function valueAt(line, at) {
-  const [place, value] = line?.points.findLast(([each]) => at == null || line.level || each === at) ?? [];
-  const [, mean] = line?.means?.flat().findLast(([each]) => each === place) ?? [];
+  const [place, value] = line?.points.findLast(([x]) => at == null || line.level || x === at) ?? [];
+  const [, mean] = line?.means?.flat().findLast(([x]) => x === place) ?? [];
   return [h("b", null, metric(value)), mean != null && h("small", null, ` mean ${number(mean)}`)];
 }
 
@@ -109,7 +112,8 @@ export function chart({ title, about, lines: given, unit = "step", pick }) {
   const placed = lines.filter((line) => !line.level).flatMap((line) => line.points);
   const places = [...new Set(placed.map(([at]) => at))].sort((a, b) => a - b);
   const only = places[0] ?? 0;
-  const [first, last] = places.length > 1 ? [places[0], places.at(-1)] : [only - 1, only + 1];
+  const first = places.length > 1 ? places[0] : only - 1;
+  const last = places.length > 1 ? places.at(-1) : only + 1;
   const { low, high, marks } = valueAxis(lines.flatMap((line) => line.pieces.flat()).map(([, value]) => value));
   const left = Math.max(46, 10 + 7 * Math.max(...marks.map((value) => axisMark(value).length)));
 

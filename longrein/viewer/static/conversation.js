@@ -3,14 +3,14 @@
 import { link } from "./address.js";
 import { h } from "./dom.js";
 import { counted, duration, number, whole } from "./format.js";
-import { folded, holds, marked, passage, tag } from "./widgets.js";
+import { folded, hasMatch, marked, passage, tag } from "./widgets.js";
 
 /** The branch that holds a turn, or else the last of the longest that are no side calls. */
 export function branchOf(episode, turn) {
-  const holder = episode.branches.findIndex(({ turns }) => turns.includes(turn));
-  if (holder >= 0) return holder;
-  const echoer = episode.branches.findLastIndex(({ messages }) => messages.some((i) => episode.messages[i].turn === turn));
-  if (turn != null && echoer >= 0) return echoer;
+  const branchWithTurn = episode.branches.findIndex(({ turns }) => turns.includes(turn));
+  if (branchWithTurn >= 0) return branchWithTurn;
+  const branchWithEcho = episode.branches.findLastIndex(({ messages }) => messages.some((i) => episode.messages[i].turn === turn));
+  if (turn != null && branchWithEcho >= 0) return branchWithEcho;
   const sizes = episode.branches.map(({ turns, messages }) => (episode.turns[turns.at(-1)].side ? 0 : messages.length));
   return sizes.lastIndexOf(Math.max(...sizes));
 }
@@ -33,9 +33,11 @@ function callArguments(text, search) {
   return h("dl", null, Object.entries(parsed).map(entry));
 }
 
-function part(each, search) {
-  if (each.type === "tool_call") return h("div.call", null, h("b", null, marked(each.name, search)), callArguments(each.arguments, search));
-  return h(each.type === "reasoning" ? "div.reasoning" : "div", null, passage(each.text, search));
+function messagePart(part, search) {
+  if (part.type === "tool_call") {
+    return h("div.call", null, h("b", null, marked(part.name, search)), callArguments(part.arguments, search));
+  }
+  return h(part.type === "reasoning" ? "div.reasoning" : "div", null, passage(part.text, search));
 }
 
 function aboutTurn(episode, turn, run) {
@@ -54,22 +56,22 @@ function aboutTurn(episode, turn, run) {
 }
 
 /** A message is one that the harness sent, `{turn}` for a reply, or `{tools}`. */
-function message(episode, each, { run, search, turn: sought }) {
-  if (each.tools) {
-    const tools = JSON.parse(each.tools);
+function message(episode, entry, { run, search, turn: sought }) {
+  if (entry.tools) {
+    const tools = JSON.parse(entry.tools);
     const text = JSON.stringify(tools, null, 2);
-    const list = folded("tools", counted(tools.length, "tool"), () => passage(text, search), holds(text, search));
+    const list = folded("tools", counted(tools.length, "tool"), () => passage(text, search), hasMatch(text, search));
     return h("article.message.tools", null, list);
   }
-  const turn = episode.turns[each.turn];
-  const { role, name, parts = [] } = turn?.reply ?? each;
+  const turn = episode.turns[entry.turn];
+  const { role, name, parts = [] } = turn?.reply ?? entry;
   const about = turn ? aboutTurn(episode, turn, run) : role === "assistant" && h("span", null, "sent by the harness");
   const marks = { "data-stop": true, "data-sought": turn != null && `${turn.number}` === sought };
   return h(
     `article.message.${turn ? "sampled" : role}`,
     { tabindex: -1, ...marks },
     h("div.about", null, h("b", null, role), name && h("span", null, name), about),
-    parts.length ? parts.map((one) => part(one, search)) : h("p.note", null, "No text."),
+    parts.length ? parts.map((part) => messagePart(part, search)) : h("p.note", null, "No text."),
   );
 }
 
@@ -85,7 +87,7 @@ export function fork({ turn, from_turn, shared_tokens, cause, was, now }) {
 
 /** Each fork stands before the reply of the turn that made it. */
 export function conversation(episode, messages, params) {
-  const forks = new Map(episode.forks.map((each) => [each.turn, each]));
-  const shown = messages.map((each) => [forks.has(each.turn) && fork(forks.get(each.turn)), message(episode, each, params)]);
+  const forks = new Map(episode.forks.map((cause) => [cause.turn, cause]));
+  const shown = messages.map((entry) => [forks.has(entry.turn) && fork(forks.get(entry.turn)), message(episode, entry, params)]);
   return h("div.conversation", null, shown);
 }

@@ -1,7 +1,7 @@
 // One episode: its facts, and a tab for each way to look at it.
 
 import { changing, go, link } from "./address.js";
-import { ask } from "./api.js";
+import { fetchJson } from "./api.js";
 import { Clock } from "./clock.js";
 import { branchOf, conversation, fork, messagesOf } from "./conversation.js";
 import { h } from "./dom.js";
@@ -54,7 +54,8 @@ function facts(episode, run) {
 function branchName(episode, index) {
   const { turns, tokens: count } = episode.branches[index];
   const last = episode.turns[turns.at(-1)];
-  const which = turns.length > 4 ? `${turns.length} turns, ${turns[0]} to ${last.number}` : `${turns.length > 1 ? "turns" : "turn"} ${turns.join(", ")}`;
+  const listed = `${turns.length > 1 ? "turns" : "turn"} ${turns.join(", ")}`;
+  const which = turns.length > 4 ? `${turns.length} turns, ${turns[0]} to ${last.number}` : listed;
   const more = [count > 0 && counted(count, "token"), last.side && "side call", episode.several_policies && last.policy];
   return [`Branch ${index}`, which, ...more].filter(Boolean).join(" · ");
 }
@@ -76,9 +77,9 @@ function branches(episode) {
 
 function timeline({ spans }) {
   if (!spans.length) return empty("No spans", "The episode has not called the model yet.");
-  const rows = [...Map.groupBy(spans, (span) => span.name)].map(([label, own]) => ({
+  const rows = [...Map.groupBy(spans, (span) => span.name)].map(([label, namedSpans]) => ({
     label,
-    lanes: packed(own.map((span) => ({ spans: [span] }))),
+    lanes: packed(namedSpans.map((span) => ({ spans: [span] }))),
   }));
   const end = spans.reduce((latest, span) => Math.max(latest, span.ended), 0);
   return lanes({ rows, clock: new Clock(spans[0].started), start: spans[0].started, end });
@@ -87,32 +88,32 @@ function timeline({ spans }) {
 export async function episode(params, { signal }) {
   const { run, id, tab = "conversation" } = params;
   if (!id) throw new Error("This address names no episode.");
-  const found = await ask("episode", { run, id }, signal);
-  const branch = Number(params.branch ?? branchOf(found, params.turn == null ? null : Number(params.turn)));
-  const names = found.branches.map((_, index) => [index, branchName(found, index)]);
+  const stored = await fetchJson("episode", { run, id }, signal);
+  const branch = Number(params.branch ?? branchOf(stored, params.turn == null ? null : Number(params.turn)));
+  const names = stored.branches.map((_, index) => [index, branchName(stored, index)]);
   const picker = names.length > 1 && select("Branch", "branch", branch, names, (to) => go({ branch: to, ...NO_PLACE }));
   const ofTurns = (build) => () => {
     if (!names.length) return empty("No turns", "The harness has not had a reply from the model.");
     return names[branch] ? build() : empty("No such branch", `The episode has ${names.length}, counted from 0.`);
   };
-  const messages = () => [picker && h("div.controls", null, picker), conversation(found, messagesOf(found, branch), params)];
+  const messages = () => [picker && h("div.controls", null, picker), conversation(stored, messagesOf(stored, branch), params)];
   const tabs = new Map([
     ["conversation", ["Conversation", ofTurns(messages)]],
-    ["tokens", ["Tokens", ofTurns(() => tokens(found, branch, picker, params, signal))]],
-    ["branches", [`Branches (${names.length})`, ofTurns(() => branches(found))]],
-    ["logs", ["Verifier and logs", () => logs(found, params)]],
-    ["timeline", ["Timeline", () => timeline(found)]],
+    ["tokens", ["Tokens", ofTurns(() => tokens(stored, branch, picker, params, signal))]],
+    ["branches", [`Branches (${names.length})`, ofTurns(() => branches(stored))]],
+    ["logs", ["Verifier and logs", () => logs(stored, params)]],
+    ["timeline", ["Timeline", () => timeline(stored)]],
   ]);
   if (!tabs.has(tab)) throw new Error(`An episode has no tab named "${tab}".`);
   const tabLink = ([name, [text]]) =>
     h("a", { ...changing({ tab: name }), name: `tab ${name}`, "aria-current": name === tab && "page" }, text);
-  const title = h("h1", null, "Episode ", h("span.id", null, found.id));
+  const title = h("h1", null, "Episode ", h("span.id", null, stored.id));
   const view = h(
     "div",
     null,
-    h("div.heading", null, title, outcome(found), found.evaluation && tag("evaluation")),
-    found.fault && h("div.card.padded.fault", null, h("h3", null, "Fault"), passage(found.fault, params.search)),
-    facts(found, run),
+    h("div.heading", null, title, outcome(stored), stored.evaluation && tag("evaluation")),
+    stored.fault && h("div.card.padded.fault", null, h("h3", null, "Fault"), passage(stored.fault, params.search)),
+    facts(stored, run),
     h("nav.tabs", { "aria-label": "Parts of the episode" }, [...tabs].map(tabLink)),
     await tabs.get(tab)[1](),
   );

@@ -1,7 +1,7 @@
 // The list of episodes.
 
 import { changing, link } from "./address.js";
-import { ask } from "./api.js";
+import { fetchJson } from "./api.js";
 import { h, put } from "./dom.js";
 import { filters, isFiltered, queryOf } from "./filters.js";
 import { NONE, counted, duration, moment, whole } from "./format.js";
@@ -78,11 +78,13 @@ async function list(params, countLabel, signal) {
   const rows = table(headings(params), []);
   const below = h("div.pager", { role: "status" });
   const progress = { total: null, rows: 0, lookedAt: 0, isWholeList: false };
-  const showCount = () => signal.aborted || put(countLabel, countText(progress, query));
+  const showCount = () => {
+    if (!signal.aborted) put(countLabel, countText(progress, query));
+  };
   const showFailure = (error) => put(below, failure(error));
 
   async function readFrom(after) {
-    const page = await ask("episodes", { ...query, ...order, after, limit: PAGE - progress.rows }, signal);
+    const page = await fetchJson("episodes", { ...query, ...order, after, limit: PAGE - progress.rows }, signal);
     rows.querySelector("tbody").append(...page.episodes.map((episode) => row(episode, params)));
     progress.rows += page.episodes.length;
     progress.lookedAt += page.looked_at;
@@ -99,7 +101,7 @@ async function list(params, countLabel, signal) {
   }
 
   async function count() {
-    progress.total = await ask("count", query, signal);
+    progress.total = await fetchJson("count", query, signal);
     showCount();
   }
 

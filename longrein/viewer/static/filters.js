@@ -55,7 +55,9 @@ export function filters(redraw) {
 
   function redrawAfter(milliseconds) {
     clearTimeout(pause);
-    pause = setTimeout(() => element.isConnected && redraw(), milliseconds);
+    pause = setTimeout(() => {
+      if (element.isConnected) redraw();
+    }, milliseconds);
   }
 
   element.addEventListener("input", ({ target }) => {

@@ -86,8 +86,23 @@ function zoomOnDrag(area, zoom) {
     band.hidden = false;
     Object.assign(band.style, { left: `${100 * left}%`, width: `${100 * (right - left)}%` });
   });
-  area.addEventListener("pointerup", (event) => band.hidden || zoom(...ends(event)));
+  area.addEventListener("pointerup", (event) => {
+    if (!band.hidden) zoom(...ends(event));
+  });
   area.addEventListener("lostpointercapture", () => (band.hidden = true));
+}
+
+/** The pixels from one lane to the next, and those of them that stay empty. Many lanes are drawn closer. */
+function laneSize(laneCount) {
+  if (laneCount > 40) return { pitch: 7, gap: 2 };
+  if (laneCount > 4) return { pitch: 13, gap: 2 };
+  return { pitch: 20, gap: 4 };
+}
+
+/** The seconds between about `count` marks: a step that clocks have, if the axis is long enough for one. */
+function axisStep(length, count) {
+  const clockStep = CLOCK_STEPS.find((seconds) => seconds * count >= length);
+  return length / count > 10 && clockStep ? clockStep : roundStep(length, count);
 }
 
 /** Each row is `{label, lanes}`. `start` and `end` are moments, and the axis and `zoom` use the clock's readings. */
@@ -96,10 +111,12 @@ export function lanes({ rows, clock, start, end, zoom }) {
   const length = Math.max(clock.reading(end) - left, 0.001);
   const percent = (moment) => (100 * (clock.reading(Math.min(Math.max(moment, start), end)) - left)) / length;
   const tooltip = h("div.card.tooltip", { role: "tooltip", hidden: true });
-  const [names, details] = [new Set(), new WeakMap()];
+  const names = new Set();
+  const details = new WeakMap();
 
   function bar(span, item, y, height) {
-    const [x, width] = [percent(span.started), percent(span.ended) - percent(span.started)];
+    const x = percent(span.started);
+    const width = percent(span.ended) - x;
     const place = { x: `${x}%`, width: `${Math.max(width, 0.12)}%`, y, height, rx: 1.5 };
     const rect = svg("rect", { ...place, class: span.error && "failed", "--colour": colourOf(span.name) });
     const step = span.name === "step" && width > 2.5 && span.attributes?.["longrein.step"];
@@ -109,10 +126,10 @@ export function lanes({ rows, clock, start, end, zoom }) {
   }
 
   function track(row) {
-    const pitch = row.lanes.length > 40 ? 7 : row.lanes.length > 4 ? 13 : 20;
+    const { pitch, gap } = laneSize(row.lanes.length);
     const draw = (item, lane) => {
       const longestFirst = item.spans.toSorted((a, b) => b.ended - b.started - (a.ended - a.started));
-      const bars = longestFirst.map((span) => bar(span, item, 5 + lane * pitch, pitch - 2 - (pitch > 13) * 2));
+      const bars = longestFirst.map((span) => bar(span, item, 5 + lane * pitch, pitch - gap));
       return item.href ? svg("a", { href: item.href, "aria-label": item.about }, bars) : bars;
     };
     const height = row.lanes.length * pitch + 6;
@@ -121,7 +138,7 @@ export function lanes({ rows, clock, start, end, zoom }) {
   }
 
   const count = innerWidth < 700 ? 4 : 10;
-  const step = (length / count > 10 && CLOCK_STEPS.find((each) => each * count >= length)) || roundStep(length, count);
+  const step = axisStep(length, count);
   const mark = (at) => h("span.mark", { "--x": `${(100 * (at - left)) / length}%` }, axisTime(at, step));
   const marks = multiples(step, left, left + length * (1 - 0.5 / count)).map(mark); // At the edge, 40 would be cut to 4.
   const cut = ([from, to]) => {

@@ -1,7 +1,7 @@
 // Shows the view that the address names, and watches the runs for changes.
 
-import { changing, here, link, parse, remember } from "./address.js";
-import { ask } from "./api.js";
+import { changing, currentAddress, link, parse, remember } from "./address.js";
+import { fetchJson } from "./api.js";
 import { h, put } from "./dom.js";
 import { episode } from "./episode.js";
 import { episodes } from "./episodes.js";
@@ -39,7 +39,7 @@ function stamp(view, run) {
 }
 
 function chooseRun(run) {
-  const { view, params } = here();
+  const { view, params } = currentAddress();
   if (view === "episodes") location.hash = link(view, { ...params, run, group: null, after: null });
   else if (view === "task") location.hash = link(view, { run, task: params.task });
   else location.hash = link(tabOf(view), { run });
@@ -75,7 +75,7 @@ async function show({ again = false } = {}) {
   showing.abort();
   showing = new AbortController();
   const { signal } = showing;
-  const { view, params } = here();
+  const { view, params } = currentAddress();
   params.run ??= runs.toSorted((a, b) => b.changed - a.changed)[0]?.name;
   if (view !== "overview") remember({ run: params.run });
   const place = JSON.stringify(view === "overview" ? view : [view, params.run, params.id, params.after]);
@@ -84,7 +84,8 @@ async function show({ again = false } = {}) {
   const element = await build(view, params, { runs, signal }).catch((error) => h("div", { "data-follows": true }, failure(error)));
   if (signal.aborted) return;
 
-  const scroll = again ? scrollY : (history.state?.scroll ?? (place === shown.place ? scrollY : 0));
+  const defaultScroll = place === shown.place ? scrollY : 0;
+  const scroll = again ? scrollY : (history.state?.scroll ?? defaultScroll);
   drawHeader(view, params.run);
   if (!element.isConnected) put(main, element);
   main.setAttribute("aria-busy", false);
@@ -98,7 +99,7 @@ async function show({ again = false } = {}) {
 /** Whether the server answered. */
 async function poll() {
   try {
-    runs = await ask("runs");
+    runs = await fetchJson("runs");
     offline.hidden = true;
   } catch (error) {
     offline.textContent = error.status === 401 ? "The viewer needs its new key" : "The viewer does not answer";
@@ -118,7 +119,9 @@ async function watch() {
 }
 
 history.scrollRestoration = "manual";
-addEventListener("scrollend", () => main.ariaBusy === "false" && history.replaceState({ scroll: scrollY }, ""));
+addEventListener("scrollend", () => {
+  if (main.ariaBusy === "false") history.replaceState({ scroll: scrollY }, "");
+});
 addEventListener("hashchange", ({ oldURL }) => {
   const left = parse(new URL(oldURL).hash);
   lastParams.set(left.view, left.params);

@@ -6,7 +6,7 @@ import { h, put } from "./dom.js";
 import { counted, whole } from "./format.js";
 import { COLOURS, colour } from "./widgets.js";
 
-const MOST_CHARTS = 60;
+const MAX_CHARTS = 60;
 
 const hasHappened = (run, key) => run.series[key]?.stretches.flat().some(([, value]) => value);
 const isSupervised = (run) => run.command === "sft" || run.command === "reward";
@@ -61,8 +61,8 @@ function metricChart(title, labels, runs, smooth) {
 /** The keys that match a headline's pattern, for the run or for one of its policies, each with its label. */
 function labelled(keys, pattern) {
   return keys.flatMap((key) => {
-    const [, policy, ordinary] = key.match(/^(?:policy\/([^/]+)\/)?(.*)$/s);
-    const match = ordinary.match(pattern);
+    const [, policy, plainKey] = key.match(/^(?:policy\/([^/]+)\/)?(.*)$/s);
+    const match = plainKey.match(pattern);
     return match ? [[key, policy ? `${policy} ${match[1]}` : match[1]]] : [];
   });
 }
@@ -91,14 +91,14 @@ export function anyMetric() {
 
   function draw() {
     const words = input.value.toLowerCase().split(/[\s,]+/).filter(Boolean);
-    const found = keysOf(runs).filter((key) => words.some((word) => key.toLowerCase().includes(word)));
+    const matching = keysOf(runs).filter((key) => words.some((word) => key.toLowerCase().includes(word)));
     const chartOf = (key) => metricChart(key, new Map([[key, key.split("/").at(-1)]]), runs, smooth);
-    const left = found.length - MOST_CHARTS;
+    const left = matching.length - MAX_CHARTS;
     put(
       charts,
-      found.slice(0, MOST_CHARTS).map(chartOf),
+      matching.slice(0, MAX_CHARTS).map(chartOf),
       left > 0 && h("p.note", null, `${whole(left)} more match.`),
-      words.length > 0 && !found.length && h("p.note", null, "No metric matches."),
+      words.length > 0 && !matching.length && h("p.note", null, "No metric matches."),
     );
   }
 

@@ -1,23 +1,23 @@
 // The overview: a table of the runs, their metrics side by side, and the settings in which they differ.
 
 import { go, link } from "./address.js";
-import { ask } from "./api.js";
+import { fetchJson } from "./api.js";
 import { h, put } from "./dom.js";
 import { NONE, counted, metric, moment, whole } from "./format.js";
 import { anyMetric, headlines } from "./metrics.js";
 import { colour, empty, failure, figure, folded, select, swatch, table, tag } from "./widgets.js";
 
 const CHARTED_AT_FIRST = 6;
-const MOST_SETTINGS_OPEN = 8;
+const MAX_SETTINGS_OPEN = 8;
 
 const answers = new Map();
 /** The runs that are charted until the address names some, and all the runs that the page has seen. */
 const byDefault = { names: [], seen: new Set() };
 
 /** Asks the server about a run, unless it has already answered for the same `stamp`. */
-async function askOnce(route, run, stamp, signal) {
+async function fetchOnce(route, run, stamp, signal) {
   const key = `${route} of ${run}`;
-  if (answers.get(key)?.stamp !== stamp) answers.set(key, { stamp, answer: await ask(route, { run }, signal) });
+  if (answers.get(key)?.stamp !== stamp) answers.set(key, { stamp, answer: await fetchJson(route, { run }, signal) });
   return answers.get(key).answer;
 }
 
@@ -52,8 +52,8 @@ async function loaded(state, ticked, signal) {
   const place = ticked.indexOf(state.name);
   const run = { ...state, isTicked: place >= 0, colour: place >= 0 ? colour(place) : "transparent" };
   try {
-    const figures = await askOnce("overview", run.name, run.changed, signal);
-    const series = run.isTicked ? await askOnce("series", run.name, run.stepped, signal) : null;
+    const figures = await fetchOnce("overview", run.name, run.changed, signal);
+    const series = run.isTicked ? await fetchOnce("series", run.name, run.stepped, signal) : null;
     return { ...run, ...figures, series };
   } catch (error) {
     return { ...run, error };
@@ -78,7 +78,7 @@ function runRow(run, ticked) {
   const first = h("td.run", null, box, swatch(run.colour), name, run.live && tag("live", "live"));
   const changed = h("td.note", null, moment(run.changed));
   if (run.error) {
-    return h("tr", null, first, h("td.problem", { colspan: 6, "data-retry": run.error.mayPass }, run.error.message), changed);
+    return h("tr", null, first, h("td.problem", { colspan: 6, "data-retry": run.error.isTransient }, run.error.message), changed);
   }
   const model = h("td.clipped", { title: run.model }, run.model.split("/").filter(Boolean).slice(-2).join("/"));
   const counts = [run.command === "eval" ? NONE : whole(run.step), whole(run.episodes)].map(figure);
@@ -116,7 +116,7 @@ function settingsTable({ runs, settings }) {
   if (!settings.length) return h("p.note", null, "No stored setting differs between these runs.");
   const row = ({ key, values }) => h("tr", null, [key, ...values].map((text) => h("td", null, text ?? NONE)));
   const summary = counted(settings.length, "setting differs", "settings differ");
-  return folded("settings", summary, () => table(["Setting", ...runs], settings.map(row)), settings.length <= MOST_SETTINGS_OPEN);
+  return folded("settings", summary, () => table(["Setting", ...runs], settings.map(row)), settings.length <= MAX_SETTINGS_OPEN);
 }
 
 function whyNoCharts(ticked) {
@@ -155,7 +155,7 @@ export function overview() {
     const runs = await Promise.all(states.map((state) => loaded(state, ticked, signal)));
     const compared = runs.filter((run) => run.series);
     const names = JSON.stringify(compared.map((run) => run.name));
-    const differences = await ask("differences", { names }, signal).catch((error) => ({ error }));
+    const differences = await fetchJson("differences", { names }, signal).catch((error) => ({ error }));
     if (signal.aborted) return;
 
     put(runList, runsTable(runs, ticked));

@@ -1,7 +1,7 @@
 // One task: its reward through training, and its rollouts next to each other.
 
 import { link } from "./address.js";
-import { ask } from "./api.js";
+import { fetchJson } from "./api.js";
 import { chart } from "./chart.js";
 import { branchOf, conversation, messagesOf } from "./conversation.js";
 import { h } from "./dom.js";
@@ -9,7 +9,7 @@ import { counted, number, whole } from "./format.js";
 import { verifierReport } from "./logs.js";
 import { colour, empty, folded, outcome, passage, tag } from "./widgets.js";
 
-const MOST = { stages: 4, columns: 16, listed: 200 };
+const LIMITS = { stages: 4, columns: 16, listed: 200 };
 
 /** What an episode was compared with: its group, or else the episodes of its version. */
 function peersOf({ group, version, evaluation }) {
@@ -23,12 +23,12 @@ function groups(page, params) {
   const rows = [...byLink].map(([href, members]) => {
     const { version, evaluation } = members.at(-1);
     const label = `${evaluation ? "Evaluation" : "Group"}${version == null ? "" : ` at version ${version}`}`;
-    const chip = (each) => h("a", { href: link("episode", { run: params.run, id: each.id }), title: each.id }, outcome(each));
+    const chip = (member) => h("a", { href: link("episode", { run: params.run, id: member.id }), title: member.id }, outcome(member));
     const name = h("a", { href, "aria-current": href === linkTo(params, params) && "true", "data-stop": true }, label);
     return h("li", null, name, h("span.chips", null, members.toReversed().map(chip)));
   });
   const all = h("a", { href: link("episodes", { run: params.run, task: params.task }) }, "All its episodes");
-  const title = h("h3", null, page.next ? `The last ${MOST.listed} rollouts` : "Rollouts");
+  const title = h("h3", null, page.next ? `The last ${LIMITS.listed} rollouts` : "Rollouts");
   return h("section.card.padded.groups", null, h("div.controls", null, title, all), h("ul", null, rows));
 }
 
@@ -56,7 +56,7 @@ function column(episode, messages, params) {
 function sideBySide(episodes, params) {
   const all = episodes.map((episode) => messagesOf(episode, branchOf(episode, null)));
   const [first = [], ...others] = all.filter((messages) => messages.length);
-  const differs = (each, i) => "turn" in each || others.some((other) => JSON.stringify(other[i]) !== JSON.stringify(each));
+  const differs = (entry, i) => "turn" in entry || others.some((other) => JSON.stringify(other[i]) !== JSON.stringify(entry));
   const opening = first.slice(0, Math.max(first.findIndex(differs), 0));
   const shared = (messages) => conversation(episodes[0], messages, params);
   const earlier = opening.slice(0, -1);
@@ -102,25 +102,25 @@ function peersName({ group, version }) {
 export async function task(params, { signal }) {
   const { run, task: name, group, version, evaluation } = params;
   if (!name) throw new Error("This address names no task.");
-  const list = (query) => ask("episodes", { run, task: name, ...query }, signal);
-  const [rewards, recent] = await Promise.all([ask("task", { run, task: name }, signal), list({ limit: MOST.listed })]);
+  const list = (query) => fetchJson("episodes", { run, task: name, ...query }, signal);
+  const [rewards, recent] = await Promise.all([fetchJson("task", { run, task: name }, signal), list({ limit: LIMITS.listed })]);
   const heading = h("div.heading", null, h("h1", null, "Task ", h("span.id", null, name)));
   if (!recent.episodes.length) {
     return h("div", { "data-follows": true }, heading, empty("No episodes", "This run has none of this task."));
   }
 
-  const versions = [...new Set(rewards.map((mean) => mean.version).filter((each) => each != null))];
+  const versions = [...new Set(rewards.map((mean) => mean.version).filter((value) => value != null))];
   const isChosen = group != null || version != null || evaluation != null;
   const across = !isChosen && versions.length > 1;
   const peers = isChosen ? { group, version, evaluation } : peersOf(recent.episodes[0]);
   const queries = across
-    ? evenly(versions, MOST.stages).map((each) => ({ version: each, status: "finished", limit: 1 }))
-    : [{ ...peers, sort: "reward", limit: MOST.columns }];
+    ? evenly(versions, LIMITS.stages).map((stage) => ({ version: stage, status: "finished", limit: 1 }))
+    : [{ ...peers, sort: "reward", limit: LIMITS.columns }];
   const pages = await Promise.all(queries.map(list));
   const rows = pages.flatMap((page) => page.episodes);
-  const episodes = await Promise.all(rows.map(({ id }) => ask("episode", { run, id }, signal)));
+  const episodes = await Promise.all(rows.map(({ id }) => fetchJson("episode", { run, id }, signal)));
 
-  const some = pages[0].next ? `The best ${MOST.columns} rollouts` : counted(rows.length, "rollout");
+  const some = pages[0].next ? `The best ${LIMITS.columns} rollouts` : counted(rows.length, "rollout");
   const title = across ? "Across training" : `${some} of ${peersName(peers)}`;
   const back = !across && versions.length > 1 && h("a", { href: linkTo(params, {}) }, "Across training");
   const none = empty("No rollouts", `This task has none in ${group ? "that group" : peersName(peers)}. Choose from those above.`);

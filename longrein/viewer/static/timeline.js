@@ -1,7 +1,7 @@
 // A run's timeline: steps and weight updates above, and the episodes' stages below.
 
 import { changing, go, link } from "./address.js";
-import { ask } from "./api.js";
+import { fetchJson } from "./api.js";
 import { Clock } from "./clock.js";
 import { h } from "./dom.js";
 import { counted, duration, moment, number, whole } from "./format.js";
@@ -15,7 +15,7 @@ function runRows(spans) {
   const rank = (label) => (ORDER.includes(label) ? ORDER.indexOf(label) : ORDER.length);
   const rows = [...Map.groupBy(spans, (span) => ROWS.get(span.name) ?? span.name)];
   rows.sort(([a], [b]) => rank(a) - rank(b) || a.localeCompare(b));
-  return rows.map(([label, own]) => ({ label, lanes: packed(own.map((span) => ({ spans: [span] }))) }));
+  return rows.map(([label, rowSpans]) => ({ label, lanes: packed(rowSpans.map((span) => ({ spans: [span] }))) }));
 }
 
 function episodeRow(episodes, run) {
@@ -28,14 +28,16 @@ function episodeRow(episodes, run) {
 }
 
 export async function timeline(params, { signal }) {
-  const found = await ask("timeline", { run: params.run, start: params.start, end: params.end }, signal);
-  const { first, last, start, end } = found;
+  const data = await fetchJson("timeline", { run: params.run, start: params.start, end: params.end }, signal);
+  const { first, last, start, end } = data;
   const title = h("h1", null, "Timeline");
   if (last <= first) {
     return h("div", { "data-follows": true }, h("div.heading", null, title), empty("Nothing yet", "Steps and episodes appear as they end."));
   }
-  const clock = new Clock(first, found.idle);
-  const [left, right, total] = [start, end, last].map((each) => clock.reading(each));
+  const clock = new Clock(first, data.idle);
+  const left = clock.reading(start);
+  const right = clock.reading(end);
+  const total = clock.reading(last);
   const length = right - left;
 
   /** The address's parameters for a window between two readings of the clock. */
@@ -56,12 +58,12 @@ export async function timeline(params, { signal }) {
     Latest: { start: null, end: null },
   };
   const buttons = Object.entries(moves).map(([name, to]) => h("a.button", { ...changing(to), name }, name));
-  const all = counted(found.at_work, "episode");
+  const all = counted(data.at_work, "episode");
   const extent = `${duration(length)} from ${moment(start)}, with ${all}.`;
   const idleSeconds = end - start - length;
   const idle = idleSeconds > 1 && ` The axis leaves out ${duration(idleSeconds)} in which nothing ran.`;
-  const sampled = !found.whole && ` ${whole(found.episodes.length)} of them are drawn: zoom in for all.`;
-  const rows = [...runRows(found.spans), episodeRow(found.episodes, params.run)].filter((row) => row.lanes.length);
+  const sampled = !data.whole && ` ${whole(data.episodes.length)} of them are drawn: zoom in for all.`;
+  const rows = [...runRows(data.spans), episodeRow(data.episodes, params.run)].filter((row) => row.lanes.length);
   return h(
     "div",
     { "data-follows": params.end == null },

@@ -1,7 +1,7 @@
 // A branch's tokens, coloured. Blocks are plain text until they come into sight, which keeps a long branch quick.
 
 import { remember } from "./address.js";
-import { ask } from "./api.js";
+import { fetchJson } from "./api.js";
 import { h, put } from "./dom.js";
 import { counted, number, whole } from "./format.js";
 import { colour, empty, select, swatch } from "./widgets.js";
@@ -38,7 +38,10 @@ function legend(mode, { ids, replies }, versions) {
 function describe({ ids, texts }, at, reply) {
   const facts = [`position ${whole(at)}`, `id ${ids[at]}`];
   if (reply) {
-    const [logprob, version, reward] = [reply.logprobs, reply.versions, reply.rewards].map((all) => all?.[at - reply.start]);
+    const offset = at - reply.start;
+    const logprob = reply.logprobs[offset];
+    const version = reply.versions[offset];
+    const reward = reply.rewards?.[offset];
     facts.push(`turn ${reply.turn}`, `logprob ${number(logprob)} (${number(100 * Math.exp(logprob))}%)`, `version ${version}`);
     if (reward != null) facts.push(`reward ${number(reward)}`);
     facts.push(whyUntrained(reply, at) ? `not trained: ${whyUntrained(reply, at)}` : "trained");
@@ -48,7 +51,7 @@ function describe({ ids, texts }, at, reply) {
 
 export async function tokens(episode, branch, branchPicker, params, signal) {
   if (!episode.branches[branch].tokens) return [branchPicker, empty("No tokens", "A hosted model gives only text.")];
-  const data = await ask("tokens", { run: params.run, id: episode.id, branch }, signal);
+  const data = await fetchJson("tokens", { run: params.run, id: episode.id, branch }, signal);
   const { texts, replies } = data;
   const versions = [...new Set(replies.flatMap((reply) => reply.versions))];
   const replyAt = new Array(texts.length);
@@ -56,7 +59,8 @@ export async function tokens(episode, branch, branchPicker, params, signal) {
 
   function token(at) {
     const reply = replyAt[at];
-    const kind = reply ? (whyUntrained(reply, at) ? "sampled" : "sampled.trained") : "context";
+    let kind = "context";
+    if (reply) kind = whyUntrained(reply, at) ? "sampled" : "sampled.trained";
     return h(
       `span.${kind}${/^\n+$/.test(texts[at]) ? ".newline" : ""}`,
       {
@@ -71,7 +75,8 @@ export async function tokens(episode, branch, branchPicker, params, signal) {
   const starts = blockStarts(texts);
   const blocks = starts.map((start, index) => h("div", { "data-block": index }, texts.slice(start, starts[index + 1]).join("")));
   function expand(index) {
-    const [start, end] = [starts[index], starts[index + 1] ?? texts.length];
+    const start = starts[index];
+    const end = starts[index + 1] ?? texts.length;
     if (!blocks[index].children.length) put(blocks[index], Array.from({ length: end - start }, (_, i) => token(start + i)));
     return blocks[index];
   }
@@ -79,7 +84,11 @@ export async function tokens(episode, branch, branchPicker, params, signal) {
     const index = starts.findLastIndex((start) => start <= at);
     return expand(index).children[at - starts[index]];
   }
-  const onSight = (entries) => entries.forEach((each) => each.isIntersecting && expand(Number(each.target.dataset.block)));
+  function onSight(entries) {
+    for (const entry of entries) {
+      if (entry.isIntersecting) expand(Number(entry.target.dataset.block));
+    }
+  }
   const observer = new IntersectionObserver(onSight, { rootMargin: "600px" });
   blocks.forEach((block) => observer.observe(block));
 
@@ -129,7 +138,9 @@ export async function tokens(episode, branch, branchPicker, params, signal) {
     onclick,
     onkeydown,
     onkeyup: rememberChosen, // A key that is held would change the address more often than browsers allow.
-    onpointermove: ({ target }) => target.dataset.at && pointAt(Number(target.dataset.at)),
+    onpointermove: ({ target }) => {
+      if (target.dataset.at) pointAt(Number(target.dataset.at));
+    },
     onpointerleave: () => pointAt(chosen),
   };
   const about = { name: "tokens", tabindex: 0, "data-stop": true, "aria-label": counted(texts.length, "token") };

@@ -1,6 +1,6 @@
 // Small parts that several views use.
 
-import { here, remember } from "./address.js";
+import { currentAddress, remember } from "./address.js";
 import { h, put } from "./dom.js";
 import { NONE, counted, number } from "./format.js";
 
@@ -14,11 +14,11 @@ export const empty = (title, ...more) => h("div.empty", null, h("h2", null, titl
 
 /** Stands in for what could not be shown. With `data-retry`, the view is drawn again once the server answers. */
 export function failure(error) {
-  return h("div.failure", { role: "alert", "data-retry": error.mayPass }, empty("This cannot be shown", error.message));
+  return h("div.failure", { role: "alert", "data-retry": error.isTransient }, empty("This cannot be shown", error.message));
 }
 
 export function select(label, name, value, options, choose) {
-  const items = options.map(([each, text]) => h("option", { value: each, selected: `${each}` === `${value}` }, text));
+  const items = options.map(([option, text]) => h("option", { value: option, selected: `${option}` === `${value}` }, text));
   return h("select", { name, "aria-label": label, onchange: (event) => choose(event.target.value) }, items);
 }
 
@@ -44,10 +44,10 @@ function searchPattern(search) {
   return new RegExp(`(${spellings.map(words).join("|")})`, "iu");
 }
 
-export const holds = (text, search) => Boolean(search?.trim()) && searchPattern(search).test(text);
+export const hasMatch = (text, search) => Boolean(search?.trim()) && searchPattern(search).test(text);
 
 export function marked(text, search) {
-  if (!holds(text, search)) return text;
+  if (!hasMatch(text, search)) return text;
   return text.split(searchPattern(search)).map((piece, index) => (index % 2 ? h("mark", null, piece) : piece));
 }
 
@@ -55,11 +55,12 @@ export function marked(text, search) {
 export function passage(text, search) {
   const block = h("div.passage");
   const showAll = () => put(block, marked(text, search));
-  const [characters, lines] = [SHOWN.characters / 2, SHOWN.lines / 2];
+  const characters = SHOWN.characters / 2;
+  const lines = SHOWN.lines / 2;
   const head = text.slice(0, characters).split("\n").slice(0, lines).join("\n");
   const tail = text.slice(-characters).split("\n").slice(-lines).join("\n");
   const hidden = text.length - head.length - tail.length;
-  if (hidden < 400 || holds(text, search)) showAll();
+  if (hidden < 400 || hasMatch(text, search)) showAll();
   else put(block, head, h("button.more", { onclick: showAll }, `Show ${counted(hidden, "more character")}`), tail);
   return block;
 }
@@ -69,7 +70,7 @@ export const output = (text, search) => passage(text.replace(/\x1b\[[\d;]*m/g, "
 
 /** A section whose content is built when it is first opened. The address keeps its state under `name`. */
 export function folded(name, summary, build, openAtFirst = false) {
-  const state = here().params[name];
+  const state = currentAddress().params[name];
   let isOpen = state ? state === "open" : openAtFirst;
   const details = h("details", { open: isOpen }, h("summary", { name }, summary), isOpen && build());
   details.addEventListener("toggle", () => {
