@@ -11,6 +11,7 @@ from longrein.rollout.runner import EpisodeRunner
 from longrein.rollout.worker import LocalEpisodeWorker
 from longrein.tasks.task import Task
 from longrein.tasks.verifiers import FunctionVerifier
+from longrein.trajectories.reader import Trajectories
 from longrein.types.errors import Fault
 from tests.support.gateway import user
 
@@ -44,6 +45,17 @@ async def test_a_crash_or_a_time_out_is_scored_and_a_fault_is_not(rig):
     assert (await run_episode(rig, asyncio.Future, timeout=2)).metrics["hit_limit"] == 1
     assert await run_episode(rig, lambda: raising(Fault("The judge is down."))) is None
     assert (await run_episode(rig, lambda: raising(asyncio.CancelledError()))).reward == 0
+
+
+async def test_a_fault_is_stored_with_the_stage_that_it_names_or_else_the_one_that_was_running(rig):
+    def away(attempt):
+        raise Fault("The judge is down.")
+
+    await run_episode(rig, lambda: raising(Fault("The tool is down.")))
+    await run_episode(rig, lambda: raising(Fault("The side model is down.", stage="model")))
+    await run_episode(rig, lambda: asyncio.sleep(0), FunctionVerifier("judge", away, 30))
+    with Trajectories.in_folder(rig.run.trajectories) as stored:
+        assert [episode.outcome.fault_stage for episode in stored.episodes()] == ["harness", "model", "verifier"]
 
 
 async def test_one_that_blocks_holds_up_no_other(rig):
