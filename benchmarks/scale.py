@@ -71,7 +71,7 @@ async def control(folder):
         site = await RayLauncher.join(stack, plan, run, config.cluster)
         untrained = dataclasses.replace(plan.policies[None], trainer=None)
         fleets = await start_fleets(stack, [untrained], run, site.launches, 0)
-        await fleets.serving[None].reached(None, everyone=True)
+        await fleets.serving[None].wait_for(None, everyone=True)
         runner, episodes = await site.start_rollout(stack, fleets)
         stream = RolloutScheduler(runner, TaskOrder(tasks, config.sampler, 0, SamplerState()), step=0, last_step=10**6)
         await stack.enter_async_context(background_task(stream.produce()))

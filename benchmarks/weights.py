@@ -23,12 +23,12 @@ from longrein.models.files import ModelFiles
 from longrein.orchestrator.parts import local_launches
 from longrein.runtime.files import atomically
 from longrein.runtime.run_folder import RunFolder
+from longrein.testing.single_rank import single_rank_publisher
 from longrein.tokenizer_alignment.chat_model import read_tokenizer
 from longrein.trainer.backends.fsdp import FsdpBackend
 from longrein.trainer.backends.parallel_dims import ParallelDims, join
 from longrein.trainer.config import BackendConfig
 from longrein.trainer.targets import Batch, LossInputs, Sample
-from longrein.weights.publisher import Publisher
 from longrein.weights.store import WeightStore
 from tests.support.commands import REPOSITORY, read_lines
 from tests.support.engines import assert_engine_holds
@@ -82,7 +82,7 @@ def seconds(function, *arguments):
 
 async def measure(files, scratch):
     training, store = Training(files, scratch), WeightStore(scratch / "weights")
-    publisher = Publisher(store, scratch, len(RATES) + 1, training.policy.export_weights)
+    publisher = single_rank_publisher(store, scratch, len(RATES) + 1, training.policy.export_weights)
     files.copy_without_weights(whole := scratch / "whole")
     sizes, rounds = {rate: [] for rate in RATES}, []
     async with AsyncExitStack() as stack:

@@ -6,6 +6,12 @@ from .api.serving import serve as serve
 from .config.base import ConfigPath as ConfigPath
 from .config.base import Timeout as Timeout
 from .engines.config import Engine as Engine
+from .engines.weight_sync.base import EngineReplica as EngineReplica
+from .engines.weight_sync.base import ReceiverContext as ReceiverContext
+from .engines.weight_sync.base import WeightPublisher as WeightPublisher
+from .engines.weight_sync.base import WeightReceiver as WeightReceiver
+from .engines.weight_sync.base import WeightSync as WeightSync
+from .engines.weight_sync.base import WeightUpdate as WeightUpdate
 from .gateway.episode_handle import Episode as Episode
 from .harnesses.base import Assignment as Assignment
 from .harnesses.base import Harness as Harness
@@ -33,3 +39,6 @@ from .trainer.algorithms.corrections import Correction as Correction
 from .trainer.algorithms.losses import Loss as Loss
 from .types.errors import Fault as Fault
 from .types.errors import LongreinError as LongreinError
+from .types.versions import Version as Version
+from .weights.publisher import PublisherContext as PublisherContext
+from .weights.publisher import StorePublisher as StorePublisher

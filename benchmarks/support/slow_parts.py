@@ -1,6 +1,7 @@
 """Parts that take longer on purpose. They sleep, as a part does that waits for a daemon, a device or a judge."""
 
 import asyncio
+import sys
 import time
 from contextlib import asynccontextmanager
 
@@ -9,11 +10,16 @@ from longrein.sandboxes.providers.bubblewrap import BubblewrapSandboxes
 from longrein.trainer.algorithms.losses import DPPO
 
 _SLOW_ENGINE = """
-import runpy, time
+import time
+from longrein.engines.builtin.process import main
 from longrein.engines.builtin.scheduler import Scheduler
-step = Scheduler.step
-Scheduler.step = lambda self: (time.sleep(0.3), step(self))[1]
-runpy.run_module("longrein.engines.builtin", run_name="__main__")
+
+class SlowScheduler(Scheduler):
+    def step(self):
+        time.sleep(0.3)
+        super().step()
+
+main(SlowScheduler)
 """
 
 
@@ -26,9 +32,8 @@ class SlowSandboxes(BubblewrapSandboxes):
 
 
 class SlowEngine(BuiltinEngine):
-    def launch(self, *arguments):
-        (python, _, _, *rest), env = super().launch(*arguments)
-        return [python, "-c", _SLOW_ENGINE, *rest], env
+    def executable(self):
+        return [sys.executable, "-c", _SLOW_ENGINE]
 
 
 class SlowLoss(DPPO):

@@ -11,7 +11,7 @@ import numpy as np
 from longrein.diagnostics.branches import Branch, branches_of
 from longrein.diagnostics.prompt_check import wrong_prompts
 from longrein.diagnostics.version_fit import Comparison, Logprobs
-from longrein.engines.weight_sync import failed_proof
+from longrein.engines.failed_proof import failed_proof
 from longrein.models.files import ModelFiles
 from longrein.runtime.extras import require_torch
 from longrein.runtime.run_folder import RunFolder, RunRecord

@@ -59,7 +59,7 @@ def _models(run: RunFolder, versions: list[int], dtype: torch.dtype) -> Iterator
             return
         ModelFiles(run.tokenizer).copy_without_weights(folder)
         for version in versions:
-            replica = store.materialise(version, folder / WEIGHTS_FILE, replica)
+            replica = store.materialize(version, folder / WEIGHTS_FILE, replica)
             yield version, load_model(folder, dtype)
 
 

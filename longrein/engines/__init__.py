@@ -1,1 +1,1 @@
-"""Token ids in, token ids out."""
+"""Inference engines: starting them, sampling from them, and keeping them at the trainer's weights."""

@@ -1,11 +1,11 @@
-"""The engines that Longrein can start, and the `[engine]` table."""
+"""The `[engine]` table, and the engines that Longrein can start."""
 
 import os
 import shutil
 import sys
 from abc import abstractmethod
 from pathlib import Path
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Literal, NamedTuple, Self
 
 import yaml
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
@@ -17,86 +17,124 @@ from longrein.runtime.files import atomically, read_text
 from longrein.types.errors import LongreinError
 
 KEY_VARIABLE = "LONGREIN_ENGINE_KEY"
+_KEYS_THAT_GO_WITH_URL = {"kind", "url", "kv", "weights_url", "start_timeout"}
+_VLLM_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+"""The values that vLLM allows for --max-lora-rank."""
+
+
+class ReplicaShape(NamedTuple):
+    """The hardware that one replica of an engine takes."""
+
+    nodes: int
+    gpus_per_node: int
 
 
 class Engine(Plugin):
-    """A server that speaks SGLang's HTTP API, or vLLM's."""
+    """An inference server that speaks SGLang's HTTP API, or vLLM's.
+
+    Longrein starts `replicas` copies of it, restarts any that fails, and keeps them all at the trainer's weights. With
+    `url`, it starts none, and uses those that `longrein engine` runs. To add a kind, subclass this and write `launch`.
+    Set `api` if the server speaks vLLM's API, and write `check` and `for_adapters` if it needs them.
+
+    The members whose docstrings begin with "Internal" serve Longrein's own launchers, and may change in any release.
+    """
 
     api: ClassVar[Literal["sglang", "vllm"]] = "sglang"
+    """Whose HTTP API the server speaks."""
     entry_points: ClassVar[str] = "longrein.engines"
     default_kind: ClassVar[str] = "builtin"
 
     url: str | list[str] | None = Field(None, min_length=1)
-    """Each running `longrein engine` to use, in place of starting any."""
+    """The URL of a running `longrein engine`, or a list of them, to use in place of starting any engine."""
     replicas: PositiveInt = 1
+    """How many copies of the engine to start. Episodes are spread over them."""
     kv: Literal["discard", "keep"] = "discard"
-    """What becomes of open episodes' caches at an update. Keeping them saves a prefill, and costs exact logprobs."""
+    """What becomes of the KV caches of open episodes at a weight update.
+
+    With "discard", they are computed again with the new weights, so logprobs are exact. With "keep", that prefill is
+    saved, but later tokens attend to keys and values from older weights.
+    """
     colocate: bool = False
-    """Whether the trainer uses the same GPUs, and the two take turns."""
+    """Whether the engine and the trainer use the same GPUs, and take turns. It needs `rollout.max_staleness = 0`."""
     weights_url: str | None = None
-    """An fsspec URL through which weights go to the engines, in place of HTTP."""
+    """An fsspec URL, such as "s3://bucket/transit", from which engines fetch weights. By default they come by HTTP."""
     port: int = Field(0, ge=0, le=65535)
-    """Where the engine itself listens. 0 picks a free port."""
+    """The port on which the engine itself listens. 0 picks a free one."""
     env: MayHoldKeys[dict[str, str]] = {}
-    """Added to its environment, such as CUDA_VISIBLE_DEVICES."""
+    """Variables to add to the engine's environment. The GPUs in CUDA_VISIBLE_DEVICES are dealt out to the replicas."""
     start_timeout: Timeout[PositiveInt] = 1800
-    """Seconds that it may take to load."""
+    """Seconds that an engine may take to load its model, and that a run waits when all its engines are lost."""
     silence_timeout: ScoreNeutral[Timeout[PositiveFloat]] = 300
-    """Seconds that its server may then leave any request unanswered, before it is started again."""
+    """Seconds for which a loaded engine's server may answer nothing at all, before it is started again."""
 
     @model_validator(mode="after")
-    def _attach_or_start(self) -> Self:
-        chosen = self.model_dump(exclude_defaults=True, exclude={"kind", "url", "kv", "weights_url", "start_timeout"})
-        if self.url and chosen:
-            raise ValueError(f"{min(chosen)} has no effect with url: set it where `longrein engine` starts")
+    def _check_placement(self) -> Self:
+        start_settings = self.model_dump(exclude_defaults=True, exclude=_KEYS_THAT_GO_WITH_URL)
+        if self.url and start_settings:
+            raise ValueError(f"{min(start_settings)} has no effect with url: set it where `longrein engine` starts")
         if self.port and self.replicas > 1:
             raise ValueError("several replicas cannot share one port")
-        listed, each = self.env.get("CUDA_VISIBLE_DEVICES"), self.shape[1]
-        if listed and len(listed.split(",")) != self.replicas * each:
+        visible = self.env.get("CUDA_VISIBLE_DEVICES")
+        per_replica = self.shape.gpus_per_node
+        if visible and len(visible.split(",")) != self.replicas * per_replica:
             raise ValueError(
-                f"env.CUDA_VISIBLE_DEVICES must list {self.replicas * each} GPUs: the parallel sizes come to {each} "
-                "for each replica"
+                f"env.CUDA_VISIBLE_DEVICES must list {self.replicas * per_replica} GPUs: the parallel sizes come to "
+                f"{per_replica} for each replica"
             )
+        return self
+
+    @abstractmethod
+    def launch(self, model: Path, host: str, port: int, key: str, seed: int) -> tuple[list[str], dict[str, str]]:
+        """Return the command that starts the server, and the variables to add to its environment.
+
+        The server must load the folder `model` and listen on `host` and `port`. Unless `key` is empty, it must require
+        that as a bearer token.
+        """
+
+    def check(self) -> None:
+        """Raise `LongreinError` if the server could not start on this machine."""
+
+    def for_adapters(self, rank: int, modules: list[str] | None) -> Self:
+        """Return a copy that can load LoRA adapters of up to this rank, on these modules or, with None, on any."""
         return self
 
     @property
     def urls(self) -> list[str]:
-        return [self.url] if isinstance(self.url, str) else self.url or []
+        """Internal: `url` as a list, which is empty if the engines are to be started."""
+        if isinstance(self.url, str):
+            return [self.url]
+        return self.url or []
 
     @property
-    def shape(self) -> tuple[int, int]:
-        """The nodes of one replica, and its GPUs on each."""
-        return 1, 1
+    def engine_count(self) -> int:
+        """Internal: the number of engines, whether they are started or running already."""
+        return len(self.urls) or self.replicas
+
+    @property
+    def shape(self) -> ReplicaShape:
+        """Internal: the nodes of one replica, and its GPUs on each."""
+        return ReplicaShape(nodes=1, gpus_per_node=1)
 
     def replica(self, number: int) -> Self:
-        """With its share of the GPUs that `env` lists."""
-        if (
-            (listed := self.env.get("CUDA_VISIBLE_DEVICES")) is None
-            and self.replicas > 1
-            and shutil.which("nvidia-smi")
-        ):
+        """Internal: return the config of one local replica, with its share of the GPUs that `env` lists."""
+        visible = self.env.get("CUDA_VISIBLE_DEVICES")
+        if visible is None and self.replicas > 1 and shutil.which("nvidia-smi"):
             raise LongreinError(
                 "The replicas would all take the first GPU. List theirs in engine.env.CUDA_VISIBLE_DEVICES."
             )
-        if not listed:
+        if not visible:
             return self
-        size = len(gpus := listed.split(",")) // self.replicas
-        own = {"CUDA_VISIBLE_DEVICES": ",".join(gpus[number * size :][:size])}
-        return self.model_copy(update={"env": self.env | own})
+        gpus = visible.split(",")
+        count = len(gpus) // self.replicas
+        share = ",".join(gpus[number * count : (number + 1) * count])
+        return self.model_copy(update={"env": self.env | {"CUDA_VISIBLE_DEVICES": share}})
 
     def on_node(self, number: int, meeting: str) -> Self:
-        """One node's part of a replica on several, which find each other at `meeting`, a host and port."""
-        return self
-
-    def check(self) -> None:
-        """Raises `LongreinError` if it could not start on this machine."""
-
-    def for_adapters(self, rank: int, modules: list[str] | None) -> Self:
-        """The same engine, such that it can load LoRA adapters."""
+        """Internal: return one node's part of a replica on several, which meet at the host:port `meeting`."""
         return self
 
     def for_replay(self) -> Self:
-        """The same engine, such that it tells which experts it chose."""
+        """Internal: return a copy that reports the experts that it chose, which `trainer.experts.replay` needs."""
         if self.url is None:
             raise LongreinError(
                 'trainer.experts.replay needs engine.kind = "sglang", which tells the experts it chose.'
@@ -104,105 +142,102 @@ class Engine(Plugin):
         return self
 
     def with_key(self, host: str, key: str, folder: Path) -> Self:
-        """The same engine, for one that takes its key from a file. `folder` lasts as long as the engine."""
+        """Internal: return a copy that reads its key from a file in `folder`, if the server has no other way."""
         return self
-
-    @abstractmethod
-    def launch(self, model: Path, host: str, port: int, key: str, seed: int) -> tuple[list[str], dict[str, str]]:
-        """The command that starts it, and what that needs in its environment."""
 
 
 class BuiltinEngine(Engine):
-    """Runs on transformers, on a GPU if there is one. For small models and for trying things out."""
+    """Longrein's own engine, on transformers and on a GPU if there is one. It is for small models and first tries."""
 
     cache_tokens: PositiveInt = 16384
-    """Tokens of KV cache. It also bounds the context."""
+    """How many tokens the KV cache holds. No prompt with its reply can be longer."""
 
     def check(self) -> None:
         if self.url is None:
             require_torch("The built-in engine")
 
     def launch(self, model: Path, host: str, port: int, key: str, seed: int) -> tuple[list[str], dict[str, str]]:
-        arguments = [model, host, port, seed, self.cache_tokens]
-        return [sys.executable, "-m", "longrein.engines.builtin", *map(str, arguments)], {KEY_VARIABLE: key}
+        arguments = [str(model), host, str(port), str(seed), str(self.cache_tokens)]
+        return [*self.executable(), *arguments], {KEY_VARIABLE: key}
+
+    def executable(self) -> list[str]:
+        """Internal: return the command before its arguments. A test's may call `builtin.process.main` its own way."""
+        return [sys.executable, "-m", "longrein.engines.builtin"]
 
 
 class _StockEngine(Engine):
-    """Someone else's, from an environment of its own."""
+    """Someone else's engine, unmodified, which runs from an environment of its own."""
 
     program: str
+    """The engine's command: a name on PATH, or a path into the environment that it is installed in."""
     args: CommandLine[list[str]] = []
-    """More flags for its `serve` command."""
+    """More flags for the engine's `serve` command, such as ["--mem-fraction-static", "0.3"]."""
     tensor_parallel: PositiveInt = 1
+    """How many GPUs split each layer of one replica."""
     pipeline_parallel: PositiveInt = 1
+    """How many stages one replica's layers are divided into."""
     expert_parallel: PositiveInt = 1
-    """Within `tensor_parallel`."""
+    """How many of the `tensor_parallel` GPUs divide a layer's experts among them."""
     data_parallel: PositiveInt = 1
+    """How many copies of the model one replica runs behind its one address."""
     nodes: PositiveInt = 1
-    """Machines of the cluster that one replica spans."""
+    """How many machines of the cluster one replica spans."""
 
     @model_validator(mode="after")
-    def _sizes_divide(self) -> Self:
+    def _check_sizes_divide(self) -> Self:
         if self.tensor_parallel % self.expert_parallel:
             raise ValueError("expert_parallel must divide tensor_parallel")
-        if self.tensor_parallel * self.pipeline_parallel * self.data_parallel % self.nodes:
+        if self._gpus % self.nodes:
             raise ValueError("nodes must divide the product of tensor_parallel, pipeline_parallel and data_parallel")
         return self
 
     @property
-    def shape(self) -> tuple[int, int]:
-        return self.nodes, self.tensor_parallel * self.pipeline_parallel * self.data_parallel // self.nodes
+    def shape(self) -> ReplicaShape:
+        return ReplicaShape(nodes=self.nodes, gpus_per_node=self._gpus // self.nodes)
 
     def check(self) -> None:
-        if self.url is None and shutil.which(Path(self.program).expanduser()) is None:
+        if self.url is None and shutil.which(self._program_path) is None:
             raise LongreinError(
                 f"The command {self.program!r} was not found. Install {self.api} in an environment of its own, "
                 f"and put its `{self.api}` on PATH or name it in engine.program."
             )
 
-    def _with(self, *flags: object) -> Self:
+    @property
+    def _gpus(self) -> int:
+        return self.tensor_parallel * self.pipeline_parallel * self.data_parallel
+
+    @property
+    def _program_path(self) -> str:
+        return str(Path(self.program).expanduser())
+
+    def _with_flags(self, *flags: object) -> Self:
+        """Return a copy with more flags. They come before the user's own, which therefore win."""
         return self.model_copy(update={"args": [*map(str, flags), *self.args]})
 
 
 class SGLangEngine(_StockEngine):
+    """Stock SGLang, which Longrein starts from SGLang's own environment."""
+
     program: str = "sglang"
+    """SGLang's command: a name on PATH, or a path such as "~/sglang-env/bin/sglang"."""
 
     @model_validator(mode="after")
-    def _copies_share_a_node(self) -> Self:
+    def _check_data_parallel_on_one_node(self) -> Self:
         if self.data_parallel > 1 and self.nodes > 1:
             raise ValueError("SGLang takes no data_parallel on several nodes: use replicas, or --attn-dp-size in args")
         return self
 
-    def on_node(self, number: int, meeting: str) -> Self:
-        return self._with("--nnodes", self.nodes, "--node-rank", number, "--dist-init-addr", meeting)
-
-    def for_adapters(self, rank: int, modules: list[str] | None) -> Self:
-        return self._with("--enable-lora", "--max-lora-rank", rank, "--lora-target-modules", *(modules or ["all"]))
-
-    def for_replay(self) -> Self:
-        return self._with("--enable-return-routed-experts")
-
-    def with_key(self, host: str, key: str, folder: Path) -> Self:
-        """No variable gives SGLang its key for sampling, and a flag shows in the list of processes."""
-        if host in ("127.0.0.1", "::1", "localhost"):
-            return self
-        args = list(self.args)
-        settings: dict[str, object] = {}
-        if "--config" in args[:-1]:  # It takes only one such file, so the user's is merged into ours.
-            at = args.index("--config")
-            settings = yaml.safe_load(read_text(Path(args[at + 1]), "SGLang config")) or {}
-            del args[at : at + 2]
-        with atomically(path := folder / "sglang.yaml", private=True) as draft:
-            draft.write_text(yaml.safe_dump({**settings, "api-key": key}))
-        return self.model_copy(update={"args": ["--config", str(path), *args]})
-
     def launch(self, model: Path, host: str, port: int, key: str, seed: int) -> tuple[list[str], dict[str, str]]:
-        program = str(Path(self.program).expanduser())
-        command = [program, "serve", "--model-path", str(model), "--host", host, "--port", str(port)]
+        command = [self._program_path, "serve", "--model-path", str(model), "--host", host, "--port", str(port)]
         command += ["--random-seed", str(seed), "--incremental-streaming-output"]
-        sizes = self.tensor_parallel, self.pipeline_parallel, self.expert_parallel, self.data_parallel
-        for name, size in zip(("tp", "pp", "ep", "dp"), sizes, strict=True):
-            command += [f"--{name}-size", str(size)] if size > 1 else []
+        command += _size_flags(
+            {
+                "--tp-size": self.tensor_parallel,
+                "--pp-size": self.pipeline_parallel,
+                "--ep-size": self.expert_parallel,
+                "--dp-size": self.data_parallel,
+            }
+        )
         if self.colocate:
             command += ["--enable-memory-saver", "--enable-weights-cpu-backup"]
         if "--lora-backend torch_native" in " ".join(self.args).replace("=", " "):
@@ -210,53 +245,102 @@ class SGLangEngine(_StockEngine):
             command += ["--prefill-max-requests", "1"]
         return [*command, *self.args], {"SGLANG_ADMIN_API_KEY": key}
 
+    def for_adapters(self, rank: int, modules: list[str] | None) -> Self:
+        targets = modules or ["all"]
+        return self._with_flags("--enable-lora", "--max-lora-rank", rank, "--lora-target-modules", *targets)
+
+    def on_node(self, number: int, meeting: str) -> Self:
+        return self._with_flags("--nnodes", self.nodes, "--node-rank", number, "--dist-init-addr", meeting)
+
+    def for_replay(self) -> Self:
+        return self._with_flags("--enable-return-routed-experts")
+
+    def with_key(self, host: str, key: str, folder: Path) -> Self:
+        # No variable gives SGLang its key for sampling, and a flag would show in the list of processes.
+        if host in ("127.0.0.1", "::1", "localhost"):
+            return self
+        args = list(self.args)
+        settings: dict[str, object] = {}
+        if "--config" in args[:-1]:  # It takes only one such file, so the user's is merged into ours.
+            index = args.index("--config")
+            settings = yaml.safe_load(read_text(Path(args[index + 1]), "SGLang config")) or {}
+            del args[index : index + 2]
+        path = folder / "sglang.yaml"
+        with atomically(path, private=True) as draft:
+            draft.write_text(yaml.safe_dump({**settings, "api-key": key}))
+        return self.model_copy(update={"args": ["--config", str(path), *args]})
+
 
 class VllmEngine(_StockEngine):
+    """Stock vLLM, which Longrein starts from vLLM's own environment."""
+
     api: ClassVar[Literal["sglang", "vllm"]] = "vllm"
     program: str = "vllm"
+    """vLLM's command: a name on PATH, or a path such as "~/vllm-env/bin/vllm"."""
 
     @model_validator(mode="after")
-    def _experts_span_all(self) -> Self:
+    def _check_experts_span_all(self) -> Self:
         if self.expert_parallel not in (1, self.tensor_parallel):
             raise ValueError("vLLM spreads experts over all of tensor_parallel or none, so give the same size or 1")
         return self
 
-    def on_node(self, number: int, meeting: str) -> Self:
-        host, _, port = meeting.rpartition(":")
-        flags = ["--nnodes", self.nodes, "--node-rank", number, "--master-addr", host, "--master-port", port]
-        return self._with(*flags, *(["--headless"] if number else []))
-
-    def for_adapters(self, rank: int, modules: list[str] | None) -> Self:
-        size = next((size for size in (1, 8, 16, 32, 64, 128, 256, 320, 512) if size >= rank), rank)
-        # A reply may outlast its adapter's files, so vLLM must not have to read them again.
-        return self._with("--enable-lora", "--max-lora-rank", size, "--max-loras", 3, "--max-cpu-loras", 16)
-
     def launch(self, model: Path, host: str, port: int, key: str, seed: int) -> tuple[list[str], dict[str, str]]:
-        command = [str(Path(self.program).expanduser()), "serve", str(model), "--host", host, "--port", str(port)]
+        command = [self._program_path, "serve", str(model), "--host", host, "--port", str(port)]
         command += ["--seed", str(seed), "--logprobs-mode", "processed_logprobs", "--enable-prompt-tokens-details"]
-        sizes = self.tensor_parallel, self.pipeline_parallel, self.data_parallel
-        for name, size in zip(("tensor", "pipeline", "data"), sizes, strict=True):
-            command += [f"--{name}-parallel-size", str(size)] if size > 1 else []
-        command += ["--enable-expert-parallel"] if self.expert_parallel > 1 else []
-        command += ["--enable-sleep-mode"] if self.colocate else []
+        command += _size_flags(
+            {
+                "--tensor-parallel-size": self.tensor_parallel,
+                "--pipeline-parallel-size": self.pipeline_parallel,
+                "--data-parallel-size": self.data_parallel,
+            }
+        )
+        if self.expert_parallel > 1:
+            command.append("--enable-expert-parallel")
+        if self.colocate:
+            command.append("--enable-sleep-mode")
         env = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1"}
         if "--enable-lora" in self.args:
             env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
         if key:
             command += ["--middleware", "longrein_key.RequireKey"]
-            path = [
-                str(Path(__file__).with_name("vllm_path")),
-                self.env.get("PYTHONPATH", os.environ.get("PYTHONPATH")),
-            ]
-            env |= {"VLLM_API_KEY": key, "PYTHONPATH": os.pathsep.join(filter(None, path))}
+            env["VLLM_API_KEY"] = key
+            env["PYTHONPATH"] = self._python_path_with_middleware()
         return [*command, *self.args], env
+
+    def for_adapters(self, rank: int, modules: list[str] | None) -> Self:
+        max_rank = min((allowed for allowed in _VLLM_LORA_RANKS if allowed >= rank), default=rank)
+        # A reply may outlast its adapter's files, so vLLM must not have to read them again.
+        return self._with_flags("--enable-lora", "--max-lora-rank", max_rank, "--max-loras", 3, "--max-cpu-loras", 16)
+
+    def on_node(self, number: int, meeting: str) -> Self:
+        host, _, port = meeting.rpartition(":")
+        flags = ["--nnodes", self.nodes, "--node-rank", number, "--master-addr", host, "--master-port", port]
+        if number > 0:
+            flags.append("--headless")
+        return self._with_flags(*flags)
+
+    def _python_path_with_middleware(self) -> str:
+        middleware_folder = str(Path(__file__).with_name("vllm_path"))
+        inherited = self.env.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
+        if not inherited:
+            return middleware_folder
+        return middleware_folder + os.pathsep + inherited
 
 
 class HostedEngine(Engine):
-    """For `longrein eval` alone: `model` is a litellm name, and someone else runs it."""
+    """A model that someone else runs, called through litellm. `model` is its litellm name. It cannot be trained."""
 
     context_window: PositiveInt = 128_000
-    """What harnesses are told."""
+    """The model's context length in tokens, which harnesses are told."""
 
     def launch(self, model: Path, host: str, port: int, key: str, seed: int) -> tuple[list[str], dict[str, str]]:
         raise LongreinError('An engine of kind "litellm" gives no tokens, so it can only be used by `longrein eval`.')
+
+
+def _size_flags(sizes: dict[str, int]) -> list[str]:
+    """Spell the flags whose sizes are not the default of 1."""
+    flags = []
+    for flag, size in sizes.items():
+        if size > 1:
+            flags += [flag, str(size)]
+    return flags

@@ -1,20 +1,19 @@
-"""A run's engines: each is kept alive and brought to the newest version, and the routers are told."""
+"""A policy's engines: which of them are alive, and which are new enough to serve."""
 
 import asyncio
-import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
-from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
 from longrein.engines.clients.base import EngineClient
 from longrein.engines.config import Engine
-from longrein.engines.proof import WrongWeights
+from longrein.engines.failed_proof import WrongWeights
 from longrein.engines.router import EngineState, describe
 from longrein.engines.sidecar_client import SidecarClient
-from longrein.engines.weight_sync import WeightSync
+from longrein.engines.weight_sync.base import EngineReplica, TakeSnapshot, WeightReceiver, WeightUpdate
 from longrein.runtime.processes import background_task
 from longrein.runtime.supervise import MarkHealthy, RestartPolicy, supervise
 from longrein.telemetry.logs import log
@@ -23,58 +22,100 @@ from longrein.types.errors import Fault, LongreinError
 from longrein.types.versions import Version
 
 EngineLaunch = Callable[[], AbstractAsyncContextManager[list[SidecarClient]]]
-"""Starts or finds one engine, as a host on each of its nodes. The block fails if the engine does."""
-Listener = Callable[[list[EngineState]], Awaitable[None]]
-_POLL_SECONDS = 2
+"""A function that starts or finds one engine, and yields the sidecar on each of its nodes. It fails if they do."""
+EngineListener = Callable[[list[EngineState]], Awaitable[None]]
+"""A function that gets the engines that serve, such as `Router.announce`."""
+
+
+@dataclass(kw_only=True)
+class _RunningEngine:
+    """One engine, from its start until it is lost."""
+
+    number: int
+    client: EngineClient
+    sidecars: list[SidecarClient]
+    state: EngineState
+    fault: Fault | None = None
+    """A failure that another task has met, for which the engine must be started again."""
 
 
 class EnginePool:
-    def __init__(self, config: Engine, key: str, launches: Sequence[EngineLaunch], supply: WeightSync | None) -> None:
-        """With no `supply`, the engines serve the weights that they start with."""
-        self._config, self._launches, self._supply = config, launches, supply
+    """The engines of one policy, each of which is kept alive and brought to the newest version.
+
+    An engine is in one of three states. It is *starting* until it answers. It is then *catching up* for as long as its
+    weights are below the floor, the newest version that the run has waited for. After that it is *serving*, and the
+    routers are told of it. An engine that is lost, or fails an update, is starting again.
+
+    The pool decides when an engine needs a version. How the weights get there is the `WeightReceiver`'s business.
+    Without one, the engines serve the weights that they start with.
+    """
+
+    def __init__(
+        self,
+        config: Engine,
+        key: str,
+        launches: Sequence[EngineLaunch],
+        receiver: WeightReceiver | None,
+        *,
+        poll_seconds: float = 2,
+    ) -> None:
+        self.config = config
         self.key = key
-        self._listeners: list[Listener] = []
-        self._serving: dict[int, tuple[EngineState, EngineClient]] = {}
-        self._hosts: dict[int, list[SidecarClient]] = {}
-        self._wanted: Version | None = None
+        self._launches = launches
+        self._receiver = receiver
+        self._poll_seconds = poll_seconds
+        """How often each sidecar is asked whether it is still there, and the pause before a restart."""
+        self._listeners: list[EngineListener] = []
+        self._started: dict[int, _RunningEngine] = {}
+        """The last start of each engine, by its number."""
+        self._serving: dict[int, _RunningEngine] = {}
+        self._newest: WeightUpdate | None = None
         self._floor = 0
-        """No engine serves a version below this."""
+        """No engine begins to serve with a version below this."""
         self._changed = asyncio.Condition()
-        self._turns = asyncio.Semaphore(max(1, len(launches) // 4))  # So that the others go on serving.
-        self._has_room = asyncio.Event()
-        self._has_room.set()
-        self._stuck = WeakKeyDictionary[EngineClient, Fault]()
-        self._metrics: Metrics = {}
+        self._may_use_gpus = asyncio.Event()
+        self._may_use_gpus.set()
+        self._restarts = 0
 
     @property
     def states(self) -> list[EngineState]:
-        return [state for state, _ in self._serving.values()]
+        """The engines that serve now."""
+        return [engine.state for engine in self._serving.values()]
 
     async def run(self) -> None:
-        """Until it is cancelled."""
-        async with asyncio.TaskGroup() as engines:
+        """Start the engines and keep them running, until this is cancelled or they cannot be kept."""
+        async with asyncio.TaskGroup() as tasks:
             for number, launch in enumerate(self._launches):
-                engines.create_task(self._keep(number, launch))
-            await self._watch()
+                tasks.create_task(self._supervise(number, launch))
+            await self._fail_if_all_stay_lost()
 
-    async def want(self, version: Version) -> None:
+    async def update_to(self, version: Version, take_snapshot: TakeSnapshot) -> None:
+        """Start to bring every engine to a version. This does not wait for them.
+
+        `take_snapshot` asks the version's source for a whole copy, in case what it published is lost or damaged.
+        """
         async with self._changed:
-            self._wanted = version
+            self._newest = WeightUpdate(version=version, take_snapshot=take_snapshot)
             self._changed.notify_all()
 
-    async def reached(self, version: Version | None, *, everyone: bool = False) -> None:
-        """Waits until some engine serves, and none that does is behind that version."""
+    async def wait_for(self, version: Version | None, *, everyone: bool = False) -> None:
+        """Wait until some engine serves and none that does is behind the version, which becomes the floor.
+
+        With `everyone`, all the engines must serve. That holds only at a run's start, so a later loss holds nothing up.
+        """
         number = version.number if version else 0
-        needed = len(self._launches) if everyone and not self._floor else 1  # Later, a lost one holds nothing up.
+        needed = len(self._launches) if everyone and self._floor == 0 else 1
+
+        def reached() -> bool:
+            return len(self._serving) >= needed and all((state.version or 0) >= number for state in self.states)
+
         async with self._changed:
-            await self._changed.wait_for(
-                lambda: len(self._serving) >= needed and all((state.version or 0) >= number for state in self.states)
-            )
+            await self._changed.wait_for(reached)
             self._floor = max(self._floor, number)
 
     @asynccontextmanager
-    async def telling(self, listener: Listener) -> AsyncIterator[None]:
-        """Gives it the engines' states, now and at each change."""
+    async def subscribed(self, listener: EngineListener) -> AsyncIterator[None]:
+        """Give the listener the engines that serve, now and at each change, for the length of the block."""
         async with self._changed:
             await listener(self.states)
             self._listeners.append(listener)
@@ -84,129 +125,146 @@ class EnginePool:
             self._listeners.remove(listener)
 
     @asynccontextmanager
-    async def adapter(self, slot: str, supply: WeightSync) -> AsyncIterator["EnginePool"]:
-        """These engines, which have no supply of their own, as a running fleet of one of many adapters on them."""
+    async def adapter_pool(self, slot: str, receiver: WeightReceiver) -> AsyncIterator["EnginePool"]:
+        """Serve one LoRA adapter, of possibly many, on this pool's engines. Their base weights must be frozen.
+
+        Yields a running pool that shares the engine processes but tracks the adapter's versions separately. The adapter
+        is unloaded on exit. `slot` names it to the sidecars.
+        """
 
         @asynccontextmanager
         async def borrow(number: int) -> AsyncIterator[list[SidecarClient]]:
             async with self._changed:
                 await self._changed.wait_for(lambda: number in self._serving)
-            yield [host.slot(slot) for host in self._hosts[number]]
+                sidecars = self._serving[number].sidecars
+            yield [sidecar.for_slot(slot) for sidecar in sidecars]
 
-        fleet = EnginePool(
-            self._config, self.key, [partial(borrow, each) for each in range(len(self._launches))], supply
-        )
+        launches = [partial(borrow, number) for number in range(len(self._launches))]
+        pool = EnginePool(self.config, self.key, launches, receiver, poll_seconds=self._poll_seconds)
         try:
-            async with background_task(fleet.run()):
-                yield fleet
+            async with background_task(pool.run()):
+                yield pool
         finally:
-            for host in [host for hosts in fleet._hosts.values() for host in hosts]:
-                with suppress(LongreinError):  # A host that is gone holds nothing.
-                    await host.drop()
+            for engine in pool._started.values():
+                for sidecar in engine.sidecars:
+                    with suppress(LongreinError):  # A sidecar that is gone holds nothing.
+                        await sidecar.drop()
 
     @asynccontextmanager
-    async def making_room(self) -> AsyncIterator[None]:
-        """Colocated engines give up their GPUs' memory for the length of the block."""
-        if not self._config.colocate:
+    async def offloaded(self) -> AsyncIterator[None]:
+        """Have colocated engines give up their GPUs' memory for the length of the block. None starts meanwhile."""
+        if not self.config.colocate:
             yield
             return
-        self._has_room.clear()
+        self._may_use_gpus.clear()
         try:
-            await self._lend(True)
+            await self._ask_all(lambda client: client.offload())
             yield
         finally:
-            await self._lend(False)
-            self._has_room.set()
-
-    async def _lend(self, lent: bool) -> None:
-        """An engine that fails to is started again."""
-
-        async def ask(number: int, engine: EngineClient) -> None:
-            try:
-                await (engine.offload() if lent else engine.onload())
-            except Fault as fault:
-                self._stuck[engine] = fault
-                async with self._changed:
-                    await self._changed.wait_for(lambda: number not in self._serving)
-
-        await asyncio.gather(*(ask(number, engine) for number, (_, engine) in self._serving.items()))
+            await self._ask_all(lambda client: client.onload())
+            self._may_use_gpus.set()
 
     def take_metrics(self) -> Metrics:
-        metrics, self._metrics = self._metrics, {}
-        return {"weights/pause_seconds": 0.0, "engine/restarts": 0, "engine/serving": len(self._serving)} | metrics
+        """Return how many engines serve, and how many have been lost since the last call."""
+        metrics: Metrics = {"engine/restarts": self._restarts, "engine/serving": len(self._serving)}
+        self._restarts = 0
+        return metrics
 
-    async def _keep(self, number: int, launch: EngineLaunch) -> None:
+    async def _supervise(self, number: int, launch: EngineLaunch) -> None:
         async def note_loss(cause: LongreinError) -> None:
-            if self._serving.pop(number, None):
-                self._metrics["engine/restarts"] = self._metrics.get("engine/restarts", 0) + 1
+            if number in self._serving:
+                del self._serving[number]
+                self._restarts += 1
                 log.warning(f"Engine {number} is lost, and will catch up when it is back. {cause}")
                 await self._announce()
 
         policy = RestartPolicy(
-            max_restarts=None if self._config.url else 3,  # An engine that someone else runs may come back at any time.
-            delay_seconds=_POLL_SECONDS,
+            max_restarts=None if self.config.url else 3,  # An engine that someone else runs may come back at any time.
+            delay_seconds=self._poll_seconds,
             fatal=(WrongWeights,),  # The same engine would ignore its weights again.
         )
-        await supervise(partial(self._tend, number, launch), policy, on_restart=note_loss)
+        await supervise(partial(self._run_engine, number, launch), policy, on_restart=note_loss)
 
-    async def _watch(self) -> None:
-        """Fails if every engine is lost and none comes back, as when their nodes are gone."""
-        async with self._changed:
-            await self._changed.wait_for(lambda: self._serving)
-            while await self._changed.wait_for(lambda: not self._serving):
-                try:
-                    async with asyncio.timeout(seconds := self._config.start_timeout):
-                        await self._changed.wait_for(lambda: self._serving)
-                except TimeoutError:
-                    raise LongreinError(
-                        f"No engine has come back in {seconds} s. Start one, or add nodes, and run the same command."
-                    ) from None
-
-    async def _tend(self, number: int, launch: EngineLaunch, mark_healthy: MarkHealthy) -> None:
-        await self._has_room.wait()
-        async with launch() as hosts:
-            engine, self._hosts[number] = await hosts[0].engine(), hosts
-            state, boot = await describe(engine), (await hosts[0].status()).boot
-            while (await hosts[0].status()).boot == boot:
-                if engine in self._stuck:
-                    raise self._stuck[engine]
-                if self._supply and self._wanted and self._is_behind(state.version):
-                    with self._supply.noting_proof(self._wanted):
-                        state = await self._update(number, hosts, state, self._supply, self._wanted)
-                fit = self._supply is None or (state.version is not None and state.version >= self._floor)
-                if fit and self._serving.get(number) != (state, engine):
-                    self._serving[number] = (state, engine)
+    async def _run_engine(self, number: int, launch: EngineLaunch, mark_healthy: MarkHealthy) -> None:
+        """Start one engine and keep it up to date. This ends only by failing."""
+        await self._may_use_gpus.wait()
+        async with launch() as sidecars:
+            client = await sidecars[0].engine()
+            engine = _RunningEngine(number=number, client=client, sidecars=sidecars, state=await describe(client))
+            self._started[number] = engine
+            first_status = await sidecars[0].status()
+            while (await sidecars[0].status()).boot == first_status.boot:
+                if engine.fault is not None:
+                    raise engine.fault
+                if self._is_behind(engine):
+                    await self._update(engine)
+                if number not in self._serving and self._has_caught_up(engine):
+                    self._serving[number] = engine
                     mark_healthy()
                     await self._announce()
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(_POLL_SECONDS), self._changed:
-                        await self._changed.wait_for(partial(self._is_behind, state.version))
-            raise LongreinError(f"The host at {hosts[0].url} has been restarted.")
+                    async with asyncio.timeout(self._poll_seconds), self._changed:
+                        await self._changed.wait_for(lambda: self._is_behind(engine) or engine.fault is not None)
+            raise LongreinError(f"The host at {sidecars[0].url} has been restarted.")
 
-    def _is_behind(self, held: int | None) -> bool:
-        return self._wanted is not None and (held is None or held < self._wanted.number)
+    def _is_behind(self, engine: _RunningEngine) -> bool:
+        if self._newest is None:
+            return False
+        return engine.state.version is None or engine.state.version < self._newest.version.number
 
-    async def _update(
-        self, number: int, hosts: list[SidecarClient], state: EngineState, supply: WeightSync, version: Version
-    ) -> EngineState:
-        while len(staged := set(await asyncio.gather(*(supply.stage(host, version) for host in hosts)))) > 1:
-            version = max(staged, key=lambda each: each.number)
-        version = staged.pop()
-        if (adapter := supply.store.adapter()) is not None:
-            name = f"{version.number}-{secrets.token_hex(4)}"
-            for host in reversed(hosts):  # The first tells the engine, whose other nodes then need the files.
-                await host.load_adapter(version, name, adapter, supply.adapters_kept)
-            return replace(state, version=version.number, adapter=name)
-        async with self._turns:
-            if number in self._serving:
-                self._serving[number] = (replace(state, pausing=True), self._serving[number][1])
-                await self._announce()
-            keep_kv = self._config.kv == "keep" and number in self._serving
-            pause = await hosts[0].load(version, keep_kv=keep_kv)
-        self._metrics["weights/pause_seconds"] = max(pause, self._metrics.get("weights/pause_seconds", 0))
-        return replace(state, version=version.number)
+    def _has_caught_up(self, engine: _RunningEngine) -> bool:
+        if self._receiver is None:
+            return True
+        return engine.state.version is not None and engine.state.version >= self._floor
+
+    async def _update(self, engine: _RunningEngine) -> None:
+        assert self._receiver is not None, "Only a pool with a receiver can be given versions."
+        assert self._newest is not None
+        replica = EngineReplica(
+            number=engine.number,
+            client=engine.client,
+            sidecars=engine.sidecars,
+            serving=engine.number in self._serving,
+            announce_pause=partial(self._change_state, engine, pausing=True),
+        )
+        version, adapter = await self._receiver.update(replica, self._newest)
+        await self._change_state(engine, version=version.number, adapter=adapter, pausing=False)
+
+    async def _change_state(self, engine: _RunningEngine, **changes: object) -> None:
+        engine.state = replace(engine.state, **changes)
+        if engine.number in self._serving:
+            await self._announce()
 
     async def _announce(self) -> None:
         async with self._changed:
             await asyncio.gather(*(listener(self.states) for listener in self._listeners))
             self._changed.notify_all()
+
+    async def _ask_all(self, request: Callable[[EngineClient], Awaitable[None]]) -> None:
+        """Make a request of every engine that serves. One that fails it has been stopped when this returns."""
+
+        async def ask(engine: _RunningEngine) -> None:
+            try:
+                await request(engine.client)
+            except Fault as fault:
+                async with self._changed:
+                    engine.fault = fault
+                    self._changed.notify_all()
+                    await self._changed.wait_for(lambda: engine.number not in self._serving)
+
+        await asyncio.gather(*map(ask, self._serving.values()))
+
+    async def _fail_if_all_stay_lost(self) -> None:
+        """Fail if every engine is lost and none comes back, as when their nodes are gone."""
+        seconds = self.config.start_timeout
+        async with self._changed:
+            await self._changed.wait_for(lambda: self._serving)  # The first start has its own time-out.
+            while True:
+                await self._changed.wait_for(lambda: not self._serving)
+                try:
+                    async with asyncio.timeout(seconds):
+                        await self._changed.wait_for(lambda: self._serving)
+                except TimeoutError:
+                    raise LongreinError(
+                        f"No engine has come back in {seconds} s. Start one, or add nodes, and run the same command."
+                    ) from None

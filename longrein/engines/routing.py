@@ -19,7 +19,8 @@ def choose(loads: Mapping[str, int], task: str, last_engine: str | None) -> str:
     them, and an engine that comes or goes moves only its own tasks (arXiv:1608.01350).
     """
     mean = sum(loads.values()) / len(loads)
-    if last_engine in loads and loads[last_engine] < _MOST_LOAD_TO_STAY * mean + _SLACK_CALLS:
+    limit_to_stay = _MOST_LOAD_TO_STAY * mean + _SLACK_CALLS
+    if last_engine is not None and last_engine in loads and loads[last_engine] < limit_to_stay:
         return last_engine
     with_room = [engine for engine, load in loads.items() if load < _MOST_LOAD_TO_JOIN * mean + _SLACK_CALLS]
     return min(with_room, key=lambda engine: xxhash.xxh3_64_intdigest(f"{task} {engine}".encode()))

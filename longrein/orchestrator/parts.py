@@ -18,7 +18,7 @@ from longrein.engines.pool import EngineLaunch, EnginePool
 from longrein.engines.router import EngineState, Router
 from longrein.engines.sidecar import hosting
 from longrein.engines.sidecar_client import SidecarClient
-from longrein.engines.weight_sync import WeightSync
+from longrein.engines.weight_sync.base import WeightReceiver
 from longrein.gateway.app import create_app
 from longrein.gateway.completion import Gateway
 from longrein.gateway.episodes import AdjustSettings, EpisodeRegistry
@@ -77,7 +77,7 @@ async def start_fleet(
     stack: AsyncExitStack,
     config: Engine,
     launches: Callable[[str], Awaitable[list[EngineLaunch]]],
-    supply: WeightSync | None,
+    supply: WeightReceiver | None,
 ) -> EnginePool:
     """`launches` gets the engines' key, unless the config names running ones. This does not wait for them."""
     key = os.environ.get(KEY_VARIABLE) or ("" if config.urls else f"lr-engine-{secrets.token_urlsafe(24)}")
@@ -112,10 +112,10 @@ async def local_launches(
 
 
 async def router_of(stack: AsyncExitStack, fleet: EnginePool, *, keeps_kv: bool = False) -> Router:
-    await fleet.reached(None, everyone=True)
+    await fleet.wait_for(None, everyone=True)
     session = await stack.enter_async_context(engine_session())
     router = Router(session, fleet.key, fleet.states, supervised=True, keeps_kv=keeps_kv)
-    await stack.enter_async_context(fleet.telling(router.announce))
+    await stack.enter_async_context(fleet.subscribed(router.announce))
     return router
 
 

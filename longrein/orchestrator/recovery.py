@@ -37,7 +37,7 @@ def _checkpoint_past(damage: CorruptWeights, run: RunFolder, number: int) -> Che
     store, states = WeightStore.of(run), Checkpoints(run.checkpoints).states()
     for state in reversed(states):
         with suppress(CorruptWeights):
-            route = store.route(number, store.version(state.version_of(run.policy)).checksum)
+            route = store.files_to_reach(number, store.version(state.version_of(run.policy)).checksum)
             if all(path.suffix == ".delta" and path != damage.path for _, path in route):
                 return state
     steps = ", ".join(str(state.step) for state in states)

@@ -6,7 +6,7 @@ from typing import Any
 from longrein.gateway.client import EpisodeState
 from longrein.redaction.masking import masked
 from longrein.sandboxes.sandbox import CommandResult
-from longrein.tasks.grading import Verdict
+from longrein.tasks.grading import Grade
 from longrein.tasks.scores import as_score
 from longrein.tasks.task import Score, Task
 from longrein.tasks.transcript import OUTPUT_LOG
@@ -43,17 +43,17 @@ def check_gradable(result: CommandResult, state: EpisodeState) -> None:
         raise Fault(f"The harness {how} before any reply from the model. {why}", stage="harness")
 
 
-def harness_verdict(task: Task, returned: Any) -> Verdict:
+def harness_verdict(task: Task, returned: Any) -> Grade:
     """Take what the harness returned as the score, for a task with no verifier."""
     score = as_score(returned, "The task has no verifier, and the harness")
     if task.env is None:
-        return Verdict(score=score)
+        return Grade(score=score)
     metrics = dict(score.metrics)
     broke_verifier = bool(metrics.pop("broke_verifier", False))  # The built-in agent says if its environment broke.
-    return Verdict(score=dataclasses.replace(score, metrics=metrics), broke_verifier=broke_verifier)
+    return Grade(score=dataclasses.replace(score, metrics=metrics), broke_verifier=broke_verifier)
 
 
-def outcome_of(verdict: Verdict, result: CommandResult, state: EpisodeState, logs: dict[str, str]) -> Outcome:
+def outcome_of(verdict: Grade, result: CommandResult, state: EpisodeState, logs: dict[str, str]) -> Outcome:
     """Turn a verifier's `Score` into the `Outcome` that is stored and trained on.
 
     This is the one place where rewards are added up. A score gives its parts separately. In an outcome, `reward` and

@@ -1,1 +1,1 @@
-"""Scripted stand-ins for a model and an engine, used by `longrein harness check`, tests and benchmarks."""
+"""Stand-ins for a model, an engine and a trainer's ranks, for `longrein harness check`, tests and benchmarks."""

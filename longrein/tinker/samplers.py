@@ -12,7 +12,8 @@ from longrein.engines.clients.base import engine_session
 from longrein.engines.generation import Generation
 from longrein.engines.pool import EnginePool
 from longrein.engines.router import Router
-from longrein.engines.weight_sync import WeightSync
+from longrein.engines.weight_sync.base import ReceiverContext
+from longrein.engines.weight_sync.delta import DeltaReceiver
 from longrein.gateway.policies import Engines, ServedPolicy
 from longrein.runtime.processes import capture_error
 from longrein.tinker.checkpoints import Checkpoints
@@ -36,8 +37,8 @@ class _Loaded:
 class Samplers:
     """It is also the gateway's `Policies`."""
 
-    def __init__(self, base: ServedPolicy, fleet: EnginePool, weights_url: str | None, saved: Checkpoints) -> None:
-        self.listed, self._fleet, self._url, self._saved = (base,), fleet, weights_url, saved
+    def __init__(self, base: ServedPolicy, fleet: EnginePool, saved: Checkpoints) -> None:
+        self.listed, self._fleet, self._saved = (base,), fleet, saved
         self._session, self._keepers = engine_session(), set[asyncio.Task[None]]()
         self._loaded: dict[Version, _Loaded] = {}
         """The one that was used last is last."""
@@ -87,15 +88,15 @@ class Samplers:
 
         async def hold() -> None:
             async with AsyncExitStack() as stack:
-                (supply := WeightSync(store, self._url)).trained_by(damaged)
+                supply = DeltaReceiver(ReceiverContext(store=store, engine=self._fleet.config))
                 stack.push_async_callback(supply.close)
-                fleet = await stack.enter_async_context(self._fleet.adapter(secrets.token_hex(8), supply))
-                await fleet.want(version)
+                fleet = await stack.enter_async_context(self._fleet.adapter_pool(secrets.token_hex(8), supply))
+                await fleet.update_to(version, damaged)
                 # All that serve, so that they share the load.
                 while len(fleet.states) < max(1, len(self._fleet.states)):
                     await asyncio.sleep(0.01)
                 router = Router(self._session, fleet.key, fleet.states, supervised=True)
-                await stack.enter_async_context(fleet.telling(router.announce))
+                await stack.enter_async_context(fleet.subscribed(router.announce))
                 loaded.router.set_result(router)
                 await loaded.unwanted.wait()
 

@@ -88,7 +88,7 @@ async def serve(
         name = Path(config.model).name if Path(config.model).is_absolute() else config.model
         remove_drafts(run.weights)
         saved, policy = Checkpoints(run.weights), ServedPolicy(BASE, name, model, router.context_length, router)
-        samplers = await stack.enter_async_context(aclosing(Samplers(policy, fleet, engine.weights_url, saved)))
+        samplers = await stack.enter_async_context(aclosing(Samplers(policy, fleet, saved)))
         limits = Limits(files.text_config["vocab_size"], router.context_length)
         base = Base(config.model, frozenset({name, config.model}), fingerprint, limits, config.max_rank)
         service = Service(base, workers, samplers, saved, run.scratch / "samplers")

@@ -30,6 +30,7 @@ from longrein.trainer.rank_server import serve_rank
 from longrein.trainer.rpc import StartRequest
 from longrein.types.errors import Fault, LongreinError, RequestError
 from longrein.types.versions import LoRAMetadata, Version
+from longrein.weights.export import EXPORT
 from longrein.weights.folders import ADAPTER_CONFIG, ADAPTER_FILE
 from longrein.weights.local_checkpoint import LocalCheckpoint, write_snapshot
 from longrein.weights.store import WeightStore
@@ -125,7 +126,7 @@ class TinkerWorker:
             return
         store = WeightStore(request.folder.parent, request.folder.name)
         snapshot = store.snapshot(0)
-        write_snapshot(snapshot, adapter.export_weights())
+        write_snapshot(snapshot, EXPORT.apply(adapter.export_weights()))
         store.describe_adapter(LoRAMetadata(config=adapter.adapter, base=request.base_fingerprint))
         checksum = LocalCheckpoint(snapshot).checksum
         store.add(Version(policy=request.tinker_path, number=0, parent=None, checksum=checksum, step=0))

@@ -5,7 +5,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from longrein.config.base import Config, MayHoldKeys, RunIdentity
+from longrein.config.base import Config, MayHoldKeys, RunIdentity, optional_table
+from longrein.engines.weight_sync.base import WeightSync
 from longrein.trainer import layouts
 from longrein.trainer.algorithms.recipe import Recipe
 
@@ -51,6 +52,8 @@ class BackendConfig(Config):
     """Steps between checkpoints. The last step always has one. With `[online]`, the default is 1."""
     keep_checkpoints: PositiveInt = 2
     """The newest ones. That of the best evaluation is kept besides."""
+    weight_sync: WeightSync = optional_table()
+    """How each new version of the weights gets to the engines. By default, as a file of the elements that changed."""
     snapshot_every: PositiveInt = 50
     """Steps between full copies of the weights, from which a new engine catches up."""
     keep_snapshots: PositiveInt = 2

@@ -13,6 +13,7 @@ import msgspec
 import torch
 from msgspec.structs import replace
 
+from longrein.engines.weight_sync.base import WeightPublisher
 from longrein.models.files import ModelFiles
 from longrein.runtime.files import read_record, write_record
 from longrein.telemetry.metrics import Metrics
@@ -38,7 +39,7 @@ from longrein.trainer.protocol import (
 from longrein.trainer.rpc import StartRequest
 from longrein.types.errors import LongreinError, known_cause
 from longrein.types.versions import LoRAMetadata
-from longrein.weights.publisher import Publisher
+from longrein.weights.publisher import PublisherContext
 from longrein.weights.store import WeightStore
 
 _STATE_FILE = "learner.json"
@@ -158,11 +159,16 @@ class TrainWorker:
             total += staleness * count
         return {"train/staleness_max": largest, "train/staleness_mean": total / sum(targets_by_version.values())}
 
-    def _start_publisher(self) -> Publisher:
+    def _start_publisher(self) -> WeightPublisher:
         policy = self._objective.policy
-        publisher = Publisher(
-            self._store, self._job.run.scratch, self._config.snapshot_every, policy.export_weights, TorchCollectives()
+        context = PublisherContext(
+            store=self._store,
+            scratch=self._job.run.scratch,
+            snapshot_every=self._config.snapshot_every,
+            export_weights=policy.export_weights,
+            collectives=TorchCollectives(),
         )
+        publisher = self._config.weight_sync.publisher(context)
         adapter = None
         if policy.adapter is not None and self._rank == 0:
             adapter = LoRAMetadata(policy.adapter, ModelFiles(Path(self._job.model)).fingerprint())

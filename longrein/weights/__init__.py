@@ -1,1 +1,1 @@
-"""The delta codec and the versions of a policy."""
+"""The versions of a policy's weights: their store, their deltas, and how they are exported."""

@@ -11,10 +11,13 @@ from longrein.runtime.run_folder import RunFolder
 from longrein.types.versions import LoRAMetadata
 from longrein.weights.codec import CorruptWeights
 from longrein.weights.dequantize import dequantized
+from longrein.weights.export import EXPORT
 from longrein.weights.local_checkpoint import LocalCheckpoint
 from longrein.weights.store import WeightStore
 
-WEIGHTS_FILE, ADAPTER_FILE, ADAPTER_CONFIG = "model.safetensors", "adapter_model.safetensors", "adapter_config.json"
+WEIGHTS_FILE = "model.safetensors"
+ADAPTER_FILE = "adapter_model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 def write_version(run: RunFolder, number: int, folder: Path, snapshot: Path | None = None) -> None:
@@ -22,7 +25,8 @@ def write_version(run: RunFolder, number: int, folder: Path, snapshot: Path | No
 
     `snapshot` is a file of this version or an earlier one, to start from in place of the store's own. It is used up.
     """
-    store, files = WeightStore.of(run), ModelFiles(run.tokenizer)
+    store = WeightStore.of(run)
+    files = ModelFiles(run.tokenizer)
     adapter = store.adapter()
     weights = folder / (ADAPTER_FILE if adapter else WEIGHTS_FILE)
     with suppress(CorruptWeights):  # A damaged one is written again.
@@ -35,22 +39,26 @@ def write_version(run: RunFolder, number: int, folder: Path, snapshot: Path | No
             _write_json(draft / ADAPTER_CONFIG, adapter.config | {"base_model_name_or_path": run.record().model})
         else:
             _write_json(draft / "config.json", _model_config(files, scalar=run.record().command == "reward"))
-        start = LocalCheckpoint(snapshot.replace(draft / weights.name)) if snapshot else None
-        store.materialise(number, draft / weights.name, start)
+        start = None
+        if snapshot is not None:
+            start = LocalCheckpoint(snapshot.replace(draft / weights.name))
+        store.materialize(number, draft / weights.name, start)
 
 
 def base_of(run: RunFolder, adapter: LoRAMetadata) -> Path:
+    """Find the folder of the model that a run's adapter is for, and check that it is still the same model."""
     files = dequantized(ModelFiles.find(run.record().model, weights=True))
     adapter.check_base(files.fingerprint(), f"The model in {files.folder}")
     return files.folder
 
 
 def _model_config(files: ModelFiles, *, scalar: bool) -> dict[str, Any]:
-    config = {key: value for key, value in files.read_json("config.json").items() if key != "torch_dtype"}
+    """Build the `config.json` of a trained model. With `scalar`, it is a reward model, which gives one number."""
+    config = files.read_json("config.json")
     if scalar:
         names = [name.replace("ForCausalLM", "ForSequenceClassification") for name in config.get("architectures", ())]
         config |= {"architectures": names, "id2label": {"0": "reward"}, "label2id": {"reward": 0}}
-    return config | {"dtype": "bfloat16"}
+    return EXPORT.model_config(config)
 
 
 def _write_json(path: Path, value: dict[str, Any]) -> None:

@@ -2,57 +2,64 @@
 
 import asyncio
 from contextlib import AsyncExitStack
-from functools import partial
 
-import psutil
 import pytest
 import torch
 
+from longrein.engines.clients.base import engine_session
 from longrein.engines.config import BuiltinEngine
-from longrein.engines.router import SessionAffinity
-from longrein.engines.weight_sync import WeightSync
+from longrein.engines.router import Router, SessionAffinity
+from longrein.engines.weight_sync.base import ReceiverContext
+from longrein.engines.weight_sync.delta import DeltaReceiver, DeltaWeightSync
 from longrein.models.files import ModelFiles
 from longrein.models.lora import MultiLoRA
-from longrein.orchestrator.parts import local_launches, router_of, start_fleet
-from longrein.runtime.run_folder import RunFolder
 from longrein.types.turns import as_ids
 from longrein.types.versions import LoRAMetadata
-from longrein.weights.publisher import Publisher
-from longrein.weights.store import WeightStore
-from tests.support.engines import named_tensors, nudged, request_for
+from tests.support.engine_pool import NudgingTrainer, in_process_engines, running_pool
+from tests.support.engines import request_for
 from tests.support.gateway import until
 from tests.support.models import reference_logprobs, reference_model, with_adapter
 
 PROMPT = as_ids(range(10, 40))
 
 
-class Line:
+class AdapterPolicy:
     def __init__(self, model, folder, rank, modules):
-        self.config, self.folder = {"r": rank, "lora_alpha": 8, "target_modules": modules}, model
-        layers, generator = MultiLoRA(reference_model(model)), torch.Generator().manual_seed(rank)
-        self.weights = {
+        self.model = model
+        self.config = {"r": rank, "lora_alpha": 8, "target_modules": modules}
+        layers = MultiLoRA(reference_model(model))
+        generator = torch.Generator().manual_seed(rank)
+        weights = {
             name: (torch.randn(shape, generator=generator) / 10).bfloat16()
             for layer in layers.layers
             if layer.endswith(tuple(modules))
             for name, shape in layers.shapes(layer, rank).items()
         }
-        self.store = WeightStore(folder / "weights", f"rank-{rank}")
-        self.publisher = Publisher(self.store, folder, 50, lambda: named_tensors(self.weights))
-        self.publisher.start(0, LoRAMetadata(self.config, ModelFiles(model).fingerprint()))
+        adapter = LoRAMetadata(config=self.config, base=ModelFiles(model).fingerprint())
+        self.trainer = NudgingTrainer(DeltaWeightSync(), weights, folder, f"rank-{rank}", adapter)
 
     async def join(self, stack, base):
-        self.fleet = await stack.enter_async_context(base.adapter(self.store.policy, WeightSync(self.store, None)))
-        await self.fleet.want(self.publisher.version)
-        self.router = await router_of(stack, self.fleet)
+        store = self.trainer.store
+        receiver = DeltaReceiver(ReceiverContext(store=store, engine=base.config))
+        self.pool = await stack.enter_async_context(base.adapter_pool(store.policy, receiver))
+        await self.pool.update_to(self.trainer.version, self.trainer.take_snapshot)
+        self.router = await router_for(stack, self.pool)
 
     async def advance(self):
-        self.weights = nudged(self.weights, step := self.publisher.version.step + 1)
-        await self.fleet.want(version := self.publisher.publish(step))
-        await self.fleet.reached(version)
+        await self.pool.update_to(self.trainer.step(), self.trainer.take_snapshot)
+        await self.pool.wait_for(self.trainer.version)
 
     async def assert_exact(self):
-        model = with_adapter(reference_model(self.folder), self.config, self.weights)
-        await assert_samples(self.router, model, self.publisher.version.number)
+        model = with_adapter(reference_model(self.model), self.config, self.trainer.weights)
+        await assert_samples(self.router, model, self.trainer.version.number)
+
+
+async def router_for(stack, pool):
+    await pool.wait_for(None)
+    session = await stack.enter_async_context(engine_session())
+    router = Router(session, pool.key, pool.states, supervised=True)
+    await stack.enter_async_context(pool.subscribed(router.announce))
+    return router
 
 
 async def assert_samples(router, model, version):
@@ -62,18 +69,21 @@ async def assert_samples(router, model, version):
 
 
 async def test_adapters_and_their_base_share_an_engine_and_come_back_with_it(tiny_model, tmp_path):
-    config = BuiltinEngine(env={"CUDA_VISIBLE_DEVICES": ""})
-    first, second = Line(tiny_model, tmp_path, 2, ["q_proj", "up_proj"]), Line(tiny_model, tmp_path, 4, ["lm_head"])
-    async with AsyncExitStack() as stack:
-        launches = partial(local_launches, stack, config, ModelFiles(tiny_model), RunFolder(tmp_path), seed=0, env={})
-        base = await start_fleet(stack, config, launches, None)
-        plain = partial(assert_samples, await router_of(stack, base), reference_model(tiny_model), 0)
+    [engine] = in_process_engines(tiny_model, tmp_path, 1)
+    first = AdapterPolicy(tiny_model, tmp_path, 2, ["q_proj", "up_proj"])
+    second = AdapterPolicy(tiny_model, tmp_path, 4, ["lm_head"])
+    base_model = reference_model(tiny_model)
+    async with running_pool(BuiltinEngine(), [engine.launch], None) as base, AsyncExitStack() as stack:
+        base_router = await router_for(stack, base)
         await first.join(stack, base)
         async with AsyncExitStack() as shorter:
             await second.join(shorter, base)
             for _ in range(3):  # More than are kept, and none of them may displace the other adapter.
                 await first.advance()
-                await asyncio.gather(first.assert_exact(), second.assert_exact(), plain())
-        await until(lambda: len(list(tmp_path.glob(".scratch/engine/adapters/*"))) == 2)
-        next(each for each in psutil.Process().children() if "longrein.engines.builtin" in each.cmdline()).kill()
+                await asyncio.gather(
+                    first.assert_exact(), second.assert_exact(), assert_samples(base_router, base_model, 0)
+                )
+        await until(lambda: len(list(tmp_path.glob("engine-0/adapters/*"))) == 2)
+        engine.kill()
+        await until(lambda: not base.states)
         await first.assert_exact()

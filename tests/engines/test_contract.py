@@ -13,9 +13,9 @@ from longrein.engines.config import BuiltinEngine, Engine
 from longrein.models.files import ModelFiles
 from longrein.orchestrator.parts import local_launches
 from longrein.runtime.run_folder import RunFolder
+from longrein.testing.single_rank import single_rank_publisher
 from longrein.types.errors import LongreinError, RequestError
 from longrein.types.turns import as_ids
-from longrein.weights.publisher import Publisher
 from longrein.weights.store import WeightStore
 from tests.support.engines import assert_engine_holds, named_tensors, nudged, read_weights, request_for
 from tests.support.models import reference_logprobs, reference_model
@@ -30,7 +30,7 @@ class Contract:
         self.tolerance = 1e-3 if dtype == torch.float32 else 0.25
         self.model, self.states = reference_model(folder), [read_weights(folder)]
         self.store = WeightStore(scratch / "weights")
-        self.publisher = Publisher(self.store, scratch, 50, lambda: named_tensors(self.states[-1]))
+        self.publisher = single_rank_publisher(self.store, scratch, 50, lambda: named_tensors(self.states[-1]))
         self.publisher.start(0)
 
     def publish(self):
@@ -38,7 +38,7 @@ class Contract:
         return self.publisher.publish(len(self.states) - 1).number
 
     async def update(self, number, keep_kv=False):
-        for version, path in self.store.route(number, (await self.host.status()).staged):
+        for version, path in self.store.files_to_reach(number, (await self.host.status()).staged):
             await self.host.stage(version, path)
         await self.host.load(self.store.version(number), keep_kv=keep_kv)
 

@@ -1,30 +1,25 @@
 """An engine that does not take its weights is caught before it samples, and an honest one never is."""
 
 import copy
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 
 import pytest
 import torch
 
 from longrein.engines import proof
 from longrein.engines.builtin.scheduler import Scheduler
-from longrein.engines.builtin.server import EngineServer
-from longrein.engines.clients.base import engine_session
-from longrein.engines.clients.sglang import SGLangClient
+from longrein.engines.config import BuiltinEngine
+from longrein.engines.failed_proof import WrongWeights, failed_proof
 from longrein.engines.pairing import pair_tensors
-from longrein.engines.proof import WrongWeights
-from longrein.engines.sidecar import EngineSidecar, _create_app
-from longrein.engines.sidecar_client import SidecarClient
-from longrein.engines.weight_sync import WeightSync, failed_proof
+from longrein.engines.weight_sync.base import EngineReplica, ReceiverContext, WeightUpdate
+from longrein.engines.weight_sync.delta import DeltaReceiver, DeltaWeightSync
 from longrein.models.files import ModelFiles
 from longrein.models.lora import MultiLoRA
-from longrein.runtime.http import listen, serving, url_of
-from longrein.runtime.processes import background_task
+from longrein.testing.in_process_engine import InProcessEngine
 from longrein.types.errors import LongreinError
 from longrein.types.versions import LoRAMetadata
-from longrein.weights.publisher import Publisher
-from longrein.weights.store import WeightStore
-from tests.support.engines import assert_engine_holds, named_tensors, nudged, read_weights
+from tests.support.engine_pool import NudgingTrainer
+from tests.support.engines import assert_engine_holds, nudged, read_weights
 from tests.support.models import reference_model
 
 
@@ -32,7 +27,7 @@ class Engine(Scheduler):
     """The built-in engine, with a say in what it keeps of each update and in how it lays its tensors out."""
 
     def __init__(self, folder, keeps=None, layout=None):
-        super().__init__(folder, 256, 0)
+        super().__init__(folder, cache_tokens=256, seed=0)
         self.keeps, self.layout, self.loads, self.asked = keeps, layout, 0, []
         self.first = copy.deepcopy(self.model.state_dict())
 
@@ -59,7 +54,7 @@ def reordered(tensor):
     return tensor.flip(0)
 
 
-def quantised(tensor):
+def quantized(tensor):
     return tensor.sign()
 
 
@@ -67,30 +62,28 @@ def unavailable(_):
     raise LongreinError("There is no such route.")
 
 
-class Trial:
-    def __init__(self, host, weights, folder, adapter):
-        self.host, self.weights, self.adapter = host, weights, adapter
-        self.supply = WeightSync(WeightStore(folder / "weights"), None)
-        self.publisher = Publisher(self.supply.store, folder, 50, lambda: named_tensors(self.weights))
-        self.publisher.start(0, adapter)
+async def nobody_listens():
+    pass
 
-    def step(self, change=nudged):
-        self.weights = change(self.weights, step := self.publisher.version.step + 1)
-        self.publisher.publish(step)
+
+class Trial:
+    def __init__(self, replica, trainer):
+        self.replica = replica
+        self.trainer = trainer
+        self.resume()
+
+    def resume(self):
+        self.receiver = DeltaReceiver(ReceiverContext(store=self.trainer.store, engine=BuiltinEngine()))
 
     async def update(self):
-        version = await self.supply.stage(self.host, self.publisher.version)
-        with self.supply.noting_proof(version):
-            if self.adapter:
-                await self.host.load_adapter(version, f"v{version.number}", self.adapter, 2)
-            else:
-                await self.host.load(version)
+        update = WeightUpdate(version=self.trainer.version, take_snapshot=self.trainer.take_snapshot)
+        await self.receiver.update(self.replica, update)
 
     async def first_refused(self, steps, change=nudged):
         """The version at which the engine is caught, or None."""
         for number in range(steps + 1):
             if number:
-                self.step(change)
+                self.trainer.step(change)
             try:
                 await self.update()
             except WrongWeights:
@@ -100,23 +93,18 @@ class Trial:
 
 @pytest.fixture
 def trial_of(tiny_model, tmp_path):
-    """An engine and its host in this process, with a trainer's side to feed them."""
+    """An engine and its sidecar in this process, with a trainer's side to feed them."""
 
     @asynccontextmanager
     async def start(scheduler, adapter=None, weights=None):
-        files, server = ModelFiles(tiny_model), EngineServer(scheduler, "")
-        files.copy_without_weights(tmp_path / "copy")
-        async with AsyncExitStack() as stack:
-            session = await stack.enter_async_context(engine_session())
-            inner, outer = (stack.enter_context(listen("127.0.0.1", 0)) for _ in range(2))
-            client = SGLangClient(session, url_of(inner))
-            host = EngineSidecar(client, 0, files, tmp_path / "copy", leads=True, spans_nodes=False)
-            await stack.enter_async_context(serving(server.create_app(), inner))
-            await stack.enter_async_context(serving(_create_app(host, "key"), outer))
-            await stack.enter_async_context(background_task(server.run()))
-            yield Trial(
-                SidecarClient(session, url_of(outer), "key"), weights or read_weights(tiny_model), tmp_path, adapter
+        trainer = NudgingTrainer(DeltaWeightSync(), weights or read_weights(tiny_model), tmp_path, adapter=adapter)
+        engine = InProcessEngine(tiny_model, tmp_path / "copy", make_scheduler=lambda: scheduler)
+        async with engine.launch() as sidecars:
+            client = await sidecars[0].engine()
+            replica = EngineReplica(
+                number=0, client=client, sidecars=sidecars, serving=True, announce_pause=nobody_listens
             )
+            yield Trial(replica, trainer)
 
     return start
 
@@ -135,7 +123,7 @@ FAULTS = {
     [
         ("loads its first model", None, 1),
         ("loads its first model", reordered, 1),
-        ("loads its first model", quantised, 1),
+        ("loads its first model", quantized, 1),
         ("loads its first model", unavailable, 0),
         ("stops at version 2", None, 3),
         ("stops at version 2", reordered, 3),
@@ -153,13 +141,14 @@ async def test_an_engine_that_does_not_take_its_weights_is_caught(trial_of, tiny
 
 async def test_a_resumed_run_catches_it_at_its_first_update_and_notes_that_until_it_is_mended(trial_of, tiny_model):
     async with trial_of(engine := Engine(tiny_model, FAULTS["loads its first model"], reordered)) as trial:
-        trial.step()
+        trial.trainer.step()
         with pytest.raises(WrongWeights, match="did not take version 1"):
             await trial.update()
-        assert failed_proof(trial.supply.store).step == 1
-        engine.keeps, trial.supply = None, WeightSync(trial.supply.store, None)
+        assert failed_proof(trial.trainer.store).step == 1
+        engine.keeps = None
+        trial.resume()
         await trial.update()
-        assert failed_proof(trial.supply.store) is None
+        assert failed_proof(trial.trainer.store) is None
 
 
 def unchanged(weights, _):
@@ -173,7 +162,7 @@ def unchanged(weights, _):
         (None, unchanged, 0),
         (reordered, nudged, 0),
         (reordered, unchanged, 0),
-        (quantised, nudged, 6),  # No step shows in its checksums, so it is challenged at steps 1, 2 and 4.
+        (quantized, nudged, 6),  # No step shows in its checksums, so it is challenged at steps 1, 2 and 4.
         (unavailable, nudged, 2),
     ],
 )
@@ -181,9 +170,9 @@ async def test_an_honest_engine_passes_and_holds_the_right_weights(trial_of, tin
     async with trial_of(engine := Engine(tiny_model, layout=layout)) as trial:
         for steps in range(1, 6):
             await trial.update()
-            assert_engine_holds({"ranks": [{"checksums": Scheduler.checksums(engine, None)}]}, trial.weights)
+            assert_engine_holds({"ranks": [{"checksums": Scheduler.checksums(engine, None)}]}, trial.trainer.weights)
             if steps < 5:
-                trial.step(change)
+                trial.trainer.step(change)
         assert engine.loads == 5 + extra_loads
 
 
@@ -226,7 +215,7 @@ def test_fused_and_renamed_tensors_are_paired_with_their_sources():
     theirs = ["qkv_proj.weight", "o_proj.weight", "q_norm.weight", "attn.k_scale"]
     theirs = [*(f"self_attn.{name}" for name in theirs), "mlp.experts.w13_weight"]
     parts = pair_tensors(0, [f"model.layers.{n}.{name}" for n in (10, 2) for name in theirs], shapes)
-    assert {part.theirs: [name.partition("layers.2.")[2] for name in part.ours] for part in parts} == {
+    assert {part.engine_names: [name.partition("layers.2.")[2] for name in part.file_names] for part in parts} == {
         ("model.layers.2.self_attn.qkv_proj.weight",): ["self_attn.k_proj.weight", "self_attn.q_proj.weight"],
         ("model.layers.2.self_attn.o_proj.weight",): ["self_attn.o_proj.weight"],
         ("model.layers.2.mlp.experts.w13_weight",): ["mlp.experts.0.up_proj.weight", "mlp.experts.1.up_proj.weight"],
@@ -242,7 +231,7 @@ def test_a_vision_tower_and_a_draft_head_are_not_taken_for_the_decoder():
         "lm.layers.1.mlp.gate_up_proj.weight",
         "lm.layers.1.attn.o_proj.weight",
     ]
-    assert {part.theirs: part.ours for part in pair_tensors(1, theirs, shapes)} == {
+    assert {part.engine_names: part.file_names for part in pair_tensors(1, theirs, shapes)} == {
         ("lm.layers.1.mlp.gate_up_proj.weight",): ("model.layers.1.mlp.up_proj.weight",),
         ("lm.layers.1.attn.o_proj.weight",): ("model.layers.1.attn.o_proj.weight",),
     }

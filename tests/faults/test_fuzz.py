@@ -14,11 +14,11 @@ import zstandard
 
 from longrein.models.files import ModelFiles
 from longrein.tasks.suite import TaskSuite
+from longrein.testing.single_rank import single_rank_publisher
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.tokenizer_alignment.parser import PROMPT_END, ReplyParser
 from longrein.types.errors import LongreinError
 from longrein.weights.local_checkpoint import NamedTensor
-from longrein.weights.publisher import Publisher
 from longrein.weights.store import WeightStore
 from tests.support.materials import Family
 from tests.support.writer import TOOLS, Writer
@@ -207,11 +207,11 @@ def test_any_reply_is_read_and_each_call_in_it_is_json(family, rounds, tmp_path)
 def test_a_delta_is_applied_exactly_or_not_at_all(rounds, tmp_path):
     rng, bits = random.Random(0), np.arange(2000, dtype=np.uint16)
     store = WeightStore(tmp_path / "weights")
-    publisher = Publisher(store, tmp_path, 9, lambda: [NamedTensor("a", "F16", bits.shape, bits.copy())])
+    publisher = single_rank_publisher(store, tmp_path, 9, lambda: [NamedTensor("a", "F16", bits.shape, bits.copy())])
     publisher.start(0)
     bits[::7] += 1
     publisher.publish(1)
-    good, bad, after = store.delta(1), tmp_path / "bad", store.materialise(1, tmp_path / "after").path.read_bytes()
+    good, bad, after = store.delta(1), tmp_path / "bad", store.materialize(1, tmp_path / "after").path.read_bytes()
     with safetensors.safe_open(good, "numpy") as file:
         header, planes = file.metadata(), zstandard.decompress(file.get_tensor("a").tobytes())
     bomb, size = zstandard.compress(bytes(2**28)), int.from_bytes(good.read_bytes()[:8], "little")
@@ -226,7 +226,7 @@ def test_a_delta_is_applied_exactly_or_not_at_all(rounds, tmp_path):
                 bad.write_bytes(len(text).to_bytes(8, "little") + text + data)
             else:
                 bad.write_bytes(bytes_of(rng, good.read_bytes()))
-            expected = (replica := store.materialise(0, tmp_path / "copy")).path.read_bytes()
+            expected = (replica := store.materialize(0, tmp_path / "copy")).path.read_bytes()
             with suppress(LongreinError):
                 replica.apply(bad, store.version(1).checksum)
                 expected = after

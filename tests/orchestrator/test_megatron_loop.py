@@ -70,7 +70,7 @@ def test_a_mixture_of_experts_trains_with_sglang_and_replays_its_routes(trainer,
     )
     for step in steps:
         assert step["weights/delta_bytes"] > 1000 and not step["train/faults"] and step["experts/load_max"] >= 1
-        WeightStore(run / "weights").materialise(version := step["weights/version"], tmp_path / "model.safetensors")
+        WeightStore(run / "weights").materialize(version := step["weights/version"], tmp_path / "model.safetensors")
         assert_engine_holds(json.loads((run / f"checksums-{version}.json").read_text()), read_weights(tmp_path))
     # On the weights that sampled, the record is the routers' own choice. Once they have moved, it overrules them.
     assert steps[0]["experts/rerouted_share"] < 0.002 and steps[0]["train/logprob_gap_max"] < 1e-3

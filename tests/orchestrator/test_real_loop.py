@@ -99,7 +99,7 @@ def test_mini_swe_agent_trains_in_docker_on_sglang(smol, sglang_env, docker_daem
 
     assert sorted(reported) == list(range(STEPS + 1))
     for version, checksums in reported.items():
-        WeightStore(run / "weights").materialise(version, tmp_path / "model.safetensors")
+        WeightStore(run / "weights").materialize(version, tmp_path / "model.safetensors")
         assert_engine_holds(checksums, read_weights(tmp_path))
     masters = read_masters(run / f"checkpoints/{STEPS:06}")
     assert_engine_holds(reported[STEPS], {name: master.bfloat16() for name, master in masters.items()})

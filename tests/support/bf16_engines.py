@@ -1,6 +1,5 @@
 """The built-in engine in bf16 on a CPU, honest or not. As a script, this is its process."""
 
-import runpy
 import sys
 from pathlib import Path
 from typing import Literal
@@ -24,9 +23,8 @@ class Bf16Engine(BuiltinEngine):
     conduct: Literal["honest", "ignoring", "forging"] = "honest"
     """The last two load their first model again under each new number. A forging one gives the checksums it should."""
 
-    def launch(self, *arguments):
-        (python, _, _, *rest), env = super().launch(*arguments)
-        return [python, "-P", __file__, self.conduct, *rest], env | {"CUDA_VISIBLE_DEVICES": ""}
+    def executable(self):
+        return ["env", "CUDA_VISIBLE_DEVICES=", sys.executable, "-P", __file__, self.conduct]
 
 
 def main():
@@ -34,14 +32,14 @@ def main():
 
     import torch
 
-    from longrein.engines.builtin import scheduler
+    from longrein.engines.builtin import process, scheduler
     from longrein.models.tree_attention import load_model
 
     conduct, first_model = sys.argv.pop(1), Path(sys.argv[1])
 
     class Scheduler(scheduler.Scheduler):
-        def __init__(self, *arguments):
-            super().__init__(*arguments)
+        def __init__(self, folder, **settings):
+            super().__init__(folder, **settings)
             self.dtype = torch.bfloat16
             self.claimed = self
 
@@ -55,8 +53,7 @@ def main():
             return super(Scheduler, self.claimed).checksums(names)
 
     scheduler.load_model = lambda folder, _: copy.deepcopy(load_model(folder, torch.bfloat16))
-    scheduler.Scheduler = Scheduler
-    runpy.run_module("longrein.engines.builtin", run_name="__main__")
+    process.main(Scheduler)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ same. The trainer lists the rewards that it trains on.
 import json
 import random
 import socket
+import sys
 import threading
 import time
 from contextlib import contextmanager, suppress
@@ -30,7 +31,8 @@ for turn in range(2):
 print("ended well")
 """
 _ENGINE = """
-import os, runpy, signal, socket, time, psutil
+import os, signal, socket, time, psutil
+from longrein.engines.builtin.process import main
 from longrein.engines.builtin.scheduler import Scheduler
 
 def cut(*_):
@@ -39,19 +41,21 @@ def cut(*_):
             with socket.socket(fileno=os.dup(connection.fd)) as own:
                 own.shutdown(socket.SHUT_RDWR)
 
+class SlowScheduler(Scheduler):
+    def step(self):
+        time.sleep(0.03)
+        super().step()
+
 signal.signal(signal.SIGUSR1, cut)
-step = Scheduler.step
-Scheduler.step = lambda self: (time.sleep(0.03), step(self))[1]
-runpy.run_module("longrein.engines.builtin", run_name="__main__")
+main(SlowScheduler)
 """
 
 
 class CuttableEngine(BuiltinEngine):
     """SIGUSR1 cuts its connections. It is slowed a little, so that replies are often under way."""
 
-    def launch(self, *arguments):
-        (python, _, _, *rest), env = super().launch(*arguments)
-        return [python, "-c", _ENGINE, *rest], env
+    def executable(self):
+        return [sys.executable, "-c", _ENGINE]
 
 
 class _Verifier:

@@ -25,7 +25,7 @@ from longrein.trainer.objectives.experience import experience_of
 from longrein.trainer.objectives.policy_gradient import PolicyGradient
 from longrein.trainer.worker import policy_of
 from longrein.types.errors import LongreinError
-from longrein.weights.publisher import Publisher
+from longrein.weights.publisher import PublisherContext, StorePublisher
 from longrein.weights.store import WeightStore
 from tests.support.commands import REPOSITORY
 from tests.trainer.episodes import as_played
@@ -106,11 +106,22 @@ def steps(world, layout, model, table, groups, load=None, save=None):
     return exported | {"last": bits_of(learner.policy), "metrics": metrics, "folder": save}
 
 
+def publisher_in(folder, export_weights):
+    context = PublisherContext(
+        store=WeightStore(folder / "weights"),
+        scratch=folder,
+        snapshot_every=50,
+        export_weights=export_weights,
+        collectives=TorchCollectives(),
+    )
+    return StorePublisher(context)
+
+
 def publishes(world, layout, model, table, groups, folder):
     """Publish version 0, take a step and publish version 1. Then resume from a checkpoint, as new ranks would."""
 
     def publisher_of(learner):
-        return Publisher(WeightStore(folder / "weights"), folder, 50, learner.policy.export_weights, TorchCollectives())
+        return publisher_in(folder, learner.policy.export_weights)
 
     learner = learner_for(world, layout, model, table)
     publisher = publisher_of(learner)
@@ -134,7 +145,7 @@ def disagrees(world, layout, exports, folder):
     tensors = [named(name, torch.zeros(size)) for name, size in exports[dist.get_rank()]]
     message = None
     try:
-        Publisher(WeightStore(folder / "weights"), folder, 50, lambda: tensors, TorchCollectives()).start(0)
+        publisher_in(folder, lambda: tensors).start(0)
     except LongreinError as error:
         message = str(error)
     return TorchCollectives().gather(message, str | None)

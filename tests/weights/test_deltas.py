@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+from longrein.testing.single_rank import single_rank_publisher
 from longrein.types.errors import LongreinError
 from longrein.weights import codec
 from longrein.weights.codec import CorruptWeights
 from longrein.weights.local_checkpoint import LocalCheckpoint, NamedTensor
-from longrein.weights.publisher import Publisher
 from longrein.weights.store import WeightStore
 
 
@@ -31,7 +31,7 @@ def history(tmp_path, steps, snapshot_every=4):
     rng = np.random.default_rng(1)
     states = [{name: rng.integers(0, 2**16, (40, 50), np.uint16) for name in "ab"}]
     store = WeightStore(tmp_path / "weights")
-    publisher = Publisher(store, tmp_path, snapshot_every, lambda: tensors(states[-1]))
+    publisher = single_rank_publisher(store, tmp_path, snapshot_every, lambda: tensors(states[-1]))
     publisher.start(0)
     for _ in range(steps):
         states.append({name: bits + (rng.random(bits.shape) < 0.02) for name, bits in states[-1].items()})
@@ -43,22 +43,26 @@ def test_every_version_is_rebuilt_bit_for_bit_from_any_other(tmp_path):
     store, states = history(tmp_path, 10)
     replica = None
     for number in (7, 8, 3, 10, 0, 1):
-        replica = store.materialise(number, tmp_path / "copy", replica)
+        replica = store.materialize(number, tmp_path / "copy", replica)
         for name, values in safetensors.numpy.load_file(tmp_path / "copy").items():
             assert np.array_equal(values.view(np.uint16), states[number][name])
 
 
 def test_a_new_replica_starts_from_the_nearest_snapshot(tmp_path):
     store, _ = history(tmp_path, 10)
-    assert [path.name for _, path in store.route(10, None)] == ["000008.safetensors", "000009.delta", "000010.delta"]
+    assert [path.name for _, path in store.files_to_reach(10, None)] == [
+        "000008.safetensors",
+        "000009.delta",
+        "000010.delta",
+    ]
 
 
 def test_a_damaged_delta_changes_nothing_or_is_exact(tmp_path):
     store, _ = history(tmp_path, 1)
     delta, refused = store.delta(1).read_bytes(), 0
-    after = store.materialise(1, tmp_path / "after").path.read_bytes()
+    after = store.materialize(1, tmp_path / "after").path.read_bytes()
     for place in range(0, len(delta), 3):
-        replica = store.materialise(0, tmp_path / "copy")
+        replica = store.materialize(0, tmp_path / "copy")
         before = replica.path.read_bytes()
         (tmp_path / "bad").write_bytes(delta[:place] + bytes([delta[place] ^ 4]) + delta[place + 1 :])
         try:
@@ -73,7 +77,7 @@ def test_a_damaged_delta_changes_nothing_or_is_exact(tmp_path):
 @pytest.mark.parametrize("number", [1, 3])
 def test_a_repeated_or_skipped_delta_is_refused(tmp_path, number):
     store, _ = history(tmp_path, 3)
-    replica = store.materialise(1, tmp_path / "copy")
+    replica = store.materialize(1, tmp_path / "copy")
     with pytest.raises(CorruptWeights, match="other weights"):
         replica.apply(store.delta(number), store.version(number).checksum)
     assert LocalCheckpoint(tmp_path / "copy").checksum == store.version(1).checksum
@@ -82,18 +86,18 @@ def test_a_repeated_or_skipped_delta_is_refused(tmp_path, number):
 def test_a_resume_never_uses_a_number_again(tmp_path):
     store, states = history(tmp_path, 5)
     held = [states[2]]
-    publisher = Publisher(store, tmp_path, 4, lambda: tensors(held[-1]))
+    publisher = single_rank_publisher(store, tmp_path, 4, lambda: tensors(held[-1]))
     restored = publisher.start(2)
     held.append(states[0])
     version = publisher.publish(3)
     assert [(each.number, each.parent, each.step) for each in (restored, version)] == [(6, 2, 2), (7, 6, 3)]
-    assert store.materialise(6, tmp_path / "restored.safetensors").checksum == store.version(2).checksum
+    assert store.materialize(6, tmp_path / "restored.safetensors").checksum == store.version(2).checksum
 
 
 def test_a_resume_from_other_weights_is_refused(tmp_path):
     store, states = history(tmp_path, 2)
     with pytest.raises(LongreinError, match="not this run's version 2"):
-        Publisher(store, tmp_path, 4, lambda: tensors(states[1])).start(2)
+        single_rank_publisher(store, tmp_path, 4, lambda: tensors(states[1])).start(2)
 
 
 def test_a_version_from_a_later_release_is_named_as_such(tmp_path):
@@ -109,4 +113,4 @@ def test_pruning_keeps_the_last_snapshots_and_what_a_spared_version_rests_on(tmp
     store.prune(2, spared=[1])
     assert store.kept() == {0, 1, *range(8, 15)} and store.numbers() == list(range(15))
     assert len(list(store.folder.glob("*.delta"))) == 8
-    assert store.materialise(1, tmp_path / "copy").checksum == store.version(1).checksum
+    assert store.materialize(1, tmp_path / "copy").checksum == store.version(1).checksum

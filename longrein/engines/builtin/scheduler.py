@@ -18,6 +18,7 @@ from longrein.models.lora import LoRAWeights, MultiLoRA
 from longrein.models.tree_attention import load_model, tree_mask, tree_unsupported_reason
 from longrein.types.errors import LongreinError
 from longrein.types.inputs import ModelInput
+from longrein.weights.export import EXPORT
 from longrein.weights.folders import ADAPTER_CONFIG, ADAPTER_FILE
 
 PREFILL_TOKENS = 512
@@ -94,7 +95,8 @@ class Scheduler:
         """Take new weights from a model folder."""
         if self.adapters:
             raise LongreinError("This engine holds another run's adapters. Restart it.")
-        self.model.load_state_dict(load_model(folder, torch.bfloat16).state_dict())  # As published.
+        published = load_model(folder, getattr(torch, EXPORT.dtype))
+        self.model.load_state_dict(published.state_dict())
         self.version = version
         if flush_cache:
             self._forget_paths()

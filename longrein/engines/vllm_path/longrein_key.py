@@ -8,10 +8,15 @@ from starlette.responses import JSONResponse
 
 
 class RequireKey:
+    """ASGI middleware that refuses every request without VLLM_API_KEY as its bearer token."""
+
     def __init__(self, app: Any) -> None:
-        self._app, self._header = app, f"Bearer {os.environ['VLLM_API_KEY']}".encode()
+        self._app = app
+        self._expected_header = f"Bearer {os.environ['VLLM_API_KEY']}".encode()
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        given = dict(scope.get("headers", ())).get(b"authorization", b"")
-        allowed = scope["type"] == "lifespan" or hmac.compare_digest(given, self._header)
-        await (self._app if allowed else JSONResponse({"error": "Unauthorized"}, 401))(scope, receive, send)
+        header = dict(scope.get("headers", ())).get(b"authorization", b"")
+        if scope["type"] == "lifespan" or hmac.compare_digest(header, self._expected_header):
+            await self._app(scope, receive, send)
+        else:
+            await JSONResponse({"error": "Unauthorized"}, 401)(scope, receive, send)

@@ -55,7 +55,7 @@ async def evaluate(config: RunConfig, progress: Progress) -> Evaluated:
         await stack.enter_async_context(monitored(run, config, progress))
         progress.activity, here, seed = "loading the model", LocalLauncher(plan, run), config.seed + len(_finished(run))
         fleets = await start_fleets(stack, policies, run, here.launches, seed)
-        await fleets.ready({})
+        await fleets.ready({}, {})
         progress.runner, episodes = await here.start_rollout(stack, fleets)
         claim.confirm()
         episodes.add_end_listener(progress.episode_ended)

@@ -20,7 +20,7 @@ from longrein.orchestrator.inputs.record import inputs_of, keep_inputs, warn_of_
 from longrein.orchestrator.loop import Schedule, Trained, TrainLoop, write_result
 from longrein.orchestrator.manifest import Claim
 from longrein.orchestrator.monitoring.monitor import monitored
-from longrein.orchestrator.policy_runtime import Fleets, Versions, start_fleets
+from longrein.orchestrator.policy_runtime import Fleets, Snapshots, Versions, start_fleets
 from longrein.orchestrator.resolved_policy import ResolvedPolicy, naming
 from longrein.orchestrator.resolved_run import LocalLauncher, ResolvedRun
 from longrein.orchestrator.resume import ResumePoint, resume_point
@@ -81,6 +81,7 @@ class _Rollouts:
     stream: GroupSource
     trainers: dict[str | None, Trainer]
     fleets: Fleets
+    snapshots: Snapshots
     progress: Progress
     moving: asyncio.Lock
     """Held while a trainer's weights are ahead of its last version."""
@@ -108,7 +109,7 @@ class _Rollouts:
         await self.stream.batch_ended(*versions.values())
         if not versions:
             return metrics
-        await self.fleets.want(versions)  # They travel while the next step trains.
+        await self.fleets.want(versions, self.snapshots)  # They travel while the next step trains.
         self.published.put_nowait(versions)
         episodes = [scored for group in batch for scored in group]
         metrics |= averages("train", episodes) | averages_by_source("train", episodes)
@@ -267,15 +268,14 @@ async def _loop(
             async with moving:
                 return await trainer.snapshot()
 
-        for name, trainer in trainers.items():
-            fleets.supplies[name].trained_by(partial(snapshot, trainer))
-        await fleets.ready(_versions(trainers))
+        snapshots: Snapshots = {name: partial(snapshot, trainer) for name, trainer in trainers.items()}
+        await fleets.ready(_versions(trainers), snapshots)
         await start.commit(claim)
         progress.runner, episodes = await site.start_rollout(stack, fleets)
         episodes.add_end_listener(progress.episode_ended)
         stream: GroupSource
         if config.online:
-            stores = [fleets.supplies[name].store for name in trainers]
+            stores = [fleets.supplies[name].context.store for name in trainers]
             stream = OnlineGroupSource(episodes, stores, config.rollout, config.online, state.position)
             work = episodes.expire(config.online.expire_after)
             progress.on_gateway(str(run.gateway_url()))
@@ -289,7 +289,7 @@ async def _loop(
             work = stream.produce()
         progress.stream = stream
         await stream.batch_ended(*_versions(trainers).values())
-        course = _Rollouts(config, task_sets, stream, trainers, fleets, progress, moving)
+        course = _Rollouts(config, task_sets, stream, trainers, fleets, snapshots, progress, moving)
         for each in (
             work,
             course.follow_engines(),

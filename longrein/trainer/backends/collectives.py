@@ -7,12 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from longrein.weights.publisher import ObjectCollectives
-
 T = TypeVar("T")
 
 
-class TorchCollectives(ObjectCollectives):
+class TorchCollectives:
     """All of them, over the default group or another that has them all. Every rank makes each call."""
 
     def __init__(self, group: Any = None) -> None:

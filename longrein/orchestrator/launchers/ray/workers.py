@@ -193,7 +193,7 @@ class Stations:
         async with AsyncExitStack() as stack:
             gateway = await stack.enter_async_context(actor(GatewayNode, self._kit, options | {"num_gpus": 0}))
             station = _Station(f"worker {number} or its gateway", gateway)
-            await fleet.reached(None)
+            await fleet.wait_for(None)
             keeps_kv = self._config.engine.kv == "keep"
             arguments = (
                 number,
@@ -209,7 +209,7 @@ class Stations:
                 with suppress(Fault):  # Its keeper knows.
                     await answer(gateway.announce.remote(states), station.name)
 
-            await stack.enter_async_context(fleet.telling(announce))
+            await stack.enter_async_context(fleet.subscribed(announce))
             await self.collect(station, [], 0)
             stack.push_async_callback(self._collect_last, station)
             station.worker = await stack.enter_async_context(actor(WorkerNode, self._kit, options))

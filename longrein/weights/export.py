@@ -1,0 +1,42 @@
+"""The form in which a policy's weights leave the trainer."""
+
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+from longrein.weights.local_checkpoint import NamedTensor
+
+
+class ExportTransform(Protocol):
+    """The step between the tensors that a backend exports and those that make up a version.
+
+    It runs before the checksum, so a version is exactly what an engine must hold. Everything that has to agree with
+    that asks here: the dtype that backends round to, the one that the built-in engine reads, and an exported model's
+    config.
+    """
+
+    @property
+    def dtype(self) -> str:
+        """The name in torch of the dtype in which backends export their parameters, such as "bfloat16"."""
+
+    def apply(self, tensors: Iterable[NamedTensor]) -> Iterable[NamedTensor]:
+        """Turn a backend's tensors into the published ones. Every rank must get the same names in the same order."""
+
+    def model_config(self, config: dict[str, Any]) -> dict[str, Any]:
+        """Return a model's `config.json` as it must be for a folder of the published tensors."""
+
+
+class Bf16Export:
+    """The transform that publishes a backend's bf16 rounding as it is. The trainer computes with the same values."""
+
+    dtype = "bfloat16"
+
+    def apply(self, tensors: Iterable[NamedTensor]) -> Iterable[NamedTensor]:
+        return tensors
+
+    def model_config(self, config: dict[str, Any]) -> dict[str, Any]:
+        # Older configs call the dtype "torch_dtype".
+        return {key: value for key, value in config.items() if key != "torch_dtype"} | {"dtype": self.dtype}
+
+
+EXPORT: ExportTransform = Bf16Export()
+"""The transform of every run."""
