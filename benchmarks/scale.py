@@ -15,9 +15,11 @@ import psutil
 from benchmarks.support.report import Report
 from longrein.config.loading import load_config
 from longrein.orchestrator.config import RunConfig
+from longrein.orchestrator.inputs.record import inputs_of
 from longrein.orchestrator.launchers.ray.launcher import RayLauncher
-from longrein.orchestrator.policy_runtime import start_fleets
+from longrein.orchestrator.policy_engines import policy_engines
 from longrein.orchestrator.resolved_run import ResolvedRun
+from longrein.orchestrator.run import Run
 from longrein.orchestrator.task_sets import tasks_of
 from longrein.rollout.scheduler import RolloutScheduler
 from longrein.rollout.task_order import SamplerState, TaskOrder
@@ -65,14 +67,15 @@ async def control(folder):
     config, me = load_config(folder / "run.toml", [], RunConfig), psutil.Process()
     run, tasks = RunFolder(config.run_dir), tasks_of(config)[0]
     async with AsyncExitStack() as stack:
-        plan = await ResolvedRun.check(stack, config, tasks, training=True)
-        stack.enter_context(run.locked())
-        plan.claim(run, "train")
-        site = await RayLauncher.join(stack, plan, run, config.cluster)
-        untrained = dataclasses.replace(plan.policies[None], trainer=None)
-        fleets = await start_fleets(stack, [untrained], run, site.launches, 0)
-        await fleets.serving[None].wait_for(None, everyone=True)
-        runner, episodes = await site.start_rollout(stack, fleets)
+        enter = stack.enter_async_context
+        resolved = await enter(ResolvedRun.check(config, tasks, training=True))
+        await enter(Run.open(run, resolved.manifest(inputs_of(config, tasks, []))))
+        launcher = await enter(RayLauncher.join(resolved, run, config.cluster))
+        untrained = {key: dataclasses.replace(policy, trainer=None) for key, policy in resolved.policies.items()}
+        policies = await enter(policy_engines(dataclasses.replace(resolved, policies=untrained), run, launcher, 0))
+        await policies["policy"].pool.wait_for(None, everyone=True)
+        rollout = await enter(launcher.rollout(policies))
+        runner, episodes = rollout.runner, rollout.episodes
         stream = RolloutScheduler(runner, TaskOrder(tasks, config.sampler, 0, SamplerState()), step=0, last_step=10**6)
         await stack.enter_async_context(background_task(stream.produce()))
         for step in range(1, STEPS + 1):

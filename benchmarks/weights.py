@@ -20,7 +20,7 @@ from benchmarks.support.models import GPU, SHAPE_1B, random_llama
 from benchmarks.support.report import Report
 from longrein.engines.config import BuiltinEngine
 from longrein.models.files import ModelFiles
-from longrein.orchestrator.parts import local_launches
+from longrein.orchestrator.engines import local_engines
 from longrein.runtime.files import atomically
 from longrein.runtime.run_folder import RunFolder
 from longrein.testing.single_rank import single_rank_publisher
@@ -86,7 +86,9 @@ async def measure(files, scratch):
     files.copy_without_weights(whole := scratch / "whole")
     sizes, rounds = {rate: [] for rate in RATES}, []
     async with AsyncExitStack() as stack:
-        [launch] = await local_launches(stack, BuiltinEngine(), files, RunFolder(scratch), "key", 0, {})
+        [launch] = await stack.enter_async_context(
+            local_engines(BuiltinEngine(), files, RunFolder(scratch).policy(), "key", 0, {})
+        )
         [host] = await stack.enter_async_context(launch())
         engine = await host.engine()
         await host.stage(publisher.start(0), store.snapshot(0))

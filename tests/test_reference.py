@@ -19,8 +19,8 @@ from longrein.gateway.app import create_app
 from longrein.orchestrator.commands.replay import ReplayConfig
 from longrein.orchestrator.commands.supervised import SupervisedConfig
 from longrein.orchestrator.config import RunConfig
-from longrein.orchestrator.control import control_app
-from longrein.orchestrator.state import Progress
+from longrein.orchestrator.handle import RunHandle
+from longrein.orchestrator.monitoring.control_routes import control_app
 from longrein.tinker.serve import TinkerConfig
 from tests.support.commands import REPOSITORY, assert_page_has
 
@@ -115,7 +115,7 @@ async def test_the_reference_is_current_and_nothing_has_left_it(rig, request):
         "Config": (row for name, shape in shapes.items() for row in keys(shape, name, seen)),
         "Presets": [("trainer.preset", sorted(entry_points(group="longrein.presets").names))],
         "The gateway's routes": routes(create_app(rig.gateway, admin_key="key")),
-        "A live run's routes": routes(control_app(rig.run, Progress(), CollectorRegistry())),
+        "A live run's routes": routes(control_app(rig.run, RunHandle(), CollectorRegistry())),
         "Environment variables": [(name, []) for name in sorted(set(re.findall(r'"(LONGREIN_[A-Z_]+)"', source)))],
     }
     lines = []

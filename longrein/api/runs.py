@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from longrein.api.background import Background
-from longrein.cli.display import step_line
-from longrein.cli.running import say
 from longrein.config import plugins
 from longrein.config.loading import load_config
 from longrein.orchestrator.commands import evaluate as evaluating
 from longrein.orchestrator.commands import train as training
 from longrein.orchestrator.config import RunConfig
-from longrein.orchestrator.loop import Trained
-from longrein.orchestrator.state import Progress
+from longrein.orchestrator.handle import RunHandle
+from longrein.orchestrator.result import Trained
+from longrein.orchestrator.state import RunState
 from longrein.sandboxes.providers.docker_images import name_of
+from longrein.telemetry.console import gateway_line, say, step_line
 from longrein.telemetry.logs import warn_once
 from longrein.types.errors import LongreinError
 
@@ -24,21 +24,23 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 
 def train(config: Source, *overrides: str) -> Trained:
     """As `longrein train`, with a TOML file or a dict. Interrupt it to stop, and call it again to resume."""
-    progress = Progress(
-        on_line=lambda line: print(step_line(progress, line), flush=True),
-        on_gateway=lambda url: print(f"Learning from the episodes that agents open at {url}", flush=True),
+    state = RunState()
+    handle = RunHandle(
+        state=state,
+        on_line=lambda line: print(step_line(state, line), flush=True),
+        on_gateway=lambda url: print(gateway_line(url), flush=True),
     )
     try:
-        return Background(training.train(_load(config, overrides), progress), progress.stop_at_once).result()
+        return Background(training.train(_load(config, overrides), handle), handle.control.stop_at_once).result()
     except KeyboardInterrupt:
-        if progress.saved_step is not None:
-            say(f"Stopped. The same call resumes from step {progress.saved_step}.")
+        if state.saved_step is not None:
+            say(f"Stopped. The same call resumes from step {state.saved_step}.")
         raise KeyboardInterrupt from None
 
 
 def evaluate(config: Source, *overrides: str) -> evaluating.Evaluated:
     """As `longrein eval`. The scores are in the result's `metrics`."""
-    result = Background(evaluating.evaluate(_load(config, overrides), Progress())).result()
+    result = Background(evaluating.evaluate(_load(config, overrides), RunHandle())).result()
     if faults := result.metrics["eval/faults"]:
         say(f"Faults took {faults} of the episodes, which count as the lowest score. The same call tries them again.")
     return result

@@ -6,15 +6,16 @@ import sys
 import traceback
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
 
 from longrein.cli import doctor, harness, init, tasks, tinker, training, viewing, watching
-from longrein.cli.running import AsJson, ConfigFile, Interrupted, Overrides, RunDir, print_json, run, say, short
+from longrein.cli.running import AsJson, ConfigFile, Interrupted, Overrides, RunDir, print_json, run, short
 from longrein.runtime.processes import allow_many_files
 from longrein.runtime.terminal import guarded_stdout
+from longrein.telemetry.console import say
 from longrein.telemetry.logs import configure_logs
 from longrein.types.errors import LongreinError, first_cause, known_cause
 
@@ -97,7 +98,7 @@ def serve(
     otlp: Annotated[str | None, Option(metavar="URL", help="An OpenTelemetry collector, for episodes' traces.")] = None,
 ) -> None:
     """Serve OpenAI's, Anthropic's and Gemini's APIs, and record the exact tokens of every call."""
-    from longrein.orchestrator.commands.serve import ServeOptions, read_template_arguments, serve
+    from longrein.orchestrator.commands.serve import ServeOptions, serve
     from longrein.runtime.run_folder import ADMIN_KEY_VARIABLE
 
     folder = run_dir or Path("runs", f"serve-{Path(model).resolve().name}")
@@ -118,9 +119,19 @@ def serve(
         keep_gb=keep_gb,
         expire_after=expire_after,
         otlp=otlp,
-        chat_template_kwargs=read_template_arguments(chat_template_kwargs or "{}"),
+        chat_template_kwargs=_read_template_arguments(chat_template_kwargs or "{}"),
     )
     run(serve(options, on_ready))
+
+
+def _read_template_arguments(text: str) -> dict[str, Any]:
+    import msgspec
+
+    try:
+        return msgspec.json.decode(text, type=dict)
+    except msgspec.DecodeError as error:
+        example = """'{"enable_thinking": false}'"""
+        raise LongreinError(f"--chat-template-kwargs takes a JSON object, such as {example}. {error}") from error
 
 
 @app.command("run", context_settings={"allow_interspersed_args": False})
@@ -135,17 +146,17 @@ def run_command(
 ) -> None:
     """Run a command as one episode, with its model calls going to a gateway. Exits as the command does."""
     from longrein.gateway.episode_handle import Episode
-    from longrein.orchestrator.commands.run_command import run_in, verified
+    from longrein.orchestrator.commands.run_command import reward_from, run_in_episode
 
     with Episode(gateway, task=task, group=group) as episode:
-        code = run_in(episode, command)
+        code = run_in_episode(episode, command)
     if not episode.close():
         say(f"The command made no model call to {episode.gateway}, so episode {episode.id} is empty and is not scored.")
         code = code or int(verify is not None)
     elif verify is None:
         say(f"Episode {episode.id} is recorded. Its reward goes to {episode.gateway}/episodes/{episode.id}/finish")
     else:
-        episode.finish(reward := verified(verify))
+        episode.finish(reward := reward_from(verify))
         say(f"Episode {episode.id} is recorded, with the reward {reward:g}.")
     raise typer.Exit(code)
 
@@ -162,7 +173,7 @@ def engine(
     log: Annotated[Path, Option(metavar="FILE", help="The engine's own output.")] = Path("runs/engine.log"),
 ) -> None:
     """On an inference host: run an engine, and apply the deltas that a trainer sends."""
-    from longrein.orchestrator.commands.serve import host_engine
+    from longrein.orchestrator.commands.host_engine import host_engine
     from longrein.orchestrator.partial_configs import load_engine
 
     def on_ready(url: str, engine_url: str) -> None:
@@ -186,12 +197,12 @@ def audit(
     def fields(report: Audit) -> dict[str, object]:
         return {"passed": report.passed, **dataclasses.asdict(report)}
 
-    if (folder := RunFolder.existing(run_dir)).has_policies and policy is None:
+    if (folder := RunFolder.existing(run_dir)).names_policies and policy is None:
         reports = audit_each(folder, sample)
         passed, text = all(report.passed for report in reports.values()), audits_text(reports)
         found = {"passed": passed, "policies": {name: fields(report) for name, report in reports.items()}}
     else:
-        report = audit(folder.choose(policy, "--policy"), sample)
+        report = audit(folder.choose_policy(policy, "--policy"), sample)
         passed, text, found = report.passed, audit_text(report), fields(report)
     print_json(found) if as_json else print(text)
     raise typer.Exit(0 if passed else 1)
@@ -218,19 +229,19 @@ def export(
     if (min_reward if weights else step) is not None:
         raise LongreinError(f"{'--min-reward' if weights else '--step'} has no effect with --format {kind}.")
     folder = RunFolder.existing(run_dir)
-    folder = folder.choose(policy, "--policy") if weights or policy else folder
-    exports = run_dir / "exports" / (folder.policy or "")
-    if weights:
+    chosen = folder.choose_policy(policy, "--policy") if weights or policy else None
+    exports = chosen.subfolder(run_dir / "exports") if chosen else run_dir / "exports"
+    if weights and chosen:
         from longrein.orchestrator.checkpoints import Checkpoints
         from longrein.orchestrator.recovery import write_weights
 
-        saved = Checkpoints(folder.checkpoints).versions(folder.policy)
-        number, trained = chosen_step(folder, step or "last", saved)
+        saved = Checkpoints(folder).versions(chosen.id)
+        number, trained = chosen_step(chosen, step or "last", saved)
         path = output or exports / f"{kind}-{number}"
-        export_weights(folder, lambda to: run(write_weights(folder, trained, to)), path, adapter=kind == "adapter")
+        export_weights(chosen, lambda to: run(write_weights(chosen, trained, to)), path, adapter=kind == "adapter")
         return print_json({"path": path, "step": number}) if as_json else print(f"Wrote step {number} to {path}")
     path = output or exports / ExportFormat(kind).file_name
-    rows = export(folder, ExportFormat(kind), path, min_reward)
+    rows = export(folder, ExportFormat(kind), path, min_reward, chosen.turn_filter if chosen else None)
     return print_json({"path": path, "rows": rows}) if as_json else print(f"Wrote {rows} rows to {path}")
 
 

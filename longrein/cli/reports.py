@@ -5,10 +5,10 @@ import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
-from longrein.cli.figures import by_policy
 from longrein.diagnostics.audit import Audit
 from longrein.diagnostics.branches import Branch
 from longrein.diagnostics.harness_report import HarnessReport
+from longrein.telemetry.console import by_policy
 from longrein.telemetry.metrics import Metrics, by_owner
 
 _SHOWN, _SHOWN_BRANCHES = 10, 3

@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Coroutine
@@ -16,7 +15,6 @@ import uvloop
 from typer import Argument, Option
 
 from longrein.runtime.processes import hide_own_arguments
-from longrein.runtime.terminal import printable
 
 T = TypeVar("T")
 ConfigFile = Annotated[Path, Argument(metavar="CONFIG.toml", help="The run's config.")]
@@ -94,11 +92,6 @@ def _exit_soon(code: int) -> None:
 
 def print_json(value: Any) -> None:
     print(json.dumps(value, default=str))
-
-
-def say(text: str) -> None:
-    """For people, on stderr, where it stays clear of what a program reads."""
-    print(printable(text), file=sys.stderr, flush=True)
 
 
 def short(path: Path) -> Path:

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from longrein.cli.running import AsJson, ConfigFile, Overrides, print_json, run, say
+from longrein.cli.running import AsJson, ConfigFile, Overrides, print_json, run
 from longrein.redaction.masking import masked
+from longrein.telemetry.console import say
 from longrein.types.errors import LongreinError
 
 if TYPE_CHECKING:

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from longrein.cli.running import AsJson, ConfigFile, Interrupted, Overrides, print_json, run, say, short
+from longrein.cli.running import AsJson, ConfigFile, Interrupted, Overrides, print_json, run, short
+from longrein.telemetry.console import say
 
 if TYPE_CHECKING:
-    from longrein.orchestrator.loop import Trained
-    from longrein.orchestrator.state import Progress
+    from longrein.orchestrator.handle import RunHandle
+    from longrein.orchestrator.result import Trained
 
 app = typer.Typer()
 
@@ -24,27 +25,27 @@ def train(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = Fal
     from longrein.orchestrator.config import RunConfig
 
     settings = load_config(config, overrides or (), RunConfig)
-    _follow(lambda progress: train(settings, progress), as_json)
+    _follow(lambda handle: train(settings, handle), as_json)
 
 
 @app.command()
 def sft(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Fine-tune a model on chats, or on exported episodes."""
     from longrein.config.loading import load_config
-    from longrein.orchestrator.commands.supervised import SupervisedConfig, supervise
+    from longrein.orchestrator.commands.supervised import SupervisedConfig, train_supervised
 
     settings = load_config(config, overrides or (), SupervisedConfig)
-    _follow(lambda progress: supervise("sft", settings, progress), as_json)
+    _follow(lambda handle: train_supervised("sft", settings, handle), as_json)
 
 
 @app.command()
 def reward(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Train a reward model on pairs of a chosen and a rejected reply."""
     from longrein.config.loading import load_config
-    from longrein.orchestrator.commands.supervised import SupervisedConfig, supervise
+    from longrein.orchestrator.commands.supervised import SupervisedConfig, train_supervised
 
     settings = load_config(config, overrides or (), SupervisedConfig)
-    _follow(lambda progress: supervise("reward", settings, progress), as_json)
+    _follow(lambda handle: train_supervised("reward", settings, handle), as_json)
 
 
 @app.command()
@@ -54,18 +55,18 @@ def replay(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = Fa
     from longrein.orchestrator.commands.replay import ReplayConfig, replay
 
     settings = load_config(config, overrides or (), ReplayConfig)
-    _follow(lambda progress: replay(settings, progress), as_json)
+    _follow(lambda handle: replay(settings, handle), as_json)
 
 
-def _follow(work: Callable[["Progress"], Coroutine[Any, Any, "Trained"]], as_json: bool) -> None:
+def _follow(work: Callable[["RunHandle"], Coroutine[Any, Any, "Trained"]], as_json: bool) -> None:
     from longrein.cli.display import showing
 
     try:
-        with showing(sys.stderr if as_json else sys.stdout) as progress:
-            result = run(work(progress), progress.stop_at_once)
+        with showing(sys.stderr if as_json else sys.stdout) as handle:
+            result = run(work(handle), handle.control.stop_at_once)
     except Interrupted:
-        if progress.saved_step is not None:
-            say(f"Stopped. The same command resumes from step {progress.saved_step}.")
+        if handle.state.saved_step is not None:
+            say(f"Stopped. The same command resumes from step {handle.state.saved_step}.")
         raise
     if as_json:
         return print_json(dataclasses.asdict(result, dict_factory=lambda items: {k: v for k, v in items if v != {}}))

@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from longrein.cli.running import AsJson, RunDir, print_json, say
+from longrein.cli.running import AsJson, RunDir, print_json
+from longrein.telemetry.console import say
 
 if TYPE_CHECKING:
     from longrein.diagnostics.explain import Explanation
-    from longrein.orchestrator.status import ControlCommand, RunStatus
+    from longrein.orchestrator.control import ControlCommand
+    from longrein.orchestrator.status import RunStatus
 
 app = typer.Typer()
 Wait = Annotated[bool, Option(help="Wait until it has taken effect.")]
@@ -79,10 +81,10 @@ def stop(run_dir: RunDir, wait: Wait = True, as_json: AsJson = False) -> None:
 
 
 def _order(run_dir: RunDir, order: "ControlCommand", wait: bool, as_json: bool) -> None:
-    from longrein.orchestrator.status import await_effect, give_order
+    from longrein.orchestrator.status import await_effect, send_command
     from longrein.runtime.run_folder import RunFolder
 
-    status = give_order(run := RunFolder.existing(run_dir), order)
+    status = send_command(run := RunFolder.existing(run_dir), order)
     if wait:
         if status.state != "paused":
             say(f"It takes effect when the present step ends, even if you leave. The run is {status.activity}.")
@@ -93,8 +95,8 @@ def _order(run_dir: RunDir, order: "ControlCommand", wait: bool, as_json: bool) 
 def _print_status(status: "RunStatus", as_json: bool) -> None:
     import msgspec
 
-    from longrein.cli.figures import duration, figures
     from longrein.runtime.run_folder import SERVERS
+    from longrein.telemetry.console import duration, figures
 
     if as_json:
         return print_json(msgspec.to_builtins(status))

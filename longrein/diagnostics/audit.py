@@ -14,7 +14,7 @@ from longrein.diagnostics.version_fit import Comparison, Logprobs
 from longrein.engines.failed_proof import failed_proof
 from longrein.models.files import ModelFiles
 from longrein.runtime.extras import require_torch
-from longrein.runtime.run_folder import RunFolder, RunRecord
+from longrein.runtime.run_folder import PolicyFolder, RunFolder, RunRecord
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.tokenizer_alignment.history import History, HistoryMode
 from longrein.trajectories.reader import Trajectories
@@ -62,15 +62,16 @@ class Audit:
         self.problems.append(f"episode {turn.episode}, turn {turn.number}: {problem}")
 
 
-def audit(run: RunFolder, sample: int) -> Audit:
-    """Checks every turn's hashes and text, then re-scores `sample` turns. Of one policy, if the folder is one's."""
-    if run.policy and not run.tokenizer.exists():
-        raise LongreinError(f"The policy {run.policy} is a hosted model, which has no tokens to check.")
-    record, model = run.record(), ChatModel.load(ModelFiles(run.tokenizer))
+def audit(policy: PolicyFolder, sample: int) -> Audit:
+    """Checks every turn's hashes and text, then re-scores `sample` turns. It is of one policy."""
+    run = policy.run
+    if policy.named and not policy.tokenizer.exists():
+        raise LongreinError(f"The policy {policy.id} is a hosted model, which has no tokens to check.")
+    record, model = policy.record(), ChatModel.load(ModelFiles(policy.tokenizer))
     exact = set(record.engine_dtypes) <= {"float32"}
     report = Audit(FP32_TOLERANCE if exact else HALF_TOLERANCE)
     # A run with no weights of its own has the model that it was given, which engines call version 0.
-    store, rng = WeightStore.of(run), random.Random(0)
+    store, rng = WeightStore.of(policy), random.Random(0)
     kept = store.kept() if store.numbers() else {0}
     if failure := failed_proof(store):
         report.problems.append(f"{failure.cause.partition('. ')[0]} (promise 6)")
@@ -78,7 +79,7 @@ def audit(run: RunFolder, sample: int) -> Audit:
     with Trajectories.in_folder(run.trajectories) as stored:
         for episode in stored.episodes():
             report.episodes += 1
-            for turn in _sound_turns(report, model, episode, stored, record.history, run.policy):
+            for turn in _sound_turns(report, model, episode, stored, record.history, policy.turn_filter):
                 versions = set(turn.versions.tolist())
                 report.turns_across_updates += len(versions) > 1
                 held = WeightStore(run.weights, turn.policy).kept() if turn.policy.startswith(SCHEME) else kept
@@ -87,7 +88,7 @@ def audit(run: RunFolder, sample: int) -> Audit:
                     first = len(versions) > 1 and report.turns_across_updates <= (sample + 1) // 2
                     push = heapq.heappush if len(chosen) < sample else heapq.heappushpop
                     push(chosen, (first + rng.random(), episode.id, turn.number))
-        _rescore(report, run, [(stored.tree(episode_id), number) for _, episode_id, number in chosen], exact)
+        _rescore(report, policy, [(stored.tree(episode_id), number) for _, episode_id, number in chosen], exact)
     return report
 
 
@@ -140,23 +141,23 @@ def _sound_turns(
     return sound
 
 
-def _rescore(report: Audit, run: RunFolder, chosen: list[tuple[TokenTree, int]], exact: bool) -> None:
+def _rescore(report: Audit, policy: PolicyFolder, chosen: list[tuple[TokenTree, int]], exact: bool) -> None:
     if not chosen:
         report.problems.append("no turn could be re-scored: the run has none, or its weights are not kept")
         return
     try:
         require_torch("Re-scoring, without which an audit cannot pass,")
-        _compare(report, run, chosen, exact)
+        _compare(report, policy, chosen, exact)
     except LongreinError as error:
         report.problems.append(f"re-scoring failed: {error}")
 
 
-def _compare(report: Audit, run: RunFolder, chosen: list[tuple[TokenTree, int]], exact: bool) -> None:
+def _compare(report: Audit, policy: PolicyFolder, chosen: list[tuple[TokenTree, int]], exact: bool) -> None:
     from longrein.diagnostics.rescoring import rescore
 
     free_parts = [(tree, tree.turns[number].free_part()) for tree, number in chosen]
     turns = [(turn, tree.ids(turn)) for tree, turn in free_parts]
-    scores = rescore(run, turns, [set(turn.versions.tolist()) for turn, _ in turns], exact)
+    scores = rescore(policy, turns, [set(turn.versions.tolist()) for turn, _ in turns], exact)
     differences, inexact = [], set[int]()
     for (turn, _), by_version in zip(turns, scores, strict=True):
         for version, logprobs in by_version.items():
@@ -172,11 +173,11 @@ def _compare(report: Audit, run: RunFolder, chosen: list[tuple[TokenTree, int]],
     report.max_logprob_difference = float(np.concatenate(differences).max())
     report.mean_logprob_difference = float(np.concatenate(differences).mean())
 
-    store = WeightStore.of(run)
+    store = WeightStore.of(policy)
     checksums = {number: store.version(number).checksum for number in sorted(store.kept())}
     rivals = {version: found for version in sorted(inexact) if (found := _rivals_of(version, checksums))}
     wanted = [{rival for version in each for rival in rivals.get(version, {}).values()} - set(each) for each in scores]
-    for by_version, more in zip(scores, rescore(run, turns, wanted, exact), strict=True):
+    for by_version, more in zip(scores, rescore(policy, turns, wanted, exact), strict=True):
         by_version.update(more)
     _compare_versions(report, turns, scores, rivals)
 

@@ -9,11 +9,12 @@ from longrein.engines.clients.base import engine_session
 from longrein.engines.router import Router
 from longrein.harnesses.base import Harness
 from longrein.models.files import ModelFiles
-from longrein.orchestrator.manifest import claim
+from longrein.orchestrator.gateway_server import one_policy, running_gateway
+from longrein.orchestrator.local_rollout import local_runner
+from longrein.orchestrator.manifest import RunManifest
 from longrein.orchestrator.partial_configs import HarnessConfig
-from longrein.orchestrator.parts import one_policy, start_gateway
 from longrein.orchestrator.preparation import prepare_harness
-from longrein.orchestrator.resolved_run import start_runner
+from longrein.orchestrator.run import Run
 from longrein.rollout.config import RolloutConfig
 from longrein.runtime.http import listen, serving, url_of
 from longrein.runtime.run_folder import RunFolder
@@ -68,10 +69,10 @@ async def rehearse(
         router = await Router.attach(
             await stack.enter_async_context(engine_session()), "", sglang=[url_of(engine_port)]
         )
-        stack.enter_context(run.locked())
-        claim(run, "eval", "understudy", files, model, config.history)
-        gateway = await start_gateway(stack, run, one_policy(run, model, router), port)
-        runner = await start_runner(stack, config.harness, sandboxes, _LIMITS, gateway, run)
+        manifest = RunManifest.for_server("eval", "scripted", files, model, config.history)
+        await stack.enter_async_context(Run.open(run, manifest))
+        gateway = await stack.enter_async_context(running_gateway(run, one_policy(run, model, router), port))
+        runner = await stack.enter_async_context(local_runner(config.harness, sandboxes, _LIMITS, gateway, run))
         await runner.run(task, temperature=1.0, group="check")
         [episode] = await gateway.episodes.shard.read(lambda stored: list(stored.episodes()))
         return HarnessCheckResult(

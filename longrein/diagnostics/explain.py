@@ -6,8 +6,8 @@ from statistics import fmean
 
 from longrein.diagnostics.bottleneck import EPISODE, STEP, Advice, Pace, Stage
 from longrein.diagnostics.training_warnings import TrainingWarning, training_warnings
-from longrein.runtime.run_folder import SERVERS, RunFolder
-from longrein.telemetry.metrics import Metrics, MetricsFile, policy_key
+from longrein.runtime.run_folder import SERVERS, PolicyFolder, RunFolder
+from longrein.telemetry.metrics import Metrics, MetricsFile, metric_key
 from longrein.types.errors import LongreinError
 
 
@@ -32,12 +32,12 @@ def explain(run: RunFolder, last: int) -> Explanation:
     warm = [line for line in steps[1:] if "time/start" not in line]  # A first step waits for rollout to get going.
     recent, config = (warm or steps)[-last:], run.settings()
     paces, found = [Pace(_means(recent), config)], []
-    for name, tables in config.get("policies", {None: {}}).items() if command != "eval" else ():
-        if own := _of_policy(run.of(name), steps):
-            settings, label = config | tables, f"{name}: " if name else ""
+    for name, policy in run.policies().items() if command != "eval" else ():
+        if own := _of_policy(policy, steps):
+            settings, label = policy.settings(), f"{name}: " if policy.named else ""
             signs = training_warnings(own, own[-len(recent) :], settings)
             found += [dataclasses.replace(sign, finding=label + sign.finding) for sign in signs]
-            if name and (lately := _of_policy(run.of(name), recent)):
+            if policy.named and (lately := _of_policy(policy, recent)):
                 paces.append(Pace(_means(lately), settings, f"policies.{name}."))
     pace = max(paces[1:] or paces, key=lambda each: each["time/train"])  # The others wait for the slowest trainer.
     return Explanation(
@@ -55,9 +55,9 @@ def _means(lines: list[Metrics]) -> dict[str, float]:
     return {key: fmean(line.get(key, 0) for line in lines) for key in set().union(*lines)}
 
 
-def _of_policy(policy: RunFolder, steps: list[Metrics]) -> list[Metrics]:
+def _of_policy(policy: PolicyFolder, steps: list[Metrics]) -> list[Metrics]:
     """The steps that trained it, with its own figures under the ordinary keys."""
-    prefix = policy_key(policy.policy, "")
+    prefix = metric_key(policy, "")
     return [
         line | {key.removeprefix(prefix): value for key, value in line.items() if key.startswith(prefix)}
         for line in steps

@@ -31,8 +31,10 @@ class ExportFormat(StrEnum):
         return {"jsonl": "episodes.jsonl", "parquet": "sequences.parquet", "sft": "sft.jsonl"}[self]
 
 
-def export(run: RunFolder, kind: ExportFormat, output: Path, min_reward: float | None = None) -> int:
-    """Returns how many rows it wrote. If the folder is one policy's, they are of that policy."""
+def export(
+    run: RunFolder, kind: ExportFormat, output: Path, min_reward: float | None = None, policy: str | None = None
+) -> int:
+    """Returns how many rows it wrote. With `policy`, they are of that one of the `[policies]`."""
     if output.is_dir():
         raise LongreinError(f"{output} is a folder. Name a file, such as {output / kind.file_name}.")
     try:
@@ -40,10 +42,8 @@ def export(run: RunFolder, kind: ExportFormat, output: Path, min_reward: float |
         with Trajectories.in_folder(run.trajectories) as stored, atomically(output, private=True) as draft:
             episodes = ((episode, stored.tree(episode.id)) for episode in stored.episodes())
             if kind == ExportFormat.PARQUET:
-                return _write_parquet(_sequences(episodes, run.policy, min_reward), draft, named=run.has_policies)
-            return _write_lines(
-                (_chats if kind == ExportFormat.SFT else _whole)(episodes, run.policy, min_reward), draft
-            )
+                return _write_parquet(_sequences(episodes, policy, min_reward), draft, named=run.names_policies)
+            return _write_lines((_chats if kind == ExportFormat.SFT else _whole)(episodes, policy, min_reward), draft)
     except OSError as error:
         raise LongreinError(f"Cannot write {output}: {error.strerror or error}.") from error
 

@@ -12,7 +12,7 @@ import torch
 from longrein.diagnostics.version_fit import Logprobs
 from longrein.models.files import ModelFiles
 from longrein.models.tree_attention import load_model
-from longrein.runtime.run_folder import RunFolder
+from longrein.runtime.run_folder import PolicyFolder
 from longrein.runtime.temporary import temporary_folder
 from longrein.types.turns import Ids, Turn
 from longrein.weights.folders import WEIGHTS_FILE, base_of, write_version
@@ -20,7 +20,7 @@ from longrein.weights.store import SCHEME, WeightStore
 
 
 def rescore(
-    run: RunFolder, turns: Sequence[tuple[Turn, Ids]], versions: Sequence[set[int]], exact: bool
+    policy: PolicyFolder, turns: Sequence[tuple[Turn, Ids]], versions: Sequence[set[int]], exact: bool
 ) -> list[dict[int, Logprobs]]:
     """Score each turn's sampled tokens under the versions that are wanted for it. Each version is built once."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -33,8 +33,8 @@ def rescore(
     samplers = sorted({sampler for sampler, _ in wanted if sampler})
 
     scores: list[dict[int, Logprobs]] = [{} for _ in turns]
-    own = ((None, *each) for each in _models(run, own_versions, dtype)) if own_versions else ()
-    for sampler, version, model in itertools.chain(own, _samplers(run, samplers, dtype)):
+    own = ((None, *each) for each in _models(policy, own_versions, dtype)) if own_versions else ()
+    for sampler, version, model in itertools.chain(own, _samplers(policy, samplers, dtype)):
         model.to(device)
         for index in wanted[sampler, version]:
             scores[index][version] = _logprobs(model, *turns[index])
@@ -42,32 +42,32 @@ def rescore(
     return scores
 
 
-def _models(run: RunFolder, versions: list[int], dtype: torch.dtype) -> Iterator[tuple[int, Any]]:
-    store = WeightStore.of(run)
+def _models(policy: PolicyFolder, versions: list[int], dtype: torch.dtype) -> Iterator[tuple[int, Any]]:
+    store = WeightStore.of(policy)
     if not store.numbers():
-        yield 0, load_model(ModelFiles.find(run.record().model, weights=True).folder, dtype)
+        yield 0, load_model(ModelFiles.find(policy.record().model, weights=True).folder, dtype)
         return
     with temporary_folder() as scratch:
         folder, replica = scratch / "weights", None
         if adapter := store.adapter():
-            model = load_model(base_of(run, adapter), dtype)
+            model = load_model(base_of(policy, adapter), dtype)
             for version in versions:
-                write_version(run, version, folder)
+                write_version(policy, version, folder)
                 model.load_adapter(str(folder), "audited")
                 yield version, model
                 model.delete_adapter("audited")
             return
-        ModelFiles(run.tokenizer).copy_without_weights(folder)
+        ModelFiles(policy.tokenizer).copy_without_weights(folder)
         for version in versions:
             replica = store.materialize(version, folder / WEIGHTS_FILE, replica)
             yield version, load_model(folder, dtype)
 
 
-def _samplers(run: RunFolder, paths: list[str], dtype: torch.dtype) -> Iterator[tuple[str | None, int, Any]]:
+def _samplers(policy: PolicyFolder, paths: list[str], dtype: torch.dtype) -> Iterator[tuple[str | None, int, Any]]:
     """A Tinker server's. The folder of each is a peft adapter, whose one version is 0."""
-    stores = [WeightStore(run.weights, path) for path in paths]
+    stores = [WeightStore(policy.run.weights, path) for path in paths]
     if stores and (adapter := stores[0].adapter()):
-        model = load_model(base_of(run, adapter), dtype)
+        model = load_model(base_of(policy, adapter), dtype)
         for store in stores:
             with warnings.catch_warnings(action="ignore"):  # peft warns of an adapter on a head that is tied.
                 model.load_adapter(str(store.folder), "audited")

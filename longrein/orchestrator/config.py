@@ -1,7 +1,7 @@
 """A run's config: the parts' own tables, put together, and the checks that span several of them."""
 
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -43,6 +43,8 @@ from longrein.tasks.suite import TaskSuite
 from longrein.telemetry.config import TelemetryConfig
 from longrein.tokenizer_alignment.history import HistoryMode
 from longrein.trainer.config import TrainerConfig
+from longrein.types.errors import LongreinError
+from longrein.types.turns import DEFAULT_POLICY, PolicyId
 
 _OWN_EPISODES = {"concurrency", "prepare_ahead", "timeout", "retries", "on_stale"}
 
@@ -207,15 +209,32 @@ class RunConfig(LoopConfig):
         return {name: inherit(own, info.data) for name, own in tables.items()} if isinstance(tables, dict) else tables
 
     @property
-    def each_policy(self) -> Mapping[str | None, PolicyConfig]:
-        own = {
-            key: getattr(self, key) for key in ("model", "chat_template", "chat_template_kwargs", "engine", "trainer")
-        }
-        return dict(self.policies.items()) if self.policies else {None: PolicyConfig.model_construct(**own)}
+    def policies_by_id(self) -> Mapping[PolicyId, PolicyConfig]:
+        """Every policy of the run. Without `[policies]` there is one, made from the top-level settings."""
+        if self.policies:
+            return self.policies
+        only_policy = PolicyConfig.model_construct(
+            model=self.model,
+            chat_template=self.chat_template,
+            chat_template_kwargs=self.chat_template_kwargs,
+            engine=self.engine,
+            trainer=self.trainer,
+        )
+        return {DEFAULT_POLICY: only_policy}
+
+    @contextmanager
+    def naming_policy(self, policy_id: PolicyId) -> Iterator[None]:
+        """Have an error in the block say which table of `[policies]` it is about, if the config has any."""
+        try:
+            yield
+        except LongreinError as error:
+            if not self.policies:
+                raise
+            raise LongreinError(f"policies.{policy_id}: {error}") from error
 
     @property
     def dynamic_sampling(self) -> int:
-        return max((each.trainer.dynamic_sampling for each in self.each_policy.values() if each.trainer), default=0)
+        return max((each.trainer.dynamic_sampling for each in self.policies_by_id.values() if each.trainer), default=0)
 
     @model_validator(mode="after")
     def _check_parts(self) -> Self:
@@ -229,7 +248,7 @@ class RunConfig(LoopConfig):
             raise ValueError(f"rollout.{min(unused)} has no effect with [online], where the agents run elsewhere")
         if self.online and self.dynamic_sampling:
             raise ValueError("[online] starts no episodes, so it cannot draw more. Set trainer.dynamic_sampling = 0")
-        colocated = any(policy.engine.colocate for policy in self.each_policy.values())
+        colocated = any(policy.engine.colocate for policy in self.policies_by_id.values())
         if colocated and (self.rollout.max_staleness or self.online):
             raise ValueError(
                 "colocated engines wait while the trainer works. Use [tasks], and rollout.max_staleness = 0"
@@ -240,7 +259,7 @@ class RunConfig(LoopConfig):
             if self.chat_template_kwargs and self.chat_template_kwargs not in given:
                 raise ValueError("no policy takes the run's chat_template_kwargs. Set them in the policy's own table")
         else:
-            self.each_policy[None].check_engine()
+            self.policies_by_id[DEFAULT_POLICY].check_engine()
         if self.cluster and self.policies:
             raise ValueError("[policies] cannot run on a [cluster]. Use one machine, with any engine.url elsewhere")
         if self.cluster and (self.online or self.gateway.model_dump(exclude_defaults=True).keys() - {"keep_gb"}):

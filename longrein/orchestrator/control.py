@@ -1,61 +1,63 @@
-"""A live run's own routes: its metrics, its status, and orders to pause, save or stop."""
+"""Requests to pause, save, evaluate or stop a run, from its callbacks or from another process."""
 
-import os
-import time
-from functools import partial
-from typing import Literal, get_args
+import asyncio
+from collections.abc import Awaitable
+from typing import Literal, TypeVar
 
-import msgspec
-from fastapi import FastAPI, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
-
-from longrein.orchestrator.state import Progress
-from longrein.orchestrator.status import RUN_HEADER, ControlCommand, RunStatus, run_mark
-from longrein.runtime.http import bearer, same_key
-from longrein.runtime.run_folder import ADMIN_KEY_VARIABLE, RunFolder
+T = TypeVar("T")
+ControlCommand = Literal["pause", "resume", "checkpoint", "stop"]
 
 
-def control_app(run: RunFolder, progress: Progress, registry: CollectorRegistry) -> FastAPI:
-    app, key, command = FastAPI(openapi_url=None), run.admin_key(), run.record().command
-
-    async def answer(order: ControlCommand | None, request: Request) -> Response:
-        if request.headers.get(RUN_HEADER, own := run_mark(run)) != own:  # A killed run had this port before.
-            return Response("This is another run.", 410)
-        if not same_key(bearer(request), key):
-            return Response(f"This needs the run's admin key. If it set {ADMIN_KEY_VARIABLE}, set that too.", 401)
-        if order and command == "eval":
-            return Response("An evaluation has no steps. Ctrl-C stops it, and the same command goes on with it.", 409)
-        if order:
-            progress.order(order)
-        return Response(msgspec.json.encode(_status(command, progress)), media_type="application/json")
-
-    @app.get("/metrics")
-    async def metrics() -> Response:
-        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
-
-    app.add_route("/status", partial(answer, None))
-    for order in get_args(ControlCommand):
-        app.add_route(f"/{order}", partial(answer, order), ["POST"])
-    return app
+class WaitInterrupted(Exception):
+    """A request has ended the wait for a batch, before the step moved any weight."""
 
 
-def _status(command: str, progress: Progress) -> RunStatus:
-    state: Literal["running", "pausing", "paused", "stopping"] = "running"
-    if "stop" in progress.wanted:
-        state = "stopping"
-    elif progress.pausing:
-        state = "paused" if progress.paused else "pausing"
-    return RunStatus(
-        command,
-        state,
-        progress.step,
-        progress.steps or None,
-        progress.saved_step,
-        progress.latest,
-        activity=progress.doing,
-        step_seconds=time.monotonic() - progress.step_began,
-        running=progress.running,
-        seconds_left=progress.seconds_left,
-        saving="save" in progress.wanted or progress.saving > 0,
-        pid=os.getpid(),
-    )
+class RunControl:
+    """What a run has been asked to do.
+
+    Anyone may make a request at any time. The training loop reads them at the end of each step, and clears those that
+    it has carried out. A request to stop is never cleared.
+    """
+
+    def __init__(self) -> None:
+        self.pause_requested = False
+        self.save_requested = False
+        self.evaluation_requested = False
+        self.stop_requested = False
+        self.stop_at_once = asyncio.Event()
+        """Once this is set, a run that is ending does not wait for the checkpoint that it is writing."""
+        self._changed = asyncio.Event()
+
+    def request(self, command: ControlCommand) -> None:
+        """Note a command, and wake the loop if it is paused or waits for agents."""
+        match command:
+            case "pause":
+                self.pause_requested = True
+            case "resume":
+                self.pause_requested = False
+            case "checkpoint":
+                self.save_requested = True
+            case "stop":
+                self.stop_requested = True
+        self._changed.set()
+
+    async def wait_for_request(self) -> None:
+        """Wait until the next command comes."""
+        self._changed.clear()
+        await self._changed.wait()
+
+    async def unless_interrupted(self, work: Awaitable[T]) -> T:
+        """Await work that may never end, such as a wait for agents elsewhere.
+
+        Raises `WaitInterrupted`, and cancels the work, if the run is asked to pause, save or stop first.
+        """
+        task = asyncio.ensure_future(work)
+        task.add_done_callback(lambda _: self._changed.set())
+        try:
+            while not task.done():
+                if self.pause_requested or self.save_requested or self.stop_requested:
+                    raise WaitInterrupted
+                await self.wait_for_request()
+            return task.result()
+        finally:
+            task.cancel()

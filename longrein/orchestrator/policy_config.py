@@ -1,9 +1,9 @@
-"""The `[policies.NAME]` tables. A config without any has one policy, which has no name."""
+"""The `[policies.NAME]` tables. A config without any has one policy, made from its top-level settings."""
 
 import re
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self, TypeVar
 
 from pydantic import model_validator
 
@@ -11,21 +11,34 @@ from longrein.config.base import Config, ConfigPath, ModelName, RunIdentity, Sco
 from longrein.engines.config import Engine, HostedEngine
 from longrein.trainer.algorithms.recipe import Recipe, merged
 from longrein.trainer.config import TrainerConfig
+from longrein.types.turns import PolicyId
 
-_WHOLE_RUNS = ("checkpoint_every", "keep_checkpoints", "keep_snapshots")
+T = TypeVar("T")
+_RUN_WIDE_TRAINER_KEYS = ("checkpoint_every", "keep_checkpoints", "keep_snapshots")
+_MODEL_KEYS = ("model", "chat_template", "chat_template_kwargs")
 
 
 class PolicyConfig(Config):
+    """One model of a run, with its own engines and, unless it is frozen, its own trainer.
+
+    A harness chooses a policy by giving its name as the `model` of a request. What the table leaves out is taken from
+    the run's top-level settings.
+    """
+
     model: ModelName
+    """The policy's model: a Hugging Face hub name or folder, or a litellm name if its engine is of that kind."""
     chat_template: ConfigPath | None = None
+    """A Jinja file to use in place of the model's own chat template."""
     chat_template_kwargs: TemplateArguments = {}
+    """Arguments that the chat template gets in every call, such as `enable_thinking`."""
     frozen: RunIdentity[bool] = False
-    """Whether it only answers, and is never trained."""
+    """Set this for a policy that only answers, and is never trained."""
     adapter: RunIdentity[ConfigPath | None] = None
-    """A peft folder to serve on the model."""
+    """A peft folder with a LoRA adapter to serve on the model. The policy must then be frozen."""
     engine: Engine
+    """The policy's inference engines. Its keys are laid over those of the run's `[engine]`."""
     trainer: ScoreNeutral[TrainerConfig | None] = None
-    """None if it is frozen."""
+    """The policy's trainer. Its keys are laid over those of the run's `[trainer]`. A frozen policy has none."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -37,55 +50,92 @@ class PolicyConfig(Config):
         return self
 
     @property
-    def keeps_model(self) -> bool:
-        """Whether its engines can go on holding the model as it is, and so serve other policies too."""
+    def keeps_base_weights(self) -> bool:
+        """True if the policy is frozen or trains only an adapter, so that its engines' own weights never change."""
         return self.trainer is None or self.trainer.lora is not None
 
+    def can_share_engines_with(self, other: "PolicyConfig") -> bool:
+        """Return whether the same engine processes can serve both policies."""
+        same_engines = self.model == other.model and self.engine == other.engine
+        return same_engines and self.keeps_base_weights and other.keeps_base_weights
+
     def check_engine(self) -> None:
-        engine, trainer = self.engine, self.trainer
+        """Raise `ValueError` if the engine's settings do not go with the trainer's or with an adapter."""
+        engine = self.engine
+        trainer = self.trainer
         if engine.colocate and trainer and trainer.backend == "megatron":
             raise ValueError('engine.colocate needs trainer.backend = "fsdp", which can wait in the host\'s memory')
-        if adapted := (self.adapter and "adapter") or (trainer and trainer.lora and "trainer.lora"):
-            if engine.kv == "keep":
-                raise ValueError(
-                    f'engine.kv = "keep" has no effect with {adapted}: each adapter has a cache of its own'
-                )
-            if getattr(engine, "data_parallel", 1) > 1:
-                raise ValueError("an engine with data_parallel cannot load adapters as it runs. Use engine.replicas")
+        if not self.adapter and not (trainer and trainer.lora):
+            return
+        if engine.kv == "keep":
+            setting = "adapter" if self.adapter else "trainer.lora"
+            raise ValueError(f'engine.kv = "keep" has no effect with {setting}: each adapter has a cache of its own')
+        if getattr(engine, "data_parallel", 1) > 1:
+            raise ValueError("an engine with data_parallel cannot load adapters as it runs. Use engine.replicas")
 
 
-def inherit(own: Any, run: Mapping[str, Any]) -> Any:
-    """A policy's table, laid over the run's settings, which are validated already."""
-    if not isinstance(own, dict):
-        return own
-    of_the_model = ("model", "chat_template", "chat_template_kwargs")
-    table = {key: run[key] for key in of_the_model if key in run and "model" not in own} | own
-    for key in ("engine",) if own.get("frozen") is True else ("engine", "trainer"):
-        if isinstance(given := own.get(key, {}), dict):
-            common = table_of(run[key], exclude_unset=True) if key in run else {}
-            table[key] = merged(_kept(common, given), given)
+def inherit(policy_table: Any, run_settings: Mapping[str, Any]) -> Any:
+    """Lay a policy's table over the run's settings, which are validated already."""
+    if not isinstance(policy_table, dict):
+        return policy_table
+    table = {}
+    if "model" not in policy_table:  # A template and its arguments go with their model.
+        table = {key: run_settings[key] for key in _MODEL_KEYS if key in run_settings}
+    table |= policy_table
+    inherited_tables = ["engine"] if policy_table.get("frozen") is True else ["engine", "trainer"]
+    for key in inherited_tables:
+        overrides = policy_table.get(key, {})
+        if isinstance(overrides, dict):
+            run_table = table_of(run_settings[key], exclude_unset=True) if key in run_settings else {}
+            table[key] = merged(_inheritable(run_table, overrides), overrides)
     return table
 
 
-def _kept(common: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    """What was chosen for another engine, or as part of another recipe, does not carry over."""
-    if own.get("kind", common.get("kind")) != common.get("kind") or "url" in own:
+def _inheritable(run_table: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Leave out the run's settings that were chosen for another engine, or as part of another preset."""
+
+    def differs(key: str) -> bool:
+        return key in overrides and overrides[key] != run_table.get(key)
+
+    if differs("kind") or "url" in overrides:
         return {}
-    if own.get("preset", common.get("preset")) != common.get("preset"):
-        return {key: value for key, value in common.items() if key not in Recipe.model_fields}
-    return common
+    if differs("preset"):
+        return {key: value for key, value in run_table.items() if key not in Recipe.model_fields}
+    return run_table
 
 
-def check_together(policies: Mapping[str, PolicyConfig], trainer: TrainerConfig) -> None:
-    for name, policy in policies.items():
-        if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
-            raise ValueError(f"{name!r} cannot name a policy or its folder. Use up to 64 letters, digits, - and _")
-        for key in _WHOLE_RUNS if policy.trainer else ():
-            if getattr(policy.trainer, key) != getattr(trainer, key):
-                raise ValueError(f"policies.{name}.trainer.{key}: policies are saved together, so set trainer.{key}")
-    fleets = {(each.model, repr(each.engine)) if each.keeps_model else name: each for name, each in policies.items()}
-    places = Counter(place for each in fleets.values() for place in (*each.engine.urls, each.engine.port) if place)
-    if twice := next((place for place, count in places.items() if count > 1), None):
-        raise ValueError(
-            f"two policies need engines of their own, and both have {twice}. Set engine.url or engine.port for each"
-        )
+def group_by_engines(policies: Iterable[T], can_share: Callable[[T, T], bool]) -> list[list[T]]:
+    """Group the policies that share their engines, keeping their order."""
+    groups: list[list[T]] = []
+    for policy in policies:
+        for group in groups:
+            if can_share(group[0], policy):
+                group.append(policy)
+                break
+        else:
+            groups.append([policy])
+    return groups
+
+
+def check_together(policies: Mapping[PolicyId, PolicyConfig], run_trainer: TrainerConfig) -> None:
+    """Raise `ValueError` if policies that are each valid cannot be in one run."""
+    for policy_id, policy in policies.items():
+        if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", policy_id):
+            raise ValueError(f"{policy_id!r} cannot name a policy or its folder. Use up to 64 letters, digits, - and _")
+        for key in _RUN_WIDE_TRAINER_KEYS:
+            if policy.trainer and getattr(policy.trainer, key) != getattr(run_trainer, key):
+                raise ValueError(
+                    f"policies.{policy_id}.trainer.{key}: policies are saved together, so set trainer.{key}"
+                )
+    addresses = Counter[str | int]()
+    for group in group_by_engines(policies.values(), PolicyConfig.can_share_engines_with):
+        engine = group[0].engine
+        addresses.update(engine.urls)
+        if engine.port:
+            addresses[engine.port] += 1
+    for address, count in addresses.items():
+        if count > 1:
+            raise ValueError(
+                f"two policies need engines of their own, and both have {address}. Set engine.url or engine.port for "
+                "each"
+            )

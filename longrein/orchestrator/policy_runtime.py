@@ -1,119 +1,153 @@
-"""The engines of a run's policies. Those that leave one model as it is, adapted or frozen, share theirs."""
+"""A run's policies while it is live: each with its engines, its trainer and the weight sync between the two."""
 
 import asyncio
-from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+import time
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
-from longrein.engines.config import Engine
-from longrein.engines.pool import EngineLaunch, EnginePool
-from longrein.engines.weight_sync.base import ReceiverContext, TakeSnapshot, WeightReceiver
-from longrein.engines.weight_sync.delta import DeltaWeightSync
-from longrein.orchestrator.parts import start_fleet
-from longrein.orchestrator.resolved_policy import ResolvedPolicy
-from longrein.runtime.run_folder import RunFolder
-from longrein.telemetry.metrics import Metrics
+from longrein.engines.pool import EnginePool
+from longrein.engines.weight_sync.base import WeightReceiver
+from longrein.runtime.run_folder import PolicyFolder
+from longrein.telemetry.metrics import Metrics, combined
+from longrein.telemetry.spans import span
+from longrein.trainer.client import Trainer
+from longrein.trainer.protocol import StepReport
+from longrein.types.turns import PolicyId
 from longrein.types.versions import Version
-from longrein.weights.adapters import store_adapter
-from longrein.weights.store import WeightStore
 
-Versions = dict[str | None, Version]
-"""By policy."""
-Snapshots = dict[str | None, TakeSnapshot]
-Launches = Callable[[AsyncExitStack, ResolvedPolicy, Engine, int, str], Awaitable[list[EngineLaunch]]]
-"""Of a policy's engines, given their seed and key."""
+Versions = Mapping[PolicyId, Version]
 
 
-@dataclass
-class Fleets:
-    """Each is under its policy's name. A hosted policy has none."""
+@dataclass(frozen=True, kw_only=True)
+class PolicyRuntime:
+    """The live parts of one policy. Each is None where the policy has no such part."""
 
-    serving: dict[str | None, EnginePool] = field(default_factory=dict)
-    supplies: dict[str | None, WeightReceiver] = field(default_factory=dict)
-    started: dict[str | None, EnginePool] = field(default_factory=dict)
-    """The engines themselves, under the first of the policies that share them."""
-    adapters: Versions = field(default_factory=dict)
-    """Those that are served as they were given."""
+    folder: PolicyFolder
+    pool: EnginePool | None = None
+    """The engines that sample it. A hosted model has none, and nor does a policy in SFT or replay."""
+    trainer: Trainer | None = None
+    """The ranks that train it. A frozen policy has none."""
+    receiver: WeightReceiver | None = None
+    """The engines' half of its weight sync. A policy that is served as it was given has none."""
+    started_pool: EnginePool | None = None
+    """The pool that owns the engine processes. Of policies that share engines, only the first has it."""
+    given_adapter: Version | None = None
+    """The only version of a frozen policy that is served with an adapter."""
 
-    async def ready(self, versions: Versions, snapshots: Snapshots) -> None:
-        """Waits until every engine holds these, and the adapters."""
-        await self.want(versions, snapshots)
-        await self.reached(self.adapters | versions, everyone=True)
+    @property
+    def id(self) -> PolicyId:
+        """The policy's id."""
+        return self.folder.id
 
-    async def want(self, versions: Versions, snapshots: Snapshots) -> None:
-        for name, version in versions.items():
-            await self.serving[name].update_to(version, snapshots[name])
 
-    async def reached(self, versions: Versions, *, everyone: bool = False) -> None:
-        for name, version in versions.items():
-            await self.serving[name].wait_for(version, everyone=everyone)
+@dataclass(frozen=True, kw_only=True)
+class StepResult:
+    """What the trainers did with one batch. The loop decides by `reports` and `versions`, and only logs `metrics`."""
 
-    def take_metrics(self, published: Versions) -> dict[str | None, Metrics]:
-        metrics = defaultdict(dict, {name: fleet.take_metrics() for name, fleet in self.started.items()})
-        for name, version in published.items():
-            metrics[name] |= self.supplies[name].take_metrics(version)
-        return metrics
+    reports: Mapping[PolicyId, StepReport]
+    versions: Versions = field(default_factory=dict)
+    """The versions that were published. There are none if no weight moved, or if no engine waits for them."""
+    metrics: Metrics = field(default_factory=dict)
+
+    @property
+    def updated(self) -> bool:
+        """True if any policy's weights have moved."""
+        return any(report.updates for report in self.reports.values())
+
+    @property
+    def skipped_updates(self) -> int:
+        """The number of updates that were dropped, as their gradient was not finite."""
+        return sum(report.skipped_updates for report in self.reports.values())
+
+
+class PolicyRuntimes:
+    """All the policies of a run, which are trained, published and saved together."""
+
+    def __init__(self, policies: Sequence[PolicyRuntime]) -> None:
+        self._policies = {policy.id: policy for policy in policies}
+        self.trainers = {policy.id: policy.trainer for policy in policies if policy.trainer is not None}
+        self._has_engines = any(policy.pool is not None for policy in policies)
+        self._unpublished_weights = asyncio.Lock()
+        """Held while a trainer's weights are ahead of its last version."""
+
+    def __iter__(self) -> Iterator[PolicyRuntime]:
+        return iter(self._policies.values())
+
+    def __getitem__(self, policy_id: PolicyId) -> PolicyRuntime:
+        return self._policies[policy_id]
+
+    def with_trainers(self, trainers: Mapping[PolicyId, Trainer]) -> "PolicyRuntimes":
+        """Return the same policies, on the same engines, with these trainers."""
+        return PolicyRuntimes([replace(policy, trainer=trainers.get(policy.id)) for policy in self])
+
+    @property
+    def versions(self) -> Versions:
+        """The version that each trainer last published or loaded."""
+        return {policy_id: trainer.version for policy_id, trainer in self.trainers.items()}
+
+    async def load_engines(self) -> None:
+        """Send the engines their first weights, and wait until every engine serves them."""
+        adapters = {policy.id: policy.given_adapter for policy in self if policy.given_adapter is not None}
+        await self.sync_weights(self.versions)
+        await self.wait_for_engines({**adapters, **self.versions}, everyone=True)
+
+    async def train(self, step: int, batch: Sequence[Any]) -> StepResult:
+        """Have every trainer take a step on the batch, and publish the new weights if engines wait for them."""
+        async with self._unpublished_weights, self._engines_offloaded():
+            with span("train"):
+                reports = await asyncio.gather(*(trainer.step(step, batch) for trainer in self.trainers.values()))
+            by_policy = dict(zip(self.trainers, reports, strict=True))
+            metrics = combined({self[policy_id].folder: report.metrics for policy_id, report in by_policy.items()})
+            result = StepResult(reports=by_policy, metrics=metrics)
+            if not (result.updated and self._has_engines):
+                return result
+            trained_at = time.monotonic()
+            with span("publish"):
+                versions = await self.publish(step)
+        return replace(result, versions=versions, metrics=metrics | {"time/publish": time.monotonic() - trained_at})
+
+    async def publish(self, step: int) -> Versions:
+        """Have each trainer store its weights as the version of this step, unless it has done so."""
+        behind = [trainer for trainer in self.trainers.values() if trainer.version.step < step]
+        await asyncio.gather(*(trainer.publish(step) for trainer in behind))
+        return self.versions
+
+    async def sync_weights(self, versions: Versions) -> None:
+        """Start bringing the engines to these versions. The weights travel while the next step trains."""
+        for policy_id, version in versions.items():
+            pool = self[policy_id].pool
+            if pool is not None:
+                await pool.update_to(version, partial(self._snapshot, self.trainers[policy_id]))
+
+    async def wait_for_engines(self, versions: Versions, *, everyone: bool = False) -> None:
+        """Wait until no engine serves weights older than these. With `everyone`, every engine must also be up."""
+        for policy_id, version in versions.items():
+            pool = self[policy_id].pool
+            if pool is not None:
+                await pool.wait_for(version, everyone=everyone)
+
+    def take_engine_metrics(self, published: Versions) -> Metrics:
+        """Return the engines' figures since the last call, and those of the versions that were just published."""
+        by_policy: dict[PolicyFolder, Metrics] = {}
+        for policy in self:
+            metrics = policy.started_pool.take_metrics() if policy.started_pool is not None else {}
+            if policy.id in published and policy.receiver is not None:
+                metrics |= policy.receiver.take_metrics(published[policy.id])
+            by_policy[policy.folder] = metrics
+        return combined(by_policy)
 
     @asynccontextmanager
-    async def making_room(self) -> AsyncIterator[None]:
+    async def _engines_offloaded(self) -> AsyncIterator[None]:
+        """Have colocated engines give up their GPUs' memory for the length of the block."""
         async with AsyncExitStack() as stack:
-            for fleet in self.started.values():
-                await stack.enter_async_context(fleet.offloaded())
+            for policy in self:
+                if policy.started_pool is not None:
+                    await stack.enter_async_context(policy.started_pool.offloaded())
             yield
 
-
-async def start_fleets(
-    stack: AsyncExitStack,
-    policies: Iterable[ResolvedPolicy],
-    run: RunFolder,
-    launches: Launches,
-    seed: int,
-    staleness: int = 0,
-) -> Fleets:
-    """This does not wait for them."""
-    fleets, sharers = Fleets(), defaultdict[object, list[ResolvedPolicy]](list)
-    for each in (each for each in policies if not each.hosted):
-        sharers[each.fleet].append(each)
-        if each.trainer or each.config.adapter:
-            store = WeightStore.of(run.of(each.name))
-            sync = each.trainer.weight_sync if each.trainer else DeltaWeightSync()
-            context = ReceiverContext(store=store, engine=each.config.engine, max_staleness=staleness)
-            fleets.supplies[each.name] = supply = sync.receiver(context)
-            stack.push_async_callback(supply.close)
-    for number, (first, *others) in enumerate(sharers.values()):
-        engine = _engine_for([first, *others])
-        own = partial(launches, stack, first, engine, seed + 104729 * number)  # Or one model's draws would be alike.
-        base = await start_fleet(stack, engine, own, None if others else fleets.supplies.get(first.name))
-        fleets.started[first.name] = base
-        for name in (each.name for each in (first, *others)):
-            adapted = others and name in fleets.supplies
-            fleets.serving[name] = (
-                await stack.enter_async_context(base.adapter_pool(str(name), fleets.supplies[name]))
-                if adapted
-                else base
-            )
-        for each in (first, *others):
-            if each.config.adapter:
-                await _serve_as_given(fleets, each, fleets.supplies[each.name])
-    return fleets
-
-
-async def _serve_as_given(fleets: Fleets, policy: ResolvedPolicy, supply: WeightReceiver) -> None:
-    async def store() -> Version:
-        assert policy.config.adapter is not None
-        return await asyncio.to_thread(store_adapter, supply.context.store, policy.config.adapter, policy.files)
-
-    fleets.adapters[policy.name] = await store()
-    await fleets.serving[policy.name].update_to(fleets.adapters[policy.name], store)
-
-
-def _engine_for(sharers: list[ResolvedPolicy]) -> Engine:
-    engine = sharers[0].config.engine
-    if loras := [each.lora for each in sharers if each.lora]:
-        modules = list(dict.fromkeys(name for lora in loras for name in lora.modules or ()))
-        engine = engine.for_adapters(
-            max(lora.rank for lora in loras), modules if all(e.modules for e in loras) else None
-        )
-    return engine.for_replay() if any(each.trainer and each.trainer.experts.replay for each in sharers) else engine
+    async def _snapshot(self, trainer: Trainer) -> Version:
+        async with self._unpublished_weights:
+            return await trainer.snapshot()

@@ -9,27 +9,37 @@ from longrein.gateway.episodes import EpisodeRegistry
 
 CHECK_SECONDS = 2
 LOG_SHARE = 0.05
-"""Of the bound, what the log files may take together."""
+"""The share of the limit that the log files may take together."""
 
 
 async def retain(
     episodes: EpisodeRegistry, logs: Path, keep_gb: float | None, needed_since: Callable[[], float] = time.time
 ) -> None:
-    """Deletes the oldest episodes, until cancelled. Those in use, or opened at `needed_since` or later, stay."""
-    while keep_gb is not None:
+    """Delete the oldest episodes and log lines beyond the limit, until cancelled.
+
+    Episodes that are in use, or were opened at `needed_since()` or later, stay.
+    """
+    if keep_gb is None:
+        return
+    log_bytes = keep_gb * 1e9 * LOG_SHARE
+    episode_bytes = int(keep_gb * 1e9 * (1 - LOG_SHARE))
+    while True:
         await asyncio.sleep(CHECK_SECONDS)
-        files = list(logs.rglob("*.log"))
-        for path in files:
-            await asyncio.to_thread(_keep_end, path, int(keep_gb * 1e9 * LOG_SHARE / len(files)))
-        while await episodes.shard.drop_oldest(int(keep_gb * 1e9 * (1 - LOG_SHARE)), needed_since(), episodes.needed()):
-            pass
+        log_files = list(logs.rglob("*.log"))
+        for path in log_files:
+            await asyncio.to_thread(_keep_end, path, int(log_bytes / len(log_files)))
+        while await episodes.shard.drop_oldest(episode_bytes, needed_since(), episodes.needed()):
+            pass  # Each call deletes a few, so that calls to the gateway get their turn.
 
 
 def _keep_end(path: Path, limit: int) -> None:
-    """In place, since a running process appends to the file."""
-    if (size := path.stat().st_size) > limit:
-        with path.open("r+b") as file:
-            file.seek(size - limit // 2)
-            end = file.read().partition(b"\n")[2]
-            file.seek(0)
-            file.truncate(file.write(end))
+    """Cut a file that is over the limit to its last lines. It is done in place, since a process appends to it."""
+    size = path.stat().st_size
+    if size <= limit:
+        return
+    with path.open("r+b") as file:
+        file.seek(size - limit // 2)
+        _, _, last_lines = file.read().partition(b"\n")
+        file.seek(0)
+        file.write(last_lines)
+        file.truncate()

@@ -1,162 +1,125 @@
-"""How far a run has come, and what it has been asked to do. The run writes it, and those who watch read it."""
+"""How far a run has come. The run writes it, and the display, the status route and the watchdog read it."""
 
-import asyncio
 import time
-from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TypeVar
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import Enum
+from typing import Protocol
 
-from longrein.orchestrator.callbacks import Wish
-from longrein.orchestrator.status import ControlCommand
-from longrein.rollout.averages import stage_seconds
-from longrein.rollout.config import EvalOverrides
-from longrein.rollout.evaluation import HeldOutSet, run_all, summary
-from longrein.rollout.groups import GroupSource, ScoredSample
-from longrein.rollout.online import OnlineGroupSource
-from longrein.rollout.runner import EpisodeRunner
-from longrein.tasks.task import Task
-from longrein.telemetry.metrics import Metrics, MetricsFile
+from longrein.telemetry.metrics import Metrics
 
-T = TypeVar("T")
+_STEPS_FOR_PACE = 10
 
 
-class Ordered(Exception):
-    """An order has ended a wait, before the step moved any weight."""
+class Phase(Enum):
+    """What a run is doing. Each value completes the sentence "The run is ..."."""
+
+    CHECKING_CONFIG = "checking the config"
+    READING_DATA = "reading the data"
+    CHECKING_CHECKPOINT = "checking the checkpoint"
+    LOADING_MODEL = "loading the model"
+    WAITING_FOR_EPISODES = "waiting for episodes"
+    WAITING_FOR_REWARDS = "waiting for rewards"
+    TRAINING = "training"
+    EVALUATING = "evaluating"
+    SAVING = "saving a checkpoint"
+    PAUSED = "paused"
+    FINISHING_CHECKPOINT = "finishing a checkpoint"
+    WRITING_MODEL = "writing the model"
 
 
-@dataclass
-class Progress:
-    on_line: Callable[[Metrics], None] = lambda _: None
-    """Gets each line of `metrics.jsonl`."""
-    on_gateway: Callable[[str], None] = lambda _: None
-    """Gets the URL for agents that run elsewhere."""
-    activity: str | None = "checking the config"
-    """None while the run waits for its stream."""
-    step: int = 0
-    steps: int = 0
-    saved_step: int | None = None
-    """Where a resume would start. None before there is a run to resume."""
-    latest: Metrics = field(default_factory=dict)
-    runner: EpisodeRunner | None = None
-    stream: GroupSource | None = None
-    measure: Callable[[], Metrics] = dict
-    """Gives what is added to each line."""
-    line_sinks: list[Callable[[Metrics], None]] = field(default_factory=list)
-    episode_sinks: list[Callable[[str], None]] = field(default_factory=list)
-    wanted: set[Wish] = field(default_factory=set)
-    pausing: bool = False
-    paused: bool = False
-    saving: int = 0
-    """Checkpoints that are being written."""
-    stop_at_once: asyncio.Event = field(default_factory=asyncio.Event)
-    """Once it is set, a run that is ending does not wait for them."""
-    ordered: asyncio.Event = field(default_factory=asyncio.Event)
-    step_began: float = field(default_factory=time.monotonic)
-    _step_ends: list[float] = field(default_factory=list)
-    _evaluation_seconds: float = 0
-    _episodes_ended: int = 0
+class EpisodeActivity(Protocol):
+    """A live view of a run's episodes, for display. Another thread may read it."""
 
     @property
-    def doing(self) -> str:
-        doing = self.activity or (self.stream.activity if self.stream else "")
-        return (
-            f"{doing} ({stages})" if self._awaits_episodes and self.runner and (stages := self.runner.stages) else doing
-        )
+    def running(self) -> int:
+        """The number of episodes that are running now."""
+
+    def describe(self) -> str:
+        """Say in words what the run is waiting for, and where its episodes are."""
+
+
+class RunState:
+    """A run's phase and counters.
+
+    A command starts in `CHECKING_CONFIG` and reaches `LOADING_MODEL` once its folder is open. Each step then goes from
+    one of the two waiting phases, if it needs episodes, to `TRAINING`, and on to `SAVING`, `EVALUATING` and `PAUSED` as
+    those are due. A run ends in `WRITING_MODEL`, or in `FINISHING_CHECKPOINT` if it is interrupted during a save.
+    """
+
+    def __init__(self) -> None:
+        self.phase = Phase.CHECKING_CONFIG
+        self.step = 0
+        self.steps = 0
+        """The step at which the run ends, or 0 if it takes none."""
+        self.saved_step: int | None = None
+        """The step from which a resume would start, or None before there is a run to resume."""
+        self.saves_in_progress = 0
+        self.episodes_ended = 0
+        self.latest: Metrics = {}
+        """The last value of each metric."""
+        self.step_began = time.monotonic()
+        """When the last step ended, or the run began."""
+        self.evaluation_seconds = 0.0
+        """How long the last evaluation took, which the one at the end will take again."""
+        self._step_ends = deque[float](maxlen=_STEPS_FOR_PACE + 1)
+        self._episodes: EpisodeActivity | None = None
+
+    def resume_from(self, step: int, *, steps: int, latest: Metrics) -> None:
+        """Set the counters to those of a checkpoint."""
+        self.step = step
+        self.steps = steps
+        self.saved_step = step
+        self.saves_in_progress = 0
+        self.latest = latest
+
+    def reach(self, step: int) -> None:
+        """Note that a step has just ended."""
+        self.step = step
+        self.step_began = time.monotonic()
+        self._step_ends.append(self.step_began)
+
+    def pause(self) -> None:
+        """Enter the paused phase, and forget the pace, of which the step that spans a pause says nothing."""
+        self.phase = Phase.PAUSED
+        self._step_ends.clear()
+
+    @contextmanager
+    def showing(self, episodes: EpisodeActivity) -> Iterator[None]:
+        """Describe these episodes for the length of the block."""
+        outer_episodes = self._episodes
+        self._episodes = episodes
+        try:
+            yield
+        finally:
+            self._episodes = outer_episodes
 
     @property
-    def advances(self) -> object:
-        """It changes whenever what the loop waits for moves."""
-        return self.step, self.activity, self._awaits_episodes and self._episodes_ended
+    def waits_for_episodes(self) -> bool:
+        """True in the phases in which an episode that ends brings the run forward."""
+        return self.phase in (Phase.WAITING_FOR_EPISODES, Phase.WAITING_FOR_REWARDS, Phase.EVALUATING)
 
     @property
-    def waits_for_others(self) -> bool:
-        return self.paused or (self.activity is None and isinstance(self.stream, OnlineGroupSource))
-
-    @property
-    def _awaits_episodes(self) -> bool:
-        return self.activity is None or self.activity.startswith("evaluating")
+    def description(self) -> str:
+        """The phase in words, with what the episodes are doing if the run waits for them."""
+        episodes = self._episodes
+        if episodes is not None and self.waits_for_episodes:
+            return episodes.describe()
+        return self.phase.value
 
     @property
     def running(self) -> int | None:
-        """How many episodes are. None for a run that has none."""
-        return source.running if (source := self.stream or self.runner) else None
+        """The number of episodes that are running now, or None for a run without any, such as SFT."""
+        episodes = self._episodes
+        return None if episodes is None else episodes.running
 
     @property
     def seconds_left(self) -> float | None:
-        recent = self._step_ends[-11:]
-        if len(recent) < 2:
+        """An estimate from the pace of the last steps, or None before there is one."""
+        step_ends = list(self._step_ends)
+        if len(step_ends) < 2:
             return None
-        pace = (recent[-1] - recent[0]) / (len(recent) - 1)
-        return max(0, pace * (self.steps - self.step) + self._evaluation_seconds - (time.monotonic() - recent[-1]))
-
-    def reached(self, step: int) -> None:
-        self.step, self.step_began = step, time.monotonic()
-        self._step_ends.append(self.step_began)
-
-    def gauges(self) -> dict[str, float]:
-        return {"step": self.step, "steps": self.steps, "episodes_running": self.running or 0, "paused": self.paused}
-
-    def write_line(self, file: MetricsFile, step: int, metrics: Metrics) -> Metrics:
-        line = file.append(step, metrics | self.measure())
-        self.latest = self.latest | line
-        for sink in self.line_sinks:
-            sink(line)
-        return line
-
-    def episode_ended(self, episode_id: str) -> None:
-        self._episodes_ended += 1
-        for sink in self.episode_sinks:
-            sink(episode_id)
-
-    def order(self, order: ControlCommand) -> None:
-        """It takes effect at the end of the present step."""
-        if order in ("pause", "resume"):
-            self.pausing = order == "pause"
-            self._step_ends.clear()  # A pause says nothing of the pace.
-        else:
-            self.wanted.add("stop" if order == "stop" else "save")
-        self.ordered.set()
-
-    async def unless_ordered(self, work: Awaitable[T]) -> T:
-        """For a wait that may have no end, such as for agents that run elsewhere."""
-        waiting = asyncio.ensure_future(work)
-        waiting.add_done_callback(lambda _: self.ordered.set())
-        try:
-            while not waiting.done():
-                if self.pausing or self.wanted & {"save", "stop"}:
-                    raise Ordered
-                self.ordered.clear()
-                await self.ordered.wait()
-            return waiting.result()
-        finally:
-            waiting.cancel()
-
-    async def evaluate(self, sets: Sequence[HeldOutSet], earlier: Mapping[str, list[ScoredSample]] = {}) -> Metrics:
-        """`earlier` has the episodes that a stopped evaluation has scored already."""
-        assert self.runner is not None
-        started = time.monotonic()
-        pending = defaultdict[tuple[float, EvalOverrides], list[Task]](list)
-        for held_out in sets:
-            for sample in range(held_out.samples):
-                unscored = [task for task in held_out.tasks if sample >= len(earlier.get(task.id, ()))]
-                pending[held_out.temperature, held_out.overrides] += unscored
-        wanted = sum(len(held_out.tasks) * held_out.samples for held_out in sets)
-        done = wanted - sum(map(len, pending.values()))
-        self.activity = f"evaluating, {done} of {wanted}"
-
-        def count() -> None:
-            nonlocal done
-            done += 1
-            self.activity = f"evaluating, {done} of {wanted}"
-
-        if earlier:
-            self.runner.faults.note_success()
-        new: dict[str, list[ScoredSample]] = {}
-        for (temperature, overrides), tasks in pending.items():
-            new |= await run_all(self.runner, tasks, temperature, count, overrides)
-        stages = {} if self.stream else stage_seconds(episode for episodes in new.values() for episode in episodes)
-        scored = {task_id: [*earlier.get(task_id, ()), *new.get(task_id, ())] for task_id in {*earlier, *new}}
-        metrics = await asyncio.to_thread(summary, sets, scored)
-        self._evaluation_seconds = time.monotonic() - started
-        return metrics | stages | {"time/eval": self._evaluation_seconds}
+        seconds_per_step = (step_ends[-1] - step_ends[0]) / (len(step_ends) - 1)
+        seconds_into_step = time.monotonic() - step_ends[-1]
+        return max(0, seconds_per_step * (self.steps - self.step) + self.evaluation_seconds - seconds_into_step)

@@ -2,7 +2,6 @@
 
 import http.client
 import time
-from collections.abc import Callable
 from contextlib import closing
 from typing import Literal
 from urllib.parse import urlsplit
@@ -10,70 +9,93 @@ from urllib.parse import urlsplit
 import msgspec
 import psutil
 
+from longrein.orchestrator.control import ControlCommand
 from longrein.runtime.run_folder import SERVERS, RunFolder
 from longrein.telemetry.metrics import Metrics, MetricsFile
 from longrein.types.errors import LongreinError
 
-ControlCommand = Literal["pause", "resume", "checkpoint", "stop"]
+Lifecycle = Literal["running", "pausing", "paused", "stopping", "stopped", "finished"]
 RUN_HEADER = "x-longrein-run"
-_ANSWER_SECONDS = 30
+_REPLY_SECONDS = 30
+_POLL_SECONDS = 0.2
 
 
-class RunStatus(msgspec.Struct, frozen=True):
+class RunStatus(msgspec.Struct, frozen=True, kw_only=True):
+    """What `longrein status --json` prints. The fields after `latest` are known only while the run is live."""
+
     command: str
-    state: Literal["running", "pausing", "paused", "stopping", "stopped", "finished"]
+    state: Lifecycle
     step: int
     steps: int | None
     saved_step: int | None
-    """Where a resume would start."""
+    """The step from which a resume would start."""
     latest: Metrics
-    """The last value of each metric. The rest are known only while the run is live."""
+    """The last value of each metric."""
     activity: str | None = None
     step_seconds: float | None = None
-    """Since the last step ended, or the run began."""
+    """The time since the last step ended, or the run began."""
     running: int | None = None
     seconds_left: float | None = None
     saving: bool = False
-    """Whether a checkpoint is asked for, or is being written."""
+    """True if a checkpoint is asked for, or is being written."""
     pid: int | None = None
     metrics_url: str | None = None
     gateway_url: str | None = None
 
     @property
     def live(self) -> bool:
+        """True while a process on this machine has the run open."""
         return self.state not in ("stopped", "finished")
 
 
 def run_mark(run: RunFolder) -> str:
-    """The same by whichever path the folder is reached."""
+    """Return a value that tells this live run from any other, by whichever path its folder is reached."""
     return str(run.scratch.stat().st_ino)
 
 
 def status_of(run: RunFolder) -> RunStatus:
-    return _ask(run, "GET", "status") or _stored(run)
+    """Ask the run for its status, or read that from its folder if it is not live."""
+    return _call(run, "GET", "status") or _stored_status(run)
 
 
-def give_order(run: RunFolder, order: ControlCommand) -> RunStatus:
-    if status := _ask(run, "POST", order):
+def send_command(run: RunFolder, command: ControlCommand) -> RunStatus:
+    """Send a command to a live run, and return its status just after."""
+    status = _call(run, "POST", command)
+    if status is not None:
         return status
-    if (command := run.record().command) in SERVERS and run.gateway_url():
-        raise LongreinError(f"`longrein {command}` has no steps. Ctrl-C stops it.")
-    again = " To go on with it, run the command that started it." if order == "resume" else ""
-    raise LongreinError(f"No run is live in {run.path} on this machine.{again}")
+    run_command = run.record().command
+    if run_command in SERVERS and run.gateway_url():
+        raise LongreinError(f"`longrein {run_command}` has no steps. Ctrl-C stops it.")
+    hint = " To go on with it, run the command that started it." if command == "resume" else ""
+    raise LongreinError(f"No run is live in {run.path} on this machine.{hint}")
 
 
-def await_effect(run: RunFolder, order: ControlCommand, pid: int | None) -> RunStatus:
-    waiting: dict[ControlCommand, Callable[[RunStatus], bool]] = {
-        "pause": lambda status: status.state == "pausing",
-        "checkpoint": lambda status: status.saving,
-    }
-    while (status := status_of(run)).live and waiting.get(order, lambda _: True)(status):
-        time.sleep(0.2)
-    while not status.live and run.scratch.exists() and _is_running(pid):  # It still holds the folder.
-        time.sleep(0.2)
-    if not status.live and (status.saved_step or 0) != status.step:
+def await_effect(run: RunFolder, command: ControlCommand, pid: int | None) -> RunStatus:
+    """Wait until the run has carried out a command or has ended, and return its status then."""
+    status = status_of(run)
+    while status.live and _is_pending(command, status):
+        time.sleep(_POLL_SECONDS)
+        status = status_of(run)
+    if status.live:
+        return status
+    while run.scratch.exists() and _is_running(pid):  # It still holds the folder.
+        time.sleep(_POLL_SECONDS)
+    status = _stored_status(run)
+    if (status.saved_step or 0) != status.step:
         raise LongreinError(f"The run ended without saving step {status.step}. Its own output says why.")
     return status
+
+
+def _is_pending(command: ControlCommand, status: RunStatus) -> bool:
+    match command:
+        case "pause":
+            return status.state == "pausing"
+        case "checkpoint":
+            return status.saving
+        case "resume":
+            return False
+        case "stop":
+            return True
 
 
 def _is_running(pid: int | None) -> bool:
@@ -83,24 +105,26 @@ def _is_running(pid: int | None) -> bool:
         return False
 
 
-def _ask(run: RunFolder, method: str, route: str) -> RunStatus | None:
-    if (url := run.announced("control")) is None:
+def _call(run: RunFolder, method: str, route: str) -> RunStatus | None:
+    """Call one of the run's control routes. Return None if the run is not live."""
+    url = run.announced("control")
+    if url is None:
         return None
     try:
         key = run.admin_key()
     except OSError as error:
         raise LongreinError(f"The run is live, and asking it takes its admin key: {error}") from error
     try:
-        with closing(http.client.HTTPConnection(urlsplit(url).netloc, timeout=_ANSWER_SECONDS)) as connection:
-            connection.request(
-                method, f"/{route}", headers={"authorization": f"Bearer {key}", RUN_HEADER: run_mark(run)}
-            )
-            body = (reply := connection.getresponse()).read()
+        headers = {"authorization": f"Bearer {key}", RUN_HEADER: run_mark(run)}
+        with closing(http.client.HTTPConnection(urlsplit(url).netloc, timeout=_REPLY_SECONDS)) as connection:
+            connection.request(method, f"/{route}", headers=headers)
+            reply = connection.getresponse()
+            body = reply.read()
     except TimeoutError as error:
-        raise LongreinError(f"The run at {url} is there, and has not answered in {_ANSWER_SECONDS} s.") from error
+        raise LongreinError(f"The run at {url} is there, and has not answered in {_REPLY_SECONDS} s.") from error
     except (OSError, http.client.HTTPException):  # It has just ended.
         return None
-    if reply.status in (404, 410):
+    if reply.status in (404, 410):  # Another program has the port now.
         return None
     if reply.status != 200:
         raise LongreinError(body.decode(errors="replace"))
@@ -108,14 +132,37 @@ def _ask(run: RunFolder, method: str, route: str) -> RunStatus | None:
     return msgspec.structs.replace(status, metrics_url=f"{url}/metrics", gateway_url=run.gateway_url())
 
 
-def _stored(run: RunFolder) -> RunStatus:
+def _stored_status(run: RunFolder) -> RunStatus:
     command = run.record().command
-    if command in SERVERS and (url := run.gateway_url()):
-        return RunStatus(command, "running", 0, None, None, {}, metrics_url=f"{url}/metrics", gateway_url=url)
+    gateway_url = run.gateway_url() if command in SERVERS else None
+    if gateway_url is not None:
+        return RunStatus(
+            command=command,
+            state="running",
+            step=0,
+            steps=None,
+            saved_step=None,
+            latest={},
+            metrics_url=f"{gateway_url}/metrics",
+            gateway_url=gateway_url,
+        )
+
     latest = MetricsFile(run.metrics).latest()
-    steps = None if command == "eval" else run.settings().get("steps")
-    saved = max((int(path.name) for path in run.checkpoints.glob("*") if path.name.isdecimal()), default=None)
     step = int(latest.get("step", 0))
-    finished = bool(latest) if command == "eval" else step == saved and step >= (steps or 0)
-    doubt = "it was killed, or is live on another machine" if run.scratch.exists() else None
-    return RunStatus(command, "finished" if finished and not doubt else "stopped", step, steps, saved, latest, doubt)
+    saved_step = max(run.checkpoint_steps(), default=None)
+    if command == "eval":
+        steps = None
+        is_complete = bool(latest)
+    else:
+        steps = run.settings().get("steps")
+        is_complete = step == saved_step and step >= (steps or 0)
+    was_closed = not run.scratch.exists()
+    return RunStatus(
+        command=command,
+        state="finished" if is_complete and was_closed else "stopped",
+        step=step,
+        steps=steps,
+        saved_step=saved_step,
+        latest=latest,
+        activity=None if was_closed else "it was killed, or is live on another machine",
+    )

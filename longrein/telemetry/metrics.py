@@ -10,7 +10,9 @@ from typing import Literal
 import xxhash
 
 from longrein.runtime.files import atomically
+from longrein.runtime.run_folder import PolicyFolder
 from longrein.types.errors import LongreinError
+from longrein.types.turns import PolicyId
 
 Metrics = dict[str, int | float]
 _SUMMED = (
@@ -26,9 +28,14 @@ _SUMMED = (
 _LARGEST = ("train/episodes", "train/staleness_max", "train/logprob_gap_max", "time/train", "weights/pause_seconds")
 
 
-def policy_key(policy: str | None, key: str) -> str:
-    """What a line calls a figure of one of the `[policies]`."""
-    return f"policy/{policy}/{key}" if policy else key
+def policy_key(policy_id: PolicyId, key: str) -> str:
+    """Return what a line calls a figure of one of the `[policies]`."""
+    return f"policy/{policy_id}/{key}"
+
+
+def metric_key(policy: PolicyFolder, key: str) -> str:
+    """Return what a line calls a figure of any policy. In a run without `[policies]`, that is the key itself."""
+    return policy_key(policy.id, key) if policy.named else key
 
 
 def source_key(source: str, key: str) -> str:
@@ -54,9 +61,9 @@ def by_owner(line: Metrics, kind: Literal["policy", "source"]) -> dict[str, Metr
     return figures
 
 
-def combined(by_policy: Mapping[str | None, Metrics]) -> Metrics:
+def combined(by_policy: Mapping[PolicyFolder, Metrics]) -> Metrics:
     """Each policy's figures, and the run's totals."""
-    line = {policy_key(name, key): value for name, own in by_policy.items() for key, value in own.items()}
+    line = {metric_key(policy, key): value for policy, own in by_policy.items() for key, value in own.items()}
     for total, keys in ((sum, _SUMMED), (max, _LARGEST)):
         for key in keys:
             if values := [own[key] for own in by_policy.values() if key in own]:

@@ -14,8 +14,11 @@ from starlette.routing import Mount
 from longrein.config.base import Config, ConfigPath, ModelName, TemplateArguments, optional_table
 from longrein.engines.config import Engine
 from longrein.gateway.policies import ServedPolicy
-from longrein.orchestrator.manifest import claim
-from longrein.orchestrator.parts import local_launches, note_engines, router_of, start_fleet, start_gateway, trainable
+from longrein.orchestrator.engines import engine_pool, local_engines, note_engines, pool_router
+from longrein.orchestrator.gateway_server import running_gateway
+from longrein.orchestrator.manifest import RunManifest
+from longrein.orchestrator.run import Run
+from longrein.orchestrator.trainable import fetch_trainable
 from longrein.runtime.files import remove_drafts
 from longrein.runtime.http import listen
 from longrein.runtime.processes import background_task, torch_environment
@@ -73,17 +76,18 @@ async def serve(
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(listen(host, port))
         engine.check()
-        files = trainable(config.model, config.trainer)
+        files = fetch_trainable(config.model, config.trainer)
         model = ChatModel.load(files, config.chat_template, config.chat_template_kwargs)
-        stack.enter_context(run.locked())
-        claim(run, "tinker", config.model, files, model, config.history)
-        launches = partial(local_launches, stack, engine, files, run, seed=secrets.randbits(32), env=env)
-        fleet = await start_fleet(stack, engine, launches, None)
+        manifest = RunManifest.for_server("tinker", config.model, files, model, config.history)
+        await stack.enter_async_context(Run.open(run, manifest))
+        place_engines = partial(local_engines, engine, files, run.policy(), seed=secrets.randbits(32), env=env)
+        fleet = await stack.enter_async_context(engine_pool(engine, place_engines, None))
         workers = await stack.enter_async_context(
-            local_workers(TINKER_WORKER_MODULE, config.trainer, files.folder, run, env)
+            local_workers(TINKER_WORKER_MODULE, config.trainer, files.folder, run.policy(), env)
         )
-        fingerprint, router = await asyncio.to_thread(files.fingerprint), await router_of(stack, fleet)
-        note_engines(run, router.states, keeps_kv=False)
+        fingerprint = await asyncio.to_thread(files.fingerprint)
+        router = await stack.enter_async_context(pool_router(fleet))
+        note_engines(run.policy(), router.states, keeps_kv=False)
 
         name = Path(config.model).name if Path(config.model).is_absolute() else config.model
         remove_drafts(run.weights)
@@ -93,7 +97,7 @@ async def serve(
         base = Base(config.model, frozenset({name, config.model}), fingerprint, limits, config.max_rank)
         service = Service(base, workers, samplers, saved, run.scratch / "samplers")
         api = Mount("/api/v1", create_app(service, run.admin_key()))
-        gateway = await start_gateway(stack, run, samplers, listener, routes=[api])
+        gateway = await stack.enter_async_context(running_gateway(run, samplers, listener, routes=[api]))
         stack.callback(service.stop)
         await stack.enter_async_context(background_task(gateway.episodes.expire(config.expire_after)))
         on_ready(gateway.url)

@@ -66,6 +66,6 @@ class Trainer:
 @asynccontextmanager
 async def start_trainer(config: BackendConfig, job: TrainJob, env: dict[str, str]) -> AsyncIterator[Trainer]:
     """Run a trainer on this machine for the length of the block, which is entered once the model has loaded."""
-    async with local_workers(TRAIN_WORKER_MODULE, config, job, job.run, env) as workers:
+    async with local_workers(TRAIN_WORKER_MODULE, config, job, job.folder, env) as workers:
         version = await workers.call(VersionRequest(), Version)
         yield Trainer(workers, version)

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import msgspec
 
-from longrein.runtime.run_folder import RunFolder
+from longrein.runtime.run_folder import PolicyFolder, RunFolder
 from longrein.telemetry.metrics import Metrics
+from longrein.types.turns import DEFAULT_POLICY, PolicyId
 
 TRAIN_WORKER_MODULE = "longrein.trainer"
 """The module that a rank of a training run executes."""
@@ -33,13 +34,22 @@ class TrainJob(msgspec.Struct, frozen=True, kw_only=True):
     """The number of the version that the checkpoint, or else the model, holds."""
     colocated: bool = False
     """Whether an engine needs the GPUs between steps."""
-    policy: str | None = None
-    """Which of the `[policies]` is trained, on its own turns alone. In a replay, it is one of the source's."""
+    policy: PolicyId = DEFAULT_POLICY
+    """The id of the policy that is trained."""
+    named_policy: bool = False
+    """True if the policy is an entry of `[policies]`, and so has its own folders and only its own turns."""
+    replayed_policy: PolicyId | None = None
+    """In a replay of a run with `[policies]`, the one whose turns are trained."""
 
     @property
-    def run(self) -> RunFolder:
-        """The run's folder, as the trained policy sees it."""
-        return RunFolder(Path(self.run_dir), None if self.replayed else self.policy)
+    def folder(self) -> PolicyFolder:
+        """The trained policy's part of the run's folder."""
+        return PolicyFolder(run=RunFolder(Path(self.run_dir)), id=self.policy, named=self.named_policy)
+
+    @property
+    def turn_filter(self) -> PolicyId | None:
+        """The id of the policy whose turns are trained, or None for all turns."""
+        return self.replayed_policy if self.replayed else self.folder.turn_filter
 
 
 class ExampleBranch(msgspec.Struct, frozen=True, kw_only=True):

@@ -77,7 +77,7 @@ class TrainWorker:
         self._config = config
         self._world = world
         self._rank = rank
-        self._store = WeightStore.of(job.run)
+        self._store = WeightStore.of(job.folder)
         self.warnings: list[str] = []
 
         last_profiled = max(config.profile_steps, default=0)
@@ -123,7 +123,7 @@ class TrainWorker:
     def _step(self, request: StepRequest) -> StepReport:
         profiling: AbstractContextManager[None] = nullcontext()
         if request.step in self._config.profile_steps:
-            profiling = profiled(self._job.run.profiles, step=request.step, rank=self._rank)
+            profiling = profiled(self._job.folder.profiles, step=request.step, rank=self._rank)
         with profiling:
             started = time.monotonic()
             self._seed(request.step)
@@ -163,7 +163,7 @@ class TrainWorker:
         policy = self._objective.policy
         context = PublisherContext(
             store=self._store,
-            scratch=self._job.run.scratch,
+            scratch=self._job.folder.scratch,
             snapshot_every=self._config.snapshot_every,
             export_weights=policy.export_weights,
             collectives=TorchCollectives(),
@@ -227,5 +227,5 @@ def _errors_name_the_policy(job: TrainJob) -> Iterator[None]:
         cause = known_cause(error)
         if cause is None:
             raise
-        prefix = f"policies.{job.run.policy}: " if job.run.policy else ""
+        prefix = f"policies.{job.policy}: " if job.named_policy else ""
         raise LongreinError(f"{prefix}{cause}") from error

@@ -18,7 +18,7 @@ import msgspec
 
 from longrein.config.base import table_of
 from longrein.runtime.processes import background_task, child_process
-from longrein.runtime.run_folder import RunFolder
+from longrein.runtime.run_folder import PolicyFolder
 from longrein.telemetry.logs import warn_once
 from longrein.trainer import rpc
 from longrein.trainer.config import BackendConfig
@@ -150,16 +150,16 @@ async def rank_process(module: str, log: Path, env: dict[str, str]) -> AsyncIter
 
 @asynccontextmanager
 async def local_workers(
-    module: str, config: BackendConfig, job: object, run: RunFolder, env: dict[str, str]
+    module: str, config: BackendConfig, job: object, folder: PolicyFolder, env: dict[str, str]
 ) -> AsyncIterator[WorkerGroup]:
     """Run all ranks on this machine for the length of the block, which is entered once they have loaded the model."""
-    run.scratch.mkdir(parents=True, exist_ok=True)
+    folder.scratch.mkdir(parents=True, exist_ok=True)
     env = {"GLOO_SOCKET_IFNAME": "lo", **env, **config.env}  # Gloo has no keys, so it stays on loopback.
     async with AsyncExitStack() as stack:
         transports = []
         for rank in range(config.ranks):
-            process = rank_process(module, run.logs / f"trainer-{rank}.log", env)
+            process = rank_process(module, folder.logs / f"trainer-{rank}.log", env)
             transports.append(await stack.enter_async_context(process))
         workers = WorkerGroup(transports)
-        await workers.start(start_requests(config, job, f"file://{run.scratch}/rendezvous"))
+        await workers.start(start_requests(config, job, f"file://{folder.scratch}/rendezvous"))
         yield workers

@@ -16,7 +16,10 @@ ExpertIds = NDArray[np.int16]
 """The experts that a mixture-of-experts model chose, with shape [positions, layers * experts chosen in each]."""
 NO_ROUTED_EXPERTS: ExpertIds = np.zeros((0, 0), "<i2")
 FinishReason = Literal["end", "stop_string", "length"]
-DEFAULT_POLICY = "policy"
+PolicyId = str
+"""The name of one of a run's models."""
+DEFAULT_POLICY: PolicyId = "policy"
+"""The id of the only policy of a config that has no `[policies]`."""
 
 
 def as_ids(values: Any) -> Ids:

@@ -188,7 +188,7 @@ def _why_untrained(episode: EpisodeRecord, turn: Turn, frozen: set[str]) -> str 
 
 
 def _model(run: RunFolder, policy: str) -> ChatModel:
-    folder = run.policies().get(policy, run).tokenizer
+    folder = run.policies().get(policy, run.policy()).tokenizer
     return _load(folder, folder.stat().st_mtime_ns)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from longrein.models.files import ModelFiles
 from longrein.runtime.files import atomically
-from longrein.runtime.run_folder import RunFolder
+from longrein.runtime.run_folder import PolicyFolder
 from longrein.types.versions import LoRAMetadata
 from longrein.weights.codec import CorruptWeights
 from longrein.weights.dequantize import dequantized
@@ -20,13 +20,13 @@ ADAPTER_FILE = "adapter_model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
 
 
-def write_version(run: RunFolder, number: int, folder: Path, snapshot: Path | None = None) -> None:
+def write_version(policy: PolicyFolder, number: int, folder: Path, snapshot: Path | None = None) -> None:
     """Write a version to a folder, unless that holds it already.
 
     `snapshot` is a file of this version or an earlier one, to start from in place of the store's own. It is used up.
     """
-    store = WeightStore.of(run)
-    files = ModelFiles(run.tokenizer)
+    store = WeightStore.of(policy)
+    files = ModelFiles(policy.tokenizer)
     adapter = store.adapter()
     weights = folder / (ADAPTER_FILE if adapter else WEIGHTS_FILE)
     with suppress(CorruptWeights):  # A damaged one is written again.
@@ -36,18 +36,18 @@ def write_version(run: RunFolder, number: int, folder: Path, snapshot: Path | No
         files.copy_without_weights(draft)
         if adapter:
             (draft / "config.json").unlink()
-            _write_json(draft / ADAPTER_CONFIG, adapter.config | {"base_model_name_or_path": run.record().model})
+            _write_json(draft / ADAPTER_CONFIG, adapter.config | {"base_model_name_or_path": policy.record().model})
         else:
-            _write_json(draft / "config.json", _model_config(files, scalar=run.record().command == "reward"))
+            _write_json(draft / "config.json", _model_config(files, scalar=policy.record().command == "reward"))
         start = None
         if snapshot is not None:
             start = LocalCheckpoint(snapshot.replace(draft / weights.name))
         store.materialize(number, draft / weights.name, start)
 
 
-def base_of(run: RunFolder, adapter: LoRAMetadata) -> Path:
+def base_of(policy: PolicyFolder, adapter: LoRAMetadata) -> Path:
     """Find the folder of the model that a run's adapter is for, and check that it is still the same model."""
-    files = dequantized(ModelFiles.find(run.record().model, weights=True))
+    files = dequantized(ModelFiles.find(policy.record().model, weights=True))
     adapter.check_base(files.fingerprint(), f"The model in {files.folder}")
     return files.folder
 

@@ -8,7 +8,7 @@ from typing import Self
 import msgspec
 
 from longrein.runtime.files import read_record, write_record
-from longrein.runtime.run_folder import RunFolder
+from longrein.runtime.run_folder import PolicyFolder
 from longrein.types.errors import LongreinError
 from longrein.types.turns import DEFAULT_POLICY
 from longrein.types.versions import LoRAMetadata, Version
@@ -34,9 +34,9 @@ class WeightStore:
         self.folder = weights_dir / policy.removeprefix(SCHEME)
 
     @classmethod
-    def of(cls, run: RunFolder) -> Self:
-        """Open the store of a policy's run folder."""
-        return cls(run.weights, run.policy_id)
+    def of(cls, policy: PolicyFolder) -> Self:
+        """Open the store of one of a run's policies."""
+        return cls(policy.run.weights, policy.id)
 
     def record(self, number: int) -> Path:
         """Return the path of a version's JSON record."""

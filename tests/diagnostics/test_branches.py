@@ -36,7 +36,7 @@ async def test_the_audit_gives_each_branch_its_cause_and_first_differing_text(tm
         reply = (await rig.chat(episode, [user("go")], tools=TOOLS))[1]["choices"][0]["message"]
         result = {"role": "tool", "tool_call_id": reply["tool_calls"][0]["id"], "content": "done"}
         await rig.chat(episode, second(user("go"), reply, result), tools=TOOLS)
-    report = audit(rig.run, 1)
+    report = audit(rig.run.policy(), 1)
     assert [problem for problem in report.problems if "promise" in problem] == []
     assert len(report.branches) == (cause is not None)
     for branch in report.branches:

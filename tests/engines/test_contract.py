@@ -11,7 +11,7 @@ import torch
 from longrein.engines.clients.base import engine_session
 from longrein.engines.config import BuiltinEngine, Engine
 from longrein.models.files import ModelFiles
-from longrein.orchestrator.parts import local_launches
+from longrein.orchestrator.engines import local_engines
 from longrein.runtime.run_folder import RunFolder
 from longrein.testing.single_rank import single_rank_publisher
 from longrein.types.errors import LongreinError, RequestError
@@ -153,7 +153,9 @@ async def test_an_engine_keeps_the_contract(kind, tiny_model, tmp_path, request,
         config = Engine.model_validate({"kind": kind, "program": f"{env['PATH'].partition(':')[0]}/{kind}", "env": env})
         offline()
     async with AsyncExitStack() as stack:
-        [launch] = await local_launches(stack, config, ModelFiles(tiny_model), RunFolder(tmp_path), "key", 0, {})
+        [launch] = await stack.enter_async_context(
+            local_engines(config, ModelFiles(tiny_model), RunFolder(tmp_path).policy(), "key", 0, {})
+        )
         [host] = await stack.enter_async_context(launch())
         dtype = torch.bfloat16 if kind == "gpu" else torch.float32
         contract = Contract(host, await host.engine(), tiny_model, tmp_path, dtype)

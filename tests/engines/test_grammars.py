@@ -14,8 +14,10 @@ from longrein.engines.clients.base import engine_session
 from longrein.engines.config import Engine
 from longrein.engines.router import Router, describe
 from longrein.models.files import ModelFiles
-from longrein.orchestrator.manifest import claim
-from longrein.orchestrator.parts import local_launches, one_policy, start_gateway
+from longrein.orchestrator.engines import local_engines
+from longrein.orchestrator.gateway_server import one_policy, running_gateway
+from longrein.orchestrator.manifest import RunManifest
+from longrein.orchestrator.run import Run
 from longrein.runtime.http import listen
 from longrein.runtime.run_folder import RunFolder
 from longrein.tokenizer_alignment.chat_model import ChatModel
@@ -66,14 +68,17 @@ async def test_sglang_binds_and_stops_only_the_answer(sglang_env, offline, tmp_p
     offline()
     async with AsyncExitStack() as stack:
         model = ChatModel.load(files)
-        stack.enter_context(run.locked())
-        claim(run, "serve", str(files.folder), files, model, "sent")
-        [launch] = await local_launches(stack, config, files, run, "key", 0, {})
+        await stack.enter_async_context(
+            Run.open(run, RunManifest.for_server("serve", str(files.folder), files, model, "sent"))
+        )
+        [launch] = await stack.enter_async_context(local_engines(config, files, run.policy(), "key", 0, {}))
         [host] = await stack.enter_async_context(launch())
         engine = await host.engine()
         router = Router(await stack.enter_async_context(engine_session()), "key", [await describe(engine)])
         listener = stack.enter_context(listen("127.0.0.1", 0))
-        gateway = await start_gateway(stack, run, one_policy(run, model, router), listener, any_key=True)
+        gateway = await stack.enter_async_context(
+            running_gateway(run, one_policy(run, model, router), listener, any_key=True)
+        )
         client = openai.AsyncOpenAI(base_url=f"{gateway.url}/v1", api_key="any", max_retries=0)
 
         async def ask(schema=None, **fields):
@@ -111,5 +116,5 @@ async def test_sglang_binds_and_stops_only_the_answer(sglang_env, offline, tmp_p
             assert turn.trainable and gaps[: turn.free_length].max() < 1e-3
             if turn.sampling.json_schema:  # The grammar has changed the logprobs of what it bound.
                 assert model.vocabulary.decode(turn.sampled[: turn.free_length]) == THOUGHT and gaps.max() > 1
-    report = audit(run, sample=26)
+    report = audit(run.policy(), sample=26)
     assert not report.problems and report.rescored_tokens == sum(turn.free_length for turn, _ in turns)

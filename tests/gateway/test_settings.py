@@ -313,7 +313,7 @@ async def test_audit_scores_the_reasoning_of_a_reply_and_not_its_bound_answer(tm
         for thought in ("<think>\nHm.\n</think>\n\n", ""):
             will_say(rig, thought + "In prose.")
             await ask(rig, response_format=SCHEMA)
-        report = audit(rig.run, sample=8)
+        report = audit(rig.run.policy(), sample=8)
         assert (report.rescored_turns, report.rescored_tokens) == (1, len(rig.encode("<think>\nHm.\n</think>\n\n")))
     # The scripted engine makes its logprobs up.
     assert report.prompts_checked == 2 and len(report.problems) == 1 and "promise 1" in report.problems[0]

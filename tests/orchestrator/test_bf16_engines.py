@@ -26,20 +26,20 @@ def test_an_engine_that_ignores_its_updates_is_caught_within_two_steps_and_fails
     done, run = train(tmp_path, tiny_model, *bf16("ignoring"), code=1)
     assert "did not take version" in done.stderr and run.record().engine_dtypes == ("bfloat16",)
     assert all(line["step"] <= 2 for line in read_lines(run.metrics))
-    report = audit(run, 8)
+    report = audit(run.policy(), 8)
     assert report.rescored_versions == [0]  # It sampled nothing under a wrong number.
     assert ["did not take version" in problem for problem in report.problems] == [True]
 
 
 def test_one_that_forges_its_checksums_too_fails_the_audit_by_its_logprobs(tiny_model, tmp_path):
-    report = audit(train(tmp_path, tiny_model, *bf16("forging"))[1], 320)
+    report = audit(train(tmp_path, tiny_model, *bf16("forging"))[1].policy(), 320)
     print(audit_text(report))
     assert report.max_logprob_difference < HALF_TOLERANCE
     assert any("fit the oldest that is kept better" in problem for problem in report.problems)
 
 
 def test_an_honest_one_passes_and_the_audit_says_what_it_could_not_tell_apart(tiny_model, tmp_path):
-    report = audit(train(tmp_path, tiny_model, *bf16("honest"))[1], 320)
+    report = audit(train(tmp_path, tiny_model, *bf16("honest"))[1].policy(), 320)
     print(audit_text(report))
     assert report.passed and report.mean_logprob_difference > 1e-3
     assert len(report.compared_versions) > 5 and "Too close to tell apart" in audit_text(report)
@@ -50,7 +50,7 @@ def test_an_honest_one_passes_on_a_trained_model(smol, tmp_path):
     """Its noise is far larger than a random model's. Replies are scored by their length, so that each step moves it."""
     tasks = f"tasks.env={bf16_engines.__file__}:Length"
     small = ["steps=3", "rollout.groups_per_step=1", "rollout.max_staleness=0"]
-    report = audit(train(tmp_path, smol, *bf16("honest"), tasks, *small)[1], 64)
+    report = audit(train(tmp_path, smol, *bf16("honest"), tasks, *small)[1].policy(), 64)
     print(audit_text(report))
     assert report.compared_versions == [0, 1, 2] and report.passed
 
@@ -66,7 +66,7 @@ def test_stock_sglang_in_bf16(tiny_model, sglang_env, offline, tmp_path, conduct
     if conduct == "ignoring":
         settings.append(f"engine.env.PYTHONPATH={tmp_path}")
     done, run = train(tmp_path, tiny_model, *settings, code=int(conduct == "ignoring"), env=env)
-    print(done.stdout, done.stderr, audit_text(report := audit(run, 64)))
+    print(done.stdout, done.stderr, audit_text(report := audit(run.policy(), 64)))
     assert run.record().engine_dtypes == ("bfloat16",) and "only its first update" not in done.stderr
     assert report.passed == (conduct == "honest") == ("did not take version 1" not in done.stderr)
 

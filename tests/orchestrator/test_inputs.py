@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import AsyncExitStack
 
 import pytest
 
@@ -213,11 +212,10 @@ def test_another_process_finds_the_same_fingerprint(project):
     assert int(printed) == inputs(project).fingerprint
 
 
-async def test_a_model_is_known_by_its_contents(project, tiny_model):
+def test_a_model_is_known_by_its_contents(project, tiny_model):
     model = shutil.copytree(tiny_model, project / "model")
     config = load_config(project / "run.toml", [], RunConfig)
-    async with AsyncExitStack() as stack:
-        policy = ResolvedPolicy.check(stack, None, config.each_policy[None], training=False, here=False)
+    policy = ResolvedPolicy.check("policy", config.policies_by_id["policy"], project, training=False, local=False)
     before = inputs_of(config, [], [], [policy])
     weights = model / "model.safetensors"
     saved = weights.stat()

@@ -61,7 +61,7 @@ def test_each_policy_is_trained_on_its_own_turns_and_reward(trained):
         assert line["policy/second/train/reward"] == fmean(outcome.policy_rewards["second"] for outcome, _ in batch)
         assert line["engine/serving"] == 2  # Three policies share one.
     assert [WeightStore(run.weights, name).numbers() for name in NAMES] == [[], [0], [0, 1, 2], [0, 1, 2]]
-    assert run.of("lead").model.is_dir() and run.of("second").adapter.is_dir() and "reward of second" in printed
+    assert run.policy("lead").model.is_dir() and run.policy("second").adapter.is_dir() and "reward of second" in printed
 
 
 def test_each_policy_has_its_own_verdict(trained, tmp_path):
@@ -82,8 +82,8 @@ def test_an_exported_row_has_its_policy_and_that_ones_reward(trained, tmp_path):
     export(run, ExportFormat.PARQUET, tmp_path / "all")
     rows = pq.read_table(tmp_path / "all").to_pylist()
     assert {(row["policy"], row["reward"] >= 10) for row in rows} == {(name, name == "second") for name in NAMES}
-    assert export(run.of("second"), ExportFormat.SFT, tmp_path / "sft", 10) == 8
-    assert export(run.of("lead"), ExportFormat.SFT, tmp_path / "sft", 10) == 0
+    assert export(run, ExportFormat.SFT, tmp_path / "sft", 10, "second") == 8
+    assert export(run, ExportFormat.SFT, tmp_path / "sft", 10, "lead") == 0
     assert "Name one with --policy" in longrein("export", run.path, "--format=model", code=1).stderr
     assert "frozen" in longrein("export", run.path, "--format=adapter", "--policy=guest", code=1).stderr
     longrein("export", run.path, "--format=adapter", "--policy=second", "--step=1")
@@ -164,7 +164,7 @@ def test_a_killed_run_resumes_each_policy(models, tmp_path):
 @slow
 def test_eval_of_the_trained_policies_repeats_the_runs_last_evaluation(trained):
     config, run, _ = trained
-    final = f"policies.lead.model={run.of('lead').model}", f"policies.second.adapter={run.of('second').adapter}"
+    final = f"policies.lead.model={run.policy('lead').model}", f"policies.second.adapter={run.policy('second').adapter}"
     scored, lines = json.loads(longrein("eval", config, *final, "--json").stdout), read_lines(run.metrics)
     keys = "eval/reward", "policy/second/eval/reward"
     assert [scored[key] for key in keys] == [lines[-1][key] for key in keys] != [lines[0][key] for key in keys]

@@ -5,24 +5,26 @@ import pytest
 
 from longrein.config.loading import load_config
 from longrein.orchestrator.config import RunConfig
+from longrein.orchestrator.control import RunControl
 from longrein.orchestrator.monitoring.watchdog import watch_for_stalls
-from longrein.orchestrator.state import Progress
+from longrein.orchestrator.state import Phase, RunState
 from longrein.runtime.clock import done_within
 from longrein.types.errors import LongreinError
 
 
 async def test_a_run_that_stands_still_stops_and_one_that_moves_or_is_paused_does_not():
-    progress = Progress(activity=None)
-    watching = asyncio.create_task(watch_for_stalls(progress, 0.2))
+    state = RunState()
+    state.phase = Phase.WAITING_FOR_EPISODES
+    watching = asyncio.create_task(watch_for_stalls(state, RunControl(), 0.2))
     for _ in range(30):
-        progress.episode_ended("")
+        state.episodes_ended += 1
         await asyncio.sleep(0.02)
-    progress.paused = True
+    state.pause()
     await asyncio.sleep(0.5)
     assert not watching.done()
-    progress.paused, progress.activity = False, "training"
+    state.phase = Phase.TRAINING
     while not watching.done():  # Episodes that end say nothing of a trainer that has frozen.
-        progress.episode_ended("")
+        state.episodes_ended += 1
         await asyncio.sleep(0.02)
     with pytest.raises(LongreinError, match="still training"):
         await watching

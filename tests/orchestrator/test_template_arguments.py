@@ -19,7 +19,7 @@ def write_template(folder):
 
 
 def first_lines(run):
-    vocabulary = ChatModel.load(ModelFiles(run.tokenizer)).vocabulary
+    vocabulary = ChatModel.load(ModelFiles(run.policy().tokenizer)).vocabulary
     with Trajectories.in_folder(run.trajectories) as stored:
         trees = [stored.tree(episode.id) for episode in stored.episodes()]
     return {vocabulary.decode(tree.prompt(turn).tolist()).splitlines()[0] for tree in trees for turn in tree.turns}
@@ -30,7 +30,7 @@ def test_a_config_gives_them_to_every_prompt_and_the_run_passes_its_audit(tiny_m
     longrein("eval", write_config(tmp_path, tiny_model), *overrides)
     run = RunFolder(tmp_path / "run/evals/001")
     assert first_lines(run) == {"Be brief."}
-    report = audit(run, sample=2)
+    report = audit(run.policy(), sample=2)
     assert report.prompts_checked >= 4 and not report.problems
 
 

@@ -14,7 +14,7 @@ import pytest
 from longrein.gateway.client import GatewayClient
 from longrein.gateway.prompting import build_prompt, too_long
 from longrein.harnesses.command import CommandHarness
-from longrein.orchestrator.parts import offer_to_sandboxes
+from longrein.orchestrator.gateway_server import sandbox_socket
 from longrein.rollout.agents import SandboxedAgent
 from longrein.rollout.config import RolloutConfig
 from longrein.rollout.failures import FaultLog
@@ -41,7 +41,7 @@ MAKE_FILE = Task("make", "Make it.", CommandVerifier("test -f made", {}, 30))
 async def runner_for(rig):
     async with AsyncExitStack() as stack:
         sandboxes = await BubblewrapSandboxes().prepare([])
-        sockets = await offer_to_sandboxes(stack, rig.gateway)
+        sockets = await stack.enter_async_context(sandbox_socket(rig.gateway))
         client = GatewayClient(rig.session, rig.url, rig.run.admin_key())
 
         def make(command=RUN_AGENT, **settings):

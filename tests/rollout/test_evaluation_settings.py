@@ -4,7 +4,8 @@ import pytest
 
 from longrein.config.loading import load_config
 from longrein.orchestrator.config import RunConfig
-from longrein.orchestrator.state import Progress
+from longrein.orchestrator.evaluator import Evaluator
+from longrein.orchestrator.state import RunState
 from longrein.orchestrator.task_sets import held_out_sets
 from longrein.types.errors import LongreinError
 from tests.support.scripted_run import runner_on
@@ -38,10 +39,9 @@ async def test_each_set_has_its_own_sampling_and_limits_and_takes_the_rest_from_
     own = {"temperature": 0.6, "top_p": 0.95, "top_k": 20, "presence_penalty": 1.5, "max_tokens": 90}
     sets = held_out_sets(config_in(tmp_path, **own, max_turns=3, timeout=1))
     (tmp_path / "agent.py").write_text(AGENT)
-    progress = Progress()
     harness = {"kind": f"{tmp_path}/agent.py:agent"}
-    async with runner_on(rig, sets[0].tasks, harness, max_tokens=50, max_turns=1) as progress.runner:
-        metrics = await progress.evaluate(sets)
+    async with runner_on(rig, sets[0].tasks, harness, max_tokens=50, max_turns=1) as runner:
+        metrics = await Evaluator(runner, sets, RunState(), fingerprint=0).evaluate()
     keys = ("temperature", "top_p", "top_k", "presence_penalty", "max_new_tokens")
     asked = [tuple(map(exchange.params.get, keys)) for exchange in rig.engine.log]
     assert asked == [(0.6, 0.95, 20, 1.5, 90)] * 3 + [(0, 1, -1, None, 7)]

@@ -4,12 +4,12 @@ import functools
 
 import pytest
 
-from longrein.cli.figures import figures
 from longrein.cli.reports import evaluation_text
 from longrein.rollout.averages import averages
 from longrein.rollout.evaluation import HeldOutSet, summary
 from longrein.rollout.groups import ScoredSample
 from longrein.tasks.task import Task
+from longrein.telemetry.console import figures
 from longrein.telemetry.exporters.prometheus import RunCollector
 from longrein.types.episodes import Outcome, SampleRef
 

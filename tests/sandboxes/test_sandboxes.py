@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack, suppress
 import psutil
 import pytest
 
-from longrein.orchestrator.parts import offer_to_sandboxes
+from longrein.orchestrator.gateway_server import sandbox_socket
 from longrein.runtime.http import listen
 from longrein.sandboxes.base import _first_call
 from longrein.sandboxes.bundles import RUNTIME
@@ -87,7 +87,9 @@ async def test_it_reaches_the_model_routes_and_no_others(backend, rig, tmp_path,
     monkeypatch.setattr("tempfile.tempdir", str(deep))
     episode = await rig.open()
     async with AsyncExitStack() as stack:
-        sandbox = await stack.enter_async_context(backend.open(gateway=await offer_to_sandboxes(stack, rig.gateway)))
+        sandbox = await stack.enter_async_context(
+            backend.open(gateway=await stack.enter_async_context(sandbox_socket(rig.gateway)))
+        )
         for route, key, status in [
             ("/v1/models", episode["api_key"], "200"),
             (f"/episodes/{episode['id']}", rig.run.admin_key(), "404"),

@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 from structlog.testing import capture_logs
@@ -72,8 +73,8 @@ def test_the_live_display_shows_markup_and_escape_codes_as_text(monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
     screen = io.StringIO()
     screen.isatty = lambda: True
-    with showing(screen) as progress:
-        progress.activity = HOSTILE
+    with showing(screen) as handle:
+        handle.state.phase = SimpleNamespace(value=HOSTILE)
         print(HOSTILE)  # As a verifier function might.
     assert screen.getvalue().count(SHOWN) >= 2 and "title\x07" not in screen.getvalue()
 

@@ -12,8 +12,9 @@ from longrein.engines.router import Router
 from longrein.gateway.completion import Gateway
 from longrein.gateway.policies import NamedPolicies, ServedPolicy
 from longrein.models.files import ModelFiles
-from longrein.orchestrator.manifest import claim
-from longrein.orchestrator.parts import one_policy, start_gateway
+from longrein.orchestrator.gateway_server import one_policy, running_gateway
+from longrein.orchestrator.manifest import RunManifest
+from longrein.orchestrator.run import Run
 from longrein.runtime.http import listen, serving, url_of
 from longrein.runtime.run_folder import RunFolder
 from longrein.testing.scripted_engine import ScriptedEngine
@@ -91,8 +92,9 @@ async def gateway_rig(
         engine_port, port = (stack.enter_context(listen("127.0.0.1", 0)) for _ in range(2))
         await stack.enter_async_context(serving(engine.create_app(), engine_port))
         session = await stack.enter_async_context(engine_session())
-        stack.enter_context(run.locked())
-        claim(run, "serve", str(model_folder), files, model, history)
+        await stack.enter_async_context(
+            Run.open(run, RunManifest.for_server("serve", str(model_folder), files, model, history))
+        )
         engines = await Router.attach(session, "", sglang=[url_of(engine_port)])
         named = [
             ServedPolicy(name, name, model, 2**20, engines, source)
@@ -101,7 +103,9 @@ async def gateway_rig(
             for name, source in (policies or {}).items()
         ]
         served = NamedPolicies(named) if named else one_policy(run, model, engines)
-        gateway = await start_gateway(stack, run, served, port, any_key=any_key, adjust_settings=adjust_settings)
+        gateway = await stack.enter_async_context(
+            running_gateway(run, served, port, any_key=any_key, adjust_settings=adjust_settings)
+        )
         rig = Rig(url_of(port), run, gateway, engine, session, replies)
         yield rig
 

@@ -4,8 +4,8 @@ import asyncio
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from longrein.harnesses.base import AnyHarness
+from longrein.orchestrator.local_rollout import local_runner
 from longrein.orchestrator.preparation import prepare_harness
-from longrein.orchestrator.resolved_run import start_runner
 from longrein.rollout.config import RolloutConfig
 from longrein.sandboxes.base import Sandboxes
 from longrein.tasks.suite import TaskSuite
@@ -30,8 +30,8 @@ async def runner_on(rig, tasks, harness=SHELL_AGENT, sandbox=None, **rollout):
     async with AsyncExitStack() as stack:
         harness = AnyHarness.model_validate(harness)
         sandboxes = await prepare_harness(harness, Sandboxes.model_validate(sandbox or {"kind": "bubblewrap"}), tasks)
-        yield await start_runner(
-            stack, harness, sandboxes, RolloutConfig(**{"retries": 0} | rollout), rig.gateway, rig.run
+        yield await stack.enter_async_context(
+            local_runner(harness, sandboxes, RolloutConfig(**{"retries": 0} | rollout), rig.gateway, rig.run)
         )
 
 

@@ -396,7 +396,7 @@ def test_a_harness_samples_a_path_at_the_gateway_and_its_episode_is_trained_as_i
     for model, words in ((None, "Name the one to train"), ("base", "temperature=1")):
         with pytest.raises(LongreinError, match=words):
             episode.datums(1, model)
-    report = audit(RunFolder(server.run), 64)
+    report = audit(RunFolder(server.run).policy(), 64)
     assert (report.problems, report.rescored_turns) == ([], 6)
 
 

@@ -97,7 +97,7 @@ async def _examine_policies(
 ) -> None:
     await needs.check_parts(found, config, [], here=here)
     disk = 0.0
-    for name, policy in config.each_policy.items():
+    for name, policy in config.policies_by_id.items():
         settings = {key: getattr(policy, key) for key in ("model", "chat_template", "chat_template_kwargs", "engine")}
         alone = config.model_copy(update=settings | {"trainer": policy.trainer or config.trainer, "policies": None})
         own, alone = CheckResults(), for_evaluation(alone) if policy.frozen else alone

@@ -14,10 +14,10 @@ from longrein.orchestrator.commands.replay import ReplayConfig
 from longrein.orchestrator.commands.supervised import SupervisedConfig
 from longrein.orchestrator.commands.train import tasks_to_train
 from longrein.orchestrator.config import RunConfig
-from longrein.orchestrator.parts import check_trainable, check_vocabulary
 from longrein.orchestrator.preparation import harness_for, prepare_harness, private_files
 from longrein.orchestrator.sources.examples import Reader, RowFormat
 from longrein.orchestrator.task_sets import for_evaluation, held_out_sets, tasks_in
+from longrein.orchestrator.trainable import check_trainable, check_vocabulary
 from longrein.runtime.extras import require, require_torch
 from longrein.runtime.http import listen
 from longrein.tokenizer_alignment.chat_model import ChatModel
@@ -31,7 +31,9 @@ def trains(config: AnyConfig) -> bool:
     """Otherwise it is only for `longrein eval`."""
     if not isinstance(config, RunConfig):
         return True
-    trainable = any(not (each.frozen or isinstance(each.engine, HostedEngine)) for each in config.each_policy.values())
+    trainable = any(
+        not (each.frozen or isinstance(each.engine, HostedEngine)) for each in config.policies_by_id.values()
+    )
     return trainable and bool(config.tasks or config.online or not config.eval)
 
 

@@ -2,23 +2,26 @@
 
 import asyncio
 from collections import defaultdict
-from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from longrein.config.base import Mark
 from longrein.config.fields import keys_marked
 from longrein.config.redaction import redacted
 from longrein.orchestrator.config import RunConfig
-from longrein.orchestrator.inputs.record import Inputs, changes, inputs_of, keep_inputs, read_inputs
-from longrein.orchestrator.monitoring.monitor import monitored
-from longrein.orchestrator.policy_runtime import start_fleets
-from longrein.orchestrator.resolved_run import LocalLauncher, ResolvedRun
+from longrein.orchestrator.evaluator import Evaluator, ScoresByTask
+from longrein.orchestrator.handle import RunHandle
+from longrein.orchestrator.inputs.record import Inputs, changes, inputs_of, read_inputs
+from longrein.orchestrator.launchers.base import Launcher, OpenLauncher
+from longrein.orchestrator.launchers.local import LocalLauncher
+from longrein.orchestrator.policy_engines import policy_engines
+from longrein.orchestrator.resolved_run import ResolvedRun
 from longrein.orchestrator.retention import retain
-from longrein.orchestrator.state import Progress
+from longrein.orchestrator.run import Run
+from longrein.orchestrator.state import Phase
 from longrein.orchestrator.stored_config import changed_settings
 from longrein.orchestrator.task_sets import for_evaluation, held_out_sets, tasks_in, write_results
+from longrein.rollout.evaluation import HeldOutSet
 from longrein.rollout.groups import ScoredSample
 from longrein.runtime.processes import background_task
 from longrein.runtime.run_folder import RunFolder
@@ -31,80 +34,103 @@ from longrein.types.errors import LongreinError
 
 @dataclass(frozen=True)
 class Evaluated:
+    """The result of `longrein.evaluate`."""
+
     run_dir: Path
+    """The evaluation's own folder, which has its episodes."""
     model: str
+    """The model that was evaluated."""
     metrics: Metrics
+    """The scores, under the keys that `metrics.jsonl` has, such as `eval/reward`."""
 
 
-async def evaluate(config: RunConfig, progress: Progress) -> Evaluated:
-    """Runs the held-out tasks, or else `[tasks]`, in a run folder under `run_dir/evals`."""
-    evaluated = for_evaluation(config)
-    if not (sets := held_out_sets(evaluated)):
+async def evaluate(config: RunConfig, handle: RunHandle, open_launcher: OpenLauncher = LocalLauncher.open) -> Evaluated:
+    """Run the held-out tasks, or else `[tasks]`, in a run folder under `run_dir/evals`."""
+    eval_config = for_evaluation(config)
+    sets = held_out_sets(eval_config)
+    if not sets:
         raise LongreinError('There are no tasks. Add an [eval.tasks] table, with source = "your-tasks.jsonl".')
     if config.cluster:
         log.info("An evaluation runs on this machine, and not on the [cluster].")
     tasks = tasks_in(sets)
-    async with AsyncExitStack() as stack:
-        plan = await ResolvedRun.check(stack, config, tasks, training=False)
-        policies = plan.policies.values()
-        inputs = await asyncio.to_thread(inputs_of, evaluated, [], tasks, list(policies))
-        run = _folder_for(config, inputs)
-        stack.enter_context(run.locked())
-        claim = plan.claim(run, "eval")
-        claim.when_confirmed(partial(keep_inputs, run, inputs))
-        await stack.enter_async_context(monitored(run, config, progress))
-        progress.activity, here, seed = "loading the model", LocalLauncher(plan, run), config.seed + len(_finished(run))
-        fleets = await start_fleets(stack, policies, run, here.launches, seed)
-        await fleets.ready({}, {})
-        progress.runner, episodes = await here.start_rollout(stack, fleets)
-        claim.confirm()
-        episodes.add_end_listener(progress.episode_ended)
-        # Every episode is still needed: for a resume, and for the benchmark's own files.
-        await stack.enter_async_context(background_task(retain(episodes, run.logs, config.gateway.keep_gb, lambda: 0)))
-        earlier: dict[str, list[ScoredSample]] = defaultdict(list)
-        for episode in _finished(run):
-            earlier[str(episode.settings.task)].append(ScoredSample.of(SampleRef(episode.id), episode.outcome))
-        if earlier:
-            log.info(f"Going on with {run.path}, which has {sum(map(len, earlier.values()))} scored episodes.")
-        metrics = await progress.evaluate(sets, earlier)
-        metrics["eval/fingerprint"] = inputs.fingerprint
-        write_results(evaluated, _finished(run), run.record().model, run.path)
-        line = progress.write_line(MetricsFile(run.metrics), 0, metrics)
-    return Evaluated(run.path, run.record().model, line)
+    async with ResolvedRun.check(config, tasks, training=False) as resolved:
+        inputs = await asyncio.to_thread(inputs_of, eval_config, [], tasks, list(resolved.policies.values()))
+        folder = _folder_for(config, inputs)
+        async with Run.open(folder, resolved.manifest(inputs), handle) as run:
+            run.state.phase = Phase.LOADING_MODEL
+            async with open_launcher(resolved, folder) as launcher:
+                metrics = await _run_episodes(run, resolved, launcher, sets, inputs.fingerprint)
+            model = folder.record().model
+            write_results(eval_config, _finished_episodes(folder), model, folder.path)
+            return Evaluated(run_dir=folder.path, model=model, metrics=run.metrics.log(0, metrics))
 
 
-def _finished(run: RunFolder) -> list[EpisodeRecord]:
-    with Trajectories.in_folder(run.trajectories) as stored:
+async def _run_episodes(
+    run: Run, resolved: ResolvedRun, launcher: Launcher, sets: list[HeldOutSet], fingerprint: int
+) -> Metrics:
+    """Start the engines, run the episodes that the folder lacks, and return the figures of them all."""
+    config = resolved.config
+    seed = config.seed + len(_finished_episodes(run.folder))  # So that going on repeats no random draw.
+    async with policy_engines(resolved, run.folder, launcher, seed) as policies:
+        await policies.load_engines()
+        async with launcher.rollout(policies) as rollout:
+            assert rollout.runner is not None
+            await run.commit()
+            rollout.episodes.add_end_listener(run.episode_ended)
+            evaluator = Evaluator(rollout.runner, sets, run.state, fingerprint=fingerprint, times_stages=True)
+            # Every episode is still needed, for a resume and for the benchmark's own files, so only logs are cut.
+            async with background_task(retain(rollout.episodes, run.folder.logs, config.gateway.keep_gb, lambda: 0)):
+                return await evaluator.evaluate(_earlier_scores(run.folder))
+
+
+def _earlier_scores(folder: RunFolder) -> ScoresByTask:
+    episodes = _finished_episodes(folder)
+    if episodes:
+        log.info(f"Going on with {folder.path}, which has {len(episodes)} scored episodes.")
+    scores: dict[str, list[ScoredSample]] = defaultdict(list)
+    for episode in episodes:
+        scores[str(episode.settings.task)].append(ScoredSample.of(SampleRef(episode.id), episode.outcome))
+    return scores
+
+
+def _finished_episodes(folder: RunFolder) -> list[EpisodeRecord]:
+    with Trajectories.in_folder(folder.trajectories) as stored:
         return [episode for episode in stored.episodes() if episode.status == "finished"]
 
 
 def _folder_for(config: RunConfig, inputs: Inputs) -> RunFolder:
-    """The last evaluation of all the same things, if it was stopped or had faults. Otherwise a new one."""
+    """Choose the last evaluation of all the same things, if it was stopped or had faults, or else a new folder."""
     evals = RunFolder(config.run_dir).evals
     numbers = sorted(int(path.name) for path in evals.glob("*") if path.name.isdecimal())
     newest_first = [RunFolder(evals / f"{number:03}") for number in reversed(numbers)]
-    same = next((run for run in newest_first if not _differences(run, config, inputs)), None)
-    if same and _is_unfinished(same):
+    same = next((folder for folder in newest_first if not _differences(folder, config, inputs)), None)
+    if same is not None and _is_unfinished(same):
         return same
-    if newest_first and _is_unfinished(last := newest_first[0]):
-        log.info(f"The scores in {last.path} are not reused. {' '.join(_differences(last, config, inputs))}")
+    if newest_first and _is_unfinished(newest_first[0]):
+        reasons = " ".join(_differences(newest_first[0], config, inputs))
+        log.info(f"The scores in {newest_first[0].path} are not reused. {reasons}")
     return RunFolder(evals / f"{max(numbers, default=0) + 1:03}")
 
 
-def _is_unfinished(run: RunFolder) -> bool:
-    lines = MetricsFile(run.metrics).read()
+def _is_unfinished(folder: RunFolder) -> bool:
+    lines = MetricsFile(folder.metrics).read()
     return not lines or lines[-1]["eval/faults"] > 0
 
 
-def _differences(run: RunFolder, config: RunConfig, inputs: Inputs) -> list[str]:
-    """Why that evaluation is not this one."""
-    if (recorded := read_inputs(run)) is None:
+def _differences(folder: RunFolder, config: RunConfig, inputs: Inputs) -> list[str]:
+    """List, as sentences, the reasons why the evaluation in a folder is not the one that is asked for."""
+    recorded = read_inputs(folder)
+    if recorded is None:
         return ["It has no record of its tasks, code and model."]
-    if differences := changes(recorded, inputs):
-        return differences
+    changed_inputs = changes(recorded, inputs)
+    if changed_inputs:
+        return changed_inputs
     uncertain = redacted(config).uncertain  # What is certainly a key can be renewed without changing a score.
-    move, settings = run.move(), changed_settings(run, config)
-    changed = [key for key, (old, new) in settings.items() if not move.is_same(old, new) or key in uncertain]
     neutral = keys_marked(config, Mark.SCORE_NEUTRAL)
-    keys = [key for key in changed if key not in neutral]
+    move = folder.move()
+    keys = []
+    for key, (old, new) in changed_settings(folder, config).items():
+        has_changed = key in uncertain or not move.is_same(old, new)
+        if has_changed and key not in neutral:
+            keys.append(key)
     return [f"It has another {', '.join(keys)}."] if keys else []

@@ -9,29 +9,35 @@ from longrein.gateway.episode_handle import Episode
 from longrein.runtime.run_folder import ADMIN_KEY_VARIABLE
 from longrein.types.errors import LongreinError
 
-_OUR_KEYS = (ADMIN_KEY_VARIABLE, "LONGREIN_ENGINE_KEY", "LONGREIN_VIEW_KEY")
-_WITHHELD = (*_OUR_KEYS, "GOOGLE_API_KEY", "ANTHROPIC_AUTH_TOKEN")
-"""The agent may not set its own reward or weights, and clients would prefer the other two to the episode's key."""
+_LONGREIN_KEYS = (ADMIN_KEY_VARIABLE, "LONGREIN_ENGINE_KEY", "LONGREIN_VIEW_KEY")
+"""With these, an agent could set its own reward or weights."""
+_RIVAL_KEYS = ("GOOGLE_API_KEY", "ANTHROPIC_AUTH_TOKEN")
+"""Clients would prefer these to the episode's key."""
 
 
-def run_in(episode: Episode, command: Sequence[str]) -> int:
-    """Gives the command's exit code. It has the terminal, so Ctrl-C is its own to handle."""
+def run_in_episode(episode: Episode, command: Sequence[str]) -> int:
+    """Run a command with the episode's URL and key, and return its exit code as a shell would give it.
+
+    The command has the terminal, so Ctrl-C is its own to handle.
+    """
+    env = _environment_without([*_LONGREIN_KEYS, *_RIVAL_KEYS]) | episode.env | {"LONGREIN_EPISODE": episode.id}
     try:
-        process = subprocess.Popen(command, env=_without(_WITHHELD) | episode.env | {"LONGREIN_EPISODE": episode.id})
+        process = subprocess.Popen(command, env=env)
     except OSError as error:
         raise LongreinError(f"Cannot run {command[0]}: {error.strerror}.") from error
-    interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
-    terminate = signal.signal(signal.SIGTERM, lambda number, _: process.send_signal(number))
+    earlier_sigint_handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    earlier_sigterm_handler = signal.signal(signal.SIGTERM, lambda number, _: process.send_signal(number))
     code = process.wait()
-    signal.signal(signal.SIGINT, interrupt)
-    signal.signal(signal.SIGTERM, terminate)
+    signal.signal(signal.SIGINT, earlier_sigint_handler)
+    signal.signal(signal.SIGTERM, earlier_sigterm_handler)
     return code if code >= 0 else 128 - code
 
 
-def verified(shell_command: str) -> float:
-    """It may run code that the agent wrote, so it does not get our keys either."""
-    return float(subprocess.run(shell_command, shell=True, env=_without(_OUR_KEYS)).returncode == 0)
+def reward_from(shell_command: str) -> float:
+    """Run a verifier, and return 1 if it exits with 0. It may run the agent's code, so it gets none of our keys."""
+    finished = subprocess.run(shell_command, shell=True, env=_environment_without(_LONGREIN_KEYS))
+    return float(finished.returncode == 0)
 
 
-def _without(names: Sequence[str]) -> dict[str, str]:
+def _environment_without(names: Sequence[str]) -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in names}

@@ -1,172 +1,159 @@
 """`longrein sft` and `longrein reward`: training on examples from files."""
 
 import asyncio
-import copy
-import json
 import math
-import operator
 import time
-from collections.abc import Collection, Iterable
-from contextlib import AsyncExitStack
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
-from itertools import takewhile
-from typing import Any, Literal
+from typing import Literal
 
-from msgspec.structs import replace
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from longrein.config.base import Config, ConfigPath, TemplateArguments, optional_table
 from longrein.models.files import ModelFiles
 from longrein.orchestrator.checkpoints import Checkpoints
+from longrein.orchestrator.commands.offline import offline_policy
 from longrein.orchestrator.config import LoopConfig
-from longrein.orchestrator.inputs.record import inputs_of_rows, keep_inputs, warn_of_changes
-from longrein.orchestrator.loop import Schedule, Trained, TrainLoop, write_result
-from longrein.orchestrator.manifest import Claim
-from longrein.orchestrator.monitoring.monitor import monitored
-from longrein.orchestrator.parts import trainable
-from longrein.orchestrator.resume import resume_point
+from longrein.orchestrator.handle import RunHandle
+from longrein.orchestrator.inputs.record import Inputs, inputs_of_rows
+from longrein.orchestrator.loop import LoopSettings, TrainLoop
+from longrein.orchestrator.manifest import PolicyManifest, RunManifest
+from longrein.orchestrator.result import Trained, write_result
+from longrein.orchestrator.run import Run
 from longrein.orchestrator.sources.examples import Data, DataSource, Reader
-from longrein.orchestrator.state import Progress
-from longrein.rollout.task_order import SamplerState
+from longrein.orchestrator.sources.sft import SftSource, WeightedExamples, after_a_move
+from longrein.orchestrator.state import Phase
+from longrein.orchestrator.trainable import fetch_trainable
 from longrein.runtime.extras import require_torch
-from longrein.runtime.processes import torch_environment
 from longrein.runtime.run_folder import RunFolder
-from longrein.tasks.samplers import draw
 from longrein.telemetry.metrics import Metrics
 from longrein.tokenizer_alignment.chat_model import ChatModel
-from longrein.trainer.client import Trainer, start_trainer
+from longrein.trainer.client import Trainer
 from longrein.trainer.config import BackendConfig
 from longrein.trainer.protocol import Example, TrainJob
 from longrein.types.errors import LongreinError
+from longrein.types.turns import DEFAULT_POLICY
 
 
-class _HeldOut(Config):
+class SupervisedEvalConfig(Config):
+    """The held-out data of `longrein sft` or `longrein reward`, which is scored and never trained on."""
+
     data: Data
+    """One source of held-out rows or a list of them, with the keys of `[[data]]` but for `weight`."""
     every: PositiveInt | None = None
-    """Steps between evaluations. There is always one at step 0 and one at the end."""
+    """The steps between evaluations. There is always one at step 0 and one at the end."""
 
 
-class _Trainer(BackendConfig):
+class SupervisedTrainerConfig(BackendConfig):
+    """The trainer's settings for `longrein sft` and `longrein reward`, which have no RL recipe."""
+
     learning_rate: PositiveFloat = 1e-5
+    """The optimizer's learning rate, after any warm-up. Its default is higher than for RL."""
 
 
 class SupervisedConfig(LoopConfig):
+    """The config of `longrein sft`, which fine-tunes on chats, and of `longrein reward`, which trains on pairs.
+
+    Rows are rendered with the model's chat template, exactly as the gateway renders a request.
+    """
+
     steps: PositiveInt | None = None
-    """By default, as many as take one pass over the data."""
+    """The number of training steps. By default there are as many as take one pass over the data."""
     batch_size: PositiveInt = 32
-    """Rows in each step."""
+    """The number of rows in each step."""
     chat_template: ConfigPath | None = None
+    """A Jinja file to use in place of the model's own chat template."""
     chat_template_kwargs: TemplateArguments = {}
+    """Arguments that the chat template gets for every row, such as `enable_thinking`."""
     data: Data = Field(min_length=1)
-    eval: _HeldOut | None = None
-    trainer: _Trainer = optional_table()
+    """One source of rows to train on, or a list of them, which are mixed by their weights."""
+    eval: SupervisedEvalConfig | None = None
+    """Held-out rows, which are scored as training goes on."""
+    trainer: SupervisedTrainerConfig = optional_table()
+    """The trainer's layout, optimizer and checkpoints."""
 
 
-@dataclass(frozen=True)
-class _Examples:
-    config: SupervisedConfig
-    sources: dict[str, tuple[list[Example], float]]
-    """Each one's rows and weight, under a name that does not change when others come and go."""
+@dataclass(frozen=True, kw_only=True)
+class _SupervisedData:
+    datasets: dict[str, WeightedExamples]
     held_out: list[Example]
-    fingerprint: int
-    trainer: Trainer
-    order: dict[str, Any]
-
-    @property
-    def position(self) -> SamplerState:
-        return SamplerState(copy.deepcopy(self.order))
-
-    async def learn(self, step: int) -> Metrics:
-        sizes = {name: (len(rows), weight) for name, (rows, weight) in self.sources.items()}
-        drawn = [draw(sizes, self.order) for _ in range(self.config.batch_size)]
-        return (await self.trainer.step(step, [self.sources[name][0][row] for name, row in drawn])).metrics
-
-    async def evaluate(self) -> Metrics:
-        started = time.monotonic()
-        metrics = await self.trainer.evaluate(self.held_out)
-        return metrics | {"time/eval": time.monotonic() - started, "eval/fingerprint": self.fingerprint}
+    inputs: Inputs
 
 
-def _by_source(read: Iterable[tuple[DataSource, list[Example]]]) -> dict[str, list[Example]]:
-    examples: dict[str, list[Example]] = {}
-    for source, own_examples in read:
-        examples.setdefault(source.source, []).extend(own_examples)
-    return examples
-
-
-def _after_a_move(order: dict[str, Any], names: Collection[str], run: RunFolder) -> dict[str, Any]:
-    """Carry the place in each source over to its present name, which changes with its path if the project moves."""
-    held, move = [table["source"] for table in run.settings().get("data", ())], run.move()
-    old_names = {name: json.loads(name) for name in order.get("weights", ()) if name not in names}
-    new_names = {}
-    for name in (name for name in names if name not in order.get("weights", ())):
-        table = json.loads(name)
-        path = table["source"]
-        # Of sources whose files have one name, it is the one whose folders have the same names too.
-        likeness = {
-            old: _shared_ending(old_table["source"], path)
-            for old, old_table in old_names.items()
-            if old_table | {"source": path} == table and old not in new_names
-        }
-        if any(likeness.values()) and any(move.is_same(source, path) for source in held):
-            new_names[max(likeness, key=likeness.__getitem__)] = name
-    return {
-        key: {new_names.get(name, name): count for name, count in value.items()} if isinstance(value, dict) else value
-        for key, value in order.items()
-    }
-
-
-def _shared_ending(one: str, other: str) -> int:
-    """In how many names two paths agree, counted from their ends."""
-    return sum(takewhile(bool, map(operator.eq, reversed(one.split("/")), reversed(other.split("/")))))
-
-
-async def supervise(command: Literal["sft", "reward"], config: SupervisedConfig, progress: Progress) -> Trained:
+async def train_supervised(command: Literal["sft", "reward"], config: SupervisedConfig, handle: RunHandle) -> Trained:
+    """Fine-tune a model or train a reward model, resuming if the run's folder has a checkpoint."""
     require_torch("Training")
-    files, run = ModelFiles.find(config.model, weights=False), RunFolder(config.run_dir)
+    folder = RunFolder(config.run_dir)
+    files = ModelFiles.find(config.model, weights=False)
     model = ChatModel.load(files, config.chat_template, config.chat_template_kwargs)
-    progress.activity = "reading the data"
-    objective = "reward-model" if command == "reward" else "sft"
+
+    handle.state.phase = Phase.READING_DATA
     # Some templates print the date, and a resume must see the same tokens.
-    moment = Checkpoints(run.checkpoints).latest()[0].position.sampler.get("moment", time.time())
-    reader = Reader(model, files, "pairs" if command == "reward" else "chats", moment)
-    sources = {
-        each.model_dump_json(exclude={"weight", "ignore"}): (reader.read(each), each.weight) for each in config.data
-    }
-    if len(sources) < len(config.data):
-        raise LongreinError("[[data]] has the same source twice. List it once, with a weight.")
-    held_out_sources = [(source, reader.read(source)) for source in (config.eval.data if config.eval else ())]
-    held_out = [example for _, examples in held_out_sources for example in examples]
-    training_sources = zip(config.data, (examples for examples, _ in sources.values()), strict=True)
-    inputs = inputs_of_rows(_by_source(training_sources), _by_source(held_out_sources))
-    if config.eval and any(source.weight != 1 for source in config.eval.data):
+    moment = Checkpoints(folder).latest().sampler_state.sampler.get("moment", time.time())
+    data = _read_data(config, Reader(model, files, "pairs" if command == "reward" else "chats", moment))
+    row_count = sum(len(dataset.examples) for dataset in data.datasets.values())
+    steps = config.steps or math.ceil(row_count / config.batch_size)
+
+    files = await asyncio.to_thread(fetch_trainable, config.model, config.trainer)
+    manifest = RunManifest(
+        command=command,
+        policies=[PolicyManifest(model_name=config.model, files=files, model=model)],
+        config=config.model_copy(update={"steps": steps}),
+        inputs=data.inputs,
+        steps=steps,
+    )
+    job = TrainJob(
+        run_dir=str(folder.path),
+        model=str(files.folder),
+        objective="reward-model" if command == "reward" else "sft",
+        steps=steps,
+        seed=config.seed,
+    )
+    async with Run.open(folder, manifest, handle) as run:
+        if run.resume_point.has_work:
+            draw_state = after_a_move(run.resume_point.checkpoint.sampler_state.sampler, data.datasets, folder)
+            source = SftSource(data.datasets, config.batch_size, {"seed": config.seed, "moment": moment} | draw_state)
+            async with offline_policy(run, config.trainer, job) as policies:
+                settings = LoopSettings(
+                    steps=steps,
+                    trainer=config.trainer,
+                    callbacks=config.callbacks,
+                    evaluate=partial(_evaluate, policies.trainers[DEFAULT_POLICY], data) if data.held_out else None,
+                    evaluate_every=config.eval.every if config.eval else None,
+                )
+                await TrainLoop(run, settings, source, policies).run()
+        return await write_result(run)
+
+
+def _read_data(config: SupervisedConfig, reader: Reader) -> _SupervisedData:
+    held_out_sources = config.eval.data if config.eval else []
+    if any(source.weight != 1 for source in held_out_sources):
         raise LongreinError("eval.data takes no weight: each of its rows is scored once.")
-    steps = config.steps or math.ceil(sum(len(rows) for rows, _ in sources.values()) / config.batch_size)
-    files = await asyncio.to_thread(trainable, config.model, config.trainer)
-    async with AsyncExitStack() as stack:
-        stack.enter_context(run.locked())
-        claim = Claim(run)
-        claim.take_model(command, config.model, files, model, "sent")
-        claim.take_config(config.model_copy(update={"steps": steps}))
-        start = await resume_point(run, steps, progress)
-        warn_of_changes(run, inputs)
-        claim.when_confirmed(partial(keep_inputs, run, inputs))
-        await stack.enter_async_context(monitored(run, config, progress))
-        if start.has_work:
-            state, saved = start.state, start.saved
-            order = {"seed": config.seed, "moment": moment} | _after_a_move(state.position.sampler, sources, run)
-            job = TrainJob(
-                run_dir=str(run.path), model=str(files.folder), objective=objective, steps=steps, seed=config.seed
-            )
-            job = replace(job, checkpoint=saved, version=state.version)
-            progress.activity = "loading the model"
-            async with start_trainer(config.trainer, job, torch_environment(config.trainer.ranks)) as trainer:
-                await start.commit(claim)
-                course = _Examples(config, sources, held_out, inputs.fingerprint, trainer, order)
-                every = config.eval.every if config.eval else None
-                schedule = Schedule(steps, config.trainer, config.callbacks, bool(held_out), every)
-                await TrainLoop(schedule, run, course, {None: trainer}, progress).run_from(state)
-        else:
-            await start.commit(claim)
-        return await write_result(run, progress)
+    training = [(source, reader.read(source)) for source in config.data]
+    datasets = {}
+    for source, examples in training:
+        name = source.model_dump_json(exclude={"weight", "ignore"})
+        if name in datasets:
+            raise LongreinError("[[data]] has the same source twice. List it once, with a weight.")
+        datasets[name] = WeightedExamples(examples=examples, weight=source.weight)
+    held_out = [(source, reader.read(source)) for source in held_out_sources]
+    return _SupervisedData(
+        datasets=datasets,
+        held_out=[example for _, examples in held_out for example in examples],
+        inputs=inputs_of_rows(_by_file(training), _by_file(held_out)),
+    )
+
+
+def _by_file(sources: Iterable[tuple[DataSource, list[Example]]]) -> dict[str, list[Example]]:
+    """Gather examples by their file or hub name, of which several tables may each take a part."""
+    by_file: dict[str, list[Example]] = {}
+    for source, examples in sources:
+        by_file.setdefault(source.source, []).extend(examples)
+    return by_file
+
+
+async def _evaluate(trainer: Trainer, data: _SupervisedData) -> Metrics:
+    started = time.monotonic()
+    metrics = await trainer.evaluate(data.held_out)
+    return metrics | {"time/eval": time.monotonic() - started, "eval/fingerprint": data.inputs.fingerprint}

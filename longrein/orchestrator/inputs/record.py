@@ -278,8 +278,8 @@ def _scoring_settings(config: RunConfig) -> Iterator[tuple[str, object]]:
             yield key, digest(stored.removed[key], salt_of(RunFolder(config.run_dir)))
         else:
             yield key, without_keys[key] if key in stored.removed else value
-    for policy_name, policy in config.each_policy.items():
-        owner = f"policies.{policy_name}." if policy_name else ""
+    for policy_name, policy in config.policies_by_id.items():
+        owner = f"policies.{policy_name}." if config.policies else ""
         yield from flat(policy.chat_template_kwargs, f"{owner}chat_template_kwargs.")
     for name, settings in sets.items():
         prefix = f"eval.sets.{name}" if name else "eval"

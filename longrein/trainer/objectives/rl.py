@@ -24,7 +24,7 @@ class RLObjective(Objective[list[Group]]):
         job = context.job
         self._config = context.config
         self._warn = context.warn
-        self._policy_id = job.policy
+        self._policy_id = job.turn_filter
         self._trajectories = RunFolder(Path(job.replayed or job.run_dir)).trajectories
         teacher = Path(job.teacher) if job.teacher else None
         self._algorithm = PolicyGradient.load(context.config, context.load_model, Path(job.model), teacher)

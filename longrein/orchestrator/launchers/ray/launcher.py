@@ -7,7 +7,8 @@ import itertools
 import logging
 import os
 from collections import defaultdict
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -20,14 +21,15 @@ from longrein.engines.clients.base import engine_session
 from longrein.engines.config import Engine
 from longrein.engines.pool import EngineLaunch
 from longrein.gateway.episodes import EpisodeRegistry
+from longrein.orchestrator.engines import note_engines
+from longrein.orchestrator.launchers.base import RolloutServices
 from longrein.orchestrator.launchers.ray.actors import NodeSetup, ServiceActor, actor, answer, in_bundle, reserved
 from longrein.orchestrator.launchers.ray.config import ClusterConfig
 from longrein.orchestrator.launchers.ray.engine import engine_on
 from longrein.orchestrator.launchers.ray.files import FileBundle
 from longrein.orchestrator.launchers.ray.trainer import trainer_on
 from longrein.orchestrator.launchers.ray.workers import Stations
-from longrein.orchestrator.parts import note_engines
-from longrein.orchestrator.policy_runtime import Fleets
+from longrein.orchestrator.policy_runtime import PolicyRuntimes
 from longrein.orchestrator.resolved_policy import ResolvedPolicy
 from longrein.orchestrator.resolved_run import ResolvedRun
 from longrein.redaction.masking import known_secrets, shown_texts
@@ -56,7 +58,25 @@ class RayLauncher:
     has_gpus: bool
 
     @classmethod
-    async def join(cls, stack: AsyncExitStack, plan: ResolvedRun, run: RunFolder, config: ClusterConfig) -> Self:
+    @asynccontextmanager
+    async def join(cls, plan: ResolvedRun, run: RunFolder, config: ClusterConfig) -> AsyncIterator[Self]:
+        async with AsyncExitStack() as stack:
+            yield await cls._join(stack, plan, run, config)
+
+    @asynccontextmanager
+    async def engines(
+        self, policy: ResolvedPolicy, engine: Engine, seed: int, key: str
+    ) -> AsyncIterator[list[EngineLaunch]]:
+        async with AsyncExitStack() as stack:
+            yield await self._launches(stack, policy, engine, seed, key)
+
+    @asynccontextmanager
+    async def rollout(self, policies: PolicyRuntimes) -> AsyncIterator[RolloutServices]:
+        async with AsyncExitStack() as stack:
+            yield await self._start_rollout(stack, policies)
+
+    @classmethod
+    async def _join(cls, stack: AsyncExitStack, plan: ResolvedRun, run: RunFolder, config: ClusterConfig) -> Self:
         if not is_token_auth_enabled():
             raise LongreinError(
                 "Without a token, whoever reaches Ray's ports can run code on the cluster. Start Ray and this command "
@@ -84,7 +104,7 @@ class RayLauncher:
         shard = stack.enter_context(TrajectoryWriter(run.trajectories / "cluster.sqlite"))
         return cls(plan, run, config, url, ray.put(kit), shard, group, has_gpus)
 
-    async def launches(
+    async def _launches(
         self, stack: AsyncExitStack, policy: ResolvedPolicy, engine: Engine, seed: int, key: str
     ) -> list[EngineLaunch]:
         (nodes, gpus), seeds = engine.shape, itertools.count(seed)
@@ -108,19 +128,21 @@ class RayLauncher:
         job = replace(job, model=self.plan.config.model, teacher=config.teacher.model if config.teacher else None)
         return trainer_on(self.trainer_group, self.kit, config, job, self.shard, self.url, self.config.place_timeout)
 
-    async def start_rollout(self, stack: AsyncExitStack, fleets: Fleets) -> tuple[EpisodeRunner, EpisodeRegistry]:
-        config, bundle, fleet = self.plan.config, self.config.bundle("worker"), fleets.serving[None]
+    async def _start_rollout(self, stack: AsyncExitStack, policies: PolicyRuntimes) -> RolloutServices:
+        [policy] = policies
+        assert policy.pool is not None
+        config, bundle, fleet = self.plan.config, self.config.bundle("worker"), policy.pool
         fitting = [node for node in ray.nodes() if node["Alive"] and bundle.keys() <= node["Resources"].keys()]
         placing = reserved(
             [bundle] * (self.config.workers or len(fitting) or 1), "SPREAD", "rollout", self.config.place_timeout
         )
-        note_engines(self.run, fleet.states, keeps_kv=config.engine.kv == "keep")
+        note_engines(policy.folder, fleet.states, keeps_kv=config.engine.kv == "keep")
         episodes = EpisodeRegistry(self.shard, config.history)
         stations = Stations(config, self.run, self.kit, await stack.enter_async_context(placing), fleet, episodes)
         await stack.enter_async_context(background_task(stations.run()))
         await stations.ready()
         assert self.plan.harness is not None
-        return EpisodeRunner(config.rollout, self.plan.harness, stations), episodes
+        return RolloutServices(episodes=episodes, runner=EpisodeRunner(config.rollout, self.plan.harness, stations))
 
     async def _beside_trainer(self, count: int, gpus: int) -> list[dict[str, Any]]:
         """Ray's options for so many actors, each on some of the GPUs that the trainer's ranks have reserved."""

@@ -19,7 +19,7 @@ from filelock import FileLock
 from msgspec.structs import replace
 
 from longrein.models.files import ModelFiles
-from longrein.orchestrator.checkpoints import Stored, point_to, stored_at
+from longrein.orchestrator.checkpoints import RemoteCheckpoint, point_to, stored_at
 from longrein.orchestrator.launchers.ray.actors import ServiceActor, actor, answer, in_bundle, placed, started
 from longrein.runtime import storage
 from longrein.runtime.checksums import seal
@@ -56,16 +56,16 @@ class RankNode(ServiceActor):
         return await self._transport.send(request)
 
     async def stage(
-        self, start: StartRequest[TrainJob], records: dict[str, bytes], checkpoint: Stored | None
+        self, start: StartRequest[TrainJob], records: dict[str, bytes], checkpoint: RemoteCheckpoint | None
     ) -> StartRequest[TrainJob]:
         """Bring the models, the checkpoint and the weight store's records to this node.
 
         `start` names models as the config does. The request that is returned names this node's copies.
         """
         job = replace(start.job, run_dir=str(self._run_dir))
-        self._run = job.run
-        self._run.scratch.mkdir(parents=True)
-        self._store = WeightStore.of(self._run)
+        self._policy_folder = job.folder
+        self._policy_folder.scratch.mkdir(parents=True)
+        self._store = WeightStore.of(self._policy_folder)
         self._store.folder.mkdir(parents=True)
         for name, record in records.items():
             (self._store.folder / name).write_bytes(record)
@@ -85,8 +85,8 @@ class RankNode(ServiceActor):
 
     async def take_episodes(self, shard: bytes) -> None:
         """Put the next step's episodes in the rank's trajectory store, in place of the last step's."""
-        self._run.trajectories.mkdir(exist_ok=True)
-        (self._run.trajectories / "step.sqlite").write_bytes(shard)
+        self._policy_folder.run.trajectories.mkdir(exist_ok=True)
+        (self._policy_folder.run.trajectories / "step.sqlite").write_bytes(shard)
 
     async def hand_over_checkpoint(self, folder: Path, url: str) -> dict[str, str]:
         """Move the rank's part of a checkpoint to run storage, and return the checksums of its files."""
@@ -97,8 +97,8 @@ class RankNode(ServiceActor):
 
     async def hand_over_profiles(self) -> dict[str, bytes]:
         """Return the profiler's traces by their file names, and delete them here."""
-        traces = {path.name: path.read_bytes() for path in self._run.profiles.glob("*")}
-        remove(self._run.profiles)
+        traces = {path.name: path.read_bytes() for path in self._policy_folder.profiles.glob("*")}
+        remove(self._policy_folder.profiles)
         return traces
 
     async def hand_over_weights(self, url: str) -> list[str]:
@@ -122,7 +122,7 @@ class RankNode(ServiceActor):
                 return {"GLOO_SOCKET_IFNAME": interface}
         return {}
 
-    def _download_checkpoint(self, checkpoint: Stored) -> Path:
+    def _download_checkpoint(self, checkpoint: RemoteCheckpoint) -> Path:
         """Download a checkpoint once for all the ranks of a node."""
         folder = self.folder / "resumed" / checkpoint.url.rpartition("/")[2]
         with FileLock(self.folder / "resumed.lock"):
@@ -170,7 +170,7 @@ class RayTrainer(Trainer):
         super().__init__(workers, version)
         self._rank_nodes = rank_nodes
         self._rank_jobs = rank_jobs
-        self._run = job.run
+        self._policy_folder = job.folder
         self._profile_steps = config.profile_steps
         self._trajectories = trajectories
         self._storage_url = storage_url
@@ -198,7 +198,7 @@ class RayTrainer(Trainer):
         name = secrets.token_hex(8)
         url = f"{self._storage_url}/checkpoints/{name}"
         point_to(folder, url)
-        rank_folders = [job.run.checkpoints / name for job in self._rank_jobs]
+        rank_folders = [job.folder.run.checkpoints / name for job in self._rank_jobs]
         written = self._workers.call_each([SaveRequest(folder=path) for path in rank_folders], NoneType)
 
         async def upload() -> None:
@@ -217,7 +217,7 @@ class RayTrainer(Trainer):
     async def collect_weights(self) -> None:
         """Move what the first rank has published into the controller's weight store, by way of run storage."""
         transit = f"{self._storage_url}/transit"
-        store = WeightStore.of(self._run)
+        store = WeightStore.of(self._policy_folder)
         store.folder.mkdir(parents=True, exist_ok=True)
         for name in await answer(self._rank_nodes[0].hand_over_weights.remote(transit), _NAME):
             with atomically(store.folder / name) as draft:
@@ -225,11 +225,11 @@ class RayTrainer(Trainer):
             await asyncio.to_thread(storage.delete, f"{transit}/{name}")
 
     async def _collect_profiles(self) -> None:
-        self._run.profiles.mkdir(parents=True, exist_ok=True)
+        self._policy_folder.profiles.mkdir(parents=True, exist_ok=True)
         for node in self._rank_nodes:
             traces = await answer(node.hand_over_profiles.remote(), _NAME)
             for name, trace in traces.items():
-                await asyncio.to_thread((self._run.profiles / name).write_bytes, trace)
+                await asyncio.to_thread((self._policy_folder.profiles / name).write_bytes, trace)
 
 
 @asynccontextmanager
@@ -275,7 +275,7 @@ async def trainer_on(
 
 
 @asynccontextmanager
-async def _checkpoint_in_storage(job: TrainJob, url: str) -> AsyncIterator[Stored | None]:
+async def _checkpoint_in_storage(job: TrainJob, url: str) -> AsyncIterator[RemoteCheckpoint | None]:
     """Yield the job's checkpoint in run storage. One that was made on one machine is copied there for the block."""
     if job.checkpoint is None:
         yield None
@@ -287,14 +287,14 @@ async def _checkpoint_in_storage(job: TrainJob, url: str) -> AsyncIterator[Store
     copy = f"{url}/{secrets.token_hex(8)}"
     try:
         await asyncio.to_thread(storage.upload_folder, Path(job.checkpoint), copy)
-        yield Stored(copy, owner="")
+        yield RemoteCheckpoint(copy, owner="")
     finally:
         await asyncio.to_thread(storage.delete, copy)
 
 
 def _store_records(job: TrainJob) -> dict[str, bytes]:
     """Read what a rank needs of the weight store: the job's version, the newest one, and any adapter's record."""
-    store = WeightStore.of(job.run)
+    store = WeightStore.of(job.folder)
     numbers = {job.version, *store.numbers()[-1:]}
     paths = [*map(store.record, numbers), store.folder / "adapter.json"]
     return {path.name: path.read_bytes() for path in paths if path.exists()}

@@ -15,11 +15,11 @@ from longrein.engines.router import EngineState, Router
 from longrein.gateway.episodes import EpisodeRegistry
 from longrein.models.files import ModelFiles
 from longrein.orchestrator.config import RunConfig
+from longrein.orchestrator.gateway_server import fail_abandoned, one_policy, running_gateway, sandbox_socket
 from longrein.orchestrator.launchers.ray.actors import ServiceActor, actor, answer, in_bundle, placed, started
 from longrein.orchestrator.launchers.ray.attempts import AttemptHost
-from longrein.orchestrator.parts import fail_abandoned, offer_to_sandboxes, one_policy, start_gateway
+from longrein.orchestrator.local_rollout import local_worker
 from longrein.orchestrator.preparation import harness_for, prepare_harness, private_files
-from longrein.orchestrator.resolved_run import local_player
 from longrein.orchestrator.task_sets import held_out_sets
 from longrein.redaction.masking import Secret, hide, known_secrets
 from longrein.rollout.attempt import AttemptResult
@@ -49,12 +49,17 @@ class GatewayNode(ServiceActor):
         session = await stack.enter_async_context(engine_session())
         listener = stack.enter_context(listen("127.0.0.1", 0))
         self._router = Router(session, key, states, supervised=True, keeps_kv=keeps_kv)
-        model = ChatModel.load(ModelFiles(run.tokenizer), arguments=template_arguments)
+        model = ChatModel.load(ModelFiles(run.policy().tokenizer), arguments=template_arguments)
         policies = one_policy(run, model, self._router)
-        gateway = await start_gateway(stack, run, policies, listener)
+        gateway = await stack.enter_async_context(running_gateway(run, policies, listener))
         await fail_abandoned(gateway.episodes, "Its gateway or its sandbox worker was stopped.")
         self._shard = gateway.episodes.shard
-        return gateway.url, run.admin_key(), await offer_to_sandboxes(stack, gateway), gateway.context_length
+        return (
+            gateway.url,
+            run.admin_key(),
+            await stack.enter_async_context(sandbox_socket(gateway)),
+            gateway.context_length,
+        )
 
     async def announce(self, states: list[EngineState]) -> None:
         await self._router.announce(states)
@@ -85,7 +90,7 @@ class WorkerNode(ServiceActor):
         assert harness is not None
         private = private_files(config, training + held_out)
         sandboxes = await prepare_harness(harness, config.sandbox, training + held_out, private)
-        worker = await local_player(stack, harness, sandboxes, config.rollout, *gateway)
+        worker = await stack.enter_async_context(local_worker(harness, sandboxes, config.rollout, *gateway))
         self._attempts = AttemptHost(worker)
         stack.push_async_callback(self._attempts.close)
         return known_secrets()
@@ -188,7 +193,8 @@ class Stations:
     async def _station(self, number: int) -> AsyncIterator[_Station]:
         run, fleet, options = self._run, self._fleet, in_bundle(self._group, number, share=0.5)
         files = {
-            str(path.relative_to(run.path)): path.read_bytes() for path in (run.record_file, *run.tokenizer.iterdir())
+            str(path.relative_to(run.path)): path.read_bytes()
+            for path in (run.record_file, *run.policy().tokenizer.iterdir())
         }
         async with AsyncExitStack() as stack:
             gateway = await stack.enter_async_context(actor(GatewayNode, self._kit, options | {"num_gpus": 0}))

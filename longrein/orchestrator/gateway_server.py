@@ -1,0 +1,90 @@
+"""Starting a run's gateway, and offering it to sandboxes."""
+
+import socket
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from starlette.routing import BaseRoute
+
+from longrein.engines.router import Router
+from longrein.gateway.app import create_app
+from longrein.gateway.completion import Gateway
+from longrein.gateway.episodes import AdjustSettings, EpisodeRegistry
+from longrein.gateway.metrics import GatewayMetrics
+from longrein.gateway.policies import OnePolicy, Policies, ServedPolicy
+from longrein.orchestrator.engines import note_engines
+from longrein.redaction.masking import hide_environment
+from longrein.runtime.http import listen_at, serving, url_of
+from longrein.runtime.run_folder import PolicyFolder, RunFolder
+from longrein.runtime.temporary import temporary_folder
+from longrein.sandboxes.base import GATEWAY_SOCKET
+from longrein.tokenizer_alignment.chat_model import ChatModel
+from longrein.trajectories.writer import TrajectoryWriter
+from longrein.types.episodes import Outcome
+
+
+def served_policy(
+    folder: PolicyFolder, model: ChatModel, engines: Router, hosted: tuple[str, int] | None = None
+) -> ServedPolicy:
+    """Describe a policy to the gateway. `hosted` is a litellm model and its context window, in place of engines."""
+    note_engines(folder, engines.states, keeps_kv=engines.keeps_kv)
+    hosted_model, context_length = hosted or (None, engines.context_length)
+    return ServedPolicy(folder.id, served_name(folder), model, context_length, engines, hosted_model)
+
+
+def served_name(folder: PolicyFolder) -> str:
+    """Return what replies call a policy: its name in `[policies]`, or else its model's name."""
+    if folder.named:
+        return folder.id
+    model = folder.record().model
+    return Path(model).name if Path(model).is_absolute() else model
+
+
+def one_policy(run: RunFolder, model: ChatModel, engines: Router) -> OnePolicy:
+    """Describe a server's only model to the gateway, which then answers to every model name."""
+    return OnePolicy(served_policy(run.policy(), model, engines))
+
+
+@asynccontextmanager
+async def running_gateway(
+    run: RunFolder,
+    policies: Policies,
+    listener: socket.socket,
+    *,
+    any_key: bool = False,
+    routes: Sequence[BaseRoute] = (),
+    adjust_settings: AdjustSettings | None = None,
+) -> AsyncIterator[Gateway]:
+    """Serve a gateway that stores its episodes in the run's folder. `routes` are served beside its own."""
+    hide_environment()
+    with TrajectoryWriter(run.trajectories / "gateway-0.sqlite") as writer:
+        episodes = EpisodeRegistry(writer, run.record().history, adjust_settings)
+        gateway = Gateway(url_of(listener), policies, episodes, GatewayMetrics())
+        app = create_app(gateway, admin_key=run.admin_key(), any_key=any_key)
+        app.routes.extend(routes)
+        async with serving(app, listener):
+            run.announce(url_of(listener))
+            yield gateway
+
+
+@asynccontextmanager
+async def sandbox_socket(gateway: Gateway) -> AsyncIterator[Path]:
+    """Serve the model routes alone on a Unix socket, and yield the folder for a sandbox to mount."""
+    with temporary_folder() as private_parent:
+        # Any user inside a sandbox may connect. The private parent keeps the host's other users out.
+        folder = private_parent / "gateway"
+        folder.mkdir()
+        folder.chmod(0o755)
+        with listen_at(folder / GATEWAY_SOCKET) as listener:
+            async with serving(create_app(gateway, admin_key=None), listener):
+                yield folder
+
+
+async def fail_abandoned(episodes: EpisodeRegistry, cause: str) -> None:
+    """End the episodes that an earlier process left unfinished, as faults.
+
+    Their agents are gone, or have seen a call fail that was no doing of theirs.
+    """
+    for episode_id in [*episodes.live, *episodes.closed]:
+        await episodes.finish(episode_id, Outcome(fault=cause))

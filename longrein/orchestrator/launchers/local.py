@@ -1,0 +1,94 @@
+"""A run whose engines, trainers and sandboxes are all on this machine."""
+
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+from msgspec.structs import replace
+
+from longrein.engines.clients.base import engine_session
+from longrein.engines.config import Engine
+from longrein.engines.pool import EngineLaunch
+from longrein.engines.router import Router
+from longrein.gateway.policies import NamedPolicies, OnePolicy, Policies, ServedPolicy
+from longrein.orchestrator.checkpoints import on_this_machine
+from longrein.orchestrator.engines import local_engines, pool_router
+from longrein.orchestrator.gateway_server import fail_abandoned, running_gateway, served_policy
+from longrein.orchestrator.launchers.base import RolloutServices
+from longrein.orchestrator.local_rollout import local_runner
+from longrein.orchestrator.policy_runtime import PolicyRuntime, PolicyRuntimes
+from longrein.orchestrator.resolved_policy import ResolvedPolicy
+from longrein.orchestrator.resolved_run import ResolvedRun
+from longrein.rollout.online import with_run_settings
+from longrein.runtime.processes import torch_environment
+from longrein.runtime.run_folder import RunFolder
+from longrein.trainer.client import Trainer, start_trainer
+from longrein.trainer.config import TrainerConfig
+from longrein.trainer.protocol import TrainJob
+
+
+class LocalLauncher:
+    """The launcher that starts everything as child processes, with the gateway in the controller's own process."""
+
+    def __init__(self, resolved: ResolvedRun, folder: RunFolder) -> None:
+        self._resolved = resolved
+        self._folder = folder
+        self._env = _torch_environment_for(resolved)
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, resolved: ResolvedRun, folder: RunFolder) -> AsyncIterator[Self]:
+        """Yield a launcher for the run. Unlike a cluster's, it has nothing to join first."""
+        yield cls(resolved, folder)
+
+    def engines(
+        self, policy: ResolvedPolicy, engine: Engine, seed: int, key: str
+    ) -> AbstractAsyncContextManager[list[EngineLaunch]]:
+        return local_engines(engine, policy.files, self._folder.policy(policy.id), key, seed, self._env)
+
+    def trainer(self, config: TrainerConfig, job: TrainJob) -> AbstractAsyncContextManager[Trainer]:
+        if job.checkpoint:  # A cluster may have written it, into its own storage.
+            download_to = self._folder.policy(job.policy).scratch / "resumed"
+            job = replace(job, checkpoint=str(on_this_machine(Path(job.checkpoint), download_to)))
+        return start_trainer(config, job, self._env)
+
+    @asynccontextmanager
+    async def rollout(self, policies: PolicyRuntimes) -> AsyncIterator[RolloutServices]:
+        resolved = self._resolved
+        async with AsyncExitStack() as stack:
+            served = [await stack.enter_async_context(self._serve(policy)) for policy in policies]
+            by_name: Policies = NamedPolicies(served) if len(served) > 1 else OnePolicy(served[0])
+            adjust = partial(with_run_settings, resolved.config.rollout) if resolved.config.online else None
+            gateway = await stack.enter_async_context(
+                running_gateway(self._folder, by_name, resolved.listener, adjust_settings=adjust)
+            )
+            if not resolved.config.online:  # There, the agents are someone else's, and are still running.
+                await fail_abandoned(gateway.episodes, "The run was stopped.")
+            runner = None
+            if resolved.harness is not None:
+                runner = await stack.enter_async_context(
+                    local_runner(resolved.harness, resolved.sandboxes, resolved.config.rollout, gateway, self._folder)
+                )
+            yield RolloutServices(episodes=gateway.episodes, runner=runner)
+
+    @asynccontextmanager
+    async def _serve(self, runtime: PolicyRuntime) -> AsyncIterator[ServedPolicy]:
+        policy = self._resolved.policies[runtime.id]
+        if runtime.pool is None:
+            async with engine_session() as session:
+                yield served_policy(runtime.folder, policy.model, Router(session, "", []), policy.hosted)
+        else:
+            async with pool_router(runtime.pool, keeps_kv=policy.config.engine.kv == "keep") as router:
+                yield served_policy(runtime.folder, policy.model, router)
+
+
+def _torch_environment_for(resolved: ResolvedRun) -> dict[str, str]:
+    """Split this machine's cores among the engines and trainer ranks that compute at the same time."""
+    engines = [policies[0].config.engine for policies in resolved.engine_groups]
+    ranks = sum(policy.trainer.ranks for policy in resolved.policies.values() if policy.trainer)
+    if not ranks and len(engines) <= 1:
+        return {}
+    replicas = sum(engine.replicas for engine in engines if not engine.url and not engine.colocate)
+    return torch_environment(replicas + ranks)

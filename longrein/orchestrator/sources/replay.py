@@ -1,0 +1,32 @@
+"""Batches of the episodes that another run has stored."""
+
+from statistics import fmean
+
+from longrein.orchestrator.policy_runtime import StepResult
+from longrein.rollout.groups import ScoredSample
+from longrein.rollout.task_order import SamplerState
+from longrein.telemetry.metrics import Metrics
+from longrein.types.episodes import Group
+
+
+class ReplaySource:
+    """The source of `longrein replay`. It takes the groups in order, and starts again after the last."""
+
+    def __init__(self, groups: list[list[ScoredSample]], groups_per_step: int, sampler_state: SamplerState) -> None:
+        self._groups = groups
+        self._groups_per_step = groups_per_step
+        self._taken: int = sampler_state.sampler.get("taken", 0)
+        self._batch: list[list[ScoredSample]] = []
+
+    @property
+    def sampler_state(self) -> SamplerState:
+        return SamplerState(sampler={"taken": self._taken})
+
+    async def next_batch(self) -> list[Group]:
+        numbers = range(self._taken, self._taken + self._groups_per_step)
+        self._batch = [self._groups[number % len(self._groups)] for number in numbers]
+        self._taken += self._groups_per_step
+        return [tuple(sample.ref for sample in group) for group in self._batch]
+
+    async def batch_ended(self, result: StepResult) -> Metrics:
+        return {"train/reward": fmean(sample.reward for group in self._batch for sample in group)}

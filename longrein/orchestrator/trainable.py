@@ -1,0 +1,48 @@
+"""Checking that a model, and any teacher, can be trained as the config says, and fetching their weights."""
+
+from longrein.models.files import ModelFiles
+from longrein.runtime.extras import require
+from longrein.tokenizer_alignment.chat_model import read_tokenizer
+from longrein.trainer.algorithms.recipe import Experts
+from longrein.trainer.config import BackendConfig, TrainerConfig
+from longrein.trainer.layouts import experts_of
+from longrein.types.errors import LongreinError
+from longrein.weights.dequantize import dequantized
+
+
+def fetch_trainable(name: str, config: BackendConfig, *, teaches: bool = False) -> ModelFiles:
+    """Fetch a model's weights in bf16. A layout that cannot split the model is refused before the download."""
+    if config.backend == "megatron":
+        require("mbridge", "megatron", "The Megatron backend")
+    check_trainable(name, config, teaches=teaches)
+    return dequantized(ModelFiles.find(name, weights=True))
+
+
+def check_trainable(name: str, config: BackendConfig, *, teaches: bool = False) -> None:
+    """Refuse a model that the trainer's settings do not fit. This reads only the model's config."""
+    model_config = ModelFiles.find(name, weights=False).text_config
+    config.check_layout(model_config)
+    sets_experts = isinstance(config, TrainerConfig) and config.experts != Experts()
+    if sets_experts and not teaches and not experts_of(model_config):
+        raise LongreinError(f"{name} has no experts. Remove [trainer.experts].")
+
+
+def fetch_teacher(config: TrainerConfig, student: ModelFiles) -> str | None:
+    """Fetch the model to distill from and return its folder, or None if the config has no teacher."""
+    if config.teacher is None:
+        return None
+    check_vocabulary(ModelFiles.find(config.teacher.model, weights=False), student, "the student")
+    return str(fetch_trainable(config.teacher.model, config, teaches=True).folder)
+
+
+def check_vocabulary(model: ModelFiles, other: ModelFiles, other_name: str) -> None:
+    """Refuse a model that could not score the other model's token ids."""
+    vocabulary = read_tokenizer(model).get_vocab().items()
+    other_vocabulary = read_tokenizer(other).get_vocab().items()
+    differing = other_vocabulary - vocabulary
+    if differing:
+        token, _ = min(differing)
+        raise LongreinError(
+            f"{model.folder} has another vocabulary than {other_name}: {token!r} is not the same token. Use a "
+            "model of the same family."
+        )
