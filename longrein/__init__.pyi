@@ -34,9 +34,11 @@ from .tasks.task import Solution as Solution
 from .tasks.task import Task as Task
 from .telemetry.spans import span as span
 from .trainer.algorithms.advantages import Advantage as Advantage
+from .trainer.algorithms.advantages import Rewards as Rewards
 from .trainer.algorithms.advantages import TokenAdvantage as TokenAdvantage
 from .trainer.algorithms.corrections import Correction as Correction
 from .trainer.algorithms.losses import Loss as Loss
+from .trainer.targets import LossInputs as LossInputs
 from .types.errors import Fault as Fault
 from .types.errors import LongreinError as LongreinError
 from .types.versions import Version as Version

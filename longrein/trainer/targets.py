@@ -14,29 +14,37 @@ _UNUSED = torch.empty(0)
 
 @dataclass(frozen=True)
 class LossInputs:
-    """Each field is a [targets] tensor, or is empty where the step has no use for it."""
+    """All that a loss knows of its targets, which are the tokens that are trained.
+
+    Each field is a [targets] tensor with no gradient. A field that the recipe does not compute is empty, as
+    `references` is without a KL penalty. A loss gets the slice for one micro-batch. `Loss.survey` gets a whole update,
+    and a `Correction` a whole step. Only in those two are episodes sure to be whole, and their targets together.
+    """
 
     tokens: Tensor
+    """The id of each sampled token."""
     temperatures: Tensor
+    """The temperature at which each was sampled. Every logprob is taken at that temperature."""
     episodes: Tensor
-    """Which of the step's episodes it is from. An episode's targets are together, in the order of sampling."""
+    """The index of each target's episode in the step."""
     weights: Tensor = _UNUSED
-    """Its share of the loss, which is a weighted sum however the step is cut."""
+    """The weight that the reduction gives each. The trainer applies it, so a loss must not."""
     logprobs: Tensor = _UNUSED
-    """The sampler's."""
+    """The logprobs that the engine recorded while sampling (`rollout_log_probs` in verl and slime)."""
     anchors: Tensor = _UNUSED
-    """The logprobs that a loss takes its ratio against: the sampler's, or the trainer's before the step."""
+    """The old policy's logprobs (`old_log_probs`): the engine's, or with anchor = "trainer" the trainer's."""
     advantages: Tensor = _UNUSED
+    """The advantage of each, with any teacher's term added."""
     marks: Tensor = _UNUSED
-    """What the loss's `survey` made of the whole update."""
+    """What the loss's `survey` precomputed from the whole update."""
     corrections: Tensor = _UNUSED
-    """Multiplies the policy loss."""
+    """The product of the corrections' multipliers. The trainer applies it, so a loss must not."""
     references: Tensor = _UNUSED
-    """The reference model's logprobs."""
+    """The reference model's logprobs (`ref_log_probs`), if there is a KL penalty."""
     values: Tensor = _UNUSED
-    """The critic's, before the step."""
+    """The critic's estimates from before the step, if there is a critic."""
     returns: Tensor = _UNUSED
-    """What the critic should have said."""
+    """The values that the critic is trained toward, if there is one."""
 
     def __len__(self) -> int:
         return len(self.tokens)

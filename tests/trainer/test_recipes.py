@@ -7,6 +7,7 @@ import pytest
 import torch
 from pydantic import ValidationError
 
+from longrein.trainer.algorithms.corrections import Correction
 from longrein.trainer.algorithms.losses import ClipCov, Loss
 from longrein.trainer.backends.base import Output
 from longrein.trainer.config import TrainerConfig
@@ -153,6 +154,16 @@ class Mean(Loss):
 def test_a_loss_that_reduces_by_itself_is_refused():
     with pytest.raises(LongreinError, match="one value for each of 4 tokens"):
         step(PAIR, {"loss": Mean()})
+
+
+class MeanWeight(Correction):
+    def __call__(self, gaps, targets):
+        return gaps.exp().mean()
+
+
+def test_a_correction_that_reduces_by_itself_is_refused():
+    with pytest.raises(LongreinError, match="one value for each of 4 tokens"):
+        step(PAIR, {"anchor": "trainer", "corrections": [MeanWeight()]})
 
 
 def test_ones_own_keys_add_to_a_preset_and_a_preset_can_be_ones_own(tmp_path):

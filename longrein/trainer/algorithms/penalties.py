@@ -1,4 +1,4 @@
-"""What a recipe charges for: drifting from the reference, and running long."""
+"""Penalties for drifting from the reference model, and for running long."""
 
 from typing import TYPE_CHECKING, Literal, Self
 
@@ -11,19 +11,25 @@ if TYPE_CHECKING:
 
 
 class KL(Config):
-    """To the weights that the run started from."""
+    """A penalty on the KL divergence from the reference, which is the model that the run started from.
+
+    The divergence is estimated from the sampled tokens alone (Schulman, "Approximating KL divergence"). With
+    d = logprob - reference logprob, the estimators are k1 = d, k2 = d^2 / 2 and k3 = exp(-d) - 1 + d.
+    """
 
     coefficient: NonNegativeFloat = 1e-3
-    """0 turns it off."""
+    """The penalty's weight. 0 turns it off."""
     estimator: Literal["k1", "k2", "k3"] = "k3"
+    """The estimator of the divergence. k1 can go only in the reward."""
     place: Literal["loss", "reward"] = "loss"
+    """Whether the penalty is added to each token's loss, or subtracted from its reward."""
     target: PositiveFloat | None = None
-    """For an episode's KL. With one, the coefficient adapts (arXiv:1909.08593)."""
+    """The KL of a whole episode to aim for. If it is set, the coefficient adapts (arXiv:1909.08593)."""
     horizon: PositiveInt = 10_000
-    """Episodes over which it does."""
+    """The number of episodes over which an adaptive coefficient changes by up to a fifth."""
 
     @model_validator(mode="after")
-    def _has_effect(self) -> Self:
+    def _check_settings_have_effect(self) -> Self:
         if self.estimator == "k1" and self.place == "loss":
             raise ValueError('as a loss, k1 has no gradient on average. Set place = "reward", or use k2 or k3')
         if self.target is None and self.horizon != KL.model_fields["horizon"].default:
@@ -31,14 +37,17 @@ class KL(Config):
         return self
 
     def __call__(self, logprobs: "Tensor", references: "Tensor") -> "Tensor":
-        """[targets] estimates, from tokens that the policy drew (Schulman, "Approximating KL divergence")."""
-        gaps = logprobs - references
-        if self.estimator == "k3":
-            bounded = gaps.clamp(-20, 20)
-            return ((-bounded).expm1() + bounded).clamp(max=10)
-        return gaps if self.estimator == "k1" else gaps.square() / 2
+        """Return [targets] estimates of the divergence, from the policy's and the reference's [targets] logprobs."""
+        log_ratios = logprobs - references
+        if self.estimator == "k1":
+            return log_ratios
+        if self.estimator == "k2":
+            return log_ratios.square() / 2
+        bounded = log_ratios.clamp(-20, 20)
+        return ((-bounded).expm1() + bounded).clamp(max=10)
 
     def adapted(self, coefficient: float, measured: float, episodes: int) -> float:
+        """Return the next coefficient, after a step of so many episodes whose mean KL was `measured`."""
         if self.target is None:
             return coefficient
         error = min(max(measured / self.target - 1, -0.2), 0.2)
@@ -46,20 +55,25 @@ class KL(Config):
 
 
 class Overlong(Config):
-    """DAPO's shaping (arXiv:2503.14476)."""
+    """DAPO's handling of long episodes (arXiv:2503.14476).
+
+    An episode's reward is lowered as its sampled tokens near `max_length`, and truncated episodes can be left out.
+    """
 
     buffer: NonNegativeInt = 0
-    """The last tokens before `max_length`, over which the penalty grows. 0 turns it off."""
+    """The number of tokens before `max_length` over which the penalty grows. 0 turns it off."""
     penalty: PositiveFloat = 1.0
+    """What is subtracted from the reward of an episode that reaches `max_length`."""
     drop_truncated: bool = False
     """Whether an episode with a reply that was cut short is left out of the loss. It still counts in its group."""
 
     @model_validator(mode="after")
-    def _has_effect(self) -> Self:
+    def _check_settings_have_effect(self) -> Self:
         if self.penalty != 1 and not self.buffer:
             raise ValueError("penalty has no effect without a buffer")
         return self
 
     def __call__(self, lengths: "Tensor", max_length: int) -> "Tensor":
-        """[episodes] sampled tokens to what is taken from each reward."""
-        return self.penalty * ((lengths.double() - (max_length - self.buffer)) / self.buffer).clamp(0, 1)
+        """Return the [episodes] amounts to subtract from rewards, given the [episodes] numbers of sampled tokens."""
+        tokens_into_buffer = lengths.double() - (max_length - self.buffer)
+        return self.penalty * (tokens_into_buffer / self.buffer).clamp(0, 1)

@@ -15,57 +15,92 @@ from longrein.types.errors import LongreinError
 
 
 class Teacher(Config):
-    """On-policy distillation: it scores the policy's tokens, and the gap is added to their advantage."""
+    """A frozen model for on-policy distillation.
+
+    It scores the tokens that the policy sampled, and coefficient * (its logprob - the old policy's) is added to each
+    token's advantage.
+    """
 
     model: ModelName
+    """The teacher's hub name or folder. It must have the policy's vocabulary."""
     coefficient: PositiveFloat = 1.0
+    """The weight of the teacher's term in the advantage."""
 
 
 class Critic(Config):
-    """The model once more, with a value head."""
+    """The value model that GAE needs.
+
+    It is a second copy of the model with a scalar head that starts at zero, and it has LoRA if the policy does.
+    """
 
     learning_rate: PositiveFloat | None = None
-    """By default the policy's."""
+    """The critic's learning rate. By default it is the policy's."""
     clip: PositiveFloat = 0.5
+    """How far a value may move in one step before its loss is clipped."""
 
 
 class Experts(Config):
-    """For a mixture of experts."""
+    """Settings for training a mixture of experts."""
 
     replay: bool = False
-    """Whether each token is trained through the experts that the engine chose for it."""
+    """Whether each token is trained through the experts that the engine chose for it (routing replay)."""
     balance: NonNegativeFloat = 0.0
     """The coefficient of the load-balancing loss, which costs a forward pass."""
 
 
 class Recipe(Config):
+    """The algorithm of a policy-gradient step.
+
+    Each update minimizes this sum over its targets, where the weights come from `reduction`:
+
+        weight * (corrections * loss + kl.coefficient * KL - entropy_bonus * entropy)
+
+    A preset fills in these keys, and the user's own keys take precedence.
+    """
+
     preset: NamesFile[str | None] = None
+    """A published recipe such as "grpo" or "dapo", or "file.py:NAME" for a dict of these keys."""
     advantage: TokenAdvantage = optional_table()
+    """How rewards become advantages. The default is the reward less its group's mean."""
     loss: Loss = optional_table()
+    """The policy loss. The default is DPPO."""
     reduction: Reduction = "token-mean"
+    """How the tokens' losses are averaged. verl calls this `loss_agg_mode`."""
     max_length: PositiveInt = 20_480
-    """Sampled tokens in an episode, for the constant-length reduction and for `overlong`."""
+    """The episode length, in sampled tokens, that constant-length and `overlong` assume. It limits nothing."""
     anchor: Literal["sampler", "trainer"] = "sampler"
-    """Whose logprobs the loss takes its ratio against. The trainer's, from before the step, cost a forward pass."""
+    """The old policy in the ratio exp(logprob - old_logprob).
+
+    "sampler" uses the logprobs that the engine recorded, so the ratio also corrects for stale weights. "trainer"
+    recomputes them before the step (`old_log_probs` in verl and slime), which costs a forward pass.
+    """
     corrections: list[Correction] = []
+    """Multipliers for the mismatch between the engine and the trainer. They need anchor = "trainer"."""
     kl: KL | None = None
+    """A penalty for diverging from the model that the run started from."""
     entropy_bonus: float = 0.0
+    """The weight of each token's entropy, which is subtracted from its loss."""
     overlong: Overlong = Overlong()
+    """How long and truncated episodes are handled."""
     dynamic_sampling: NonNegativeInt = 0
-    """Batches of groups with equal rewards that one step may discard. 0 keeps them all."""
+    """How many batches of groups with equal rewards one step may discard and replace. 0 keeps them all."""
     teacher: Teacher | None = None
+    """A model to distill from."""
     critic: Critic = Critic()
+    """The value model's settings, for advantage.kind = "gae"."""
     experts: Experts = Experts()
+    """Routing replay and load balancing, for a mixture of experts."""
     minibatches: PositiveInt = 1
-    """Updates that each pass over a step's episodes is divided into."""
+    """The number of optimizer updates in each pass over a step's episodes."""
     passes: PositiveInt = 1
+    """The number of passes over a step's episodes. verl calls this `ppo_epochs`."""
 
     @model_validator(mode="before")
     @classmethod
     def _fill_in_preset(cls, table: Any, info: ValidationInfo) -> Any:
-        if not isinstance(table, dict) or not isinstance(name := table.get("preset"), str):
+        if not isinstance(table, dict) or not isinstance(table.get("preset"), str):
             return table
-        name = anchored(name, folder_of(name, info))
+        name = anchored(table["preset"], folder_of(table["preset"], info))
         try:
             preset = find("longrein.presets", name)
         except LongreinError as error:
@@ -82,9 +117,8 @@ class Recipe(Config):
             raise ValueError('a critic is used only by advantage.kind = "gae", as in preset = "ppo"')
         if self.overlong.buffer > self.max_length:
             raise ValueError(f"overlong.buffer is {self.overlong.buffer}, and must be no more than max_length")
-        if self.max_length != Recipe.model_fields["max_length"].default and not (
-            self.overlong.buffer or self.reduction == "constant-length"
-        ):
+        uses_max_length = self.overlong.buffer > 0 or self.reduction == "constant-length"
+        if self.max_length != Recipe.model_fields["max_length"].default and not uses_max_length:
             raise ValueError("max_length is used only by overlong.buffer and constant-length. See rollout.max_tokens")
         if isinstance(self.advantage, Zero) and (self.dynamic_sampling or not self.teacher):
             raise ValueError('advantage.kind = "zero" reads no reward, so it needs a teacher and no dynamic_sampling')
@@ -92,17 +126,19 @@ class Recipe(Config):
 
     @property
     def has_critic(self) -> bool:
+        """Whether a value model is trained beside the policy."""
         return isinstance(self.advantage, GAE)
 
     @property
     def active_kl(self) -> KL | None:
+        """The KL penalty, or None if there is none or its coefficient is 0."""
         return self.kl if self.kl and self.kl.coefficient else None
 
 
-def merged(preset: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    """A table of one's own adds to the preset's, unless it is of another kind."""
-    merged = preset | own
-    for key, table in own.items():
+def merged(preset: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """Lay the user's settings over a preset. A table adds to the preset's table, unless it is of another kind."""
+    merged = preset | settings
+    for key, table in settings.items():
         base = preset.get(key)
         if isinstance(table, dict) and isinstance(base, dict) and table.get("kind") in (None, base.get("kind")):
             merged[key] = base | table

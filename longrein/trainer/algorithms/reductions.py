@@ -1,6 +1,10 @@
-"""Reductions, as a weight for each target. The loss is then a sum, which no way of cutting it up can change."""
+"""Reductions: how the losses of an update's tokens become one number. verl calls this `loss_agg_mode`.
 
-from typing import TYPE_CHECKING, Literal
+A reduction is a weight for each target. The loss is then a sum, which is the same however the update is cut into
+micro-batches and divided among ranks.
+"""
+
+from typing import TYPE_CHECKING, Literal, assert_never
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -9,8 +13,21 @@ Reduction = Literal["token-mean", "sequence-mean", "constant-length", "task-mean
 
 
 def loss_weights(reduction: Reduction, episodes: "Tensor", groups: "Tensor", max_length: int) -> "Tensor":
-    """[targets] weights, given the [targets] episode and group of each."""
-    if reduction == "constant-length":
-        return (episodes * 0 + 1) / (len(episodes.unique()) * max_length)
-    pools = {"token-mean": episodes * 0, "sequence-mean": episodes, "task-mean": groups}[reduction]
-    return (pools.bincount()[pools] * len(pools.unique())).reciprocal()
+    """Return an update's [targets] weights, given the [targets] index of each target's episode and group."""
+    match reduction:
+        case "token-mean":
+            return _mean_of_means(episodes.new_zeros(len(episodes)))
+        case "sequence-mean":
+            return _mean_of_means(episodes)
+        case "task-mean":
+            return _mean_of_means(groups)
+        case "constant-length":  # Dr. GRPO (arXiv:2503.20783).
+            return episodes.new_ones(len(episodes)) / (len(episodes.unique()) * max_length)
+        case _:
+            assert_never(reduction)
+
+
+def _mean_of_means(labels: "Tensor") -> "Tensor":
+    """Return the weights that average over the targets of each label, and then over the labels."""
+    targets_with_label = labels.bincount()[labels]
+    return (targets_with_label * len(labels.unique())).reciprocal()

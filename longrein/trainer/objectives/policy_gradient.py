@@ -101,7 +101,9 @@ class PolicyGradient:
 
         if config.corrections:
             gaps = targets.anchors - targets.logprobs
-            multipliers = [correction(gaps, targets).float() for correction in config.corrections]
+            multipliers = []
+            for correction in config.corrections:
+                multipliers.append(_checked(correction(gaps, targets), targets, correction.kind).float())
             targets = replace(targets, corrections=torch.stack(multipliers).prod(0))
             tally.average("train/masked_share", float((targets.corrections == 0).float().mean()))
 
