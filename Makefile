@@ -3,7 +3,7 @@ BIN := .venv/bin
 AT_HAND := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 BENCHMARKS := $(basename $(notdir $(wildcard benchmarks/[a-z]*.py)))
 
-.PHONY: install quickstart lint test test-slow test-real test-gpu bench
+.PHONY: install quickstart lint docs test test-slow test-real test-gpu bench
 
 install: .venv/.installed
 	@scripts/system-packages bwrap:bubblewrap
@@ -15,11 +15,15 @@ install: .venv/.installed
 quickstart: install
 	$(BIN)/longrein train examples/quickstart.toml
 
-lint: install
+lint: install docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
+
+# The manual, into site/. A broken link or anchor fails it.
+docs: install
+	NO_MKDOCS_2_WARNING=1 $(BIN)/python -m mkdocs build --strict
 
 # A file's tests stay together, as they share trained runs. With more threads, each worker's would spin on the other's core.
 # The package is compiled first, or under PYTHONDONTWRITEBYTECODE each of hundreds of processes would do it again.

@@ -22,12 +22,13 @@ from longrein.orchestrator.partial_configs import load_engine
 from longrein.tinker.serve import TinkerConfig
 from tests.support.commands import REPOSITORY, in_background, longrein, read_lines
 
-PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/**/*.md"))]
 SHAPES = {"sft": SupervisedConfig, "reward": SupervisedConfig, "replay": ReplayConfig}
 
 
-def blocks(language, page=""):
-    texts = (each.read_text() for each in PAGES if each.name.startswith(page))
+def blocks(language, page=None):
+    """Return the code blocks of one language, from every page or from those with this name."""
+    texts = (path.read_text() for path in PAGES if page in (None, path.stem))
     return [code for text in texts for code in re.findall(rf"(?ms)^```{language}\n(.*?)^```", text)]
 
 
@@ -45,11 +46,12 @@ def folder(tmp_path, monkeypatch):
 
 def test_each_command_has_flags_files_and_overrides_that_exist(folder, subtests):
     lines = [line for code in blocks("sh") for line in code.replace("\\\n", "").splitlines()]
-    commands = [found[1] for line in lines if (found := re.search(r"(?:^ *|&& |-- )longrein (.*)", line))]
+    commands = [match[1] for line in lines if (match := re.search(r"(?:^ *|&& |-- )longrein (.*)", line))]
     assert len(commands) > 40
     for line in (line for line in commands if "[key=value]" not in line and "|" not in line):
         with subtests.test(line):
-            command, words = typer.main.get_command(app), shlex.split(line, comments=True)
+            command = typer.main.get_command(app)
+            words = shlex.split(line, comments=True)
             while hasattr(command, "commands"):
                 command = command.commands[words.pop(0)]
             given = command.make_context(command.name, words).params
@@ -113,4 +115,4 @@ def test_the_gateways_page_records_its_episodes(folder, smol, offline):
         subprocess.run(["bash", "-ec", script], check=True, env={"PATH": os.environ["PATH"]})
     longrein("export", next(folder.glob("runs/serve-*")), "--output", "episodes.jsonl")
     episodes = read_lines(folder / "episodes.jsonl")
-    assert [(each["reward"], len(each["turns"])) for each in episodes] == [(1, 1), (1, 0)]
+    assert [(episode["reward"], len(episode["turns"])) for episode in episodes] == [(1, 1), (1, 0)]

@@ -1,146 +1,83 @@
-"""docs/reference.md lists the public surface, and pins it: `--write-docs` adds to it, and takes nothing away."""
+"""The public surface is what `tests/public_api.txt` records, and the manual's reference says what all of it means."""
 
-import inspect
-import json
 import re
-import typing
-from importlib.metadata import entry_points
+from dataclasses import make_dataclass
+from xml.etree import ElementTree
 
-import typer.main
-from prometheus_client import CollectorRegistry
-from pydantic import BaseModel
-from pydantic_core import to_jsonable_python
+import markdown
+import pytest
+from mkdocs.config import load_config
 
 import longrein
-from longrein.cli.main import app
-from longrein.config.base import Config
-from longrein.config.plugins import Plugin
-from longrein.gateway.app import create_app
-from longrein.orchestrator.commands.replay import ReplayConfig
-from longrein.orchestrator.commands.supervised import SupervisedConfig
-from longrein.orchestrator.config import RunConfig
-from longrein.orchestrator.handle import RunHandle
-from longrein.orchestrator.monitoring.control_routes import control_app
-from longrein.tinker.serve import TinkerConfig
-from tests.support.commands import REPOSITORY, assert_page_has
-
-PAGE = REPOSITORY / "docs/reference.md"
+from scripts.manual import hooks, python_api, snapshot
+from tests.support.commands import REPOSITORY
 
 
-def parameters(function):
-    marks = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
-    own = (p for p in inspect.signature(function).parameters.values() if p.name != "self" and p.name[0] != "_")
-    return [marks.get(p.kind, "") + p.name + "=" * (p.default is not p.empty) for p in own]
+def test_the_public_surface_is_what_the_snapshot_records():
+    recorded = set(snapshot.SNAPSHOT_FILE.read_text().splitlines())
+    current = set(snapshot.surface())
+    record = "run `python -m scripts.manual.snapshot`"
+    assert sorted(recorded - current) == [], f"This breaks programs. Undo it, or give the upgrade step and {record}."
+    assert sorted(current - recorded) == [], f"These are new. If they are meant to be public, {record}."
 
 
-def python():
-    for name in sorted(longrein.__all__):
-        value = getattr(longrein, name)
-        is_class = inspect.isclass(value)
-        if is_class and issubclass(value, BaseModel):
-            yield name, [f"{field}=" for field in value.model_fields]
-        else:
-            plain = inspect.isfunction(value) or (is_class and not issubclass(value, Exception))
-            yield name, parameters(value) if plain else []
-        for owner in (each for each in value.__mro__ if each.__module__.startswith("longrein")) if is_class else ():
-            for member, found in vars(owner).items() if owner not in (Plugin, Config) else ():
-                if member == "__call__" or not member.startswith(("_", "model_")):
-                    if inspect.isfunction(found):
-                        yield f"{name}.{member}()", parameters(found)
-                    elif isinstance(found, property):
-                        yield f"{name}.{member}", []
+def test_each_exported_name_has_its_public_members_listed():
+    assert set(python_api.public_members()) == set(longrein.__all__)
 
 
-def commands(command, words):
-    for name, each in getattr(command, "commands", {}).items():
-        if not hasattr(each, "commands"):
-            yield (
-                f"{words} {name}",
-                [
-                    word
-                    for p in each.params
-                    for word in (p.opts + p.secondary_opts if p.param_type_name == "option" else [p.name.upper()])
-                ],
-            )
-        yield from commands(each, f"{words} {name}")
+def describe(value, members=()):
+    return list(python_api.describe_name("name", value, members))
 
 
-def tables_in(annotation):
-    if inspect.isclass(annotation) and issubclass(annotation, Config):
-        yield annotation
-    for argument in typing.get_args(annotation):
-        yield from tables_in(argument)
+@pytest.mark.parametrize(
+    "changed",
+    [
+        pytest.param(lambda model, port=1, host="a": None, id="a changed default"),
+        pytest.param(lambda model, host="a", port=0: None, id="reordered"),
+        pytest.param(lambda model, port, host="a": None, id="newly required"),
+        pytest.param(lambda model, *, port=0, host="a": None, id="only by keyword"),
+        pytest.param(lambda path, port=0, host="a": None, id="renamed"),
+    ],
+)
+def test_the_snapshot_sees_a_change_that_breaks_a_call(changed):
+    assert describe(lambda model, port=0, host="a": None) == ["name(model, port=0, host='a')"]
+    assert describe(changed) != ["name(model, port=0, host='a')"]
 
 
-def keys(table, name, seen, inherited=()):
-    """A table that turns up in several places is listed at the first."""
-    if table in seen:
-        return
-    seen.add(table)
-    table.model_rebuild()
-    own, inner = [], []
-    for key, field in table.model_fields.items():
-        if key not in inherited:
-            inner += (tables := [(each, key) for each in tables_in(field.annotation)])
-            bare = tables or field.is_required() or field.default is None or key == "kind"
-            own.append(key if bare else f"{key}={json.dumps(to_jsonable_python(field.default), separators=',:')}")
-    yield name, own
-    if "entry_points" in vars(table):
-        for point in sorted(entry_points(group=table.entry_points)):
-            kind = table.class_for(point.name, point.load())
-            yield from (
-                keys(kind, f"{name} {point.name}", seen, table.model_fields)
-                if kind not in seen
-                else [(f"{name} {point.name}", [])]
-            )
-    for each, key in inner:
-        yield from keys(each, f"{name.partition(' ')[0]}.{key}".removeprefix("train."), seen)
+def test_the_snapshot_sees_a_records_fields_reordered_or_gone():
+    record = make_dataclass("Record", ["id", "prompt"])
+    assert describe(record, ["__init__", "id"]) == ["class name", "name(id, prompt)", "name.id"]
+    assert "name(prompt, id)" in describe(make_dataclass("Record", ["prompt", "id"]), ["__init__"])
+    with pytest.raises(LookupError, match="reward"):
+        describe(record, ["reward"])
 
 
-def routes(application):
-    def walk(router):
-        for route in router.routes:
-            inside = getattr(route, "original_router", None)
-            yield from walk(inside) if inside else [(route.path, sorted(route.methods - {"HEAD"}))]
-
-    return (route for route in walk(application) if not route[0].startswith("/e/"))
+def test_the_reference_has_each_environment_variable():
+    page = (REPOSITORY / "docs/reference/variables.md").read_text()
+    assert set(re.findall(r"(?m)^\| `(\w+)`", page)) == snapshot.environment_variables()
 
 
-async def test_the_reference_is_current_and_nothing_has_left_it(rig, request):
-    source, seen = "".join(path.read_text() for path in (REPOSITORY / "longrein").rglob("*.py")), set()
-    shapes = {"train": RunConfig, "sft": SupervisedConfig, "replay": ReplayConfig, "tinker": TinkerConfig}
-    sections = {
-        "Python: `import longrein`": python(),
-        "Commands": commands(typer.main.get_command(app), "longrein"),
-        "Config": (row for name, shape in shapes.items() for row in keys(shape, name, seen)),
-        "Presets": [("trainer.preset", sorted(entry_points(group="longrein.presets").names))],
-        "The gateway's routes": routes(create_app(rig.gateway, admin_key="key")),
-        "A live run's routes": routes(control_app(rig.run, RunHandle(), CollectorRegistry())),
-        "Environment variables": [(name, []) for name in sorted(set(re.findall(r'"(LONGREIN_[A-Z_]+)"', source)))],
-    }
-    lines = []
-    for title, rows in sections.items():
-        lines += ["", f"### {title}", "", "| | |", "|---|---|"]
-        lines += [f"| `{head}` | {' '.join(f'`{part}`' for part in parts)} |" for head, parts in dict(rows).items()]
-
-    def items(text):
-        rows = [re.findall("`(.*?)`", line) for line in text if line.startswith("| `")]
-        return {(head, part.partition("=")[0]) for head, *parts in rows for part in ["", *parts]}
-
-    assert items(PAGE.read_text().splitlines()) - items(lines) == set(), "Programs that use these would break."
-    assert_page_has(PAGE, "<!-- Generated: pytest tests/test_reference.py --write-docs -->", lines, request)
+def render(text):
+    site = load_config(str(REPOSITORY / "mkdocs.yml"))
+    content = markdown.markdown(text, extensions=site.markdown_extensions, extension_configs=site.mdx_configs)
+    return ElementTree.fromstring(f"<page>{hooks.on_page_content(content)}</page>")
 
 
-def test_every_link_in_the_docs_leads_somewhere():
-    def anchors(page):
-        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
-        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+def test_the_build_draws_formulas_and_diagrams():
+    page = render('If $a < b$:\n\n$$\n\\frac{a}{b}\n$$\n\n```dot\ndigraph { gateway -> "a & b" [label=ids] }\n```\n')
+    inline, block = page.findall(".//{*}math")
+    assert "".join(inline.itertext()) == "a<b"
+    assert [part.text for part in block.findall(".//{*}mfrac//{*}mi")] == ["a", "b"]
+    assert {text.text for text in page.findall(".//{*}svg//{*}text")} == {"gateway", "a & b", "ids"}
 
-    pages, broken = [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")], []
-    for page in pages:
-        for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
-            target = page.parent / path if path else page
-            if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append(f"{page.name}: {path}#{anchor}")
-    assert not broken
-    assert [page.name for page in pages[1:] if f"docs/{page.name}" not in pages[0].read_text()] == []
+
+def test_each_link_in_the_readme_and_the_changelog_leads_somewhere():
+    """The site's build checks the links of its own pages, and these two are not among them."""
+    text = (REPOSITORY / "README.md").read_text() + (REPOSITORY / "CHANGELOG.md").read_text()
+    links = re.findall(r"\]\((?!https?:)([^)#\s]+)#?([^)\s]*)\)", text)
+    assert links
+    for path, anchor in links:
+        assert (REPOSITORY / path).exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", (REPOSITORY / path).read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]

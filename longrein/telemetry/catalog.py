@@ -1,4 +1,4 @@
-"""Every key of `metrics.jsonl`, declared once. docs/metrics.md and Prometheus's help texts come from here."""
+"""Every key of `metrics.jsonl`, declared once. The manual's reference and Prometheus's help texts come from here."""
 
 import re
 from dataclasses import dataclass
@@ -116,7 +116,7 @@ SECTIONS: dict[str, dict[str, str]] = {
         "system/gpuN/memory_share": "The most of that GPU's memory in use",
     },
 }
-"""The meaning of each key, under the headings of docs/metrics.md."""
+"""The meaning of each key, under the headings of docs/reference/metrics.md."""
 METRICS = {key: meaning for section in SECTIONS.values() for key, meaning in section.items()}
 
 

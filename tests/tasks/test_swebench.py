@@ -21,7 +21,7 @@ DATA = REPOSITORY.parent / "shared/data/swebench"
 INSTANCE = "marshmallow-code__marshmallow-1343"
 NEW_FIELDS = ("image", "eval_script", "log_parser", "eval_type")
 SUBMIT = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
-pytestmark = pytest.mark.skipif(not DATA.exists(), reason=f"SWE-bench's parquet files are not in {DATA}")
+needs_real_rows = pytest.mark.skipif(not DATA.exists(), reason=f"SWE-bench's parquet files are not in {DATA}")
 
 
 def rows_of(name):
@@ -33,6 +33,7 @@ def write_old_rows(path, rows):
     return path
 
 
+@needs_real_rows
 def test_all_of_verified_loads_and_the_prompt_gives_nothing_away():
     tasks, rows = tasks_of(kind="swebench", source=DATA / "verified.parquet"), rows_of("verified")
     assert len(tasks) == 500
@@ -42,6 +43,7 @@ def test_all_of_verified_loads_and_the_prompt_gives_nothing_away():
         assert issue_in(task.prompt) == row["problem_statement"].strip()
 
 
+@needs_real_rows
 def test_an_old_row_gets_the_image_parser_and_tests_of_the_new_one(tmp_path):
     from swebench.harness.log_parsers import PARSER_REGISTRY
 
@@ -98,6 +100,7 @@ RUN mkdir /opt/miniconda3/envs && ln -s {python.mount} /opt/miniconda3/envs/test
     return row
 
 
+@needs_real_rows
 @pytest.mark.real(area="tasks")
 async def test_a_real_instance_is_scored_through_mini_swe_agent_and_trained_on(row, tmp_path):
     model = write_model(tmp_path / "model", max_position_embeddings=32768)
@@ -137,6 +140,7 @@ async def test_a_real_instance_is_scored_through_mini_swe_agent_and_trained_on(r
         assert (await train_step(rig, model, [gold, nothing, forged, looked]))["train/grad_norm"] > 0
 
 
+@needs_real_rows
 @pytest.mark.real(area="tasks")
 def test_the_gold_patch_passes_tasks_check_in_either_row_format(row, tmp_path):
     for source in (DATA / "lite-dev.parquet", write_old_rows(tmp_path / "old.jsonl", [row])):
