@@ -20,6 +20,12 @@ T = TypeVar("T")
 
 
 class Background(Generic[T]):
+    """Work that starts at once on its own thread, and that the caller can wait for or cancel.
+
+    An interruption of the caller, such as Ctrl-C or a notebook's stop button, cancels the work and waits for it to
+    clean up. So no engine or trainer outlives the call.
+    """
+
     def __init__(self, work: Coroutine[Any, Any, T], stop_at_once: asyncio.Event | None = None) -> None:
         """A second interruption sets `stop_at_once`, on which the work gives up a save that it was finishing."""
         self._stop_at_once = stop_at_once or asyncio.Event()
@@ -28,17 +34,19 @@ class Background(Generic[T]):
         if not structlog.is_configured():
             configure_logs()
         self._loop = uvloop.new_event_loop()
-        self._task, self._cancelled = self._loop.create_task(work), False
+        self._task = self._loop.create_task(work)
+        self._cancelled = False
         self.ended = Future[T]()
-        """Is done once all that the work started has gone."""
+        """This is done once all that the work started has gone."""
         threading.Thread(target=self._run, name="longrein", daemon=True).start()
 
     def wait(self, or_until: Future[Any] | None = None) -> None:
-        """An interruption ends the work first. A second one hurries that, and does not wait for it."""
+        """Wait until the work has ended, or `or_until` is done. An interruption cancels the work first."""
         reached = threading.Event()
         try:
-            for each in filter(None, (self.ended, or_until)):
-                each.add_done_callback(lambda _: reached.set())
+            self.ended.add_done_callback(lambda _: reached.set())
+            if or_until is not None:
+                or_until.add_done_callback(lambda _: reached.set())
             while not reached.wait(0.2):  # A signal that another thread takes does not end a wait.
                 pass
         except BaseException:
@@ -46,6 +54,7 @@ class Background(Generic[T]):
             raise
 
     def cancel(self) -> None:
+        """Cancel the work and wait for it to end. An interruption hurries that, and does not wait for it."""
         if not self._cancelled:  # A second one would cut the clean-up short.
             self._cancelled = True
             with suppress(RuntimeError):  # The loop has closed.
@@ -59,8 +68,11 @@ class Background(Generic[T]):
             raise
 
     def result(self) -> T:
+        """Wait for the work, and return its result or raise its error."""
         self.wait()
-        if (error := self.ended.exception()) and isinstance(cause := first_cause(error), LongreinError):
+        error = self.ended.exception()
+        cause = None if error is None else first_cause(error)
+        if isinstance(cause, LongreinError):
             cause.args = (printable(str(cause)),)  # Python prints it, and it may quote a sandbox's output.
             raise cause.with_traceback(None) from None  # Its message says it all.
         return self.ended.result()

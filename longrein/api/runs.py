@@ -19,11 +19,15 @@ from longrein.telemetry.console import gateway_line, say, step_line
 from longrein.telemetry.logs import warn_once
 from longrein.types.errors import LongreinError
 
-Source = str | os.PathLike[str] | Mapping[str, Any]
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
 
-def train(config: Source, *overrides: str) -> Trained:
-    """As `longrein train`, with a TOML file or a dict. Interrupt it to stop, and call it again to resume."""
+def train(config: ConfigSource, *overrides: str) -> Trained:
+    """Train as `longrein train` does, and return the scores and the model's folder.
+
+    `config` is a TOML file or a dict, and each override is text such as "steps=10". Interrupt the call to stop, and
+    make it again to resume.
+    """
     state = RunState()
     handle = RunHandle(
         state=state,
@@ -38,24 +42,26 @@ def train(config: Source, *overrides: str) -> Trained:
         raise KeyboardInterrupt from None
 
 
-def evaluate(config: Source, *overrides: str) -> evaluating.Evaluated:
-    """As `longrein eval`. The scores are in the result's `metrics`."""
+def evaluate(config: ConfigSource, *overrides: str) -> evaluating.Evaluated:
+    """Run the held-out tasks as `longrein eval` does. The scores are in the result's `metrics`."""
     result = Background(evaluating.evaluate(_load(config, overrides), RunHandle())).result()
-    if faults := result.metrics["eval/faults"]:
+    faults = result.metrics["eval/faults"]
+    if faults:
         say(f"Faults took {faults} of the episodes, which count as the lowest score. The same call tries them again.")
     return result
 
 
-def _load(config: Source, overrides: Sequence[str]) -> RunConfig:
+def _load(config: ConfigSource, overrides: Sequence[str]) -> RunConfig:
     for remembered in (plugins.load_file, name_of, warn_once):  # Files may have been edited since the last call.
         remembered.cache_clear()
-    if unfit := [each for each in overrides if not isinstance(each, str)]:
-        raise LongreinError(f'{unfit[0]!r} is not an override. Give each as text, such as "steps=10".')
+    for override in overrides:
+        if not isinstance(override, str):
+            raise LongreinError(f'{override!r} is not an override. Give each as text, such as "steps=10".')
     return load_config(_as_toml(config) if isinstance(config, Mapping) else Path(config), overrides, RunConfig)
 
 
 def _as_toml(value: Any) -> Any:
-    """A copy, in which paths, functions and classes are named as a file would name them."""
+    """Return a copy in which paths, functions and classes are named as a file would name them."""
     if isinstance(value, Mapping):
         return {key: _as_toml(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -64,6 +70,7 @@ def _as_toml(value: Any) -> Any:
         return os.fspath(value)
     if not callable(value):
         return value
-    if not (name := getattr(value, "__qualname__", "")).isidentifier():
+    name = getattr(value, "__qualname__", "")
+    if not name.isidentifier():
         raise LongreinError(f"A config names its code, so {value!r} must be a function or a class at the top level.")
     return f"{value.__module__}:{name}"

@@ -28,19 +28,23 @@ class Server:
         self._work.wait(ready)
         if not ready.done():
             self._work.result()
-        self.url, self.run_dir = ready.result(), options.run_dir
+        self.url = ready.result()
+        """The gateway's address."""
         self.base_url = f"{self.url}/v1"
+        """The address for an OpenAI client."""
+        self.run_dir = options.run_dir
+        """The folder in which its episodes are kept."""
         atexit.register(self._work.cancel)
 
     def episode(self, **settings: Any) -> Episode:
-        """`settings` are those of `POST /episodes`, such as `task` and `group`."""
+        """Make an episode on this gateway. `settings` are those of `POST /episodes`, such as `task` and `group`."""
         if self._work.ended.done():
             self.stop()
             raise LongreinError("This server has been stopped. `longrein.serve` starts another.")
         return Episode(self.url, admin_key=RunFolder(self.run_dir).admin_key(), **settings)
 
     def stop(self) -> None:
-        """Raises the error that ended it, if one has."""
+        """Stop the gateway and its engine. If an error has ended them already, raise it."""
         self._work.cancel()
         atexit.unregister(self._work.cancel)
         with suppress(asyncio.CancelledError):
@@ -66,11 +70,10 @@ def serve(
     port: int = 0,
     otlp: str | None = None,
 ) -> Server:
-    """As `longrein serve`, on a free port. It returns once the model answers."""
+    """Start a gateway as `longrein serve` does, on a free port, and return once the model answers."""
     if history not in ("sent", "sampled"):
         raise LongreinError(f'history must be "sent" or "sampled", not {history!r}.')
-    folder = Path(run_dir or Path("runs", f"serve-{Path(model).resolve().name}")).expanduser().resolve()
-    sglang, vllm = ([urls] if isinstance(urls, str) else urls for urls in (sglang, vllm))
+    folder = Path(run_dir or serving.default_run_dir(os.fspath(model))).expanduser().resolve()
     template = Path(chat_template) if chat_template else None
     return Server(
         serving.ServeOptions(
@@ -78,11 +81,15 @@ def serve(
             run_dir=folder,
             host=host,
             port=port,
-            sglang=sglang,
-            vllm=vllm,
+            sglang=_as_list(sglang),
+            vllm=_as_list(vllm),
             chat_template=template,
             history=history,
             otlp=otlp,
             chat_template_kwargs=chat_template_kwargs,
         )
     )
+
+
+def _as_list(urls: str | Sequence[str]) -> list[str]:
+    return [urls] if isinstance(urls, str) else list(urls)

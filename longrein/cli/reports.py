@@ -1,20 +1,23 @@
-"""Reports as text."""
+"""The results of audits, evaluations and harness checks, as text for people."""
 
 import re
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
+from longrein.cli.output import counted
 from longrein.diagnostics.audit import Audit
 from longrein.diagnostics.branches import Branch
 from longrein.diagnostics.harness_report import HarnessReport
 from longrein.telemetry.console import by_policy
 from longrein.telemetry.metrics import Metrics, by_owner
 
-_SHOWN, _SHOWN_BRANCHES = 10, 3
+_SHOWN = 10
+_SHOWN_BRANCHES = 3
 
 
 def audit_text(report: Audit) -> str:
+    """Format the audit of one policy, with its verdict last."""
     lines = [
         f"Episodes: {report.episodes:,}. Turns: {report.turns:,}, of which {report.turns_across_updates:,} span a "
         f"weight update. Sampled tokens: {report.sampled_tokens:,}.",
@@ -28,7 +31,8 @@ def audit_text(report: Audit) -> str:
         ]
     lines += _version_lines(report)
     lines += _branch_lines(report.branches)
-    lines += ["Problems:"] if report.problems else []
+    if report.problems:
+        lines.append("Problems:")
     lines += [f"  {problem}" for problem in report.problems[:_SHOWN]]
     if len(report.problems) > _SHOWN:
         lines.append(f"  and {len(report.problems) - _SHOWN} more, which --json lists")
@@ -40,7 +44,7 @@ def _version_lines(report: Audit) -> list[str]:
         return []
     lines = [
         f"The mean difference is {report.mean_logprob_difference:.2e}, so the tokens of "
-        f"{_counted(len(report.compared_versions), 'version')} were scored under other versions too."
+        f"{counted(len(report.compared_versions), 'version')} were scored under other versions too."
     ]
     pairs = [
         f"{version} from {' or '.join(map(str, others))}" for version, others in report.indistinct_versions.items()
@@ -52,16 +56,19 @@ def _version_lines(report: Audit) -> list[str]:
 
 
 def audits_text(reports: Mapping[str, Audit]) -> str:
+    """Format the audits of a run's `[policies]`, with the verdict on them all last."""
     parts = [f"Policy {name}\n{textwrap.indent(audit_text(report), '  ')}" for name, report in reports.items()]
     failed = ", ".join(name for name, report in reports.items() if not report.passed)
     return "\n".join([*parts, f"The audit FAILED for {failed}." if failed else "The audit passed for each policy."])
 
 
 def evaluation_text(model: str, metrics: Metrics) -> str:
+    """Format an evaluation's scores: overall, for each held-out set, and without any faults."""
     lines = _score_lines(model, metrics)
-    for name, own in by_owner(metrics, "source").items():
-        lines += ["", *_score_lines(name, own)]
-    if faults := metrics["eval/faults"]:
+    for name, source_metrics in by_owner(metrics, "source").items():
+        lines += ["", *_score_lines(name, source_metrics)]
+    faults = metrics["eval/faults"]
+    if faults:
         episodes = faults + metrics["eval/episodes"]
         lines += [
             "",
@@ -74,9 +81,9 @@ def evaluation_text(model: str, metrics: Metrics) -> str:
 def _score_lines(title: str, metrics: Metrics) -> list[str]:
     faults = metrics["eval/faults"]
     reward = f"{metrics['eval/reward']:.3f}{by_policy(metrics, 'eval/reward')}"
-    counts = f"{_counted(metrics['eval/episodes'] + faults, 'episode')} of {_counted(metrics['eval/tasks'], 'task')}"
+    counts = f"{counted(metrics['eval/episodes'] + faults, 'episode')} of {counted(metrics['eval/tasks'], 'task')}"
     if faults:
-        counts += f", with {_counted(faults, 'fault')}"
+        counts += f", with {counted(faults, 'fault')}"
     lines = [f"{title}: reward {reward} over {counts}."]
     passes = [key for key in metrics if re.fullmatch(r"eval/pass@\d+", key)]
     for key in sorted(passes, key=lambda key: int(key.partition("@")[2])):
@@ -91,19 +98,17 @@ def _score_lines(title: str, metrics: Metrics) -> list[str]:
     return lines
 
 
-def _counted(count: float, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count:,.0f} {noun}s"
-
-
 def harness_text(report: HarnessReport) -> str:
-    def counted(counts: Mapping[str, int]) -> str:
+    """Format what a harness did with the scripted model, and if it failed, the end of its logs."""
+
+    def listed(counts: Mapping[str, int]) -> str:
         return ", ".join(f"{name} ({count})" for name, count in counts.items()) or "none"
 
     side = f", of which {report.side_calls} are side calls" if report.side_calls else ""
     lines = [
-        f"Routes called: {counted(report.routes)}.",
+        f"Routes called: {listed(report.routes)}.",
         f"Turns: {report.turns}{side}. Sequences: {report.sequences}.",
-        f"Tools that the model called: {counted(Counter(report.tools_called))}.",
+        f"Tools that the model called: {listed(Counter(report.tools_called))}.",
         "The harness carried out the model's command."
         if report.tool_ran
         else "The model's command was NOT carried out.",
@@ -113,7 +118,8 @@ def harness_text(report: HarnessReport) -> str:
     if report.passed:
         return "\n".join([*lines, "The check passed."])
     for name in ("stdout", "stderr"):
-        if end := report.logs.get(name, "").strip().splitlines()[-_SHOWN:]:
+        end = report.logs.get(name, "").strip().splitlines()[-_SHOWN:]
+        if end:
             lines += [f"The end of its {name}:", *(f"  {line[:300]}" for line in end)]
     if report.cut_short:
         lines.append("Its max_tokens cut a reply short. This model's tokens are bytes, so it needs a few hundred.")
@@ -127,11 +133,11 @@ def _branch_lines(branches: list[Branch]) -> list[str]:
     for branch in branches:
         by_cause[branch.cause].append(branch)
     lines = [f"Branches: {len(branches):,}."]
-    for cause, found in sorted(by_cause.items(), key=lambda item: -len(item[1])):
-        lines.append(f"  {len(found):,} because {cause}")
-        for branch in found[:_SHOWN_BRANCHES]:
+    for cause, cause_branches in sorted(by_cause.items(), key=lambda item: -len(item[1])):
+        lines.append(f"  {len(cause_branches):,} because {cause}")
+        for branch in cause_branches[:_SHOWN_BRANCHES]:
             lines.append(f"    episode {branch.episode}, turn {branch.turn}, after {branch.shared_tokens:,} tokens")
             lines += [f"      was {branch.was!r}", f"      now {branch.now!r}"]
-        if len(found) > _SHOWN_BRANCHES:
-            lines.append(f"    and {len(found) - _SHOWN_BRANCHES:,} more, which --json lists")
+        if len(cause_branches) > _SHOWN_BRANCHES:
+            lines.append(f"    and {len(cause_branches) - _SHOWN_BRANCHES:,} more, which --json lists")
     return lines

@@ -49,6 +49,11 @@ class ServeOptions:
     otlp: str | None = None
 
 
+def default_run_dir(model: str) -> Path:
+    """Return the folder for a server whose user has named none."""
+    return Path("runs", f"serve-{Path(model).resolve().name}")
+
+
 async def serve(options: ServeOptions, on_ready: Callable[[str], None]) -> None:
     """Serve until cancelled. `on_ready` gets the gateway's URL once the model answers."""
     folder = RunFolder(options.run_dir.expanduser().resolve())

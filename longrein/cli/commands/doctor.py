@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from longrein.cli.running import AsJson, Overrides, print_json, run
+from longrein.cli.options import AsJson, Overrides
+from longrein.cli.output import counted, print_json
+from longrein.cli.signals import run_interruptibly
 from longrein.runtime.terminal import printable
 from longrein.types.errors import LongreinError
 
 if TYPE_CHECKING:
     from longrein.diagnostics.doctor.checks import Report
 
-app = typer.Typer()
-_COLOURS = {"ok": "green", "absent": "dim", "warning": "yellow", "problem": "bold red"}
+_COLORS = {"ok": "green", "absent": "dim", "warning": "yellow", "problem": "bold red"}
 
 
-@app.command()
 def doctor(
     config: Annotated[str | None, Argument(metavar="[CONFIG.toml]", help="Or only model=NAME, to size it.")] = None,
     overrides: Overrides = None,
@@ -36,7 +36,8 @@ def doctor(
     """Check this machine and a config, estimate memory, and suggest a split of the GPUs. Exits with 1 on a problem."""
     settings = overrides or []
     if config and "=" in config and not Path(config).exists():
-        settings, config = [config, *settings], None
+        settings = [config, *settings]
+        config = None
     if (gpus is None) != (gpu_gb is None) or (nodes > 1 and gpus is None):
         raise LongreinError("Describe a machine with both --gpus and --gpu-gb, such as --gpus 8 --gpu-gb 80.")
     if (gpus or context) and not (config or settings):
@@ -44,8 +45,10 @@ def doctor(
     from longrein.diagnostics.doctor.checks import run_checks
     from longrein.diagnostics.doctor.machine import Machine
 
-    other = Machine.described(gpus, gpu_gb, nodes) if gpus and gpu_gb else None
-    report = run(run_checks(Path(config) if config else None, settings, other, context, evaluating=evaluating))
+    machine = Machine.described(gpus, gpu_gb, nodes) if gpus and gpu_gb else None
+    report = run_interruptibly(
+        run_checks(Path(config) if config else None, settings, machine, context, evaluating=evaluating)
+    )
     if as_json:
         print_json({"passed": report.passed, **dataclasses.asdict(report)})
     else:
@@ -65,7 +68,9 @@ def _print(report: "Report") -> None:
 
     def table(rows: list[tuple[Text | str, str, str]]) -> None:
         grid = Table.grid("", "", "", padding=(0, 2))
-        grid.columns[0].no_wrap, grid.columns[1].no_wrap, grid.columns[2].overflow = True, True, "fold"
+        grid.columns[0].no_wrap = True
+        grid.columns[1].no_wrap = True
+        grid.columns[2].overflow = "fold"
         for first, *others in rows:
             grid.add_row(first, *map(printable, map(str, others)))
         with console.capture() as captured:
@@ -73,10 +78,13 @@ def _print(report: "Report") -> None:
         print("\n".join(line.rstrip() for line in captured.get().splitlines()), file=console.file)
 
     def memory(estimates: list[Estimate]) -> None:
-        parts = [", ".join(f"{name} {gb(size)[:-3]}" for name, size in each.parts.items()) for each in estimates]
-        table([(f"  {each.name}", f"{gb(each.bytes):>9}", text) for each, text in zip(estimates, parts, strict=True)])
+        rows: list[tuple[Text | str, str, str]] = []
+        for estimate in estimates:
+            parts = ", ".join(f"{name} {gb(size).removesuffix(' GB')}" for name, size in estimate.parts.items())
+            rows.append((f"  {estimate.name}", f"{gb(estimate.bytes):>9}", parts))
+        table(rows)
 
-    table([(Text(each.status, _COLOURS[each.status]), each.name, each.text) for each in report.checks])
+    table([(Text(check.status, _COLORS[check.status]), check.name, check.text) for check in report.checks])
     if report.parameters:
         size = f"{report.parameters / 1e9:.1f}B" if report.parameters >= 1e9 else f"{report.parameters / 1e6:.3g}M"
         print(f"\nEstimated memory, for {size} parameters and episodes of {report.context:,} tokens (--context):")
@@ -89,6 +97,8 @@ def _print(report: "Report") -> None:
         print("\nA split of the GPUs that fits, as overrides:\n  " + " \\\n  ".join(map(shlex.quote, report.split)))
     elif report.split is not None:
         print("\nThe config already has the split of the GPUs that would be suggested.")
-    problems = sum(each.status == "problem" for each in report.checks)
-    warnings = sum(each.status == "warning" for each in report.checks)
-    print(f"\n{problems or 'No'} problem{'s' * (problems != 1)}, {warnings or 'no'} warning{'s' * (warnings != 1)}.")
+    problems = sum(check.status == "problem" for check in report.checks)
+    warnings = sum(check.status == "warning" for check in report.checks)
+    problem_text = counted(problems, "problem") if problems else "No problems"
+    warning_text = counted(warnings, "warning") if warnings else "no warnings"
+    print(f"\n{problem_text}, {warning_text}.")

@@ -1,4 +1,4 @@
-"""The `harness` commands."""
+"""`longrein harness list` and `longrein harness check`."""
 
 import dataclasses
 from typing import Annotated
@@ -6,7 +6,9 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from longrein.cli.running import AsJson, print_json, run
+from longrein.cli.options import AsJson
+from longrein.cli.output import print_json
+from longrein.cli.signals import run_interruptibly
 
 app = typer.Typer(no_args_is_help=True, help="List the harnesses, or check one against a scripted model.")
 
@@ -18,11 +20,12 @@ def list_harnesses(as_json: AsJson = False) -> None:
 
     entries = catalogue()
     if as_json:
-        return print_json(list(map(dataclasses.asdict, entries)))
-    names, versions = (max(len(getattr(entry, field)) for entry in entries) for field in ("name", "version"))
+        print_json([dataclasses.asdict(entry) for entry in entries])
+        return
+    name_width = max(len(entry.name) for entry in entries)
+    version_width = max(len(entry.version) for entry in entries)
     for entry in entries:
-        print(f"{entry.name:<{names}}  {entry.version:<{versions}}  {entry.summary}")
-    return None
+        print(f"{entry.name:<{name_width}}  {entry.version:<{version_width}}  {entry.summary}")
 
 
 @app.command()
@@ -45,8 +48,8 @@ def check(
     from longrein.testing.scripted_model import PROMPT
 
     config = load_harness(name, overrides or ())
-    seen = run(check_harness(config, reply or ()))
-    report = harness_report(seen.model, seen.episode, seen.tree, seen.routes, config.history, PROMPT)
+    result = run_interruptibly(check_harness(config, reply or ()))
+    report = harness_report(result.model, result.episode, result.tree, result.routes, config.history, PROMPT)
     if as_json:
         print_json({"passed": report.passed, **dataclasses.asdict(report)})
     else:

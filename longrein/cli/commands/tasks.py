@@ -1,4 +1,4 @@
-"""The `tasks` commands."""
+"""`longrein tasks show` and `longrein tasks check`."""
 
 import dataclasses
 import textwrap
@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from longrein.cli.running import AsJson, ConfigFile, Overrides, print_json, run
+from longrein.cli.options import AsJson, ConfigFile, Overrides
+from longrein.cli.output import print_json
+from longrein.cli.signals import run_interruptibly
 from longrein.redaction.masking import masked
 from longrein.telemetry.console import say
 from longrein.types.errors import LongreinError
@@ -58,7 +60,7 @@ def check(
 
     if exclude_file is not None and (exclude_file.is_dir() or not exclude_file.parent.is_dir()):
         raise LongreinError(f"--write-exclude needs a file in a folder that exists, and {exclude_file} is not one.")
-    verdicts = run(check_tasks(_load(config, overrides), progress))
+    verdicts = run_interruptibly(check_tasks(_load(config, overrides), progress))
     unsound = [verdict.task for verdict in verdicts if verdict.status == "unsound"]
     if as_json:
         print_json({"passed": not unsound, "tasks": list(map(dataclasses.asdict, verdicts))})
@@ -70,7 +72,7 @@ def check(
 
 
 def _load(config: Path, overrides: Sequence[str] | None) -> "RunConfig":
-    """These commands use neither a run folder nor a model, so the config may leave them out."""
+    """Load a config that may leave out the run folder and the model, which these commands do not use."""
     from longrein.config.loading import load_config, read_table
     from longrein.orchestrator.config import RunConfig
 
@@ -80,7 +82,7 @@ def _load(config: Path, overrides: Sequence[str] | None) -> "RunConfig":
 
 
 def _add_ids(path: Path, ids: Sequence[str]) -> None:
-    """What the file has stays, since tasks that it already excludes were not checked again."""
+    """Add ids to a file. Those that it has stay, since tasks that it already excludes were not checked again."""
     from longrein.runtime.files import atomically, read_text
 
     earlier = read_text(path, "file of ids").splitlines() if path.exists() else []
@@ -107,7 +109,7 @@ def _verdicts_text(verdicts: Sequence["TaskVerdict"]) -> str:
 
 
 def _outline(table: dict[str, Any], indent: str) -> Iterator[str]:
-    """A JSON object as indented lines, without what is empty."""
+    """Format a JSON object as indented lines, without what is empty."""
     for key, value in table.items():
         if value is None or value is False or value in ("", [], {}, ()):
             continue
@@ -137,5 +139,5 @@ def _lines_of(value: Any) -> list[str]:
 
 
 def _shortened(line: str) -> str:
-    line = masked(line)  # The start of a key would no longer be recognised.
+    line = masked(line)  # The start of a key would no longer be recognized.
     return f"{line[:_SHOWN_CHARACTERS]}..." if len(line) > _SHOWN_CHARACTERS else line

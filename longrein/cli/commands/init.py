@@ -4,20 +4,20 @@ import shlex
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from typer import Argument
 
 from longrein.types.errors import LongreinError
 
-app = typer.Typer()
-_STARTER, _FILES = Path(__file__).with_name("starter"), ("run.toml", "agent.py", "train.jsonl", "eval.jsonl")
+_STARTER = Path(__file__).parents[1] / "starter"
+_FILES = ("run.toml", "agent.py", "train.jsonl", "eval.jsonl")
 
 
-@app.command()
 def init(folder: Annotated[Path, Argument(help="Where to write them.")] = Path()) -> None:
     """Write a commented config, a small agent and its tasks, ready to train."""
-    if taken := [name for name in _FILES if (folder / name).exists() or (folder / name).is_symlink()]:
-        raise LongreinError(f"{folder / taken[0]} is there already, so nothing was written. Name another folder.")
+    for name in _FILES:
+        path = folder / name
+        if path.exists() or path.is_symlink():
+            raise LongreinError(f"{path} is there already, so nothing was written. Name another folder.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name in _FILES:

@@ -1,26 +1,19 @@
-"""Running a command's work so that a signal cleans up and a known error is one message."""
+"""Running a command's work so that a signal stops it cleanly."""
 
 import asyncio
-import json
 import os
 import signal
 import threading
 import time
 from collections.abc import Coroutine
 from contextlib import suppress
-from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Any, TypeVar
 
 import uvloop
-from typer import Argument, Option
 
 from longrein.runtime.processes import hide_own_arguments
 
 T = TypeVar("T")
-ConfigFile = Annotated[Path, Argument(metavar="CONFIG.toml", help="The run's config.")]
-RunDir = Annotated[Path, Argument(help="A run's folder.")]
-Overrides = Annotated[list[str] | None, Argument(metavar="[key=value]...", help="Such as rollout.group_size=4.")]
-AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 _ECHO_SECONDS = 0.5
 """Signals this close together count as one, since `make` and `uv run` pass on a signal that we also get."""
 _CLEAN_UP_SECONDS = 5
@@ -28,12 +21,14 @@ _SHOW_CURSOR = b"\x1b[?25h\n"
 
 
 class Interrupted(Exception):
+    """A signal has stopped the command, which has cleaned up."""
+
     def __init__(self, number: int) -> None:
         self.exit_code = 128 + number
         self.time = time.monotonic()
 
 
-def run(work: Coroutine[Any, Any, T], stop_at_once: asyncio.Event | None = None) -> T:
+def run_interruptibly(work: Coroutine[Any, Any, T], stop_at_once: asyncio.Event | None = None) -> T:
     """Run the work until it ends, or until SIGINT, SIGTERM or SIGHUP cancels it and it has cleaned up.
 
     A second SIGINT or SIGTERM sets `stop_at_once`, on which the work gives up a save that it was finishing. If it
@@ -88,11 +83,3 @@ def _exit_soon(code: int) -> None:
     timer = threading.Timer(_CLEAN_UP_SECONDS, leave)
     timer.daemon = True
     timer.start()
-
-
-def print_json(value: Any) -> None:
-    print(json.dumps(value, default=str))
-
-
-def short(path: Path) -> Path:
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
