@@ -56,7 +56,7 @@ def _cause(before: HistoryNode, earlier: Turn, node: HistoryNode) -> str:
         return "the same request was sent again"
     old, new = before.since(), node.since()
     same = next((i for i, (a, b) in enumerate(zip(old, new, strict=False)) if a.message != b.message), None)
-    if same is not None and same <= 1 and node.opening is None:
+    if same is not None and same <= 1 and node.before_first_reply is None:
         return "a new conversation began: a sub-agent, a side call or a compaction"
     if node.template_args != before.template_args:
         return "the tools or the template's settings changed"

@@ -3,12 +3,12 @@
 import json
 import re
 from collections.abc import Iterator
+from datetime import datetime
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.tokenizer_alignment.history import History, HistoryNode
-from longrein.tokenizer_alignment.template import clock_at
 from longrein.tokenizer_alignment.vocabulary import shared_length
 from longrein.trajectories.tree import TokenTree
 from longrein.types.episodes import EpisodeRecord
@@ -47,12 +47,13 @@ def wrong_prompts(
 def _render(model: ChatModel, node: HistoryNode, moment: float) -> str:
     messages = model.traits.arrange([model.traits.to_template_message(step.shown) for step in node.since()])
     variables = {**model.template.special_tokens, **json.loads(node.template_args.template_kwargs)}
+    opened = datetime.fromtimestamp(moment)
     rendered = render_jinja_template(
         [messages],
         tools=json.loads(node.template_args.tools),
         chat_template=_STOPPED_CLOCK + model.template.source,
         add_generation_prompt=True,
-        dates_then={pattern: clock_at(moment)(pattern) for pattern in _DATE_PATTERN.findall(model.template.source)},
+        dates_then={pattern: opened.strftime(pattern) for pattern in _DATE_PATTERN.findall(model.template.source)},
         **variables,
     )
     return str(rendered[0][0])

@@ -20,7 +20,7 @@ from longrein.gateway.reply_sampler import ReplySampler
 from longrein.gateway.requests import CompletionRequest, CompletionResult
 from longrein.gateway.sessions import LiveEpisode
 from longrein.telemetry.logs import log
-from longrein.tokenizer_alignment.lengths import TooLong
+from longrein.tokenizer_alignment.lengths import PromptTooLong
 from longrein.types.episodes import Outcome
 from longrein.types.errors import Fault, RequestError, first_cause
 from longrein.types.inputs import ModelInput
@@ -107,7 +107,7 @@ class Gateway:
         track = episode.track(policy)
         try:
             prompt = await build_prompt(policy.model, track, ask, 2 * scale * policy.context_length)
-        except TooLong as far_over:
+        except PromptTooLong as far_over:
             return far_over.tokens // scale
         track.aligner.release(prompt.node)
         return len(prompt.ids) // scale
@@ -132,7 +132,7 @@ class Gateway:
                 routed_experts_from=routes_from,
             )
             generation = await policy.engines.generate(request, seat, on_tokens)
-            if not 0 <= min(generation.ids, default=0) <= max(generation.ids, default=0) < model.size:
+            if not 0 <= min(generation.ids, default=0) <= max(generation.ids, default=0) < model.vocab_size:
                 raise Fault(
                     f"The engine at {seat.last_engine} gave a token id that this model lacks. Is it the same model?"
                 )
@@ -185,7 +185,7 @@ class Gateway:
             return Call(call_id, episode, policy, ask, prompt, sampling_for(ask.sampling, settings, None))
         try:
             prompt = await build_prompt(policy.model, track, ask, policy.context_length)
-        except TooLong as far_over:
+        except PromptTooLong as far_over:
             raise too_long(far_over.tokens, policy.context_length) from None
         if len(prompt.ids) >= policy.context_length:
             track.aligner.release(prompt.node)

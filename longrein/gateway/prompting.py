@@ -10,14 +10,13 @@ from msgspec.structs import replace
 from longrein.gateway.limits import check_arguments
 from longrein.gateway.requests import CompletionRequest
 from longrein.gateway.sessions import PolicySession
-from longrein.runtime.pages import joined
-from longrein.tokenizer_alignment.aligner import Aligner, NotQuick
+from longrein.tokenizer_alignment.aligner import Aligner, NeedsThread
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.tokenizer_alignment.history import HistoryNode
-from longrein.tokenizer_alignment.lengths import TooLong, check_conversation, check_text
+from longrein.tokenizer_alignment.lengths import PromptTooLong, check_conversation, check_text
 from longrein.tokenizer_alignment.parser import PROMPT_END
 from longrein.tokenizer_alignment.prefill import call_opening
-from longrein.tokenizer_alignment.prompts import Prompt
+from longrein.tokenizer_alignment.prompts import PromptPiece
 from longrein.tokenizer_alignment.vocabulary import unescape
 from longrein.types.episodes import EpisodeSettings
 from longrein.types.errors import RequestError
@@ -40,7 +39,7 @@ class Prompted:
     prefill_length: int = 0
     tools: list[Any] | None = None
     """Those that the reply may call."""
-    pieces: Prompt | None = None
+    pieces: PromptPiece | None = None
     """What the ids before the prefill were joined from."""
 
     def run(self, shared: int, sampled: Ids) -> Ids:
@@ -48,25 +47,31 @@ class Prompted:
         rendered = len(self.ids) - self.prefill_length
         if self.pieces is None or shared >= rendered:
             return np.concatenate([self.ids[shared:], sampled])
-        return self.pieces.lend_ids(rendered - shared, np.concatenate([self.ids[rendered:], sampled]))
+        return self.pieces.share_last_ids(rendered - shared, np.concatenate([self.ids[rendered:], sampled]))
 
 
 async def build_prompt(model: ChatModel, track: PolicySession, ask: CompletionRequest, context_length: int) -> Prompted:
-    """Raises TooLong for a prompt that is far over the context. One that is a little over is built."""
+    """Raises PromptTooLong for a prompt that is far over the context. One that is a little over is built."""
     if isinstance(ask.prompt, Conversation):
         prompted = await _from_conversation(model, track, ask, ask.prompt, context_length)
     elif isinstance(ask.prompt, str):
         await asyncio.to_thread(check_text, model.vocabulary, ask.prompt, context_length)
-        prompted = Prompted(await asyncio.to_thread(track.raw_texts.ids, ask.prompt))
+        prompted = Prompted(await asyncio.to_thread(track.raw_texts.encode, ask.prompt))
     else:
-        prompted = Prompted(as_ids([min(max(token, -1), model.size) for token in ask.prompt]))
+        prompted = Prompted(as_ids([min(max(token, -1), model.vocab_size) for token in ask.prompt]))
     if not len(prompted.ids):
         raise RequestError("The prompt is empty.")
     # One id outside the embedding kills SGLang. Read as unsigned, a negative one is too large.
-    if prompted.ids.view("<u4").max() >= model.size:
-        raise RequestError(f"The prompt has a token id outside this model's 0 to {model.size - 1}.", param="prompt")
-    if not all(key.isdecimal() and len(key) < 10 and int(key) < model.size for key in ask.sampling.logit_bias or ()):
-        raise RequestError(f"The keys of logit_bias must be token ids, from 0 to {model.size - 1}.", param="logit_bias")
+    if prompted.ids.view("<u4").max() >= model.vocab_size:
+        raise RequestError(
+            f"The prompt has a token id outside this model's 0 to {model.vocab_size - 1}.", param="prompt"
+        )
+    if not all(
+        key.isdecimal() and len(key) < 10 and int(key) < model.vocab_size for key in ask.sampling.logit_bias or ()
+    ):
+        raise RequestError(
+            f"The keys of logit_bias must be token ids, from 0 to {model.vocab_size - 1}.", param="logit_bias"
+        )
     return prompted
 
 
@@ -105,7 +110,7 @@ async def _from_conversation(
     node = aligner.history.hold(model.settings.applied_to(conversation))
     try:
         prompt = await _align(aligner, node, context_length)
-    except (TooLong, RequestError):
+    except (PromptTooLong, RequestError):
         aligner.release(node)
         raise
     variables, end, prefill = aligner.variables(node.template_args), prompt.text[-PROMPT_END:], ""
@@ -114,15 +119,15 @@ async def _from_conversation(
         offered = {unescape(tool["function"]["name"]): tool["function"] for tool in tools or ()}
         prefill = call_opening(model, variables, end, offered[ask.forced_tool] if ask.forced_tool else None)
     forced = model.vocabulary.encode(prefill) if prefill else _NO_IDS
-    ids = joined([*(piece.ids for piece in prompt.pieces()), forced])
+    ids = np.concatenate([*(piece.ids for piece in prompt.pieces()), forced])
     return Prompted(ids, node, end, unescape(prefill), len(forced), tools, prompt)
 
 
-async def _align(aligner: Aligner, node: HistoryNode, context_length: int) -> Prompt:
+async def _align(aligner: Aligner, node: HistoryNode, context_length: int) -> PromptPiece:
     try:
         try:
             return aligner.prompt(node, quick=True, max_tokens=context_length)
-        except NotQuick:
+        except NeedsThread:
             return await asyncio.to_thread(aligner.prompt, node, max_tokens=context_length)
     except RecursionError as error:
         raise RequestError("A tool or a tool call is nested too deeply.") from error

@@ -122,11 +122,11 @@ class ReplySampler:
         if self._reading.message().calls:
             return True
         return self._done.finish_reason == "length" and (
-            self._reading.parser.malformed > 0 or not self._reading.first_text
+            self._reading.parser.malformed_calls > 0 or not self._reading.first_text
         )
 
     def _take_back_text(self) -> None:
-        self._malformed_in_draft = self._reading.parser.malformed
+        self._malformed_in_draft = self._reading.parser.malformed_calls
         done = self._done
         ids = done.ids[:-1] if done.finish_reason == "end" else done.ids
         kept = start_of_text(ids, lambda: self._new_reading(()), self._model.vocabulary)
@@ -190,8 +190,8 @@ class ReplySampler:
             message=reading.message(),
             unsent=reading.parts[self._parts_sent :],
             stop_string=reading.stop_string,
-            trimmed=reading.stop_string is not None or reading.parser.surplus > 0,
-            malformed=self._malformed_in_draft + reading.parser.malformed,
+            trimmed=reading.stop_string is not None or reading.parser.surplus_calls > 0,
+            malformed=self._malformed_in_draft + reading.parser.malformed_calls,
         )
 
 

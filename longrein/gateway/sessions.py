@@ -15,8 +15,8 @@ from longrein.gateway.limits import Load
 from longrein.gateway.policies import ServedPolicy
 from longrein.gateway.requests import CompletionRequest
 from longrein.tokenizer_alignment.aligner import Aligner
-from longrein.tokenizer_alignment.history import HistoryMode
-from longrein.tokenizer_alignment.raw_text import RawTexts
+from longrein.tokenizer_alignment.history import History, HistoryMode
+from longrein.tokenizer_alignment.raw_text import RawTextHistory
 from longrein.trajectories.tree import TokenTree
 from longrein.types.episodes import EpisodeRecord
 from longrein.types.errors import RequestError
@@ -34,8 +34,8 @@ class PolicySession:
     """An episode as one policy sees it. What another policy said is text to it, like anything the harness sends."""
 
     def __init__(self, policy: ServedPolicy, record: EpisodeRecord, tree: TokenTree, mode: HistoryMode) -> None:
-        self.aligner = Aligner(policy.model, mode, record.opened)
-        self.raw_texts = RawTexts(policy.model.vocabulary, tree)
+        self.aligner = Aligner(policy.model, History(mode), record.opened)
+        self.raw_texts = RawTextHistory(policy.model.vocabulary, tree)
         settings = record.settings
         self.seat = SessionAffinity(
             task=settings.task or settings.group or record.id, cache_salt=settings.group or record.id
@@ -110,9 +110,9 @@ class LiveEpisode:
     def continued_by(self, policy: ServedPolicy, prompt: Conversation | str | list[int]) -> int:
         """0 if the prompt does not continue this episode, and otherwise more for a better match."""
         if isinstance(prompt, Conversation):
-            return self.track(policy).aligner.history.continued_by(prompt)
+            return self.track(policy).aligner.history.continuation_score(prompt)
         if isinstance(prompt, str):
-            return found[0] if (found := self.track(policy).raw_texts.continued(prompt)) else 0
+            return self.track(policy).raw_texts.continuation_score(prompt)
         shared = self.tree.shared_with(ModelInput(np.array(prompt).clip(-1, 2**31 - 1).astype("<i4")), policy.id)
         return max((n for turn, n in zip(self.tree.turns, shared, strict=True) if n == turn.length), default=0)
 

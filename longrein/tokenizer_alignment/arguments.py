@@ -4,12 +4,22 @@ from jinja2 import meta, nodes
 
 
 def argument_names(template: nodes.Template) -> set[str]:
-    """The names that it reads from outside. One that it also assigns counts only if it looks for a given value."""
+    """Find the names that a template reads from outside.
+
+    A name that the template also assigns counts only if it first looks for a given value.
+    """
     assigned = {name.name for name in template.find_all(nodes.Name) if name.ctx != "load"}
-    tests = [test.node for test in template.find_all(nodes.Test) if test.name in ("defined", "undefined")]
-    defaults = [used.node for used in template.find_all(nodes.Filter) if used.name in ("default", "d")]
-    looked_for = {node.name for node in (*tests, *defaults) if isinstance(node, nodes.Name)}
+    internal = assigned - _names_looked_for(template)
+    return meta.find_undeclared_variables(template) - internal
+
+
+def _names_looked_for(template: nodes.Template) -> set[str]:
+    """Find the names in `x is defined`, `x | default(...)` and `set x = x or "high"`."""
+    tested = [test.node for test in template.find_all(nodes.Test) if test.name in ("defined", "undefined")]
+    defaulted = [applied.node for applied in template.find_all(nodes.Filter) if applied.name in ("default", "d")]
+    names = {node.name for node in (*tested, *defaulted) if isinstance(node, nodes.Name)}
     for assignment in template.find_all(nodes.Assign):
-        if isinstance(assignment.target, nodes.Name):  # As in `set effort = effort or "high"`.
-            looked_for |= {assignment.target.name} & {name.name for name in assignment.node.find_all(nodes.Name)}
-    return meta.find_undeclared_variables(template) - (assigned - looked_for)
+        names_read = {name.name for name in assignment.node.find_all(nodes.Name)}
+        if isinstance(assignment.target, nodes.Name) and assignment.target.name in names_read:
+            names.add(assignment.target.name)
+    return names

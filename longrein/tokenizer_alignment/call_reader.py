@@ -12,14 +12,14 @@ from typing import Any
 
 import regex
 
-from longrein.tokenizer_alignment.casting import Parameters, Readings
-from longrein.tokenizer_alignment.formats import ResponseFormat, Tags, compiled
-from longrein.tokenizer_alignment.literals import Cursor, readings_of
+from longrein.tokenizer_alignment.casting import CandidateValues, ParameterSchema
+from longrein.tokenizer_alignment.formats import ArgumentTags, ResponseFormat, compiled
+from longrein.tokenizer_alignment.literals import TextCursor, candidate_values, parse_literal
 from longrein.tokenizer_alignment.vocabulary import unescape
-from longrein.types.messages import ToolCall
+from longrein.types.messages import FunctionTool, ToolCall
 
-IsKey = Callable[[str], bool]
-"""Says whether the tool that is called has an argument of some name."""
+KeyPredicate = Callable[[str], bool]
+"""A function that says whether the tool that is called has an argument of some name."""
 
 _NAME_KEYS = ("name", "tool_name")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
@@ -29,40 +29,44 @@ _UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, OverflowError
 
 
 def new_call_id() -> str:
-    """Nine letters and digits, since Mistral's templates take nothing else."""
+    """Make an id of nine letters and digits, since Mistral's templates take nothing else."""
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
 
 
 def nesting(opening: str, closing: str, text: str) -> int:
-    """How many more times a text opens a pair of tags than it closes one."""
+    """Count how many more times a text opens a pair of tags than it closes one."""
     return len(compiled(opening).findall(text)) - len(compiled(closing).findall(text))
 
 
 class CallReader:
-    def __init__(self, format: ResponseFormat, tools: list[Any]) -> None:
-        assert format.style is not None
-        self._style = format.style
+    """A reader of the calls of one reply, which knows the schemas of the tools that were offered."""
+
+    def __init__(self, format: ResponseFormat, tools: list[FunctionTool]) -> None:
+        assert format.call_style is not None
+        self._style = format.call_style
         self._printed_types = format.printed_types
-        self._schemas = {tool["function"]["name"]: Parameters(tool["function"].get("parameters")) for tool in tools}
+        functions = [tool["function"] for tool in tools]
+        self._schemas = {function["name"]: ParameterSchema(function.get("parameters")) for function in functions}
         self._end_of_call = rf"{self._style.tail}{self._style.between}(?:{self._style.head}|\Z)"
 
     def read(self, opening: str, body: str, closing: str) -> list[ToolCall]:
-        """The calls of a section, or none unless all of it is well formed."""
+        """Return the calls of a section, or none unless all of it is well formed."""
         try:
-            if self._style.own_field is not None:
-                return self._read_by_own_field(opening + body + closing)
-            cursor, between, calls = Cursor(opening + body if self._style.whole else body), self._style.between, []
-            while cursor.expect(compiled(between)).end() < len(cursor.text):
+            if self._style.response_template_field is not None:
+                return self._read_by_response_template(opening + body + closing)
+            cursor = TextCursor(opening + body if self._style.whole else body)
+            calls = []
+            while cursor.expect(compiled(self._style.between)).end() < len(cursor.text):
                 calls += self._call(cursor) if self._style.head else _calls_of_json(cursor.json())
                 cursor.expect(compiled(self._style.tail))
         except _UNREADABLE:
             return []
         return calls
 
-    def _parameters(self, name: str) -> Parameters:
-        return self._schemas.get(name) or Parameters({})
+    def _parameters(self, name: str) -> ParameterSchema:
+        return self._schemas.get(name) or ParameterSchema({})
 
-    def _call(self, cursor: Cursor) -> list[ToolCall]:
+    def _call(self, cursor: TextCursor) -> list[ToolCall]:
         assert self._style.head is not None
         head = cursor.expect(compiled(self._style.head)).groupdict()
         name = unescape(head["name"])
@@ -74,62 +78,66 @@ class CallReader:
                 arguments = cursor.literal(gemma=True)
             case "python":
                 readers = [partial(self._keywords, cursor, is_key) for is_key in (parameters.admits, parameters.names)]
-                arguments = _best(cursor, parameters, readers)
+                arguments = _best_arguments(cursor, parameters, readers)
             case "tags":
                 readers = [partial(self._tagged, cursor, tags, parameters.admits) for tags in self._style.tags]
-                arguments = _best(cursor, parameters, readers)
+                arguments = _best_arguments(cursor, parameters, readers)
             case "elements":
                 arguments, _ = parameters.cast(dict(self._elements(cursor)))
         return [_tool_call(name, arguments, unescape(head.get("id") or ""))]
 
-    def _tagged(self, cursor: Cursor, tags: Tags, is_key: IsKey) -> dict[str, Any]:
-        arguments, opening = {}, compiled(tags.open)
+    def _tagged(self, cursor: TextCursor, tags: ArgumentTags, is_key: KeyPredicate) -> dict[str, Any]:
+        arguments = {}
+        opening = compiled(tags.open)
         ending = rf"(?:{tags.close})(?={tags.open}|{self._end_of_call})"
         while match := cursor.skip(opening):
             groups = match.groupdict()
             written = self._tagged_value(cursor, ending, is_key)
             if groups.get("cdata") is not None and (wrapped := _CDATA.fullmatch(written)):
-                value = readings_of(wrapped[1], None)
+                value = candidate_values(wrapped[1], None)
             elif groups.get("string") is not None:
                 value = unescape(written)
             elif groups.get("typed") is not None:
-                value = _all_of(written)
+                value = parse_literal(written)
             else:
-                value = readings_of(written, self._printed_types)
+                value = candidate_values(written, self._printed_types)
             arguments[_key(groups)] = value
         self._check_end(cursor)
         return arguments
 
-    def _keywords(self, cursor: Cursor, is_key: IsKey) -> dict[str, Any]:
+    def _keywords(self, cursor: TextCursor, is_key: KeyPredicate) -> dict[str, Any]:
         arguments = dict(cursor.items(")", lambda: self._keyword_argument(cursor, is_key)))
         self._check_end(cursor)
         return arguments
 
-    def _check_end(self, cursor: Cursor) -> None:
+    def _check_end(self, cursor: TextCursor) -> None:
         if not compiled(self._end_of_call).match(cursor.text, cursor.at):
             raise ValueError("Something else than an argument is in the call.")
 
-    def _elements(self, cursor: Cursor) -> list[tuple[str, Any]]:
-        """Reads tags that nest, where a list is a run of tags named `item`."""
-        [tags], members = self._style.tags, []
+    def _elements(self, cursor: TextCursor) -> list[tuple[str, Any]]:
+        """Read tags that nest, where a list is a run of tags named `item`."""
+        [tags] = self._style.tags
+        members = []
         while match := cursor.skip(compiled(tags.open)):
-            if children := self._elements(cursor):
+            children = self._elements(cursor)
+            if children:
                 options: list[Any] = [dict(children)] if len(dict(children)) == len(children) else []
                 if all(key == "item" for key, _ in children):
                     options.insert(0, [child for _, child in children])
-                value = Readings(options or [dict(children)])
+                value = CandidateValues(options or [dict(children)])
                 closing = cursor.expect(compiled(rf"\s*{tags.close}"))
             else:
                 closing = cursor.expect(compiled(rf"(?P<text>.*?){tags.close}"))
                 text = closing["text"]
-                value = readings_of(text, self._printed_types) if text else Readings(["", [], {}, None])
+                value = candidate_values(text, self._printed_types) if text else CandidateValues(["", [], {}, None])
             if closing["key"] != match["key"]:
                 raise ValueError("A tag is closed by another's name.")
             members.append((unescape(match["key"]), value))
         return members
 
-    def _keyword_argument(self, cursor: Cursor, is_key: IsKey) -> tuple[str, Any]:
-        key, quote = unescape(cursor.expect(compiled(_KEYWORD))["key"]), self._style.verbatim_quote
+    def _keyword_argument(self, cursor: TextCursor, is_key: KeyPredicate) -> tuple[str, Any]:
+        key = unescape(cursor.expect(compiled(_KEYWORD))["key"])
+        quote = self._style.verbatim_quote
         if quote is None or not cursor.take(quote):
             return key, cursor.literal()
         ending = compiled(rf"{quote}(?=\s*,\s*{_KEYWORD}|\s*,?\s*\){self._end_of_call})")
@@ -138,10 +146,12 @@ class CallReader:
             end = self._likeliest(list(ending.finditer(cursor.text, cursor.at)), is_key)
         return key, unescape(cursor.up_to(end))
 
-    def _tagged_value(self, cursor: Cursor, ending: str, is_key: IsKey) -> str:
-        """A value has no escapes, and may quote such tags. So it ends where those that it has opened are closed."""
+    def _tagged_value(self, cursor: TextCursor, ending: str, is_key: KeyPredicate) -> str:
+        """Read a value, which has no escapes and may quote such tags. It ends where those that it opened are closed."""
         loosest = self._style.tags[-1]
-        depth, counted, passed = 0, cursor.at, []
+        depth = 0
+        counted = cursor.at
+        passed = []
         for end in compiled(ending).finditer(cursor.text, cursor.at):
             depth += nesting(loosest.open, loosest.close, cursor.text[counted : end.start()])
             if depth <= 0:
@@ -150,27 +160,28 @@ class CallReader:
             passed.append(end)
         return cursor.up_to(self._likeliest(passed, is_key))
 
-    def _likeliest(self, ends: list[regex.Match[str]], is_key: IsKey) -> regex.Match[str]:
-        """The first end of a value that is followed by an argument of this tool, an offered tool, or nothing."""
+    def _likeliest(self, ends: list[regex.Match[str]], is_key: KeyPredicate) -> regex.Match[str]:
+        """Choose the first end of a value that is followed by an argument of this tool, an offered tool, or nothing."""
         if not ends:
             raise ValueError("A value is never closed.")
         return next((end for end in ends if self._is_expected(end.groupdict(), is_key)), ends[0])
 
-    def _is_expected(self, following: dict[str, Any], is_key: IsKey) -> bool:
+    def _is_expected(self, following: dict[str, Any], is_key: KeyPredicate) -> bool:
         if following["key"] is not None:
             return is_key(_key(following))
         return following["name"] is None or following["name"] in self._schemas
 
-    def _read_by_own_field(self, section: str) -> list[ToolCall]:
+    def _read_by_response_template(self, section: str) -> list[ToolCall]:
         from transformers.utils.chat_parsing.response_parser import parse_response
 
-        field = self._style.own_field
+        field = self._style.response_template_field
         assert field is not None
         fields = {"calls": field | {"repeats": True}, "rest": {"repeats": True}}
-        read = parse_response(section, {"start_anchor_pattern": r"\Z", "fields": fields}, prefix="")
-        if "".join(read.get("rest", [])):
+        parsed = parse_response(section, {"start_anchor_pattern": r"\Z", "fields": fields}, prefix="")
+        if "".join(parsed.get("rest", [])):
             return []
-        calls = _calls_of_json(_without_marks([call for found in read.get("calls", []) for call in _listed(found)]))
+        parsed_calls = [call for one_or_more in parsed.get("calls", []) for call in _listed(one_or_more)]
+        calls = _calls_of_json(_without_marks(parsed_calls))
         if field.get("content") in ("json", "python-call-list") or "value_parser_by" in field.get("content_args", {}):
             return calls
         return [self._cast(call) for call in calls]
@@ -178,40 +189,38 @@ class CallReader:
     def _cast(self, call: ToolCall) -> ToolCall:
         written = json.loads(call.arguments)
         for key, value in written.items():
-            # A response template's own parser may have taken a string for a number already.
-            as_text = json.dumps(value, ensure_ascii=False)
-            is_text = isinstance(value, str)
-            written[key] = readings_of(value, self._printed_types) if is_text else Readings([value, as_text])
-        return _tool_call(call.name, self._parameters(call.name).cast(written)[0], call.sampled_id)
+            if isinstance(value, str):
+                written[key] = candidate_values(value, self._printed_types)
+            else:  # A response template's own parser may have taken a string for a number already.
+                written[key] = CandidateValues([value, json.dumps(value, ensure_ascii=False)])
+        arguments, _ = self._parameters(call.name).cast(written)
+        return _tool_call(call.name, arguments, call.sampled_id)
 
 
-def _best(cursor: Cursor, parameters: Parameters, readers: Sequence[Callable[[], dict[str, Any]]]) -> Any:
-    """The arguments by the way of reading that best fits the schema, and then finds most of those that it names.
+def _best_arguments(
+    cursor: TextCursor, parameters: ParameterSchema, readers: Sequence[Callable[[], dict[str, Any]]]
+) -> Any:
+    """Read arguments in the way that best fits the schema, and of those the one that finds most that it names.
 
     A template's exact spacing can "fit" by taking a whole argument with other spacing for the end of the one before.
     """
-    start, results = cursor.at, []
+    start = cursor.at
+    results = []
     for reader in readers:
         cursor.at = start
         with suppress(ValueError):
             written = reader()
             arguments, broken = parameters.cast(written)
-            results.append(((broken, -sum(map(parameters.names, written))), cursor.at, arguments))
-    _, cursor.at, arguments = min(results, key=lambda result: result[0])
+            named = sum(map(parameters.names, written))
+            results.append(((broken, -named), cursor.at, arguments))
+    _, end, arguments = min(results, key=lambda result: result[0])
+    cursor.at = end
     return arguments
 
 
 def _key(groups: dict[str, Any]) -> str:
     key = unescape(groups["key"])
     return key if groups.get("escaped") is None else html.unescape(key)
-
-
-def _all_of(written: str) -> Any:
-    cursor = Cursor(written)
-    value = cursor.literal()
-    if written[cursor.at :].strip():
-        raise ValueError("More follows the value.")
-    return value
 
 
 def _listed(value: Any) -> list[Any]:
@@ -223,7 +232,7 @@ def _without_marks(value: Any) -> Any:
 
 
 def _calls_of_json(value: Any) -> list[ToolCall]:
-    """From one object that has a call's name and arguments, or from a list of them."""
+    """Read calls from one object that has a call's name and arguments, or from a list of them."""
     calls = []
     for call in _listed(value):
         function = call["function"] if isinstance(call.get("function"), dict) else call

@@ -4,36 +4,41 @@ import numpy as np
 
 from longrein.tokenizer_alignment import probes
 from longrein.tokenizer_alignment.chat_model import ChatModel
-from longrein.tokenizer_alignment.reply_trials import turn_in
+from longrein.tokenizer_alignment.format_detection import text_from_reply_on
 from longrein.types.errors import LongreinError
 from longrein.types.messages import Conversation
 from longrein.types.turns import Ids, common_prefix
 
 
 def ids_of_chat(model: ChatModel, chat: Conversation, moment: float) -> Ids:
-    chats, variables = list(map(model.chat, chat.messages)), model.variables(chat.template_args, moment)
-    return model.vocabulary.encode(model.render(chats, variables, prompting=False))
+    """Tokenize a whole chat with no generation prompt. `moment` is the date that the template sees."""
+    messages = [model.to_template_message(message) for message in chat.messages]
+    variables = model.variables(chat.template_args, moment)
+    return model.vocabulary.encode(model.render(messages, variables, add_generation_prompt=False))
 
 
 def ids_of_reply(model: ChatModel, chat: Conversation, number: int, moment: float) -> tuple[Ids, int]:
-    """A message's prompt, the message and the token that stops it, and where the message starts.
+    """Tokenize one assistant message with its prompt and its stop token. Also return the length of the prompt.
 
-    It is rendered as the last message, since many templates drop the reasoning of earlier ones.
+    The message is rendered as the last one, since many templates drop the reasoning of earlier ones.
     """
-    chats, variables = list(map(model.chat, chat.messages[: number + 1])), model.variables(chat.template_args, moment)
-    answered = model.render(chats, variables, prompting=False)
-    written = turn_in(model.render(chats[:-1], variables), answered)
-    prompt = answered[: len(answered) - len(written)]
-    if stop := model.stop_pattern.search(written):
-        written = written[: stop.end()]
+    messages = [model.to_template_message(message) for message in chat.messages[: number + 1]]
+    variables = model.variables(chat.template_args, moment)
+    answered = model.render(messages, variables, add_generation_prompt=False)
+    reply = text_from_reply_on(model.render(messages[:-1], variables), answered)
+    prompt = answered[: len(answered) - len(reply)]
+    if stop := model.stop_pattern.search(reply):
+        reply = reply[: stop.end()]
     else:  # Some models end a turn with the token that opens the next.
         calls = chat.messages[number].calls
-        follower = probes.result("probe result", calls[-1].id) if calls else probes.QUESTION
-        followed = model.render([*chats, model.chat(follower)], variables).rpartition(follower.text)[0]
-        if not (stops := model.stop_pattern.findall(followed)):
+        next_message = probes.result("probe result", calls[-1].id) if calls else probes.QUESTION
+        continued = model.render([*messages, model.to_template_message(next_message)], variables)
+        stop_tokens = model.stop_pattern.findall(continued.rpartition(next_message.text)[0])
+        if not stop_tokens:
             raise LongreinError("the chat template ends no assistant turn with a token that the model stops on.")
-        written += stops[-1]
-    asked, whole = model.vocabulary.encode(prompt), model.vocabulary.encode(prompt + written)
-    if common_prefix(asked, whole) < len(asked):  # A token would span the two, which no sampled one can.
-        whole = np.concatenate([asked, model.vocabulary.encode(written)])
-    return whole, len(asked)
+        reply += stop_tokens[-1]
+    prompt_ids = model.vocabulary.encode(prompt)
+    ids = model.vocabulary.encode(prompt + reply)
+    if common_prefix(prompt_ids, ids) < len(prompt_ids):  # A token would span the two, which no sampled one can.
+        ids = np.concatenate([prompt_ids, model.vocabulary.encode(reply)])
+    return ids, len(prompt_ids)

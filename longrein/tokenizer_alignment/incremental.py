@@ -1,88 +1,110 @@
 """Rendering only the end of a long conversation, where that gives the same text as rendering all of it.
 
-The window is the conversation's opening, a made-up exchange (the canary) and the latest real exchange. It is rendered
-without the new messages and with them. The canary stands for all that was left out: if it comes out the same both
+The window is the conversation's opening, a made-up probe exchange and the latest real exchange. It is rendered without
+the new messages and with them. The probe exchange stands for all that was left out: if it comes out the same both
 times, so would the real history, and the difference between the two renderings is what the prompt gains.
 """
 
 import functools
 import json
 from dataclasses import dataclass
-from typing import Any
 
 from longrein.tokenizer_alignment import probes
 from longrein.tokenizer_alignment.chat_model import ChatModel
-from longrein.tokenizer_alignment.probes import call, reply, result, said
-from longrein.tokenizer_alignment.template import Chat, clock_at
+from longrein.tokenizer_alignment.probes import call, reply, result
+from longrein.tokenizer_alignment.template import TemplateMessage, TemplateVariables
 from longrein.tokenizer_alignment.vocabulary import shared_length
 from longrein.types.errors import RequestError
 from longrein.types.messages import Message, Reasoning, Text
 
-_MARK = "canary 7f3a9c"
-_TRIALS = ("tttcctcptcttc", "cpccttcctcc")
-"""Conversations, an exchange to a letter: text, a call, or parallel calls."""
+_END_OF_PROBE = "window 7f3a9c"
+_PROBE_CALL_ID = "window000"
+_TRIALS = ((0, 0, 0, 1, 1, 0, 1, 2, 0, 1, 0, 0, 1), (1, 2, 1, 1, 0, 0, 1, 1, 0, 1, 1))
+"""Conversations to try a window on, each as the number of tool calls in each of its exchanges."""
 
 
-@dataclass(frozen=True)
-class Change:
-    """A new rendering: the first `kept` characters of the old one, then `tail`."""
+@dataclass(frozen=True, kw_only=True)
+class TextChange:
+    """A new rendering, as a change to the old one."""
 
     kept: int
+    """How many of the old rendering's first characters stay."""
     tail: str
+    """The text that follows those."""
+
+    def applied_to(self, old_text: str) -> str:
+        """Return the whole new rendering."""
+        return old_text[: self.kept] + self.tail
 
 
-def window_change(
-    model: ChatModel, opening: list[Chat], latest: list[Chat], new: list[Chat], variables: dict[str, Any], old: str
-) -> Change | None:
-    """`old` is the real rendering without the new messages. None if the window cannot tell."""
-    shown = [*opening, *canary(model), *latest]
+def window(model: ChatModel, opening: list[TemplateMessage], latest: list[TemplateMessage]) -> list[TemplateMessage]:
+    """Make the short conversation that stands for a long one, from its opening and its latest exchange."""
+    return [*opening, *_probe_exchange(model), *latest]
+
+
+def change_through_window(
+    model: ChatModel,
+    window_messages: list[TemplateMessage],
+    new_messages: list[TemplateMessage],
+    variables: TemplateVariables,
+    old_text: str,
+) -> TextChange | None:
+    """Find how new messages change the real rendering, `old_text`. Return None if the window cannot tell."""
     try:
-        before, after = model.render(shown, variables), model.render(shown + new, variables)
+        before = model.render(window_messages, variables)
+        after = model.render(window_messages + new_messages, variables)
     except RequestError:
         return None
-    same = shared_length(before, after)
-    if before.find(_MARK, 0, same) < 0 or not old.endswith(before[same:]):
+    unchanged = shared_length(before, after)
+    rewritten = before[unchanged:]
+    if before.find(_END_OF_PROBE, 0, unchanged) < 0 or not old_text.endswith(rewritten):
         return None
-    return Change(len(old) - (len(before) - same), after[same:])
-
-
-@functools.lru_cache(16)
-def canary(model: ChatModel) -> list[Chat]:
-    if model.traits.has_calls:  # With no text beside the call, which some templates refuse.
-        messages = [reply(probes.THOUGHT, call(call_id="canary000")), result(_MARK, "canary000")]
-    else:
-        messages = [reply(probes.THOUGHT, probes.TEXT), said("user", _MARK)]
-    return list(map(model.traits.to_template_message, messages))
+    return TextChange(kept=len(old_text) - len(rewritten), tail=after[unchanged:])
 
 
 @functools.lru_cache(64)
 def window_is_exact(model: ChatModel, template_kwargs: str) -> bool:
-    """Some templates number their calls, or mark the first result. Trial conversations show that."""
-    tools = probes.TOOLS if model.traits.has_calls else None
-    variables = {**json.loads(template_kwargs), "tools": tools, "strftime_now": clock_at(0)}
-    opening = list(map(model.traits.to_template_message, [said("system", "probe rule"), probes.QUESTION]))
-    for trial in _TRIALS:
-        chats, latest, old = opening, list[Chat](), ""
-        for number, kind in enumerate(trial):
-            new = list(map(model.traits.to_template_message, _exchange(kind if tools else "t", number)))
-            try:
-                whole = model.render(chats + new, variables)
-            except RequestError:
-                continue
-            change = (
-                window_change(model, opening, latest, new, variables, old)
-                if len(chats) > len(opening) + len(latest)
-                else None
-            )
-            if change is not None and old[: change.kept] + change.tail != whole:
+    """Try the window against whole renderings. It fails where a template numbers calls, or marks the first result."""
+    variables = {**json.loads(template_kwargs), "tools": probes.TOOLS if model.traits.has_calls else None}
+    return all(_passes_trial(model, variables, call_counts) for call_counts in _TRIALS)
+
+
+def _passes_trial(model: ChatModel, variables: TemplateVariables, call_counts: tuple[int, ...]) -> bool:
+    convert = model.traits.to_template_message
+    opening = [convert(Message.of_text("system", "probe rule")), convert(probes.QUESTION)]
+    history = opening
+    latest: list[TemplateMessage] = []
+    old_text = ""
+    for number, call_count in enumerate(call_counts):
+        exchange = _trial_exchange(number, call_count if model.traits.has_calls else 0)
+        new_messages = [convert(message) for message in exchange]
+        try:
+            whole_text = model.render(history + new_messages, variables)
+        except RequestError:
+            continue
+        if len(history) > len(opening) + len(latest):
+            change = change_through_window(model, window(model, opening, latest), new_messages, variables, old_text)
+            if change is not None and change.applied_to(old_text) != whole_text:
                 return False
-            chats, latest, old = chats + new, new, whole
+        history = history + new_messages
+        latest = new_messages
+        old_text = whole_text
     return True
 
 
-def _exchange(kind: str, number: int) -> list[Message]:
+def _trial_exchange(number: int, call_count: int) -> list[Message]:
     thought = Reasoning(f"thought {number}")
-    if kind == "t":
-        return [reply(thought, Text(f"text {number}")), said("user", f"question {number}")]
-    calls = [call(f"value {number} {i}", f"trial{number:02}{i:02}") for i in range(1 + (kind == "p"))]
-    return [reply(thought, *calls), *(result(f"result {each.id}", each.id) for each in calls)]
+    if call_count == 0:
+        return [reply(thought, Text(f"text {number}")), Message.of_text("user", f"question {number}")]
+    calls = [call(f"value {number} {index}", f"trial{number:02}{index:02}") for index in range(call_count)]
+    results = [result(f"result {tool_call.id}", tool_call.id) for tool_call in calls]
+    return [reply(thought, *calls), *results]
+
+
+@functools.lru_cache(16)
+def _probe_exchange(model: ChatModel) -> list[TemplateMessage]:
+    if model.traits.has_calls:  # With no text beside the call, which some templates refuse.
+        messages = [reply(probes.THOUGHT, call(call_id=_PROBE_CALL_ID)), result(_END_OF_PROBE, _PROBE_CALL_ID)]
+    else:
+        messages = [reply(probes.THOUGHT, probes.TEXT), Message.of_text("user", _END_OF_PROBE)]
+    return [model.traits.to_template_message(message) for message in messages]

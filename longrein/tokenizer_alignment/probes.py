@@ -1,48 +1,40 @@
 """Made-up messages that are put to a template to see what it does."""
 
 import json
-from typing import Any
 
-from longrein.tokenizer_alignment.template import Chat, ChatTemplate, clock_at
-from longrein.types.errors import RequestError
-from longrein.types.messages import Message, Part, Reasoning, Role, Text, ToolCall
+from longrein.types.messages import FunctionTool, Message, Part, Reasoning, Text, ToolCall
 
-NAME, KEY, VALUE, CALL_ID = "probe_tool", "probe_key", "probe value", "probe0000"
+NAME = "probe_tool"
+DESCRIPTION = "probe purpose"
+KEY = "probe_key"
+VALUE = "probe value"
+CALL_ID = "probe0000"
 
 
-def tool(types: dict[str, str]) -> dict[str, Any]:
-    """Takes the type of each argument."""
-    properties = {key: {"type": kind, "description": "Text."} for key, kind in types.items()}
+def tool(argument_types: dict[str, str]) -> FunctionTool:
+    """Define the probe tool, with the JSON Schema type of each of its arguments."""
+    properties = {key: {"type": json_type, "description": "Text."} for key, json_type in argument_types.items()}
     parameters = {"type": "object", "properties": properties, "required": [KEY]}
-    return {"type": "function", "function": {"name": NAME, "description": "probe purpose", "parameters": parameters}}
-
-
-TOOLS = [tool({KEY: "string"})]
-
-
-def said(role: Role, text: str) -> Message:
-    return Message(role, (Text(text),))
+    return {"type": "function", "function": {"name": NAME, "description": DESCRIPTION, "parameters": parameters}}
 
 
 def call(value: str = VALUE, call_id: str = CALL_ID) -> ToolCall:
+    """Make a call of the probe tool."""
     return ToolCall(call_id, NAME, json.dumps({KEY: value}))
 
 
 def reply(*parts: Part) -> Message:
+    """Make an assistant message."""
     return Message("assistant", parts)
 
 
 def result(text: str, call_id: str = CALL_ID) -> Message:
-    return Message("tool", (Text(text),), call_id, NAME)
+    """Make the tool message that answers a call of the probe tool."""
+    return Message("tool", (Text(text),), call_id=call_id, name=NAME)
 
 
-QUESTION, RESULT = said("user", "probe question"), result("probe result")
-TEXT, THOUGHT = Text("probe text"), Reasoning("probe thought")
-
-
-def attempt(template: ChatTemplate, chats: list[Chat], prompting: bool = True, /, **variables: Any) -> str:
-    """The rendering, or "" if the template refuses."""
-    try:
-        return template.render(chats, {"strftime_now": clock_at(0), **variables}, prompting=prompting)
-    except RequestError:
-        return ""
+TOOLS = [tool({KEY: "string"})]
+QUESTION = Message.of_text("user", "probe question")
+RESULT = result("probe result")
+TEXT = Text("probe text")
+THOUGHT = Reasoning("probe thought")

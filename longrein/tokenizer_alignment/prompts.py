@@ -8,64 +8,83 @@ from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.types.turns import Ids
 
 
-@dataclass(slots=True, eq=False)
-class Prompt:
-    """The last piece of a prompt. Prompts share their earlier pieces, so memory follows the new text."""
+@dataclass(slots=True, eq=False, kw_only=True)
+class PromptPiece:
+    """The last piece of a prompt, which stands for all of it.
 
-    previous: "Prompt | None"
+    An episode's prompts share their earlier pieces, so its memory follows the new text and not the history.
+    """
+
+    previous: "PromptPiece | None"
     text: str
-    """As the template renders it. For one of the model's own turns, the ids may spell it differently."""
+    """The text as the template renders it. For one of the model's own turns, the ids may decode differently."""
     ids: Ids
-    opener: str = ""
+    first_control: str = ""
     """The control token that the piece starts with, if any. Only there can tokenizing start afresh."""
 
-    def pieces(self) -> list["Prompt"]:
-        pieces: list[Prompt] = []
-        piece: Prompt | None = self
+    def pieces(self) -> list["PromptPiece"]:
+        """List all the prompt's pieces, from the first to this one."""
+        pieces: list[PromptPiece] = []
+        piece: PromptPiece | None = self
         while piece is not None:
             pieces.append(piece)
             piece = piece.previous
         return pieces[::-1]
 
     def whole_text(self) -> str:
+        """Join the text of all the prompt's pieces."""
         return "".join([piece.text for piece in self.pieces()])
 
-    def lend_ids(self, new: int, after: Ids) -> Ids:
-        """Its last `new` ids and then `after`. The pieces are moved into that same array, so each id is held once."""
-        pieces, moved, length = self.pieces(), list[Prompt](), 0
-        while length < new:
+    def share_last_ids(self, count: int, following: Ids) -> Ids:
+        """Return the prompt's last `count` ids and then `following`, in one array.
+
+        The pieces that had those ids become views of that array, so an episode holds each id once.
+        """
+        pieces = self.pieces()
+        moved: list[PromptPiece] = []
+        moved_length = 0
+        while moved_length < count:
             moved.insert(0, pieces.pop())
-            length += len(moved[0].ids)
-        whole, start = np.concatenate([*(piece.ids for piece in moved), after]), 0
+            moved_length += len(moved[0].ids)
+        joined = np.concatenate([*(piece.ids for piece in moved), following])
+        start = 0
         for piece in moved:
-            piece.ids = whole[start : start + len(piece.ids)]
+            piece.ids = joined[start : start + len(piece.ids)]
             start += len(piece.ids)
-        return whole[length - new :]
+        return joined[moved_length - count :]
 
 
-def append_text(model: ChatModel, previous: Prompt | None, text: str) -> Prompt:
-    """Tokenizes text that opens the prompt or starts with a control token.
+def append_text(model: ChatModel, previous: PromptPiece | None, text: str) -> PromptPiece:
+    """Tokenize text that opens a prompt or starts with a control token, and add it to the prompt.
 
     What follows the last turn's end becomes a piece of its own, as that is the part which templates rewrite.
     """
     vocabulary = model.vocabulary
     ids = vocabulary.encode(text)
-    opener = match[0] if (match := vocabulary.control_pattern.match(text)) else ""
-    enders = list(model.end_of_turn_pattern.finditer(text, 1))
-    if not enders:
-        return Prompt(previous, text, ids, opener)
-    ender, at = enders[-1][0], enders[-1].start()
-    cut = int(np.flatnonzero(ids == vocabulary.controls[ender])[-1])
-    return Prompt(Prompt(previous, text[:at], ids[:cut], opener), text[at:], ids[cut:], ender)
+    control = vocabulary.control_pattern.match(text)
+    first_control = control[0] if control else ""
+    turn_ends = list(model.end_of_turn_pattern.finditer(text, 1))
+    if not turn_ends:
+        return PromptPiece(previous=previous, text=text, ids=ids, first_control=first_control)
+    end_of_turn_token = turn_ends[-1][0]
+    text_cut = turn_ends[-1].start()
+    ids_cut = int(np.flatnonzero(ids == vocabulary.controls[end_of_turn_token])[-1])
+    head = PromptPiece(previous=previous, text=text[:text_cut], ids=ids[:ids_cut], first_control=first_control)
+    return PromptPiece(previous=head, text=text[text_cut:], ids=ids[ids_cut:], first_control=end_of_turn_token)
 
 
-def branch(model: ChatModel, earlier: Prompt | None, text: str) -> tuple[Prompt | None, str]:
-    """As many pieces of an earlier prompt as a new text can keep, and the rest of that text."""
-    kept, kept_length, offset = None, 0, 0
-    for piece in earlier.pieces() if earlier else ():
+def reusable_prefix(model: ChatModel, earlier: PromptPiece | None, text: str) -> tuple[PromptPiece | None, str]:
+    """Return as many pieces of an earlier prompt as a new text can keep, and the rest of that text."""
+    if earlier is None:
+        return None, text
+    kept = None
+    kept_length = 0
+    offset = 0
+    for piece in earlier.pieces():
         control = model.vocabulary.control_pattern.match(text, offset)
-        if control and control[0] == piece.opener:
-            kept, kept_length = piece.previous, offset
+        if control and control[0] == piece.first_control:
+            kept = piece.previous
+            kept_length = offset
         if not text.startswith(piece.text, offset):
             break
         offset += len(piece.text)

@@ -4,19 +4,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
-Tool = dict[str, Any]
+from longrein.types.messages import FunctionTool
+
 _OPTIONAL = ("description", "parameters")
 _SPARSE_FUNCTIONS: tuple[dict[str, Any], ...] = (
     {},
     {"parameters": {}},
     {"parameters": {"type": "object", "properties": {"probe_key": {"type": "string"}}}},
 )
-_SPARSE_TOOLS = [{"type": "function", "function": {"name": "probe_tool", **each}} for each in _SPARSE_FUNCTIONS]
+_SPARSE_TOOLS = [{"type": "function", "function": {"name": "probe_tool", **parts}} for parts in _SPARSE_FUNCTIONS]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ToolDefaults:
-    """Which parts a template needs. Without one of them it would fail, print "None", or leave the tool out."""
+    """The parts of a tool that a template needs. Without one it would fail, print "None", or leave the tool out."""
 
     description: bool = True
     parameters: bool = True
@@ -24,8 +25,8 @@ class ToolDefaults:
     parameter_descriptions: bool = True
 
     @classmethod
-    def probe(cls, render: Callable[[list[Tool]], str]) -> Self:
-        """`render` gives a prompt with some tools, or "" if the template refuses them."""
+    def probe(cls, render: Callable[[list[FunctionTool]], str]) -> Self:
+        """Find the parts that a template needs. `render` gives a prompt with some tools, or "" if it refuses them."""
 
         def flaws(defaults: Self) -> tuple[bool, int, int]:
             prompt = render(list(map(defaults.fill, _SPARSE_TOOLS)))
@@ -34,16 +35,17 @@ class ToolDefaults:
         needed = cls()
         unavoidable = flaws(needed)
         for part in fields(cls):
-            if flaws(fewer := replace(needed, **{part.name: False})) == unavoidable:
+            fewer = replace(needed, **{part.name: False})
+            if flaws(fewer) == unavoidable:
                 needed = fewer
         return needed
 
     def may_change(self, tools: str) -> bool:
-        """A quick look at the tools as compact JSON, which spares most requests the work of `fill`."""
+        """Check tools as compact JSON for anything to fill, which spares most requests the work of `fill`."""
         return any(vars(self).values()) or '"description":null' in tools or '"parameters":null' in tools
 
-    def fill(self, tool: Tool) -> Tool:
-        """Adds the parts that the template needs. A part that is null counts as left out."""
+    def fill(self, tool: FunctionTool) -> FunctionTool:
+        """Add the parts that the template needs. A part that is null counts as left out."""
         function = {key: value for key, value in tool["function"].items() if value is not None or key not in _OPTIONAL}
         if self.description:
             function.setdefault("description", "")
@@ -60,9 +62,13 @@ class ToolDefaults:
             schema.setdefault("properties", {})
         if self.required:
             schema.setdefault("required", [])
-        if self.parameter_descriptions and isinstance(properties := schema.get("properties"), dict):
-            schema["properties"] = {
-                name: {**each, "description": each.get("description") or ""} if isinstance(each, dict) else each
-                for name, each in properties.items()
-            }
+        properties = schema.get("properties")
+        if self.parameter_descriptions and isinstance(properties, dict):
+            schema["properties"] = {name: _with_description(parameter) for name, parameter in properties.items()}
         return schema
+
+
+def _with_description(parameter: Any) -> Any:
+    if not isinstance(parameter, dict):
+        return parameter
+    return {**parameter, "description": parameter.get("description") or ""}

@@ -9,33 +9,43 @@ from longrein.types.errors import LongreinError
 
 
 class Text(msgspec.Struct, frozen=True, tag="text"):
+    """The visible text of a message."""
+
     text: str
 
 
 class Reasoning(msgspec.Struct, frozen=True, tag="reasoning"):
+    """What the model thought before it answered."""
+
     text: str
 
 
 class ToolCall(msgspec.Struct, frozen=True, omit_defaults=True, tag="tool_call"):
+    """A call of a tool, in an assistant message."""
+
     id: str
     name: str
     arguments: str
-    """JSON text, as it was spelled."""
+    """The arguments as JSON text, exactly as they were written."""
     sampled_id: str | None = None
     """The id that the model wrote, if it writes any. It may repeat, so the harness gets one of ours."""
 
     def as_chat(self) -> dict[str, Any]:
+        """Return the call as chat completions write it."""
         return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
 
 
 Part = Text | Reasoning | ToolCall
+"""One piece of a message's content."""
+FunctionTool = dict[str, Any]
+"""A tool's definition as chat completions write it, which is what chat templates take."""
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 _CHAT_KEYS = ("role", "name", "content", "refusal", "reasoning_content", "reasoning")
 _CALL_KEYS = ("tool_calls", "tool_call_id", "function_call")
 
 
 def without_annotations(chat: dict[str, Any]) -> dict[str, Any]:
-    """A dataset's message, without what its makers noted in it, such as a country, which the gateway refuses."""
+    """Drop what a dataset's makers noted in a message, such as a country, since the gateway would refuse it."""
     return {key: value for key, value in chat.items() if key in _CHAT_KEYS or key in _CALL_KEYS}
 
 
@@ -47,6 +57,8 @@ def _refuse_unknown_parts(parts: Sequence[Part]) -> None:
 
 
 class Message(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True, weakref=True):
+    """One message of a conversation, in no particular wire protocol."""
+
     role: Role
     parts: tuple[Part, ...] = ()
     call_id: str | None = None
@@ -54,27 +66,39 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True, 
     name: str | None = None
 
     @classmethod
+    def of_text(cls, role: Role, text: str, *, call_id: str | None = None, name: str | None = None) -> "Message":
+        """Make a message that has only text. With an empty text, it has no parts."""
+        return cls(role, (Text(text),) if text else (), call_id=call_id, name=name)
+
+    @classmethod
     def assistant(cls, parts: Sequence[Part]) -> "Message":
-        """With its pieces joined, so that a message is equal to itself however it was cut into blocks or chunks."""
+        """Join pieces into an assistant message, which is the same however it was cut into blocks or chunks."""
         _refuse_unknown_parts(parts)
-        loose = cls("assistant", tuple(parts))
-        joined: list[Part] = [kind(text) for kind, text in ((Reasoning, loose.reasoning), (Text, loose.text)) if text]
-        return cls("assistant", (*joined, *loose.calls))
+        pieces = cls("assistant", tuple(parts))
+        joined: list[Part] = []
+        if pieces.reasoning:
+            joined.append(Reasoning(pieces.reasoning))
+        if pieces.text:
+            joined.append(Text(pieces.text))
+        return cls("assistant", (*joined, *pieces.calls))
 
     @property
     def text(self) -> str:
+        """All the message's visible text."""
         return "".join(part.text for part in self.parts if isinstance(part, Text))
 
     @property
     def reasoning(self) -> str:
+        """All the message's reasoning."""
         return "".join(part.text for part in self.parts if isinstance(part, Reasoning))
 
     @property
     def calls(self) -> list[ToolCall]:
+        """The message's tool calls, in order."""
         return [part for part in self.parts if isinstance(part, ToolCall)]
 
     def as_chat(self) -> dict[str, Any]:
-        """The message as chat completions and chat datasets spell it."""
+        """Return the message as chat completions and chat datasets write it."""
         _refuse_unknown_parts(self.parts)
         chat: dict[str, Any] = {"role": self.role, "content": self.text}
         if self.reasoning:
@@ -88,8 +112,8 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True, 
         return chat
 
 
-class TemplateArgs(msgspec.Struct, frozen=True, omit_defaults=True, weakref=True):
-    """What a template renders besides the messages. Kept as JSON text, because key order reaches the prompt."""
+class TemplateArgs(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, weakref=True):
+    """What a template renders besides the messages. Both are JSON text, because key order reaches the prompt."""
 
     tools: str = "null"
     template_kwargs: str = "{}"

@@ -195,7 +195,7 @@ async def check_template(name, folder, subtests):
         model = rig.policy.model
         writer = Writer(family, folder / "model", model.traits)
         checks = [check_thinking, check_stop_strings, check_schema, check_next_prompt]
-        if model.format.style:
+        if model.format.call_style:
             checks += [check_sparse_tools, check_stop_strings_in_calls, check_schema_beside_tools, check_named_tool]
         for check in checks:
             with subtests.test(f"{name}: {check.__name__}"):

@@ -31,7 +31,7 @@ class Conversation:
         # The template gets a request's `enable_thinking` under its own names for it.
         request = core_messages.Conversation((), core_messages.TemplateArgs(template_kwargs=json.dumps(self.asked)))
         self.variables = json.loads(self.model.settings.applied_to(request).template_args.template_kwargs)
-        self.tools = list(TOOLS) if tools and self.model.format.style else None
+        self.tools = list(TOOLS) if tools and self.model.format.call_style else None
         self.numbers, self.first = itertools.count(), len(rig.engine.log)
         self.messages = [{"role": "system", "content": self.words()}] * self.rng.randint(0, 1) + [user(self.words())]
         self.ids, self.bodies, self.keeps_prefix, self.unfinished, self.written = set(), [], True, False, ""
@@ -66,7 +66,7 @@ class Conversation:
     async def call(self, messages, *, blank=False, tools=True, **fields):
         tools, rng = self.tools if tools else None, self.rng
         count = rng.choice([0, 1, 1, 2] if self.users else [1, 1, 2]) if tools else 0
-        if self.model.format.style and self.model.format.style.name in ("harmony", "llama"):
+        if self.model.format.call_style and self.model.format.call_style.name in ("harmony", "llama"):
             count = min(count, 1)  # Their turn ends with a call.
         calls = [(rng.choice(["run", "look_up"]), {"command": self.words(), "seconds": 2}) for _ in range(count)]
         text = self.words() if not calls or (self.users and rng.random() < 0.4) else ""

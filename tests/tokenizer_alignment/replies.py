@@ -17,7 +17,7 @@ def read(model, prompt, ids, step, *, cut_short=False, tools=TOOLS):
     parts += parser.feed(detokenizer.finish(ids)) + parser.finish(cut_short=cut_short)
     streamed, whole = (summary(message) for message in (Message("assistant", tuple(parts)), parser.message()))
     assert streamed == whole
-    return *whole, parser.malformed
+    return *whole, parser.malformed_calls
 
 
 def summary(message):
@@ -30,7 +30,11 @@ def load(name, folder, **config):
     path.write_text(json.dumps(json.loads(path.read_text()) | config))
     model = ChatModel.load(ModelFiles(folder))
     writer = Writer(family, folder, model.traits)
-    return model, writer, writer.render([{"role": "user", "content": "Q"}], tools=TOOLS if model.format.style else None)
+    return (
+        model,
+        writer,
+        writer.render([{"role": "user", "content": "Q"}], tools=TOOLS if model.format.call_style else None),
+    )
 
 
 def exact(value):

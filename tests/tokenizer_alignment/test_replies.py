@@ -58,7 +58,7 @@ def test_a_models_own_response_template_is_used_unless_it_fails_on_awkward_argum
     model, writer, prompt = load(
         name, tmp_path, response_template=runpy.run_path(tmp_path / "own.py")[f"{name}_template"]
     )
-    assert model.format.style.name == style
+    assert model.format.call_style.name == style
     assert_reads_back(name, model, writer, prompt)
 
 
@@ -184,7 +184,7 @@ def test_arguments_that_are_spaced_otherwise_than_the_template_are_not_merged(na
     model, _, prompt = load(name, tmp_path)
     schema = {"type": "object", "properties": {"a": {"type": "string"}, "b": {"type": "string"}}}
     tools = [{"type": "function", "function": {"name": "run", "parameters": schema}}]
-    style = model.format.style
+    style = model.format.call_style
     ids = model.vocabulary.tokenizer.encode(f"{style.open}\n<function=run>\n{written}</function>\n{style.close}").ids
     assert read(model, prompt, ids, len(ids), tools=tools)[2:] == ([("run", {"a": first, "b": "y"})], 0)
 

@@ -29,7 +29,7 @@ def strings_in(value):
 
 
 def check_round_trips(name, model, writer, prompt, cases):
-    vocabulary, style = model.vocabulary, model.format.style.name
+    vocabulary, style = model.vocabulary, model.format.call_style.name
     banned = next((characters for start, characters in ENDS_A_KEY.items() if style.startswith(start)), "")
     keys = [key for key in KEYS if not set(key) & set(banned)]
 
@@ -73,7 +73,7 @@ def test_random_arguments_come_back_equal_from_every_template_that_has_calls(tmp
             model, writer, prompt = load(name, tmp_path / name)
         except LongreinError:
             continue
-        if model.format.style:
+        if model.format.call_style:
             with subtests.test(name):
                 counts[name] = check_round_trips(name, model, writer, prompt, cases=40)
                 assert counts[name] >= 25

@@ -53,7 +53,7 @@ async def examine(name, folder, *, vocabulary=None, seeds=3):
 
 
 def row(model, kept):
-    traits, reasoning, style = model.traits, model.format.reasoning, model.format.style
+    traits, reasoning, style = model.traits, model.format.reasoning, model.format.call_style
     notes = {
         "arguments as a string": traits.arguments == "string",
         "does not show `tools`": style and not traits.shows_tools,

@@ -114,7 +114,8 @@ def conversation_ask(
         raise RequestError("tool_choice is required, but there are no tools.", param="tool_choice")
     if calls == "required":  # A schema binds only an answer, and this reply is to be a call.
         sampling = replace(sampling, json_schema=None)
-    conversation = Conversation(tuple(messages), TemplateArgs(json_text(tools or None), json_text(settings)))
+    template_args = TemplateArgs(tools=json_text(tools or None), template_kwargs=json_text(settings))
+    conversation = Conversation(tuple(messages), template_args)
     if not conversation.messages:
         raise RequestError("The request has no messages.", param="messages")
     return CompletionRequest(

@@ -125,7 +125,7 @@ class Reader:
             ids, mask = (msgspec.convert(sequence.get(key), list[int]) for key in ("token_ids", "loss_mask"))
         except (msgspec.ValidationError, AttributeError) as error:
             raise LongreinError("token_ids and loss_mask must be lists of whole numbers.") from error
-        if len(ids) != len(mask) or any(mask[:1]) or not all(0 <= each < self._model.size for each in ids):
+        if len(ids) != len(mask) or any(mask[:1]) or not all(0 <= each < self._model.vocab_size for each in ids):
             raise LongreinError("token_ids must be of this model, with a loss_mask of their length that starts at 0.")
         edges = np.flatnonzero(np.diff([0, *map(bool, mask), 0])).tolist()
         spans = list(zip(edges[::2], edges[1::2], strict=True))
