@@ -16,6 +16,7 @@ from zstandard import compress
 
 from benchmarks.support.report import Report
 from longrein.trajectories import schema
+from longrein.trajectories.rows import checksum_of
 from tests.support.browser import chromium, page_in, viewer_of
 from tests.support.gateway import assistant, gateway_rig, user
 from tests.support.models import byte_tokenizer, write_tokenizer
@@ -77,7 +78,7 @@ def multiply(source, folder, count):
         db.execute("BEGIN")
 
         def insert(table, row):
-            row["checksum"] = schema.checksum_of(row)
+            row["checksum"] = checksum_of(row)
             db.execute(f"INSERT INTO {table} VALUES (:{', :'.join(row)})", row)
 
         for number in range(count - 1):

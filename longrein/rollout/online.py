@@ -13,7 +13,7 @@ from longrein.rollout.groups import GroupBuilder, ScoredSample
 from longrein.rollout.task_order import SamplerState
 from longrein.telemetry.logs import warn_once
 from longrein.telemetry.metrics import Metrics
-from longrein.trajectories.writer import Reward
+from longrein.trajectories.writer import ReceivedReward
 from longrein.types.episodes import EpisodeRecord, EpisodeSettings, SampleRef
 from longrein.types.turns import Turn
 from longrein.types.versions import Version
@@ -165,9 +165,9 @@ class OnlineGroupSource:
         self._to_read_again.clear()
         del self._unread_opened[:noted]
 
-    def _add(self, reward: Reward, turns: Sequence[Turn]) -> None:
+    def _add(self, reward: ReceivedReward, turns: Sequence[Turn]) -> None:
         episode = reward.episode
-        ref = reward.member
+        ref = reward.sample
         covered = [turn for turn in turns if ref.covers(turn.number, episode.outcome)]
         versions: set[_PolicyVersion] = set()
         for turn in covered:

@@ -1,1 +1,1 @@
-"""The token tree and its store."""
+"""The token tree of an episode, and the SQLite shards in which episodes and turns are stored."""

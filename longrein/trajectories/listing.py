@@ -1,23 +1,27 @@
 """Filtered and sorted pages of episodes, whose cost follows the page's length and not the run's."""
 
 import itertools
+import sqlite3
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 import msgspec
 
-from longrein.trajectories import schema, search
+from longrein.trajectories import rows, schema, search
 from longrein.trajectories.reader import Trajectories
 from longrein.types.episodes import EpisodeStatus
 
-Place = tuple[float | None, float, str]
+Cursor = tuple[float | None, float, str]
 """Where an episode is in a list: the value that is sorted by, when it opened, and its id."""
-Row = dict[str, Any]
+ListRow = dict[str, Any]
 
-_SEARCH_EPISODES, _SEARCH_SECONDS = 500, 0.25
-_FEW = 1000
-_PREVIEW = 160
+_SEARCH_EPISODES = 500
+_SEARCH_SECONDS = 0.25
+"""A search ends its page after this long, or after `_SEARCH_EPISODES` episodes."""
+_FEW_MATCHES = 1000
+_PREVIEW_CHARACTERS = 160
 SHORT_ID = 8
 """How many characters of an id a list shows."""
 _FILTERS = {
@@ -28,11 +32,12 @@ _FILTERS = {
     "min_reward": "reward >= :min_reward",
     "max_reward": "reward <= :max_reward",
 }
-_LIVE = {name: f"iif(status = 'open', {counted}, {name})" for name, counted in schema.FROM_TURNS.items()}
-_STORED = {name: name for name in _LIVE}
+_LIVE_COLUMNS = {name: f"iif(status = 'open', {counted}, {name})" for name, counted in schema.FROM_TURNS.items()}
+"""The columns that come from the turns, as they are now. The listing has them out of date for an open episode."""
+_STORED_COLUMNS = {name: name for name in _LIVE_COLUMNS}
 _ROW = f"""
     SELECT id, opened, status, task, group_id AS "group", evaluation, reward, seconds,
-        {", ".join(f"{value} AS {name}" for name, value in _LIVE.items())},
+        {", ".join(f"{value} AS {name}" for name, value in _LIVE_COLUMNS.items())},
         iif(status = 'failed', (SELECT json_extract(outcome, '$.fault') FROM episodes WHERE id = :id), NULL) AS fault,
         (SELECT reply FROM turns WHERE episode = id AND NOT side ORDER BY number DESC LIMIT 1) AS reply
     FROM listing WHERE id = :id
@@ -44,17 +49,19 @@ _STRETCHES = """
         ended
     ) FROM listing
 """
-"""An episode with no span before it opened was played elsewhere, or was cut off when its run stopped. It may have been
+"""An episode with no span before it opened ran elsewhere, or was cut off when its run stopped. It may have been
 ended days later, so if it took long, it counts only until its last turn."""
 
 
 class Query(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Which episodes to list, and in what order. A filter that is None lets all through."""
+
     task: str | None = None
     task_contains: str | None = None
     """A part of the task's id, in any case."""
     group: str | None = None
     version: Annotated[int, msgspec.Meta(ge=0, le=2**31)] | None = None
-    """The first that the episode sampled from."""
+    """The first weight version that the episode sampled from."""
     status: EpisodeStatus | None = None
     evaluation: bool | None = None
     min_reward: float | None = None
@@ -65,11 +72,19 @@ class Query(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     ascending: bool = False
     limit: Annotated[int, msgspec.Meta(ge=1, le=500)] = 50
 
+    @property
+    def filters_rewards(self) -> bool:
+        """Whether only episodes with a reward can pass."""
+        return self.min_reward is not None or self.max_reward is not None
 
-class Page(msgspec.Struct, frozen=True):
-    episodes: list[Row]
+
+class EpisodePage(msgspec.Struct, frozen=True, kw_only=True):
+    """One page of a list of episodes."""
+
+    episodes: list[ListRow]
     looked_at: int
-    next: Place | None
+    """How many episodes were read for it, which in a search is more than it shows."""
+    next: Cursor | None
     """Where to go on. A search reads episodes for a moment at a time, so it can have this with a short page."""
 
 
@@ -81,167 +96,225 @@ class Stretch(NamedTuple):
     ended: float
 
 
-def page(stored: Trajectories, query: Query, after: Place | None = None) -> Page:
-    """An episode whose id is searched for comes first, so that it is found at once however old it is."""
+@dataclass(frozen=True, kw_only=True)
+class _Segment:
+    """The episodes of one status, in training or in evaluation, that pass a query's filters.
+
+    They lie together in each index, in order. So a list is read segment by segment, and then merged.
+    """
+
+    index: str
+    columns: dict[str, str]
+    """The SQL for the columns that come from the turns."""
+    where: str
+    values: dict[str, Any]
+
+
+def page(stored: Trajectories, query: Query, after: Cursor | None = None) -> EpisodePage:
+    """List the episodes that follow the cursor `after`, or the first ones.
+
+    An episode whose id is searched for comes first, so that it is found at once however old it is.
+    """
     pattern = search.pattern_for(query.search)
     named = _named_by_search(stored, query)
-    rows = [row for episode_id in named if after is None and (row := _row(stored, episode_id))]
+    episodes: list[ListRow] = []
+    if after is None:
+        episodes += filter(None, (_row(stored, episode_id) for episode_id in named))
     most = _SEARCH_EPISODES if pattern else query.limit
-    places = _places(stored, query, after, most + 1)
+    cursors = _cursors(stored, query, after, most + 1)
     deadline = time.monotonic() + _SEARCH_SECONDS
     looked_at = 0
-    for _, _, episode_id in places[:most]:
+    for _, _, episode_id in cursors[:most]:
         looked_at += 1
-        if episode_id not in named and (row := _row_if_found(stored, episode_id, pattern)):
-            rows.append(row)
-        if len(rows) >= query.limit or (pattern and time.monotonic() > deadline):
+        row = None if episode_id in named else _matching_row(stored, episode_id, pattern)
+        if row is not None:
+            episodes.append(row)
+        if len(episodes) >= query.limit or (pattern and time.monotonic() > deadline):
             break
-    return Page(rows, looked_at, places[looked_at - 1] if looked_at < len(places) else None)
+    has_more = looked_at < len(cursors)
+    return EpisodePage(episodes=episodes, looked_at=looked_at, next=cursors[looked_at - 1] if has_more else None)
 
 
 def count(stored: Trajectories) -> int:
+    """Count all the episodes."""
     return sum(row[0] for row in stored.select("SELECT count(*) FROM listing", {}))
 
 
 def count_filtered(stored: Trajectories, query: Query) -> int:
-    """How many episodes pass the query's filters. Its search is left aside, as that would read them all."""
-    return sum(row[0] for row in _select_filtered(stored, query, "count(*)"))
+    """Count the episodes that pass the query's filters. Its search is left aside, as that would read them all."""
+    total = 0
+    for segment in _segments(query, _best_index(stored, query)):
+        statement = f"SELECT count(*) FROM listing INDEXED BY {segment.index} WHERE {segment.where}"
+        total += sum(row[0] for row in stored.select(statement, segment.values))
+    return total
 
 
 def ids_starting_with(stored: Trajectories, start: str) -> list[str]:
-    """No more than two from each shard, which is enough to tell whether `start` names one episode."""
+    """Find up to two ids in each shard that begin so, which is enough to tell whether `start` names one episode."""
     statement = "SELECT id FROM episodes WHERE id >= :start AND id < :start || char(1114111) ORDER BY id LIMIT 2"
     return [row["id"] for row in stored.select(statement, {"start": start})]
 
 
-def rewards_by_version(stored: Trajectories, task: str) -> list[Row]:
-    """A task's mean reward under each version, apart for training and evaluation. A hosted model's version is None."""
-    query = """
+def rewards_by_version(stored: Trajectories, task: str) -> list[ListRow]:
+    """Compute a task's mean reward under each version, apart for training and evaluation.
+
+    A hosted model's version is None.
+    """
+    statement = """
         SELECT evaluation, version, count(reward), total(reward) FROM listing INDEXED BY by_task
         WHERE task = :task AND status = 'finished' AND reward IS NOT NULL GROUP BY 1, 2
     """
     sums: dict[tuple[int | None, int], tuple[int, float]] = {}
-    for evaluation, version, episodes, total in stored.select(query, {"task": task}):
-        before = sums.get((version, evaluation), (0, 0))
-        sums[version, evaluation] = before[0] + episodes, before[1] + total
-    rows = [
+    for evaluation, version, episodes, total in stored.select(statement, {"task": task}):
+        earlier_episodes, earlier_total = sums.get((version, evaluation), (0, 0))
+        sums[version, evaluation] = (earlier_episodes + episodes, earlier_total + total)
+    means = [
         {"version": version, "evaluation": bool(evaluation), "episodes": episodes, "reward": total / episodes}
         for (version, evaluation), (episodes, total) in sums.items()
     ]
-    return sorted(rows, key=lambda row: (row["version"] or 0, row["evaluation"]))
+    return sorted(means, key=lambda mean: (mean["version"] or 0, mean["evaluation"]))
 
 
 def stretches(stored: Trajectories) -> list[Stretch]:
+    """List when each episode was at work."""
     return [Stretch(*row) for row in stored.select(_STRETCHES, {})]
 
 
 def _named_by_search(stored: Trajectories, query: Query) -> list[str]:
-    """The episodes that pass the filters, and whose id begins with the text of the search."""
+    """Find the episodes that pass the filters, and whose id begins with the text of the search."""
     start = query.search.strip().lower()
     if len(start) < SHORT_ID:
         return []
-    ids = ids_starting_with(stored, start)
-    return [episode_id for episode_id in ids if _select_filtered(stored, query, "id", episode_id)]
+    named = []
+    for episode_id in ids_starting_with(stored, start):
+        for segment in _segments(query, "by_opened"):
+            statement = f"SELECT id FROM listing WHERE id = :id AND {segment.where}"
+            if stored.select(statement, segment.values | {"id": episode_id}):
+                named.append(episode_id)
+                break
+    return named
 
 
-def _select_filtered(stored: Trajectories, query: Query, selected: str, episode_id: str | None = None) -> list[Any]:
-    """The rows for each shard, status and kind in turn. With `episode_id`, only that episode is considered."""
-    rows = []
-    best = _index(stored, query)
-    for status, evaluation in _parts(query):
-        columns, index = (_LIVE, "opened") if status == "open" else (_STORED, best)
-        where = " AND ".join(_conditions(query, columns))
-        if episode_id is None:
-            statement = f"SELECT {selected} FROM listing INDEXED BY by_{index} WHERE {where}"
-        else:
-            statement = f"SELECT {selected} FROM listing WHERE id = :id AND {where}"
-        rows += stored.select(statement, _values(query, status, evaluation) | {"id": episode_id})
-    return rows
+def _cursors(stored: Trajectories, query: Query, after: Cursor | None, limit: int) -> list[Cursor]:
+    """Find the next episodes in the query's order.
+
+    Those with nothing to sort by, such as no reward, come last in either direction.
+    """
+    segments = list(_segments(query, _best_index(stored, query)))
+
+    def merged(after: Cursor | None, *, with_value: bool) -> list[Cursor]:
+        cursors: list[Cursor] = []
+        for segment in segments:
+            cursors += map(tuple, _select_segment(stored, query, segment, after, limit, with_value=with_value))
+        return sorted(cursors, key=lambda cursor: (cursor[0] or 0, cursor[1:]), reverse=not query.ascending)
+
+    if after is not None and after[0] is None:
+        return merged(after, with_value=False)[:limit]
+    cursors = merged(after, with_value=True)
+    if len(cursors) < limit and query.sort != "opened":
+        cursors += merged(None, with_value=False)
+    return cursors[:limit]
 
 
-def _places(stored: Trajectories, query: Query, after: Place | None, limit: int) -> list[Place]:
-    """Episodes with nothing to sort by, such as no reward, come last in either direction."""
-    places: list[Place] = []
-    best = _index(stored, query)
-    for missing in (False, True) if after is None or after[0] is not None else (True,):
-        # Each status and kind is one stretch of the index, which is in order already.
-        for status, evaluation in _parts(query):
-            columns, index = (_LIVE, "opened") if status == "open" else (_STORED, best)
-            value = columns.get(query.sort, query.sort)
-            order = {"opened": ":opened", "id": ":id"}
-            order = order if missing else {value: ":value"} | order
-            where = [*_conditions(query, columns), f"{value} IS {'' if missing else 'NOT'} NULL"]
-            if after is not None:
-                where.append(f"({', '.join(order)}) {'>' if query.ascending else '<'} ({', '.join(order.values())})")
-            statement = f"""
-                SELECT {value}, opened, id FROM listing INDEXED BY by_{index} WHERE {" AND ".join(where)}
-                ORDER BY {", ".join(name if query.ascending else f"{name} DESC" for name in order)} LIMIT {limit}
-            """
-            values = _values(query, status, evaluation) | dict(
-                zip(("value", "opened", "id"), after or (), strict=False)
-            )
-            places += map(tuple, stored.select(statement, values))
-        places.sort(
-            key=lambda place: ((place[0] is None) == query.ascending, place[0] or 0, place[1:]),
-            reverse=not query.ascending,
-        )
-        if len(places) >= limit or query.sort == "opened":
-            break
-        after = None
-    return places[:limit]
+def _select_segment(
+    stored: Trajectories, query: Query, segment: _Segment, after: Cursor | None, limit: int, *, with_value: bool
+) -> list[sqlite3.Row]:
+    """Select a segment's next cursors, among the episodes that have a value to sort by or those that have none."""
+    sorted_by = segment.columns.get(query.sort, query.sort)
+    order = {"opened": ":opened", "id": ":id"}  # Each column, with the parameter that holds the cursor's value of it.
+    if with_value:
+        order = {sorted_by: ":value"} | order
+        conditions = [segment.where, f"{sorted_by} IS NOT NULL"]
+    else:
+        conditions = [segment.where, f"{sorted_by} IS NULL"]
+    direction, beyond = ("ASC", ">") if query.ascending else ("DESC", "<")
+    values = segment.values
+    if after is not None:
+        conditions.append(f"({', '.join(order)}) {beyond} ({', '.join(order.values())})")
+        values = values | dict(zip(("value", "opened", "id"), after, strict=True))
+    statement = f"""
+        SELECT {sorted_by}, opened, id FROM listing INDEXED BY {segment.index} WHERE {" AND ".join(conditions)}
+        ORDER BY {", ".join(f"{column} {direction}" for column in order)} LIMIT {limit}
+    """
+    return stored.select(statement, values)
 
 
-def _index(stored: Trajectories, query: Query) -> str:
-    """A shard has no statistics for SQLite to choose by. A few matches are quicker to sort than to come upon."""
+def _best_index(stored: Trajectories, query: Query) -> str:
+    """Choose the index for a query, since a shard has no statistics for SQLite to choose by."""
     for name in ("group", "task", "version"):
         if getattr(query, name) is not None:
-            return name
-    if query.sort == "reward" or (query.min_reward, query.max_reward) == (None, None):
-        return query.sort
-    where = " AND ".join(_conditions(query, _STORED))
-    statement = f"SELECT count(*) FROM (SELECT 1 FROM listing INDEXED BY by_reward WHERE {where} LIMIT {_FEW})"
-    matches = sum(row[0] for part in _parts(query) for row in stored.select(statement, _values(query, *part)))
-    return "reward" if matches < _FEW else query.sort
+            return f"by_{name}"
+    if query.sort == "reward" or not query.filters_rewards:
+        return f"by_{query.sort}"
+    # A few matches are quicker to find by their reward and sort, than to come upon in the order of the list.
+    matches = 0
+    for segment in _segments(query, "by_reward"):
+        some = f"SELECT 1 FROM listing INDEXED BY by_reward WHERE {segment.where} LIMIT {_FEW_MATCHES}"
+        matches += sum(row[0] for row in stored.select(f"SELECT count(*) FROM ({some})", segment.values))
+    return "by_reward" if matches < _FEW_MATCHES else f"by_{query.sort}"
 
 
-def _parts(query: Query) -> Iterator[tuple[str, bool]]:
-    scored = (query.min_reward, query.max_reward) != (None, None)
-    statuses = [query.status] if query.status else ["finished"] if scored else get_args(EpisodeStatus)
-    return itertools.product(statuses, (False, True) if query.evaluation is None else [query.evaluation])
-
-
-def _conditions(query: Query, columns: dict[str, str]) -> list[str]:
-    given = (condition for name, condition in _FILTERS.items() if getattr(query, name) is not None)
-    return ["status = :status", "evaluation = :evaluation", *(condition.format(**columns) for condition in given)]
-
-
-def _values(query: Query, status: str, evaluation: bool) -> dict[str, Any]:
-    task_glob = _glob_for(query.task_contains or "")
-    return msgspec.structs.asdict(query) | {"status": status, "evaluation": evaluation, "task_glob": task_glob}
+def _segments(query: Query, index: str) -> Iterator[_Segment]:
+    """Yield the segments that can hold episodes which pass the query's filters."""
+    statuses = get_args(EpisodeStatus)
+    if query.status is not None:
+        statuses = (query.status,)
+    elif query.filters_rewards:
+        statuses = ("finished",)
+    evaluations = (False, True) if query.evaluation is None else (query.evaluation,)
+    filters = [condition for name, condition in _FILTERS.items() if getattr(query, name) is not None]
+    where = " AND ".join(["status = :status", "evaluation = :evaluation", *filters])
+    values = msgspec.structs.asdict(query) | {"task_glob": _glob_for(query.task_contains or "")}
+    for status, evaluation in itertools.product(statuses, evaluations):
+        is_open = status == "open"  # Then the other indexes are out of date.
+        columns = _LIVE_COLUMNS if is_open else _STORED_COLUMNS
+        yield _Segment(
+            index="by_opened" if is_open else index,
+            columns=columns,
+            where=where.format(**columns),
+            values=values | {"status": status, "evaluation": evaluation},
+        )
 
 
 def _glob_for(part: str) -> str:
-    """Matches any text that holds `part`, in any case. SQLite's LIKE knows only the cases of ASCII."""
+    """Write a GLOB for any text that holds `part`, in any case. SQLite's LIKE knows only the cases of ASCII."""
     glob = ""
     for character in part.strip():
         cases = {case for case in (character, character.lower(), character.upper()) if len(case) == 1}
-        glob += f"[{''.join(cases)}]" if len(cases) > 1 or character in "*?[" else character
+        if len(cases) > 1 or character in "*?[":
+            glob += f"[{''.join(cases)}]"
+        else:
+            glob += character
     return f"*{glob}*"
 
 
-def _row(stored: Trajectories, episode_id: str) -> Row | None:
-    for found in stored.select(_ROW, {"id": episode_id}):
-        row: Row = dict(found) | {"evaluation": bool(found["evaluation"])}
-        said = schema.decoded(found, ("reply",))["reply"].parts if row.pop("reply") else ()
-        return row | {"preview": (row.pop("fault") or (search.as_shown(said[-1]) if said else ""))[:_PREVIEW]}
-    return None
+def _row(stored: Trajectories, episode_id: str) -> ListRow | None:
+    """Describe an episode for a list. Returns None if retention has just deleted it."""
+    selected = stored.select(_ROW, {"id": episode_id})
+    if not selected:
+        return None
+    row = dict(selected[0])
+    preview = _preview(row.pop("fault"), row.pop("reply"))
+    return row | {"evaluation": bool(row["evaluation"]), "preview": preview[:_PREVIEW_CHARACTERS]}
 
 
-def _row_if_found(stored: Trajectories, episode_id: str, pattern: search.Pattern | None) -> Row | None:
-    """None if the episode does not hold the pattern, or if retention has just deleted it."""
+def _preview(fault: str | None, last_reply: str | None) -> str:
+    if fault:
+        return fault
+    if not last_reply:
+        return ""
+    parts = rows.decode("reply", last_reply).parts
+    return search.as_shown(parts[-1]) if parts else ""
+
+
+def _matching_row(stored: Trajectories, episode_id: str, pattern: search.Pattern | None) -> ListRow | None:
+    """Describe an episode with the place where it holds the pattern. Returns None if it does not hold it."""
     if pattern is None:
         return _row(stored, episode_id)
     match = search.first_match(stored, episode_id, pattern)
-    if match is None or (row := _row(stored, episode_id)) is None:
+    if match is None:
         return None
-    return row | {"found_in": match.place, "preview": match.excerpt[:_PREVIEW]}
+    row = _row(stored, episode_id)
+    if row is None:
+        return None
+    return row | {"found_in": match.place, "preview": match.excerpt[:_PREVIEW_CHARACTERS]}

@@ -6,61 +6,59 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Self
 
-from longrein.trajectories import schema
+from longrein.trajectories import migrations, rows, schema
 from longrein.trajectories.tree import TokenTree
 from longrein.types.episodes import EpisodeRecord
 
 
 class Trajectories:
+    """The episodes and turns in some shards, each of which one gateway wrote. No file is changed.
+
+    SQLite's readers leave files beside a shard, in case a writer comes. A reader that is open only `briefly` leaves
+    none, and does not see what a writer that starts later adds.
+    """
+
     def __init__(self, shards: Iterable[Path], *, briefly: bool = False) -> None:
-        """SQLite's readers leave files beside a shard, in case a writer comes. One that reads `briefly` leaves none."""
-        self._shards: dict[Path, sqlite3.Connection] = {}
-        self._unlisted: set[Path] = set()
-        for path in shards:
-            with schema.storage_errors(path):
-                at_rest = not Path(f"{path.resolve()}-wal").exists()
-                immutable = at_rest and (briefly or not os.access(path.parent, os.W_OK))
-                address = f"{path.resolve().as_uri()}?mode=ro&immutable={immutable:d}"
-                self._shards[path] = schema.connect(address, uri=True)
-                if schema.format_of(self._shards[path], path) == 1:
-                    self._unlisted.add(path)
+        self._shards = {path: _open_shard(path, briefly=briefly) for path in shards}
 
     @classmethod
     def in_folder(cls, folder: Path, *, briefly: bool = False) -> Self:
+        """Open every shard in a run's `trajectories/` folder."""
         return cls(sorted(folder.glob("*.sqlite")), briefly=briefly)
 
     def episodes(self) -> Iterator[EpisodeRecord]:
-        """Shard by shard, oldest first."""
+        """Yield the episodes shard by shard, oldest first."""
         for path, connection in self._shards.items():
             with schema.storage_errors(path):
                 for row in connection.execute("SELECT * FROM episodes ORDER BY rowid"):
-                    yield schema.episode_from(row)
+                    yield rows.episode_from(row)
 
     def episode(self, episode_id: str) -> EpisodeRecord | None:
+        """Read one episode, or return None if no shard has it."""
         for path, connection in self._shards.items():
             with schema.storage_errors(path):
-                for row in connection.execute("SELECT * FROM episodes WHERE id = ?", [episode_id]).fetchall():
-                    return schema.episode_from(row)
+                matches = connection.execute("SELECT * FROM episodes WHERE id = ?", [episode_id]).fetchall()
+                if matches:
+                    return rows.episode_from(matches[0])
         return None
 
     def tree(self, episode_id: str) -> TokenTree:
+        """Read an episode's turns. The tree is empty if it has none."""
+        query = "SELECT * FROM turns WHERE episode = ? ORDER BY number"
         for path, connection in self._shards.items():
             with schema.storage_errors(path):
-                query = "SELECT * FROM turns WHERE episode = ? ORDER BY number"
-                if rows := connection.execute(query, [episode_id]).fetchall():
-                    return TokenTree(map(schema.turn_from, rows))
+                turns = connection.execute(query, [episode_id]).fetchall()
+                if turns:
+                    return TokenTree(map(rows.turn_from, turns))
         return TokenTree()
 
     def select(self, query: str, values: Mapping[str, object]) -> list[sqlite3.Row]:
-        """The rows of each shard in turn. The query may use the listing."""
-        rows = []
+        """Run a query on each shard in turn, and return all their rows."""
+        selected = []
         for path, connection in self._shards.items():
             with schema.storage_errors(path):
-                if path in self._unlisted:
-                    connection.executescript(schema.PASSING_LISTING)
-                    self._unlisted.remove(path)
-                rows += connection.execute(query, values).fetchall()
-        return rows
+                selected += connection.execute(query, values).fetchall()
+        return selected
 
     def __enter__(self) -> Self:
         return self
@@ -68,3 +66,12 @@ class Trajectories:
     def __exit__(self, *_: object) -> None:
         for connection in self._shards.values():
             connection.close()
+
+
+def _open_shard(path: Path, *, briefly: bool) -> sqlite3.Connection:
+    has_writer = Path(f"{path.resolve()}-wal").exists()
+    may_leave_files = not briefly and os.access(path.parent, os.W_OK)
+    immutable = not (has_writer or may_leave_files)
+    address = f"{path.resolve().as_uri()}?mode=ro&immutable={immutable:d}"
+    with schema.storage_errors(path):
+        return migrations.readable(schema.connect(address, uri=True), path)

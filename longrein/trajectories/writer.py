@@ -1,20 +1,19 @@
 """A gateway's own shard. Writes go through one thread, in order, so the event loop never waits for a disk."""
 
 import asyncio
-import itertools
 import json
 import sqlite3
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import zstandard
 
-from longrein.trajectories import schema
+from longrein.trajectories import migrations, rows, schema
 from longrein.trajectories.reader import Trajectories
 from longrein.types.episodes import EpisodeRecord, SampleRef
 from longrein.types.turns import Turn
@@ -24,19 +23,25 @@ _DROP_AT_ONCE = 16
 _RELIST_ONE = f"{schema.RELIST} WHERE id = :id"
 
 
-@dataclass(frozen=True)
-class Reward:
+@dataclass(frozen=True, kw_only=True)
+class ReceivedReward:
     """A reward that a gateway has accepted."""
 
     number: int
     """Its place in the order in which they came, from 1."""
     episode: EpisodeRecord
-    member: SampleRef
+    sample: SampleRef
+    """The part of the episode that it is for."""
     received: float
+    """When it came, in seconds since the epoch."""
 
 
 class TrajectoryWriter:
-    """Each write is committed when its future is done, and then survives `kill -9`."""
+    """The one writer of a shard, which it creates or migrates when it opens.
+
+    A write is queued at the call, and is committed when its future is done. It then survives `kill -9`. Writes happen
+    in the order of the calls, and cancelling a future does not undo its write.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -44,68 +49,81 @@ class TrajectoryWriter:
         path.touch(0o600)  # SQLite gives its other files the same mode.
         with schema.storage_errors(path):
             self._db = schema.connect(path, check_same_thread=False)
-            if not self._db.execute("PRAGMA user_version").fetchone()[0]:
-                self._db.executescript("PRAGMA auto_vacuum = INCREMENTAL;" + schema.TABLES)
-            for older in range(schema.format_of(self._db, path), schema.FORMAT):
-                self._db.executescript(schema.UPGRADES[older])
+            if schema.stored_format(self._db) == 0:
+                schema.create(self._db)
+            else:
+                migrations.migrate(self._db, path)
             self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
             self._db.execute("PRAGMA journal_size_limit = 4194304")
         self._thread = ThreadPoolExecutor(1, "shard")
         self._compressor = zstandard.ZstdCompressor(level=1)
 
     def unfinished(self) -> list[tuple[EpisodeRecord, str | None]]:
-        """The episodes that a stopped gateway left, each with the hash of its key."""
+        """List the episodes that a stopped gateway left, each with the hash of its key."""
         with schema.storage_errors(self.path):
-            rows = self._db.execute("SELECT * FROM episodes WHERE status IN ('open', 'closed') ORDER BY opened")
-            return [(schema.episode_from(row), row["key_hash"]) for row in rows]
+            query = "SELECT * FROM episodes WHERE status IN ('open', 'closed') ORDER BY opened"
+            return [(rows.episode_from(row), row["key_hash"]) for row in self._db.execute(query)]
 
     @property
     def rewards_ever(self) -> int:
-        """How many rewards it has stored, those of deleted episodes too."""
+        """The number of rewards that the shard has ever stored, with those of deleted episodes."""
         return int(self._db.execute("SELECT ifnull(max(seq), 0) FROM sqlite_sequence").fetchone()[0])
 
     def add_episode(self, episode: EpisodeRecord, key_hash: str | None) -> asyncio.Future[None]:
-        row = schema.to_row(episode, self._compressor) | {"key_hash": key_hash}
+        """Store a new episode, with the hash of its key."""
+        row = rows.episode_row(episode, self._compressor) | {"key_hash": key_hash}
         return self._write_episode(_insert("episodes", row), row)
 
     def update_episode(self, episode: EpisodeRecord, rewarded: Sequence[SampleRef] = ()) -> asyncio.Future[None]:
-        """`rewarded` are the parts of it that have just got their rewards, which are stored with it or not at all."""
+        """Store an episode's new state. In the same transaction, note that the `rewarded` samples got their rewards."""
         statement = """
             UPDATE episodes SET settings = :settings, status = :status, outcome = :outcome, ended = :ended,
                 checksum = :checksum
             WHERE id = :id
         """
-        return self._write_episode(statement, schema.to_row(episode, self._compressor), rewarded)
+        return self._write_episode(statement, rows.episode_row(episode, self._compressor), rewarded)
 
-    def rewards(self, after: int, also: Collection[int] = ()) -> asyncio.Future[list[Reward]]:
-        """The rewards that came after the one with this number, and those with the numbers in `also`, in order."""
+    def rewards(self, after: int, also: Collection[int] = ()) -> asyncio.Future[list[ReceivedReward]]:
+        """Read the rewards that came after the one numbered `after`, and those numbered in `also`, in order."""
 
-        def run() -> list[Reward]:
+        def run() -> list[ReceivedReward]:
             query = "SELECT * FROM rewards WHERE number > ? OR number IN (SELECT value FROM json_each(?))"
             rewards = []
             for number, episode_id, turn, received in self._db.execute(query, [after, json.dumps(list(also))]):
                 row = self._db.execute("SELECT * FROM episodes WHERE id = ?", [episode_id]).fetchone()
-                member = SampleRef(episode_id, "rest" if turn is None else turn)
-                rewards.append(Reward(number, schema.episode_from(row), member, received))
+                episode = rows.episode_from(row)
+                sample = SampleRef(episode_id, "rest" if turn is None else turn)
+                rewards.append(ReceivedReward(number=number, episode=episode, sample=sample, received=received))
             return sorted(rewards, key=lambda reward: reward.number)
 
         return self._in_order(run)
 
     def add_turn(self, turn: Turn) -> asyncio.Future[None]:
-        row = schema.to_row(turn, self._compressor)
-        return self._write(_insert("turns", row), row)
+        """Store an episode's next turn."""
+        row = rows.turn_row(turn, self._compressor)
+
+        def run() -> None:
+            self._db.execute(_insert("turns", row), row)
+
+        return self._in_order(run)
 
     def mark_undelivered(self, turn: Turn) -> asyncio.Future[None]:
+        """Record that the harness did not get the whole of a stored turn, which is therefore never trained."""
+
         def run() -> None:
-            which, values = "episode = ? AND number = ?", [turn.episode, turn.number]
+            which = "episode = ? AND number = ?"
+            values = [turn.episode, turn.number]
             for row in self._db.execute(f"SELECT * FROM turns WHERE {which}", values).fetchall():
-                checksum = schema.checksum_of(dict(row) | {"delivered": 0})
+                checksum = rows.checksum_of(dict(row) | {"delivered": 0})
                 self._db.execute(f"UPDATE turns SET delivered = 0, checksum = ? WHERE {which}", [checksum, *values])
 
         return self._in_order(run)
 
     async def drop_oldest(self, max_bytes: int, opened_before: float, spared: Collection[str]) -> int:
-        """Deletes a few of the oldest episodes if the shard is too large, and says how many. Writes go on between."""
+        """Delete a few of the oldest episodes if the shard is too large, and return how many.
+
+        It takes only a few, so that other writes can go on between two calls.
+        """
 
         def run() -> int:
             dropped = 0
@@ -123,39 +141,46 @@ class TrajectoryWriter:
         return await self._in_order(run)
 
     def ended_before(self, moment: float) -> asyncio.Future[list[str]]:
+        """List the ids of the episodes that had ended by this time."""
         query = "SELECT id FROM listing WHERE ended <= ?"
         return self._in_order(lambda: [row[0] for row in self._db.execute(query, [moment])])
 
     def pack(self, ids: Collection[str]) -> asyncio.Future[bytes]:
-        """A shard of those episodes, to send to another machine. It has format 1, as it needs no listing."""
+        """Copy these episodes and their turns into a small database, which another machine's writer can `unpack`."""
 
         def run() -> bytes:
-            with closing(sqlite3.connect(":memory:", isolation_level=None)) as parcel:
-                parcel.executescript(schema.TABLES + schema.CHECKSUMS)
-                with _transaction(parcel):
-                    _copy(self._db, parcel, ids)
-                return parcel.serialize()
+            with closing(sqlite3.connect(":memory:", isolation_level=None)) as batch:
+                batch.executescript(schema.EPISODES_AND_TURNS)
+                with _transaction(batch):
+                    _copy(self._db, batch, ids)
+                return batch.serialize()
 
         return self._in_order(run)
 
     def unpack(self, packed: bytes) -> asyncio.Future[None]:
-        """An episode that comes twice is kept once."""
+        """Store the episodes that `pack` gave. One that comes twice is kept once."""
 
         def run() -> None:
-            with closing(sqlite3.connect(":memory:")) as parcel:
-                parcel.deserialize(packed)
-                ids = [row[0] for row in parcel.execute("SELECT id FROM episodes")]
+            with closing(sqlite3.connect(":memory:")) as batch:
+                batch.deserialize(packed)
+                ids = [row[0] for row in batch.execute("SELECT id FROM episodes")]
                 with _transaction(self._db):
-                    _copy(parcel, self._db, ids)
+                    _copy(batch, self._db, ids)
                     self._db.executemany(_RELIST_ONE, ({"id": episode_id} for episode_id in ids))
 
         return self._in_order(run)
 
-    def delete(self, ids: Collection[str]) -> asyncio.Future[Any]:
-        return self._in_order(lambda: list(map(self._delete, ids)))
+    def delete(self, ids: Collection[str]) -> asyncio.Future[None]:
+        """Delete these episodes, with their turns and rewards."""
+
+        def run() -> None:
+            for episode_id in ids:
+                self._delete(episode_id)
+
+        return self._in_order(run)
 
     async def read(self, reading: Callable[[Trajectories], T]) -> T:
-        """Runs off the event loop, and sees every write that was asked for before it."""
+        """Call a function with a reader of the shard, off the event loop. It sees every write queued before it."""
 
         def run() -> T:
             with Trajectories([self.path]) as trajectories:
@@ -178,14 +203,11 @@ class TrajectoryWriter:
             with _transaction(self._db):
                 self._db.execute(statement, row)
                 self._db.execute(_RELIST_ONE, row)
-                for member in rewarded:
-                    turn = member.turn if isinstance(member.turn, int) else None
-                    self._db.execute("INSERT INTO rewards VALUES (NULL, ?, ?, ?)", [member.episode, turn, time.time()])
+                for sample in rewarded:
+                    turn = sample.turn if isinstance(sample.turn, int) else None
+                    self._db.execute("INSERT INTO rewards VALUES (NULL, ?, ?, ?)", [sample.episode, turn, time.time()])
 
         return self._in_order(run)
-
-    def _write(self, statement: str, values: dict[str, Any]) -> asyncio.Future[Any]:
-        return self._in_order(lambda: self._db.execute(statement, values).fetchall())
 
     def _in_order(self, work: Callable[[], T]) -> asyncio.Future[T]:
         def run() -> T:
@@ -196,10 +218,12 @@ class TrajectoryWriter:
         return asyncio.shield(asyncio.get_running_loop().run_in_executor(self._thread, run))
 
     def _size(self) -> int:
-        pages, free, size = (
-            self._db.execute(f"PRAGMA {name}").fetchone()[0] for name in ("page_count", "freelist_count", "page_size")
-        )
-        return int((pages - free) * size)
+        """Count the bytes in use, which leaves out the pages that deletions have freed."""
+
+        def pragma(name: str) -> int:
+            return int(self._db.execute(f"PRAGMA {name}").fetchone()[0])
+
+        return (pragma("page_count") - pragma("freelist_count")) * pragma("page_size")
 
     def __enter__(self) -> Self:
         return self
@@ -213,13 +237,15 @@ def _insert(table: str, row: dict[str, Any]) -> str:
     return f"INSERT INTO {table} ({', '.join(row)}) VALUES (:{', :'.join(row)})"
 
 
-def _transaction(connection: sqlite3.Connection) -> sqlite3.Connection:
-    """Begins one. As a context manager, a connection commits or rolls back."""
+@contextmanager
+def _transaction(connection: sqlite3.Connection) -> Iterator[None]:
     connection.execute("BEGIN")
-    return connection
+    with connection:  # It commits, or rolls back after an error.
+        yield
 
 
 def _copy(source: sqlite3.Connection, target: sqlite3.Connection, ids: Collection[str]) -> None:
-    for episode_id, (table, column) in itertools.product(ids, {"episodes": "id", "turns": "episode"}.items()):
-        for row in source.execute(f"SELECT * FROM {table} WHERE {column} = ?", [episode_id]):
-            target.execute(f"INSERT OR IGNORE INTO {table} VALUES ({', '.join('?' * len(row))})", tuple(row))
+    for episode_id in ids:
+        for table, id_column in (("episodes", "id"), ("turns", "episode")):
+            for row in source.execute(f"SELECT * FROM {table} WHERE {id_column} = ?", [episode_id]):
+                target.execute(f"INSERT OR IGNORE INTO {table} VALUES ({', '.join('?' * len(row))})", tuple(row))

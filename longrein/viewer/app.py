@@ -73,7 +73,7 @@ def create_app(runs: RunFinder, guard: Guard) -> FastAPI:
     def list_episodes(request: Request, run: str, after: str = "null") -> Response:
         query = _query_in(request)
         with Trajectories.in_folder(runs.named(run).trajectories, briefly=True) as stored:
-            return _json(listing.page(stored, query, msgspec.json.decode(after, type=listing.Place | None)))
+            return _json(listing.page(stored, query, msgspec.json.decode(after, type=listing.Cursor | None)))
 
     @app.get("/api/count")
     def count_episodes(request: Request, run: str) -> Response:

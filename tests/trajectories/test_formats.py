@@ -31,7 +31,7 @@ def assert_whole(path):
     with Trajectories([path]) as stored:
         read = [episode.summary() | stored.tree(episode.id).describe(episode) for episode in stored.episodes()]
         rows = listing.page(stored, listing.Query()).episodes
-    now = {each["id"]: each for each in msgspec.json.decode(msgspec.json.encode(read))}
+    now = {episode["id"]: episode for episode in msgspec.json.decode(msgspec.json.encode(read))}
     for then in read_lines(HERE / "format-1.jsonl"):
         assert {key: now[then["id"]][key] for key in then} == then
     columns = ("task", "status", "evaluation", "reward", "turns", "tokens", "version")
@@ -51,6 +51,17 @@ def test_a_writer_upgrades_it_and_loses_nothing(old):
     with closing(sqlite3.connect(old)) as db:
         assert db.execute("PRAGMA user_version").fetchone() == (3,)
     assert_whole(old)
+
+
+def test_a_migrated_shard_has_the_tables_of_a_new_one(old, tmp_path):
+    def layout(path):
+        with TrajectoryWriter(path), closing(sqlite3.connect(path)) as db:
+            entries = db.execute("SELECT type, name FROM sqlite_master").fetchall()
+            return {name: db.execute(f"PRAGMA {kind}_info({name})").fetchall() for kind, name in entries}
+
+    new = layout(tmp_path / "new.sqlite")
+    assert new.keys() > {"episodes", "turns", "listing", "rewards", "by_reward"}
+    assert layout(old) == new
 
 
 async def test_episodes_are_listed_where_they_are_sent_and_no_longer_once_deleted(old, tmp_path):
@@ -83,7 +94,7 @@ async def test_a_change_to_any_column_of_an_episode_or_a_turn_is_named(rig, tmp_
             source.backup(db)
             db.executescript(statement)
         with Trajectories([copy]) as stored:
-            return [stored.tree(each.id).turns for each in stored.episodes()]
+            return [stored.tree(record.id).turns for record in stored.episodes()]
 
     [[turn]] = read_after("")
     assert not turn.delivered
