@@ -21,7 +21,7 @@ from tests.support.gateway import until
 
 
 class SharedDisk(longrein.WeightSync):
-    """A transport made of public names alone, for engines that can read the orchestrator's disk."""
+    """The example of docs/weight-sync.md."""
 
     folder: longrein.ConfigPath
 
