@@ -66,7 +66,8 @@ def _decoder(shapes: Mapping[str, Sequence[int]]) -> LayerStack:
 def _stacks(names: Iterable[str]) -> list[LayerStack]:
     by_prefix = defaultdict[str, LayerStack](dict)
     for name in sorted(names):
-        if match := re.fullmatch(r"(.*?)\.(\d+\..+)", name):
+        match = re.fullmatch(r"(.*?)\.(\d+\..+)", name)
+        if match:
             prefix, path = match.groups()
             by_prefix[prefix][name] = tuple(path.split("."))
     return list(by_prefix.values())

@@ -11,8 +11,6 @@ from fastapi import FastAPI, Request, Response
 
 from longrein.engines.chunks import SampledToken, chunk_of, chunks_response
 
-_QUEUE_FULL = {"meta_info": {"finish_reason": {"type": "abort", "status_code": 503, "message": "The queue is full."}}}
-
 
 @dataclass(kw_only=True)
 class EngineExchange:
@@ -51,12 +49,6 @@ class ScriptedEngine:
     context_length: int = 2**20
     version: int = 0
     """The weight version that the next token gets."""
-    incremental: bool = True
-    """Whether a chunk has only the new token. SGLang's has the whole reply so far, unless a flag says otherwise."""
-    before_token: Callable[[EngineExchange], Awaitable[None]] | None = None
-    """A hook that can slow a reply, stall it, or change `version` in the middle of it."""
-    queue_full: int = 0
-    """How many requests to turn away, as SGLang does beyond --max-queued-requests."""
     log: list[EngineExchange] = field(default_factory=list)
     """Every request so far."""
     running: int = 0
@@ -75,20 +67,17 @@ class ScriptedEngine:
         return await chunks_response(request, self._chunks(body), stream=body.stream)
 
     async def _chunks(self, body: _ScriptedBody) -> AsyncIterator[dict[str, Any]]:
-        if self.queue_full:
-            self.queue_full -= 1
-            yield _QUEUE_FULL
-            return
         exchange = EngineExchange(prompt=body.input_ids, params=body.sampling_params)
         self.log.append(exchange)
         self.running += 1
         try:
             scripted = self.script(exchange)
             ids = await scripted if inspect.isawaitable(scripted) else scripted
-            for count in range(1, len(ids) + 1):
-                await self._add_token(exchange, ids, body.top_logprobs_num)
+            for _ in ids:
+                await self._wait_for_token(exchange)
+                self._add_token(exchange, ids, body.top_logprobs_num)
                 if body.stream:
-                    yield chunk_of(len(exchange.prompt), 0, exchange.output, 1 if self.incremental else count)
+                    yield self._streamed_chunk(exchange)
                 if exchange.finished:
                     break
         finally:
@@ -96,11 +85,13 @@ class ScriptedEngine:
         if not body.stream:
             yield chunk_of(len(exchange.prompt), 0, exchange.output, len(exchange.output))
 
-    async def _add_token(self, exchange: EngineExchange, ids: list[int], alternatives: int) -> None:
-        if self.before_token is None:
-            await asyncio.sleep(0)  # Other replies get their turn.
-        else:
-            await self.before_token(exchange)
+    async def _wait_for_token(self, exchange: EngineExchange) -> None:
+        await asyncio.sleep(0)  # Other replies get their turn.
+
+    def _streamed_chunk(self, exchange: EngineExchange) -> dict[str, Any]:
+        return chunk_of(len(exchange.prompt), 0, exchange.output, 1)
+
+    def _add_token(self, exchange: EngineExchange, ids: list[int], alternatives: int) -> None:
         count = len(exchange.output) + 1
         token = ids[count - 1]
         logprob = -1 / (1 + (token + count) % 97)  # It depends on the token and its place, so a mix-up shows.

@@ -26,4 +26,5 @@ class Span(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
 
     @property
     def seconds(self) -> float:
+        """How long it lasted."""
         return self.ended - self.started

@@ -12,11 +12,11 @@ from longrein.engines.generation import GenerateRequest
 from longrein.engines.router import Router, SessionAffinity
 from longrein.engines.routing import choose
 from longrein.runtime.http import listen, serving, url_of
-from longrein.testing.scripted_engine import ScriptedEngine
 from longrein.types.errors import Fault
 from longrein.types.inputs import ModelInput
 from longrein.types.turns import Sampling, as_ids
 from tests.support.gateway import until
+from tests.support.hooked_engine import HookedEngine
 
 PROMPT = as_ids([1, 2, 3])
 
@@ -40,7 +40,7 @@ async def two_engines(**settings):
         engines = {}
         for _ in range(2):
             listener = stack.enter_context(listen("127.0.0.1", 0))
-            engines[url_of(listener)] = engine = ScriptedEngine(count_on, str)
+            engines[url_of(listener)] = engine = HookedEngine(count_on, str)
             await stack.enter_async_context(serving(engine.create_app(), listener))
         session = await stack.enter_async_context(engine_session())
         states = (await Router.attach(session, "", sglang=list(engines))).states
@@ -59,29 +59,29 @@ def dies_after(count):
 
 def test_a_tasks_rollouts_meet_on_one_engine_unless_it_is_overloaded():
     idle = dict.fromkeys("abcd", 10)
-    homes = {task: choose(idle, task, None) for task in map(str, range(200))}
-    assert all(30 < list(homes.values()).count(engine) < 70 for engine in idle)
+    chosen = {task: choose(idle, task, None) for task in map(str, range(200))}
+    assert all(30 < list(chosen.values()).count(engine) < 70 for engine in idle)
     without_d = dict.fromkeys("abc", 10)
-    assert all(choose(without_d, task, None) == home for task, home in homes.items() if home != "d")
-    busy, swamped = idle | {homes["0"]: 16}, idle | {homes["0"]: 40}
-    assert choose(busy, "0", homes["0"]) == homes["0"] != choose(busy, "0", None)
-    assert choose(swamped, "0", homes["0"]) != homes["0"]
+    assert all(choose(without_d, task, None) == usual for task, usual in chosen.items() if usual != "d")
+    busy, swamped = idle | {chosen["0"]: 16}, idle | {chosen["0"]: 40}
+    assert choose(busy, "0", chosen["0"]) == chosen["0"] != choose(busy, "0", None)
+    assert choose(swamped, "0", chosen["0"]) != chosen["0"]
 
 
 @pytest.mark.parametrize("streamed", [False, True])
 async def test_a_lost_engines_reply_goes_on_elsewhere_from_its_tokens_so_far(streamed):
     async with two_engines() as (router, engines):
-        (home, first), (_, second) = engines.items()
+        (usual, first), (_, second) = engines.items()
         first.before_token, second.version, seen = dies_after(5), 1, []
 
         async def on_tokens(so_far):
             seen.append(list(so_far.ids))
 
-        affinity = affinity_to(home)
+        affinity = affinity_to(usual)
         reply = await router.generate(request_for(12), affinity, on_tokens if streamed else None)
     assert (reply.ids, reply.versions, reply.finish_reason) == (list(range(4, 16)), [0] * 5 + [1] * 7, "length")
-    assert second.log[0].prompt == list(range(1, 9)) and affinity.last_engine != home
-    assert reply.logprobs == [each.logprob for each in first.log[0].output + second.log[0].output]
+    assert second.log[0].prompt == list(range(1, 9)) and affinity.last_engine != usual
+    assert reply.logprobs == [token.logprob for token in first.log[0].output + second.log[0].output]
     assert bool(seen) == streamed and all(ids == reply.ids[: len(ids)] for ids in seen)
 
 
@@ -98,9 +98,9 @@ async def test_a_server_whose_workers_have_died_is_passed_over():
 
 async def test_a_reply_with_a_penalty_starts_again_as_it_cannot_go_on():
     async with two_engines() as (router, engines):
-        (home, first), (_, second) = engines.items()
+        (usual, first), (_, second) = engines.items()
         first.before_token = dies_after(5)
-        reply = await router.generate(request_for(12, presence_penalty=1), affinity_to(home))
+        reply = await router.generate(request_for(12, presence_penalty=1), affinity_to(usual))
     assert second.log[0].prompt == [1, 2, 3] and reply.ids == list(range(4, 16))
 
 

@@ -1,7 +1,10 @@
+"""A sidecar with a real process behind it."""
+
 import asyncio
 import sys
 
 import aiohttp
+import pytest
 
 from longrein.engines.config import BuiltinEngine, Engine, SGLangEngine
 from longrein.engines.sidecar import hosting
@@ -19,14 +22,14 @@ class Mute(Engine):
 
 
 async def test_an_engine_that_listens_and_never_answers_is_given_up_at_its_start_timeout(tiny_model, tmp_path):
-    config, files = Mute.model_construct(start_timeout=2), ModelFiles(tiny_model)
+    config, files = Mute.model_construct(start_timeout=1), ModelFiles(tiny_model)
 
     async def host():
         with listen("127.0.0.1", 0) as listener:
             async with hosting(config, files, listener, key="k", scratch=tmp_path / "copy", log=tmp_path / "log"):
                 await until(lambda: False, 30)
 
-    assert "not ready after 2 s" in str(await capture_error(host()))
+    assert "not ready after 1 s" in str(await capture_error(host()))
 
 
 def test_sglang_prefills_one_prompt_at_a_time_on_the_lora_backend_that_confuses_adapters(tmp_path):
@@ -38,7 +41,8 @@ def test_sglang_prefills_one_prompt_at_a_time_on_the_lora_backend_that_confuses_
     assert "--prefill-max-requests" not in command("--enable-lora", "--lora-backend", "triton")
 
 
-async def test_a_keyless_host_and_its_engine_refuse_what_a_web_page_can_send(tiny_model, tmp_path):
+@pytest.mark.slow
+async def test_a_keyless_sidecar_and_its_engine_refuse_what_a_web_page_can_send(tiny_model, tmp_path):
     config, files = BuiltinEngine(env={"CUDA_VISIBLE_DEVICES": ""}), ModelFiles(tiny_model)
     with listen("127.0.0.1", 0) as listener:
         status_url = f"{url_of(listener)}/status"

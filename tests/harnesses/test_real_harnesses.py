@@ -12,11 +12,11 @@ from longrein.diagnostics.harness_report import harness_report
 from longrein.models.files import ModelFiles
 from longrein.orchestrator.partial_configs import load_harness
 from longrein.testing import scripted_model
-from longrein.testing.scripted_engine import ScriptedEngine
-from longrein.testing.scripted_model import Call, ScriptedModel, shell
+from longrein.testing.scripted_model import ScriptedCall, ScriptedModel, shell
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from tests.support.commands import REPOSITORY, assert_page_has
 from tests.support.gateway import assert_trained_is_sampled
+from tests.support.hooked_engine import HookedEngine
 from tests.support.materials import Family
 from tests.support.real import IMAGE
 
@@ -43,9 +43,7 @@ def play(qwen, docker_daemon, tmp_path_factory):
         source = str(REPOSITORY / f"examples/harnesses/{name}.toml") if name in LIBRARIES else name
         config = load_harness(source, ["sandbox.kind=docker", f"sandbox.image={IMAGE}", *overrides])
         script = script or ScriptedModel(model, scripted_model.script_for(name))
-        prepare(
-            engine := ScriptedEngine(script, model.vocabulary.decode, **{"context_length": 131072} | engine_settings)
-        )
+        prepare(engine := HookedEngine(script, model.vocabulary.decode, **{"context_length": 131072} | engine_settings))
         seen = await rehearse(config, files, model, engine, tmp_path_factory.mktemp("run"))
         report = harness_report(model, seen.episode, seen.tree, seen.routes, config.history, scripted_model.PROMPT)
         assert report.passed and report.turns > 1, (report.problems, report.logs)  # Promise 2 is among those.
@@ -92,10 +90,12 @@ async def test_an_argument_that_claude_code_edits_branches_unless_history_is_sam
 CHILD = "Helper, note the animal."
 SPAWN = {
     "claude-code": [
-        Call("^(Agent|Task)$", {"prompt": CHILD, "subagent_type": "general-purpose", "run_in_background": False})
+        ScriptedCall(
+            "^(Agent|Task)$", {"prompt": CHILD, "subagent_type": "general-purpose", "run_in_background": False}
+        )
     ],
-    "opencode": [Call("^task$", {"prompt": CHILD, "subagent_type": "general"})],
-    "codex": [Call("spawn_agent$", {"message": CHILD, "task_name": "helper"})],
+    "opencode": [ScriptedCall("^task$", {"prompt": CHILD, "subagent_type": "general"})],
+    "codex": [ScriptedCall("spawn_agent$", {"message": CHILD, "task_name": "helper"})],
 }
 SUMMARY = "A summary of the long work."
 

@@ -17,8 +17,8 @@ from longrein.orchestrator.manifest import RunManifest
 from longrein.orchestrator.run import Run
 from longrein.runtime.http import listen, serving, url_of
 from longrein.runtime.run_folder import RunFolder
-from longrein.testing.scripted_engine import ScriptedEngine
 from longrein.tokenizer_alignment.chat_model import ChatModel
+from tests.support.hooked_engine import HookedEngine
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Rig:
     url: str
     run: RunFolder
     gateway: Gateway
-    engine: ScriptedEngine
+    engine: HookedEngine
     session: aiohttp.ClientSession
     replies: list
     """What the model says next: text, which gets an ender, or exact ids."""
@@ -87,7 +87,7 @@ async def gateway_rig(
         reply = replies.pop(0) if replies else "hello"
         return [*rig.encode(reply), *files.eos_ids] if isinstance(reply, str) else reply
 
-    engine = ScriptedEngine(script, model.vocabulary.decode, **engine_settings)
+    engine = HookedEngine(script, model.vocabulary.decode, **engine_settings)
     async with AsyncExitStack() as stack:
         engine_port, port = (stack.enter_context(listen("127.0.0.1", 0)) for _ in range(2))
         await stack.enter_async_context(serving(engine.create_app(), engine_port))

@@ -68,6 +68,13 @@ def test_compressed_tensors_blocks_need_not_divide_the_matrix(tmp_path):
     assert read_weights(dequantized(ModelFiles(folder)).folder)["a.weight"][:, 0].tolist() == [2, 2, 2, 2, 3]
 
 
+def test_a_tensor_that_the_model_class_does_not_load_is_kept(tmp_path):
+    tensors = read_weights(fp8(tmp_path / "model")) | {"mtp.fc.weight": torch.ones(4, 4).bfloat16()}
+    safetensors.torch.save_file(tensors, tmp_path / "model/model.safetensors", {"format": "pt"})
+    assert read_weights(dequantized(ModelFiles(tmp_path / "model")).folder)["mtp.fc.weight"].tolist() == [[1] * 4] * 4
+
+
+@pytest.mark.slow
 def test_engine_and_trainer_both_start_from_the_converted_model(tmp_path):
     longrein("train", toy.write_config(tmp_path, fp8(tmp_path / "model")), "steps=1")
     assert read_lines(tmp_path / "run/metrics.jsonl")[1]["train/logprob_gap_max"] < 1e-4
