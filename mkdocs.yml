@@ -68,6 +68,7 @@ nav:
   - Training: [algorithms.md, trainer.md, megatron.md, offline.md, online.md, policies.md, tinker.md]
   - Operating:
       - engines.md
+      - weight-sync.md
       - cluster.md
       - scaling.md
       - doctor.md
