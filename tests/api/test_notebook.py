@@ -40,6 +40,7 @@ async def kernel_in(folder):
         yield Kernel(client)
 
 
+@pytest.mark.slow
 async def test_the_example_runs_and_goes_on_after_an_interruption(tiny_model, tmp_path):
     assert not any(cell.get("outputs") for cell in nbformat.read(NOTEBOOK, 4).cells)
     async with kernel_in(tmp_path) as kernel:

@@ -5,17 +5,18 @@ import os
 import pytest
 
 from longrein.runtime.http import listen
-from tests.support.commands import longrein
+from tests.support.commands import longrein, longrein_here
 from tests.support.tiny_run import write_config
 
 
 @pytest.fixture
-def config(tiny_model, tmp_path):
+def config(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     return write_config(tmp_path, tiny_model)
 
 
-def refusal(*arguments, **options):
-    done = longrein(*arguments, code=1, **options)
+def refusal(*arguments):
+    done = longrein_here(*arguments, code=1)
     assert done.stdout == "" and done.stderr.count("Error: ") == 1
     return done.stderr
 
@@ -29,7 +30,6 @@ def refusal(*arguments, **options):
         ("steps", "Write key=value"),
         ("sandbox.kind=dokcer", "Did you mean 'docker'?"),
         ("model=./absent", "The model folder ./absent does not exist"),
-        ("model=nobody/nothing", "neither a folder here nor"),
         ("tasks.source=absent.jsonl", "absent.jsonl: No such file"),
         ("eval.tasks.source=train.jsonl", "eval.allow_overlap"),
         ('engine={kind="sglang", program="absent"}', "engine.program"),
@@ -41,9 +41,15 @@ def refusal(*arguments, **options):
         ("sandbox.workdir=/usr/absent/work", "The sandbox could not start"),
     ],
 )
-def test_a_bad_setting(config, tmp_path, override, words):
-    env = os.environ | {"HF_HUB_OFFLINE": "1", "DOCKER_HOST": f"unix://{tmp_path}/none.sock"}
-    assert words in refusal("train", config, override, cwd=tmp_path, env=env)
+def test_a_bad_setting(config, tmp_path, monkeypatch, override, words):
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/none.sock")
+    assert words in refusal("train", config, override)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_model_that_is_nowhere(config, tmp_path):
+    done = longrein("train", config, "model=nobody/nothing", code=1, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    assert "neither a folder here nor" in done.stderr and done.stderr.count("Error: ") == 1 and done.stdout == ""
     assert not (tmp_path / "run").exists()
 
 
@@ -64,7 +70,7 @@ def test_a_port_in_use(config, tiny_model, tmp_path):
     with listen("127.0.0.1", 0) as taken:
         port = taken.getsockname()[1]
         assert f"Port {port} is in use" in refusal("train", config, f"gateway.port={port}")
-        assert f"Port {port} is in use" in refusal("serve", "--model", tiny_model, "--port", port, cwd=tmp_path)
+        assert f"Port {port} is in use" in refusal("serve", "--model", tiny_model, "--port", port)
     assert not list(tmp_path.glob("run*"))
 
 

@@ -122,7 +122,7 @@ REQUESTS = {
 }  # fmt: skip
 
 
-@pytest.fixture(params=[100, pytest.param(4000, marks=pytest.mark.real(area="faults"))])
+@pytest.fixture(params=[100, pytest.param(4000, marks=pytest.mark.slow)])
 def rounds(request):
     return request.param
 

@@ -3,11 +3,15 @@
 import asyncio
 import json
 
+import pytest
+
 from longrein.trajectories.reader import Trajectories
 from longrein.weights.store import WeightStore
 from tests.support.commands import longrein, read_lines
 from tests.support.tiny_run import write_config
 from tests.support.toy import ask_once
+
+pytestmark = pytest.mark.slow
 
 
 async def stuck_on_one_task(task, base_url):

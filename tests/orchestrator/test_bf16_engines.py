@@ -22,6 +22,7 @@ def bf16(conduct):
     return f"engine.kind={bf16_engines.__file__}:Bf16Engine", f"engine.conduct={conduct}"
 
 
+@pytest.mark.slow
 def test_an_engine_that_ignores_its_updates_is_caught_within_two_steps_and_fails_the_audit(tiny_model, tmp_path):
     done, run = train(tmp_path, tiny_model, *bf16("ignoring"), code=1)
     assert "did not take version" in done.stderr and run.record().engine_dtypes == ("bfloat16",)
@@ -31,6 +32,7 @@ def test_an_engine_that_ignores_its_updates_is_caught_within_two_steps_and_fails
     assert ["did not take version" in problem for problem in report.problems] == [True]
 
 
+@pytest.mark.slow
 def test_one_that_forges_its_checksums_too_fails_the_audit_by_its_logprobs(tiny_model, tmp_path):
     report = audit(train(tmp_path, tiny_model, *bf16("forging"))[1].policy(), 320)
     print(audit_text(report))
@@ -38,6 +40,7 @@ def test_one_that_forges_its_checksums_too_fails_the_audit_by_its_logprobs(tiny_
     assert any("fit the oldest that is kept better" in problem for problem in report.problems)
 
 
+@pytest.mark.slow
 def test_an_honest_one_passes_and_the_audit_says_what_it_could_not_tell_apart(tiny_model, tmp_path):
     report = audit(train(tmp_path, tiny_model, *bf16("honest"))[1].policy(), 320)
     print(audit_text(report))

@@ -2,11 +2,14 @@ import asyncio
 import json
 from pathlib import Path
 
-from tests.support.commands import REPOSITORY, in_background, longrein
+import pytest
+
+from tests.support.commands import REPOSITORY, in_background, longrein_here
 from tests.support.gateway import gateway_rig, until
 from tests.support.scored_run import CHECK, write_config, write_rows
 
 
+@pytest.mark.slow
 async def test_a_hosted_model_is_evaluated_and_a_stopped_evaluation_goes_on(chatml, tmp_path):
     rows = [{"id": i, "prompt": f"Make f{i}.", "verifier": "test -f made" if i else "false"} for i in range(3)]
     (tmp_path / "tasks.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -39,9 +42,9 @@ engine.kind = "litellm"
     assert len(hosted.engine.log) == 13 and {exchange.params["temperature"] for exchange in hosted.engine.log} == {0.5}
 
 
-def test_scores_are_reused_only_while_the_verifier_is_the_same(tiny_model, tmp_path, monkeypatch):
+def test_scores_are_reused_only_while_the_verifier_is_the_same(parts, tiny_model, tmp_path, monkeypatch):
     def evaluate(code):
-        done = longrein("eval", config, "--json", code=code)
+        done = longrein_here("eval", config, "--json", code=code)
         result = json.loads(done.stdout)
         return (Path(result["run_dir"]).name, result["eval/reward"], result["eval/faults"]), done.stderr
 
@@ -60,19 +63,19 @@ def test_scores_are_reused_only_while_the_verifier_is_the_same(tiny_model, tmp_p
     assert result == ("001", 1, 0) and "has 3 scored episodes" in log
 
 
-def test_a_resume_names_changed_data_and_does_not_compare_across_it(tiny_model, tmp_path):
+def test_a_resume_names_changed_data_and_does_not_compare_across_it(parts, tiny_model, tmp_path):
     write_rows(tmp_path / "train.jsonl", [1, 0])
     write_rows(tmp_path / "eval.jsonl", [1, 0, 0])
     config = write_config(tmp_path, tiny_model, 'tasks.source = "train.jsonl"\neval.tasks.source = "eval.jsonl"')
-    longrein("train", config)
+    longrein_here("train", config)
 
     write_rows(tmp_path / "train.jsonl", [1, 0, 1])
-    done = longrein("train", config, "steps=2")
+    done = longrein_here("train", config, "steps=2")
     assert f"The training tasks in {tmp_path}/train.jsonl have changed: there were 2, and there are 3." in done.stderr
     assert "0.333 before, 0.333 after 2 steps" in done.stdout and "held-out" not in done.stderr
 
     write_rows(tmp_path / "eval.jsonl", [1, 1])
-    done = longrein("train", config, "steps=3")
+    done = longrein_here("train", config, "steps=3")
     assert f"{tmp_path}/eval.jsonl have changed: 1 edited (eval:2), 1 removed (eval:3)." in done.stderr
     assert "1.000 after 3 steps. Step 0 has no score that can be compared" in done.stdout
     assert "before" not in done.stdout

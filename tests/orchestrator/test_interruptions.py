@@ -14,64 +14,10 @@ import pytest
 import structlog
 
 from longrein.orchestrator.callbacks import Callback
-from longrein.orchestrator.checkpoints import Checkpoint, Checkpoints
-from longrein.orchestrator.loop import Schedule, TrainLoop
-from longrein.orchestrator.state import Progress
-from longrein.rollout.task_order import SamplerState
-from longrein.runtime.processes import background_task
-from longrein.runtime.run_folder import RunFolder
 from longrein.telemetry.logs import configure_logs
-from longrein.trainer.config import BackendConfig
-from longrein.types.errors import LongreinError, first_cause
 from tests.support.commands import in_background, survivors
-from tests.support.gateway import until, user
+from tests.support.gateway import user
 from tests.support.tiny_run import write_config
-
-
-class SlowSaver:
-    """A course and its trainer, whose one checkpoint is written when the test says so."""
-
-    position = SamplerState()
-
-    def __init__(self):
-        self.asked, self.written, self.lost = asyncio.Event(), asyncio.Event(), asyncio.Event()
-
-    async def learn(self, step):
-        return {"train/updates": 1, "weights/version": step} if step == 1 else await asyncio.Future()
-
-    def save(self, folder):
-        self.asked.set()
-        return self.written.wait()
-
-    def ranks_lost(self):
-        return [self.lost.wait()]
-
-
-@pytest.mark.parametrize("steps", [1, 2], ids=["at the end", "while the next step trains"])
-@pytest.mark.parametrize("then", ["it is written", "another part fails too", "the trainer dies", "a second Ctrl-C"])
-async def test_a_cancelled_loop_waits_for_its_checkpoint_while_that_can_be_had(tmp_path, steps, then):
-    run, saver, progress, failing = RunFolder(tmp_path), SlowSaver(), Progress(), asyncio.Event()
-
-    async def other_part():
-        await failing.wait()
-        raise LongreinError("An engine has ended.")
-
-    async def train():
-        async with background_task(other_part()):
-            schedule = Schedule(steps, BackendConfig(checkpoint_every=1), [], False, None)
-            await TrainLoop(schedule, run, saver, {None: saver}, progress).run_from(Checkpoint())
-
-    training = asyncio.create_task(train())
-    await saver.asked.wait()
-    training.cancel()
-    await until(lambda: progress.activity == "finishing a checkpoint")
-    if then == "another part fails too":
-        failing.set()
-        await asyncio.sleep(0.05)
-    {"the trainer dies": saver.lost, "a second Ctrl-C": progress.stop_at_once}.get(then, saver.written).set()
-    await until(training.done)
-    assert training.cancelled() or str(first_cause(training.exception())) == "An engine has ended."
-    assert Checkpoints(run.checkpoints).latest()[0].step == saver.written.is_set()
 
 
 class Interrupter(Callback):
@@ -107,22 +53,22 @@ def interrupted(command, folder, model, how):
     ("command", "how", "code"),
     [
         ("sft", "as a terminal does", 130),
-        pytest.param("train", "as a terminal does", 130, marks=pytest.mark.real(area="faults")),
-        pytest.param("train", "as Slurm does", 143, marks=pytest.mark.real(area="faults")),
+        pytest.param("train", "as a terminal does", 130, marks=pytest.mark.slow),
+        pytest.param("train", "as Slurm does", 143, marks=pytest.mark.slow),
     ],
 )
 def test_a_signal_lets_the_checkpoint_finish(tiny_model, tmp_path, command, how, code):
     with interrupted(command, tmp_path, tiny_model, how) as training:
         assert training.process.wait(600) == code, training.log.read_text()
         assert not survivors(training.descendants())
-    said = training.log.read_text()
-    assert "Finishing the checkpoint" in said and "resumes from step 2" in said
-    assert "Traceback" not in said and "ASGI" not in said
+    printed = training.log.read_text()
+    assert "Finishing the checkpoint" in printed and "resumes from step 2" in printed
+    assert "Traceback" not in printed and "ASGI" not in printed
     assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["000002"]
     assert not list((tmp_path / "tmp").glob("longrein*"))
 
 
-@pytest.mark.real(area="faults")
+@pytest.mark.slow
 def test_a_second_ctrl_c_stops_at_once(tiny_model, tmp_path):
     with interrupted("sft", tmp_path, tiny_model, "with a frozen trainer") as training:
         training.wait_for("Finishing the checkpoint")

@@ -3,19 +3,15 @@
 import json
 import re
 import shutil
-import signal
 from contextlib import chdir
 from pathlib import Path
 
 import pytest
 import safetensors.torch
 from filelock import FileLock
-from typer.testing import CliRunner
 
-from longrein.cli.main import app
 from longrein.runtime.http import listen
-from longrein.types.errors import LongreinError, first_cause
-from tests.support.commands import REPOSITORY, longrein, read_lines
+from tests.support.commands import REPOSITORY, longrein_here, read_lines
 from tests.support.folders import change_a_byte, contents, cut_short
 from tests.support.tinker_server import same
 
@@ -32,20 +28,11 @@ trainer = {learning_rate = 1e-2, checkpoint_every = 2, env.CUDA_VISIBLE_DEVICES 
 
 
 def command(*arguments):
-    """Run a command in this process, and return what it printed."""
-    handlers = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    assert handlers == (signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM))
-    return result.output
+    return longrein_here(*arguments).stdout
 
 
 def refusal(*arguments):
-    with pytest.raises((LongreinError, ExceptionGroup)) as raised:
-        command(*arguments)
-    cause = first_cause(raised.value)
-    assert isinstance(cause, LongreinError)
-    return str(cause)
+    return longrein_here(*arguments, code=1).stderr.partition("Error: ")[2].strip()
 
 
 def write_project(folder):
@@ -105,7 +92,7 @@ def test_damaged_metrics_are_named_by_each_command_that_reads_them(run, damage, 
     metrics.write_text(damage(metrics.read_text()))
     before = contents(run)
     for arguments in (("status", run), ("explain", run), ("export", run, "--format=model", "--step=best")):
-        assert words in (said := refusal(*arguments)) and str(metrics) in said and "metrics.checksums" in said
+        assert words in (printed := refusal(*arguments)) and str(metrics) in printed and "metrics.checksums" in printed
     assert words in refusal("sft", "sft.toml", "steps=5")
     assert contents(run) == before
 
@@ -157,9 +144,10 @@ def test_a_step_that_no_checkpoint_gives_is_refused_with_the_file_and_the_other_
 
 def test_a_copied_project_goes_on_where_it_was_and_leaves_the_original_alone(original, run):
     before = contents(original)
-    said = longrein("sft", run / "config.toml", "steps=6", cwd=original).stderr
-    assert f"goes on in {run}" in said and "Resuming from step 4" in said
-    assert "warning" not in said and re.findall(r"(\S+) was .* and is now", said) == ["steps"]
+    with chdir(original):
+        printed = longrein_here("sft", run / "config.toml", "steps=6").stderr
+    assert f"goes on in {run}" in printed and "Resuming from step 4" in printed
+    assert "warning" not in printed and re.findall(r"(\S+) was .* and is now", printed) == ["steps"]
     assert contents(original) == before and str(original) not in (run / "config.toml").read_text()
     drawn = json.loads((run / "checkpoints/000006/state.json").read_text())["position"]["sampler"]["drawn"]
     assert {json.loads(name)["source"]: count for name, count in drawn.items()} == {

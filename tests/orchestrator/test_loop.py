@@ -16,8 +16,9 @@ from zstandard import compress, decompress
 from longrein.trajectories.reader import Trajectories
 from longrein.types.turns import hash_arrays
 from longrein.weights.store import WeightStore
-from tests.support.commands import REPOSITORY, in_background, longrein, read_lines, survivors
+from tests.support.commands import REPOSITORY, in_background, longrein, longrein_here, read_lines, survivors
 from tests.support.engines import read_masters
+from tests.support.fake_parts import engines_in_process
 from tests.support.models import reference_model
 from tests.support.tiny_run import write_config
 
@@ -57,7 +58,7 @@ def test_the_final_folder_is_the_trainers_model(trained, tiny_model):
 
 
 def test_the_audit_passes(trained):
-    report = json.loads(longrein("audit", trained[1], "--json").stdout)
+    report = json.loads(longrein_here("audit", trained[1], "--json").stdout)
     assert report["passed"] and report["max_logprob_difference"] < 1e-3
     assert report["prompts_checked"] == report["turns"] >= 56 and len(report["rescored_versions"]) > 3
 
@@ -90,18 +91,18 @@ def another_token(blob):
 )
 def test_the_audit_exits_1_when_one_stored_token_is_changed(copied, column, change, rehash, words):
     episode = tamper(copied, column, change, rehash)
-    printed = longrein("audit", copied, "--sample", 200 if rehash else 1, code=1).stdout
+    printed = longrein_here("audit", copied, "--sample", 200 if rehash else 1, code=1).stdout
     assert f"episode {episode}, turn 0" in printed and words in printed
 
 
 def test_an_audit_that_can_rescore_nothing_fails(copied):
     shutil.rmtree(copied / "trajectories")
-    assert "no turn could be re-scored" in longrein("audit", copied, code=1).stdout
+    assert "no turn could be re-scored" in longrein_here("audit", copied, code=1).stdout
 
 
 def test_the_three_exports_agree(copied):
     for kind in ("jsonl", "parquet", "sft"):
-        longrein("export", copied, "--format", kind)
+        longrein_here("export", copied, "--format", kind)
     episodes, chats = (read_lines(copied / "exports" / name) for name in ("episodes.jsonl", "sft.jsonl"))
     rows = pyarrow.parquet.read_table(copied / "exports/sequences.parquet").to_pylist()
     assert len(episodes) == 6 * 8 + 2 * 4
@@ -110,20 +111,22 @@ def test_the_three_exports_agree(copied):
     assert [chat["messages"][-1] for chat in chats] == replies
 
 
-def test_eval_gives_the_trained_model_its_final_score(trained, tmp_path):
+def test_eval_gives_the_trained_model_its_final_score(trained, tmp_path, monkeypatch):
+    engines_in_process(monkeypatch)
     config, run, _ = trained
-    result = json.loads(longrein("eval", config, f"model={run}/model", f"run_dir={tmp_path}", "--json").stdout)
+    result = json.loads(longrein_here("eval", config, f"model={run}/model", f"run_dir={tmp_path}", "--json").stdout)
     assert result["eval/reward"] == pytest.approx(read_lines(run / "metrics.jsonl")[-1]["eval/reward"])
 
 
 def test_a_finished_run_is_left_alone_and_another_run_is_refused(trained, copied):
     before = (copied / "metrics.jsonl").read_text()
-    assert "has taken its 6 steps" in longrein("train", trained[0], f"run_dir={copied}").stderr
-    assert "its seed is 0, not 1" in longrein("train", trained[0], f"run_dir={copied}", "seed=1", code=1).stderr
+    assert "has taken its 6 steps" in longrein_here("train", trained[0], f"run_dir={copied}").stderr
+    assert "its seed is 0, not 1" in longrein_here("train", trained[0], f"run_dir={copied}", "seed=1", code=1).stderr
     assert (copied / "metrics.jsonl").read_text() == before
     assert tomllib.loads((copied / "config.toml").read_text())["seed"] == 0
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_from_its_own_config_on_two_ranks_and_an_engine_host(tiny_model, copied, tmp_path):
     key = {"LONGREIN_ENGINE_KEY": "shared"}
     arguments = ["--model", tiny_model, "--port", 0, "--log", tmp_path / "engine.log", "env.CUDA_VISIBLE_DEVICES="]
@@ -137,9 +140,10 @@ def test_a_run_goes_on_from_its_own_config_on_two_ranks_and_an_engine_host(tiny_
     assert all(line["train/logprob_gap_max"] < 1e-3 for line in added)
 
 
-@pytest.mark.parametrize("how", ["ctrl-c", pytest.param("kill -9", marks=pytest.mark.real(area="faults"))])
+@pytest.mark.parametrize("how", ["ctrl-c", pytest.param("kill -9", marks=pytest.mark.slow)])
 def test_a_stopped_run_leaves_nothing_and_the_same_command_resumes(tiny_model, tmp_path, how):
     command = ["train", write_config(tmp_path, tiny_model), "steps=7", "trainer.checkpoint_every=3"]
+    command += ["rollout.groups_per_step=1", "rollout.group_size=2", "rollout.max_tokens=8"]
     (temporary := tmp_path / "tmp").mkdir()
     with in_background(*command, log=tmp_path / "log", env={"TMPDIR": str(temporary)}) as training:
         training.wait_for("step 4/7")
@@ -164,7 +168,7 @@ def test_a_stopped_run_leaves_nothing_and_the_same_command_resumes(tiny_model, t
     assert lines[4]["weights/version"] == len(before) + 1 and store.version(len(before) + 1).parent == len(before)
     with Trajectories.in_folder(run / "trajectories") as stored:
         assert {episode.status for episode in stored.episodes()} <= {"finished", "failed"}
-    longrein("audit", run)
+    longrein_here("audit", run)
 
 
 @pytest.mark.gpu

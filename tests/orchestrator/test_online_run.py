@@ -14,6 +14,7 @@ from tests.support.gateway import until, user
 EXAMPLE = REPOSITORY / "examples/online"
 
 
+@pytest.mark.slow
 async def test_a_run_with_no_tasks_trains_on_the_rewards_that_arrive(tiny_model, tmp_path):
     overrides = [f"run_dir={tmp_path}/run", f"model={tiny_model}", "steps=2", "rollout.groups_per_step=1"]
     env = {"LONGREIN_ADMIN_KEY": "admin", "CUDA_VISIBLE_DEVICES": ""}
@@ -34,20 +35,7 @@ async def test_a_run_with_no_tasks_trains_on_the_rewards_that_arrive(tiny_model,
     longrein("audit", tmp_path / "run")
 
 
-def test_a_run_that_waits_for_rewards_obeys_orders_at_once(tiny_model, tmp_path):
-    run, env = tmp_path / "run", {"CUDA_VISIBLE_DEVICES": ""}
-    command = ["train", EXAMPLE / "online.toml", f"run_dir={run}", f"model={tiny_model}"]
-    with in_background(*command, log=tmp_path / "log", env=env) as training:
-        training.wait_for("open at")
-        states = [
-            json.loads(longrein(order, run, "--json").stdout) for order in ("pause", "resume", "checkpoint", "stop")
-        ]
-        assert training.process.wait(60) == 0, training.log.read_text()
-    assert [each["state"] for each in states] == ["paused", "running", "running", "stopped"]
-    assert states[-1]["step"] == 0 and (run / "model/model.safetensors").exists()
-
-
-@pytest.mark.real(area="faults")
+@pytest.mark.slow
 def test_rewards_that_wait_for_a_step_outlive_a_stop_and_a_kill(tiny_model, tmp_path):
     run, env = tmp_path / "run", {"LONGREIN_ADMIN_KEY": "admin", "CUDA_VISIBLE_DEVICES": ""}
     command = ["train", EXAMPLE / "online.toml", f"run_dir={run}", f"model={tiny_model}", "steps=2"]

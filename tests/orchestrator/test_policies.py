@@ -27,11 +27,11 @@ from longrein.runtime.run_folder import RunFolder
 from longrein.trajectories.reader import Trajectories
 from longrein.weights.store import WeightStore
 from tests.support import team
-from tests.support.commands import REPOSITORY, in_background, longrein, read_lines
+from tests.support.commands import REPOSITORY, in_background, longrein, longrein_here, read_lines
+from tests.support.fake_parts import engines_in_process
 from tests.support.gateway import user
 from tests.support.models import write_model
 
-slow = pytest.mark.real(area="loop")
 NAMES = ["adviser", "guest", "lead", "second"]
 
 
@@ -44,7 +44,9 @@ def models(tiny_model, tmp_path_factory):
 @pytest.fixture(scope="module")
 def trained(models, tmp_path_factory):
     config = team.write_config(tmp_path_factory.mktemp("team"), *models)
-    return config, RunFolder(config.parent / "run"), longrein("train", config).stdout
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        engines_in_process(monkeypatch)
+        return config, RunFolder(config.parent / "run"), longrein_here("train", config).stdout
 
 
 def test_each_policy_is_trained_on_its_own_turns_and_reward(trained):
@@ -84,9 +86,9 @@ def test_an_exported_row_has_its_policy_and_that_ones_reward(trained, tmp_path):
     assert {(row["policy"], row["reward"] >= 10) for row in rows} == {(name, name == "second") for name in NAMES}
     assert export(run, ExportFormat.SFT, tmp_path / "sft", 10, "second") == 8
     assert export(run, ExportFormat.SFT, tmp_path / "sft", 10, "lead") == 0
-    assert "Name one with --policy" in longrein("export", run.path, "--format=model", code=1).stderr
-    assert "frozen" in longrein("export", run.path, "--format=adapter", "--policy=guest", code=1).stderr
-    longrein("export", run.path, "--format=adapter", "--policy=second", "--step=1")
+    assert "Name one with --policy" in longrein_here("export", run.path, "--format=model", code=1).stderr
+    assert "frozen" in longrein_here("export", run.path, "--format=adapter", "--policy=guest", code=1).stderr
+    longrein_here("export", run.path, "--format=adapter", "--policy=second", "--step=1")
     assert (run.path / "exports/second/adapter-1/adapter_model.safetensors").exists()
 
 
@@ -134,7 +136,7 @@ async def test_the_doctor_looks_at_each_policy(models, tmp_path):
     assert [each.name for each in report.checks if each.status == "problem"] == ["lead: model", "guest: adapter"]
 
 
-@slow
+@pytest.mark.slow
 def test_a_killed_run_resumes_each_policy(models, tmp_path):
     config, run = team.write_config(tmp_path, *models), RunFolder(tmp_path / "run")
     settings = "steps=8", "rollout.max_staleness=1", "trainer.checkpoint_every=3", "policies.adviser.frozen=false"
@@ -161,7 +163,7 @@ def test_a_killed_run_resumes_each_policy(models, tmp_path):
         assert words in longrein("train", config, *settings, change, code=1).stderr
 
 
-@slow
+@pytest.mark.slow
 def test_eval_of_the_trained_policies_repeats_the_runs_last_evaluation(trained):
     config, run, _ = trained
     final = f"policies.lead.model={run.policy('lead').model}", f"policies.second.adapter={run.policy('second').adapter}"
@@ -171,7 +173,7 @@ def test_eval_of_the_trained_policies_repeats_the_runs_last_evaluation(trained):
     longrein("audit", scored["run_dir"])
 
 
-@slow
+@pytest.mark.slow
 def test_a_replay_of_one_policy_gives_its_first_gradient(trained, tmp_path):
     run, config = trained[1], tmp_path / "replay.toml"
     config.write_text(f'run_dir = "{tmp_path}/run"\nsource = "{run.path}"\nsteps = 1\ngroups_per_step = 1\n')
@@ -182,7 +184,7 @@ def test_a_replay_of_one_policy_gives_its_first_gradient(trained, tmp_path):
         assert line[key] == pytest.approx(first[f"policy/lead/{key}"], rel=1e-4)
 
 
-@slow
+@pytest.mark.slow
 async def test_agents_elsewhere_reward_each_policy(tiny_model, tmp_path):
     overrides = [f"run_dir={tmp_path}/run", f"model={tiny_model}", "steps=2", "rollout.groups_per_step=1"]
     overrides += ["policies={a={trainer.lora={}}, b={trainer.lora={}}, c={frozen=true}}"]
@@ -201,7 +203,7 @@ async def test_agents_elsewhere_reward_each_policy(tiny_model, tmp_path):
     longrein("audit", tmp_path / "run")
 
 
-@slow
+@pytest.mark.real(area="loop")
 def test_adapters_and_their_base_share_one_sglang(models, sglang_env, offline, tmp_path):
     offline()
     engine = 'engine={kind="sglang", args=["--lora-backend", "torch_native"], env={CPU_NO_PINNING="1"}}'
@@ -221,7 +223,7 @@ def test_policies_may_be_on_different_backends(models, tmp_path):
     longrein("audit", tmp_path / "run")
 
 
-@slow
+@pytest.mark.slow
 def test_both_agents_of_the_example_improve(tmp_path):
     example = REPOSITORY / "examples/two-agents"
     subprocess.run([sys.executable, example / "make_models.py"], cwd=tmp_path, check=True)

@@ -1,4 +1,4 @@
-"""What a recipe, an adapter or a callback does to a whole run, on the toy task."""
+"""What a recipe or an adapter does to a whole run, on the toy task."""
 
 import json
 import shutil
@@ -13,14 +13,9 @@ from tests.support.commands import in_background, longrein, read_lines
 from tests.support.engines import read_weights
 from tests.support.models import reference_model, write_model
 
-pytestmark = pytest.mark.real(area="recipes")
+pytestmark = pytest.mark.slow
 PLUGINS = """
 import longrein
-import numpy
-
-class Breaks(longrein.Callback):
-    def on_evaluation(self, training):
-        1 / (training.step - 2)
 
 class Sometimes(longrein.Loss):
     calls: list = []
@@ -29,27 +24,6 @@ class Sometimes(longrein.Loss):
     def __call__(self, logprobs, targets):
         self.calls.extend([0] * logprobs.requires_grad)
         return -logprobs * (targets.advantages + 0.1) * (float("nan") if len(self.calls) in self.broken else 1)
-
-class Steer(longrein.Callback):
-    def note(self, training, text):
-        with (training.run_dir / "events").open("a") as file:
-            print(text, file=file)
-
-    async def on_step(self, training):
-        training.metrics["mine/twice"] = numpy.float64(2 * training.step)
-        training.metrics["mine/nothing"] = numpy.nan
-        {1: training.save, 2: training.evaluate, 4: training.stop}.get(training.step, int)()
-
-    def on_evaluation(self, training):
-        training.metrics["eval/reward"] = float(training.step == 2)
-        self.note(training, f"evaluated {training.step}")
-
-    def on_checkpoint(self, training, folder):
-        assert (folder / "state.json").exists()
-        self.note(training, f"saved {folder.name}")
-
-    def on_end(self, training):
-        self.note(training, "end")
 """
 
 
@@ -99,22 +73,6 @@ def test_a_step_with_no_finite_gradient_is_skipped_reported_and_never_published(
     assert all(tensor.isfinite().all() for tensor in read_weights(tmp_path / "run/exports/model-2").values())
 
 
-def test_callbacks_save_evaluate_and_stop_and_the_best_checkpoint_is_kept(config, tmp_path):
-    callbacks, run = f'callbacks=[{{kind="{tmp_path}/plugins.py:Steer"}}]', tmp_path / "run"
-    assert "after 4 steps" in longrein("train", config, callbacks, "trainer.keep_checkpoints=1").stdout
-    events = (run / "events").read_text().splitlines()
-    assert sorted(events[:-1]) == [*(f"evaluated {n}" for n in (0, 2, 4)), *(f"saved 00000{n}" for n in (1, 2, 4))]
-    assert events[-1] == "end" and read_lines(run / "metrics.jsonl")[-1]["mine/twice"] == 8
-    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["000002", "000004"]
-    assert json.loads(longrein("export", run, "--format", "model", "--step", "best", "--json").stdout)["step"] == 2
-
-
-def test_a_callback_that_fails_is_named_and_costs_no_checkpoint(config, tmp_path):
-    failed = longrein("train", config, "steps=2", f'callbacks=[{{kind="{tmp_path}/plugins.py:Breaks"}}]', code=1)
-    assert "on_evaluation of the callback" in failed.stderr and "ZeroDivisionError" in failed.stderr
-    assert (tmp_path / "run/checkpoints/000002").exists()
-
-
 def test_an_adapter_is_refused_by_an_engine_with_another_base(config, tmp_path):
     other = write_model(tmp_path / "other", seed=1)
     with in_background("engine", "--model", other, "--port", 0, "--log", tmp_path / "e", log=tmp_path / "log") as host:
@@ -157,11 +115,11 @@ checkpoint_every = 4
     assert "Resuming from step" in longrein("replay", replay, f"run_dir={broken}").stderr
     torch.testing.assert_close(read_weights(broken / "model"), read_weights(whole / "model"), rtol=0, atol=0)
 
-    def course(run):
+    def history(run):
         keys = ("step", "train/reward", "train/loss", "critic/loss", "train/kl_coefficient", "train/learning_rate")
         return [[line[key] for key in keys] for line in read_lines(run / "metrics.jsonl")]
 
-    assert course(broken) == course(whole) and len({line[2] for line in course(whole)}) == 30
+    assert history(broken) == history(whole) and len({line[2] for line in history(whole)}) == 30
 
     damaged = next((broken / "checkpoints/000030/trainer/policy").glob("*.safetensors"))
     shutil.copyfile(replay, damaged)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from uv import find_uv_bin
 
-from tests.support.commands import REPOSITORY, in_background, longrein
+from tests.support.commands import REPOSITORY, in_background, longrein_here
 from tests.support.gateway import assistant, user
 from tests.support.models import reference_logprobs, reference_model
 
@@ -37,9 +37,9 @@ def test_the_openai_client_streams_one_exact_sequence(tiny_model, tmp_path):
     with in_background("serve", *arguments, log=tmp_path / "log", env={"CUDA_VISIBLE_DEVICES": ""}) as gateway:
         url = gateway.wait_for(r"(http://\S+)/v1")[1]
         assert_a_streamed_conversation_is_one_exact_sequence(url, tmp_path / "run", tiny_model)
-        assert "Another command is using" in longrein("serve", *arguments, code=1).stderr
+        assert "Another command is using" in longrein_here("serve", *arguments, code=1).stderr
         gateway.process.kill()
-    report = json.loads(longrein("audit", tmp_path / "run", "--json").stdout)
+    report = json.loads(longrein_here("audit", tmp_path / "run", "--json").stdout)
     assert report["rescored_turns"] == 3  # Every delivered turn has outlived the kill.
 
 

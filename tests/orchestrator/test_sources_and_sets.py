@@ -12,7 +12,8 @@ from longrein.orchestrator.launchers.ray.files import FileBundle
 from longrein.orchestrator.task_sets import held_out_sets, suites_of, tasks_of, write_results
 from longrein.types.episodes import EpisodeRecord, EpisodeSettings
 from tests.support import tiny_run
-from tests.support.commands import longrein, read_lines
+from tests.support.commands import longrein_here, read_lines
+from tests.support.fake_parts import engines_in_process
 from tests.support.scored_run import write_config, write_rows
 
 TABLES = """
@@ -49,7 +50,9 @@ def trained(tmp_path_factory, tiny_model):
     for name, rewards in {"passes": [1, 1], "fails": [0, 0], "easy": [1, 1, 1], "hard": [0.5, 0, None]}.items():
         write_rows(folder / f"{name}.jsonl", rewards)
     config = write_config(folder, tiny_model, TABLES)
-    printed = longrein("train", config).stdout
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        engines_in_process(monkeypatch)
+        printed = longrein_here("train", config).stdout
     return SimpleNamespace(config=config, printed=printed, line=read_lines(folder / "run/metrics.jsonl")[-1])
 
 
@@ -73,8 +76,8 @@ def test_a_verifiers_metrics_leave_the_trainers_alone(trained):
     assert (line["train/loss"], line["train/updates"]) == (0, 1) and "eval/loss" not in line
 
 
-def test_eval_reports_each_set_and_fails_if_faults_took_episodes(trained):
-    printed = longrein("eval", trained.config, code=1).stdout
+def test_eval_reports_each_set_and_fails_if_faults_took_episodes(trained, parts):
+    printed = longrein_here("eval", trained.config, code=1).stdout
     assert "reward 0.583 over 9 episodes of 6 tasks, with 2 faults." in printed
     assert "easy: reward 1.000 over 3 episodes of 3 tasks." in printed and "hard: reward 0.167" in printed
     assert "Faults took 2 of the 9 episodes" in printed and "Without them the reward is 0.700" in printed
@@ -129,7 +132,7 @@ class Game:
 """
 
 
-def test_text_environments_and_sandbox_tasks_train_in_one_mix(tiny_model, tmp_path):
+def test_text_environments_and_sandbox_tasks_train_in_one_mix(parts, tiny_model, tmp_path):
     def mix(split, seeds):
         sources = [f'{{kind="env", env="{tmp_path}/game.py:Game", seeds={seeds}}}']
         for name, verifier in {"passes": "test -f given", "fails": "test -f missing"}.items():
@@ -141,7 +144,7 @@ def test_text_environments_and_sandbox_tasks_train_in_one_mix(tiny_model, tmp_pa
     (tmp_path / "game.py").write_text(GAME)
     tasks = f"tasks={mix('train', [0, 2])}", f"eval.tasks={mix('eval', [2, 3])}"
     sizes = "steps=1", "rollout.groups_per_step=3", "rollout.group_size=2", "rollout.max_tokens=4"
-    longrein("train", tiny_run.write_config(tmp_path, tiny_model), *tasks, *sizes)
+    longrein_here("train", tiny_run.write_config(tmp_path, tiny_model), *tasks, *sizes)
     line = read_lines(tmp_path / "run/metrics.jsonl")[-1]
     for phase in ("train", "eval"):
         assert [line[f"source/{name}/{phase}/reward"] for name in ("Game", "passes", "fails")] == [0.25, 1, 0]

@@ -8,12 +8,13 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from longrein.diagnostics.export import ExportFormat, export
 from longrein.models.files import ModelFiles
 from longrein.orchestrator.sources.examples import DataSource, Reader
 from longrein.tasks.samplers import draw
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.types.errors import LongreinError
-from tests.support.commands import longrein, read_lines
+from tests.support.commands import longrein_here, read_lines
 from tests.support.gateway import assistant, user
 from tests.support.materials import Family
 from tests.support.models import reference_logprobs, reference_model
@@ -59,7 +60,7 @@ def test_sft_lowers_the_held_out_loss_which_is_transformers_own(tiny_model, tmp_
 
     more = "eval.every = 3\nsteps = 200\ncallbacks = [{patience = 1}]\ntrainer.checkpoint_every = 50"
     config = write_config(tmp_path, tiny_model, map(chat, range(64)), [chat(100)], more)
-    result = json.loads(longrein("sft", config, "steps=12", "--json").stdout)
+    result = json.loads(longrein_here("sft", config, "steps=12", "--json").stdout)
     assert result["after"] < result["before"] / 2
     tokenizer, messages = AutoTokenizer.from_pretrained(tiny_model), chat(100)["messages"]
     prompt = tokenizer.apply_chat_template(messages[:1], add_generation_prompt=True)["input_ids"]
@@ -68,14 +69,14 @@ def test_sft_lowers_the_held_out_loss_which_is_transformers_own(tiny_model, tmp_
         assert -reference_logprobs(reference_model(folder), ids, len(prompt)).mean().item() == pytest.approx(loss, 1e-4)
 
     write_rows(tmp_path / "eval.jsonl", [{"prompt": "list", "completion": "ZQ 7"}])
-    resumed = longrein("sft", config, "--json")
+    resumed = longrein_here("sft", config, "--json")
     assert f"The held-out tasks in {tmp_path}/eval.jsonl have changed" in resumed.stderr
     result = json.loads(resumed.stdout)
     assert (result["steps"], result["before"]) == (18, None)  # It got worse from step 15, the first on these rows.
 
 
 @pytest.mark.parametrize(
-    "settings", [[], pytest.param(["trainer.lora.rank=4", "trainer.ranks=2"], marks=pytest.mark.real(area="recipes"))]
+    "settings", [[], pytest.param(["trainer.lora.rank=4", "trainer.ranks=2"], marks=pytest.mark.slow)]
 )
 def test_a_reward_model_ranks_held_out_pairs_and_loads_in_transformers(tiny_model, tmp_path, settings):
     def pair(seed):
@@ -83,14 +84,14 @@ def test_a_reward_model_ranks_held_out_pairs_and_loads_in_transformers(tiny_mode
 
     held_out = list(map(pair, range(500, 540)))
     config = write_config(tmp_path, tiny_model, map(pair, range(240)), held_out, "trainer.micro_batch_tokens = 100")
-    result = json.loads(longrein("reward", config, *settings, "trainer.profile_steps=[2]", "--json").stdout)
+    result = json.loads(longrein_here("reward", config, *settings, "trainer.profile_steps=[2]", "--json").stdout)
     assert result["steps"] == 30 and result["before"] == 0.5 and result["after"] >= 0.95
     traces = sorted((tmp_path / "run/profiles").iterdir())
     assert [path.name for path in traces] == [f"step-2-rank-{rank}.json" for rank in range(2 if settings else 1)]
     for path in traces:
         spans = {event["name"] for event in json.loads(path.read_text())["traceEvents"] if event["ph"] == "X"}
         assert {"step 2", "aten::mm", "MmBackward0", "Optimizer.step#AdamW.step"} <= spans
-    longrein("export", tmp_path / "run", "--format", "model", "-o", tmp_path / "out")
+    longrein_here("export", tmp_path / "run", "--format", "model", "-o", tmp_path / "out")
     model = AutoModelForSequenceClassification.from_pretrained(tmp_path / "out", dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out")
 
@@ -173,7 +174,7 @@ async def test_each_export_of_an_episode_gives_what_was_sampled(rig, chatml, tmp
     await rig.chat(episode, [user("a")])
     await rig.chat(episode, [user("a"), assistant("one"), user("b")])
     for kind in ("jsonl", "sft"):
-        longrein("export", rig.run.path, "--format", kind, "-o", tmp_path / kind)
+        export(rig.run, ExportFormat(kind), tmp_path / kind)
         assert targets(chatml, tmp_path, read_lines(tmp_path / kind)) == [[["one<|im_end|>", "two<|im_end|>"]]]
 
 

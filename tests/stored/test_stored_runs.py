@@ -25,10 +25,9 @@ import pyarrow.parquet as pq
 import pytest
 import safetensors.torch
 import tinker
-from typer.testing import CliRunner
 
-from longrein.cli.main import app
-from tests.support.commands import in_background, longrein, read_lines
+from tests.support.commands import in_background, longrein_here, read_lines
+from tests.support.fake_parts import engines_in_process
 from tests.support.tinker_server import datum, same, tinker_server
 
 HERE = Path(__file__).parent
@@ -59,9 +58,7 @@ def stored(tmp_path):
 
 def report(*arguments):
     """Run a command with `--json` in this process, so that torch is imported only once."""
-    result = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return json.loads(result.stdout)
+    return json.loads(longrein_here(*arguments, "--json").stdout)
 
 
 def exported_episodes(run):
@@ -157,22 +154,24 @@ def test_the_viewer_shows_every_run_and_episode(stored):
 
 
 @pytest.mark.parametrize(("name", "new_turns"), list(zip(TRAINED, [6, 10, 10, 10], strict=True)))
-def test_it_resumes_and_all_its_versions_pass_the_audit(stored, name, new_turns):
+def test_it_resumes_and_all_its_versions_pass_the_audit(stored, name, new_turns, monkeypatch):
+    engines_in_process(monkeypatch)
     run = stored / name
     metrics = read_lines(run / "metrics.jsonl")
     episodes = exported_episodes(run)
 
-    said = longrein("train", run / "config.toml", "steps=3").stderr
+    log = longrein_here("train", run / "config.toml", "steps=3").stderr
 
-    assert "Resuming from step 2" in said and "was None" not in said
+    assert "Resuming from step 2" in log and "was None" not in log
     assert read_lines(run / "metrics.jsonl")[:-1] == metrics
     assert_still_has(exported_episodes(run), episodes)
     assert audited_turns(run) == TURNS[name] + new_turns
 
 
-def test_an_evaluation_with_faults_can_be_run_again_and_loses_no_episode(stored):
+def test_an_evaluation_with_faults_can_be_run_again_and_loses_no_episode(stored, monkeypatch):
+    engines_in_process(monkeypatch)
     name = "format-2/run/evals/002"
-    longrein("eval", stored / name / "config.toml")
+    longrein_here("eval", stored / name / "config.toml")
 
     latest = max((stored / name).parent.iterdir())
     figures = read_lines(latest / "metrics.jsonl")[-1]
@@ -180,6 +179,7 @@ def test_an_evaluation_with_faults_can_be_run_again_and_loses_no_episode(stored)
     assert_still_has(exported_episodes(stored / name), episodes_when_stored(name))
 
 
+@pytest.mark.slow
 def test_a_tinker_checkpoint_samples_and_trains_on_as_it_did(stored):
     answers = json.loads((ANSWERS / "tinker.json").read_text())
     data = [datum(answers["tokens"], weights=[1.0] * len(answers["logprobs"]))]

@@ -1,5 +1,6 @@
 """Running `longrein` as a user does."""
 
+import io
 import json
 import os
 import re
@@ -8,10 +9,17 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
+from unittest import mock
 
 import psutil
+import pytest
+import structlog
+
+from longrein.cli.main import main
+from longrein.config import plugins
+from longrein.telemetry.logs import warn_once
 
 REPOSITORY = Path(__file__).parents[2]
 LONGREIN = str(Path(sys.executable).with_name("longrein"))
@@ -23,6 +31,41 @@ def longrein(*arguments, code=0, **options):
     assert done.returncode == code, done.stdout + done.stderr
     assert "Traceback" not in done.stderr, done.stderr
     return done
+
+
+def longrein_here(*arguments, code=0):
+    """Run `longrein` in this process, which saves its imports. It takes the main thread, and no event loop may run."""
+    handlers = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
+    stdout = io.StringIO()
+    stderr = io.StringIO()
+    plugins.load_file.cache_clear()  # A new process would remember neither a user's files nor its warnings.
+    warn_once.cache_clear()
+    with (
+        mock.patch.object(sys, "argv", ["longrein", *map(str, arguments)]),
+        mock.patch.object(sys, "excepthook"),
+        mock.patch.dict(os.environ),
+        _log_settings_kept(),
+        redirect_stdout(stdout),
+        redirect_stderr(stderr),
+        pytest.raises(SystemExit) as ending,
+    ):
+        main()
+    done = subprocess.CompletedProcess(arguments, ending.value.code, stdout.getvalue(), stderr.getvalue())
+    assert done.returncode == code, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
+    assert handlers == (signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM))
+    return done
+
+
+@contextmanager
+def _log_settings_kept():
+    settings = structlog.get_config() if structlog.is_configured() else None
+    try:
+        yield
+    finally:
+        structlog.reset_defaults()
+        if settings:
+            structlog.configure(**settings)
 
 
 class Background:

@@ -12,7 +12,7 @@ from longrein.orchestrator.config import RunConfig
 from longrein.orchestrator.evaluator import Evaluator, ScoresByTask
 from longrein.orchestrator.handle import RunHandle
 from longrein.orchestrator.inputs.record import Inputs, changes, inputs_of, read_inputs
-from longrein.orchestrator.launchers.base import Launcher, OpenLauncher
+from longrein.orchestrator.launchers.base import Launcher
 from longrein.orchestrator.launchers.local import LocalLauncher
 from longrein.orchestrator.policy_engines import policy_engines
 from longrein.orchestrator.resolved_run import ResolvedRun
@@ -44,7 +44,7 @@ class Evaluated:
     """The scores, under the keys that `metrics.jsonl` has, such as `eval/reward`."""
 
 
-async def evaluate(config: RunConfig, handle: RunHandle, open_launcher: OpenLauncher = LocalLauncher.open) -> Evaluated:
+async def evaluate(config: RunConfig, handle: RunHandle) -> Evaluated:
     """Run the held-out tasks, or else `[tasks]`, in a run folder under `run_dir/evals`."""
     eval_config = for_evaluation(config)
     sets = held_out_sets(eval_config)
@@ -58,7 +58,7 @@ async def evaluate(config: RunConfig, handle: RunHandle, open_launcher: OpenLaun
         folder = _folder_for(config, inputs)
         async with Run.open(folder, resolved.manifest(inputs), handle) as run:
             run.state.phase = Phase.LOADING_MODEL
-            async with open_launcher(resolved, folder) as launcher:
+            async with LocalLauncher.open(resolved, folder) as launcher:
                 metrics = await _run_episodes(run, resolved, launcher, sets, inputs.fingerprint)
             model = folder.record().model
             write_results(eval_config, _finished_episodes(folder), model, folder.path)

@@ -10,7 +10,7 @@ from longrein.orchestrator.config import RunConfig
 from longrein.orchestrator.evaluator import Evaluator
 from longrein.orchestrator.handle import RunHandle
 from longrein.orchestrator.inputs.record import inputs_of
-from longrein.orchestrator.launchers.base import Launcher, OpenLauncher
+from longrein.orchestrator.launchers.base import Launcher
 from longrein.orchestrator.launchers.local import LocalLauncher
 from longrein.orchestrator.loop import LoopSettings, TrainLoop
 from longrein.orchestrator.policy_engines import policy_engines
@@ -35,7 +35,7 @@ _SEED_STRIDE = 7919
 """What each version that the run has already adds to its engines' seed, so that a resume repeats no random draw."""
 
 
-def configured_launcher(resolved: ResolvedRun, folder: RunFolder) -> AbstractAsyncContextManager[Launcher]:
+def open_launcher(resolved: ResolvedRun, folder: RunFolder) -> AbstractAsyncContextManager[Launcher]:
     """Open the launcher that the config asks for: Ray's if it has a `[cluster]`, and otherwise this machine's."""
     cluster = resolved.config.cluster
     if cluster is None:
@@ -46,7 +46,7 @@ def configured_launcher(resolved: ResolvedRun, folder: RunFolder) -> AbstractAsy
     return RayLauncher.join(resolved, folder, cluster)
 
 
-async def train(config: RunConfig, handle: RunHandle, open_launcher: OpenLauncher = configured_launcher) -> Trained:
+async def train(config: RunConfig, handle: RunHandle) -> Trained:
     """Train until the config's last step, resuming if the run's folder has a checkpoint."""
     require_torch("Training")
     tasks, held_out = tasks_to_train(config)

@@ -1,6 +1,5 @@
 """The interface between a run and the place where its processes live."""
 
-from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Protocol
@@ -10,9 +9,7 @@ from longrein.engines.pool import EngineLaunch
 from longrein.gateway.episodes import EpisodeRegistry
 from longrein.orchestrator.policy_runtime import PolicyRuntimes
 from longrein.orchestrator.resolved_policy import ResolvedPolicy
-from longrein.orchestrator.resolved_run import ResolvedRun
 from longrein.rollout.runner import EpisodeRunner
-from longrein.runtime.run_folder import RunFolder
 from longrein.trainer.client import Trainer
 from longrein.trainer.config import TrainerConfig
 from longrein.trainer.protocol import TrainJob
@@ -50,7 +47,3 @@ class Launcher(Protocol):
 
     def rollout(self, policies: PolicyRuntimes) -> AbstractAsyncContextManager[RolloutServices]:
         """Start the gateways in front of the policies' engines, and the workers that run episodes."""
-
-
-OpenLauncher = Callable[[ResolvedRun, RunFolder], AbstractAsyncContextManager[Launcher]]
-"""Makes a run's launcher, once the run's folder is open."""
