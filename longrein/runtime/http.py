@@ -117,6 +117,32 @@ async def unless_disconnected(request: Request, work: Awaitable[T]) -> T | None:
 
 
 class _EmbeddedServer(uvicorn.Server):
+    """A server that stops as soon as it is told to. uvicorn's own polls for that, and then waits for a fixed time."""
+
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self.stopping = asyncio.Event()
+
+    async def main_loop(self) -> None:
+        ticking = asyncio.create_task(super().main_loop())  # It keeps the Date header current.
+        try:
+            await self.stopping.wait()
+        finally:
+            ticking.cancel()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        for server in self.servers:
+            server.close()
+        for listener in sockets or []:
+            listener.close()
+        while True:
+            # Handlers treat a lost connection as a client that went away, and clean up after it.
+            for connection in list(self.server_state.connections):
+                connection.transport.abort()
+            await asyncio.sleep(0.005)
+            if not self.server_state.connections and not self.server_state.tasks:
+                return
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # Signals belong to the command that started us.
@@ -143,8 +169,5 @@ async def serving(app: ASGIApp, listener: socket.socket) -> AsyncIterator[None]:
     try:
         yield
     finally:
-        server.should_exit = True
-        # Handlers treat a lost connection as a client that went away, and clean up after it.
-        for connection in list(server.server_state.connections):
-            connection.transport.abort()
+        server.stopping.set()
         await task
