@@ -41,7 +41,7 @@ async def waits(folder):
     async with gateway_rig(write_tokenizer(folder / "model", byte_tokenizer()), folder / "run") as rig:
         async with runner_on(rig, tasks, HARNESS, {"kind": "docker", "image": IMAGE}, concurrency=1) as runner:
             await run_all(runner, tasks, 1.0, lambda: None)
-        episodes: list[EpisodeRecord] = await rig.gateway.episodes.shard.read(lambda stored: list(stored.episodes()))
+        episodes: list[EpisodeRecord] = await rig.gateway.episodes.writer.read(lambda stored: list(stored.episodes()))
     spans = [list(map(float, episode.outcome.logs["stdout"].split())) for episode in episodes]
     return [after[0] - before[1] for before, after in itertools.pairwise(spans)]
 

@@ -80,7 +80,7 @@ async def control(folder):
         await stack.enter_async_context(background_task(stream.produce()))
         for step in range(1, STEPS + 1):
             batch = await stream.next_batch()
-            await episodes.shard.pack({scored.ref.episode for group in batch for scored in group})
+            await episodes.writer.pack({scored.ref.episode for group in batch for scored in group})
             await stream.engines_reached(Version("policy", step, step - 1, "", step))
             line = {"open": await asyncio.to_thread(open_at_gateways), "faults": stream.take_metrics()["train/faults"]}
             line |= {"bytes": me.memory_info().rss, "cpu": sum(me.cpu_times()[:2]), "time": time.time()}

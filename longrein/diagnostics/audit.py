@@ -65,7 +65,7 @@ class Audit:
 def audit(policy: PolicyFolder, sample: int) -> Audit:
     """Checks every turn's hashes and text, then re-scores `sample` turns. It is of one policy."""
     run = policy.run
-    if policy.named and not policy.tokenizer.exists():
+    if not policy.tokenizer.exists():
         raise LongreinError(f"The policy {policy.id} is a hosted model, which has no tokens to check.")
     record, model = policy.record(), ChatModel.load(ModelFiles(policy.tokenizer))
     exact = set(record.engine_dtypes) <= {"float32"}

@@ -74,7 +74,7 @@ async def rehearse(
         gateway = await stack.enter_async_context(running_gateway(run, one_policy(run, model, router), port))
         runner = await stack.enter_async_context(local_runner(config.harness, sandboxes, _LIMITS, gateway, run))
         await runner.run(task, temperature=1.0, group="check")
-        [episode] = await gateway.episodes.shard.read(lambda stored: list(stored.episodes()))
+        [episode] = await gateway.episodes.writer.read(lambda stored: list(stored.episodes()))
         return HarnessCheckResult(
             model, episode, await gateway.episodes.tree(episode.id), gateway.metrics.requests_by_route()
         )

@@ -1,4 +1,4 @@
-"""One model call, in no particular wire protocol: align, generate, parse, record."""
+"""One model call, in no particular wire protocol: prepare the prompt, sample the replies, and store them as turns."""
 
 import asyncio
 import time
@@ -6,46 +6,45 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
-import numpy as np
 from msgspec.structs import replace
 
-from longrein.engines.clients.hosted import ask_hosted
-from longrein.engines.generation import GenerateRequest, Generation, OnTokens
+from longrein.engines.generation import Generation
 from longrein.gateway.episodes import EpisodeRegistry
-from longrein.gateway.limits import check_ask
+from longrein.gateway.hosted_policy import HostedPolicy
+from longrein.gateway.limits import check_request
 from longrein.gateway.metrics import GatewayMetrics
-from longrein.gateway.policies import Policies, ServedPolicy
-from longrein.gateway.prompting import Prompted, build_prompt, sampling_for, too_long
-from longrein.gateway.reply_sampler import ReplySampler
+from longrein.gateway.policies import Policies, PolicySession, ServedPolicy
+from longrein.gateway.prompting import Prompt, sampling_for
+from longrein.gateway.recording import new_turn, with_routed_experts
 from longrein.gateway.requests import CompletionRequest, CompletionResult
 from longrein.gateway.sessions import LiveEpisode
-from longrein.telemetry.logs import log
-from longrein.tokenizer_alignment.lengths import PromptTooLong
+from longrein.telemetry.logs import log, warn_once
 from longrein.types.episodes import Outcome
 from longrein.types.errors import Fault, RequestError, first_cause
-from longrein.types.inputs import ModelInput
-from longrein.types.messages import Conversation, Message, Part
-from longrein.types.turns import DEFAULT_POLICY, Ids, RecordedRequest, Sampling, Turn, as_ids, hash_arrays
+from longrein.types.messages import Part
+from longrein.types.turns import Sampling, Turn
 
-OnParts = Callable[[int, list[Part], Generation], Awaitable[None]]
-"""Gets a reply's index, the pieces of it that are new, and its tokens so far."""
+OnChoiceParts = Callable[[int, list[Part], Generation], Awaitable[None]]
+"""A function that gets a reply's index, the pieces of it that are new, and its tokens so far."""
 
 
-@dataclass(frozen=True)
-class Call:
-    """A request that has been checked and aligned, and the turns that have answered it so far."""
+@dataclass(frozen=True, kw_only=True)
+class ModelCall:
+    """A request whose prompt is ready, and the turns that have answered it so far."""
 
     id: str
     episode: LiveEpisode
-    policy: ServedPolicy
-    ask: CompletionRequest
-    prompt: Prompted
+    session: PolicySession
+    request: CompletionRequest
+    prompt: Prompt
     sampling: Sampling
     turns: list[Turn] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Gateway:
+    """The model behind the routes. A route opens a `call`, and sends what `complete` gives before it leaves that."""
+
     url: str
     policies: Policies
     episodes: EpisodeRegistry
@@ -53,215 +52,126 @@ class Gateway:
 
     @property
     def context_length(self) -> int:
-        """Of the first policy, which is the one that a harness is told of."""
+        """The context length of the first policy, which is the one that a harness is told of."""
         return self.policies.listed[0].context_length
+
+    async def choose_policy(self, episode: LiveEpisode, model_name: str, *, side: bool) -> ServedPolicy:
+        """Choose who answers a call: the episode's side model, its own model, or the one that the request names."""
+        settings = episode.record.settings
+        episode.unknown_model_error = None
+        try:
+            policy = await self.policies.find(settings.model or model_name)
+        except RequestError as error:
+            if not side:  # A harness may swallow the error, and be scored all the same.
+                episode.unknown_model_error = str(error)
+                warn_once(f"A call was refused. {error}")
+                raise
+            policy = self.policies.listed[0]  # A rule may know a side call by the very name that it asks for.
+        if side and settings.side_model:
+            return HostedPolicy(
+                id=settings.side_model,
+                name=policy.name,
+                litellm_model=settings.side_model,
+                context_length=policy.context_length,
+            )
+        return policy
 
     @asynccontextmanager
     async def call(
-        self, episode: LiveEpisode, policy: ServedPolicy, call_id: str, ask: CompletionRequest
-    ) -> AsyncIterator[Call]:
-        """Spans a call until its reply has been sent. If the block is cut short, its turns were not delivered."""
-        call, result = None, "abandoned"
-        began = episode.silent_since = time.monotonic()
+        self, call_id: str, episode: LiveEpisode, policy: ServedPolicy, request: CompletionRequest
+    ) -> AsyncIterator[ModelCall]:
+        """Prepare a call, and span it until its reply has been sent.
+
+        If the block is cut short, the call's turns are marked as not delivered, and are never trained.
+        """
+        call = None
+        ending = "abandoned"
+        began = episode.call_began()
         try:
             async with episode.calling():
-                call = await self._prepare(episode, policy, call_id, ask)
+                call = await self._prepare(call_id, episode, policy, request)
                 yield call
-            result, episode.refusal = "delivered", None
+            ending = "delivered"
+            episode.refusal = None
         except RequestError as error:
-            result = "refused"
-            if error.code in ("turn_limit", "context_length_exceeded") and not ask.side:
+            ending = "refused"
+            if error.code in ("turn_limit", "context_length_exceeded") and not request.side:
                 episode.refusal = str(error)
             raise
         except Exception as error:  # noqa: BLE001  # A bug of ours must not become the agent's low reward.
-            result, fault = "fault", error
-            if not isinstance(error, Fault):
-                log.exception("A call failed in the gateway")
-                fault = Fault(f"The gateway failed: {error!r}")
-            with suppress(RequestError):  # Another call has ended it already.
-                await self.episodes.finish(episode.record.id, Outcome(fault=str(fault)))
-            raise fault from None
+            ending = "fault"
+            raise await self._fail_episode(episode, error) from None
         finally:
-            self.metrics.calls.labels(result).inc()
-            if not ask.side:  # A refusal is an answer, unless it is the episode's end that cuts the call short.
-                answered = result == "delivered" or (result == "refused" and episode.record.status == "open")
+            self.metrics.calls.labels(ending).inc()
+            if not request.side:  # A refusal is an answer, unless it is the episode's end that cuts the call short.
+                answered = ending == "delivered" or (ending == "refused" and episode.record.status == "open")
                 episode.call_ended(began, answered=answered)
-            if call is not None and result != "delivered":
-                await asyncio.gather(*map(self.episodes.shard.mark_undelivered, call.turns))
+            if call is not None and ending != "delivered":
+                await asyncio.gather(*map(self.episodes.writer.mark_undelivered, call.turns))
 
-    async def answer(self, call: Call, on_parts: OnParts | None = None) -> list[CompletionResult]:
-        """Samples the replies and commits them. With `on_parts`, the engine streams."""
-        if call.ask.replies == 1:
-            return [await self._answer(call, 0, on_parts)]
+    async def complete(self, call: ModelCall, on_parts: OnChoiceParts | None = None) -> list[CompletionResult]:
+        """Sample and store all the replies that a call asks for. With `on_parts`, they are streamed."""
+        if call.request.replies == 1:
+            return [await self._complete_choice(call, 0, on_parts)]
         try:
             async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(self._answer(call, i, on_parts)) for i in range(call.ask.replies)]
+                choices = range(call.request.replies)
+                tasks = [group.create_task(self._complete_choice(call, choice, on_parts)) for choice in choices]
         except ExceptionGroup as errors:
             raise first_cause(errors) from None
         return [task.result() for task in tasks]
 
-    async def count_tokens(self, episode: LiveEpisode, policy: ServedPolicy, ask: CompletionRequest) -> int:
-        """Counting is how a harness learns that it has too much. Beyond twice the context, it is an estimate."""
-        # A hosted model's tokenizer is not known. `policy.model` then counts bytes, of which a token has about four.
-        scale = 4 if policy.hosted else 1
-        track = episode.track(policy)
-        try:
-            prompt = await build_prompt(policy.model, track, ask, 2 * scale * policy.context_length)
-        except PromptTooLong as far_over:
-            return far_over.tokens // scale
-        track.aligner.release(prompt.node)
-        return len(prompt.ids) // scale
+    async def _prepare(
+        self, call_id: str, episode: LiveEpisode, policy: ServedPolicy, request: CompletionRequest
+    ) -> ModelCall:
+        check_request(request)
+        episode.check_turn_limit(request)
+        session = episode.session(policy)
+        prompt = await session.prepare(request)
+        sampling = sampling_for(request.sampling, episode.record.settings, prompt.room)
+        return ModelCall(
+            id=call_id, episode=episode, session=session, request=request, prompt=prompt, sampling=sampling
+        )
 
-    async def _answer(self, call: Call, index: int, on_parts: OnParts | None) -> CompletionResult:
-        if hosted := _hosted_for(call.episode, call.policy, call.ask):
-            return await self._answer_elsewhere(hosted, call, index, on_parts)
-        started, prompt, sampling = time.time(), call.prompt, call.sampling
-        policy, model, seat = call.policy, call.policy.model, call.episode.track(call.policy).seat
-        if index and sampling.seed is not None:
-            sampling = replace(sampling, seed=sampling.seed + index)
-        routes_from = None
-        if policy.engines.returns_routed_experts:  # Earlier turns have those of the shared part.
-            routes_from = max(call.episode.tree.locate(ModelInput(prompt.ids), policy.id)[1] - 1, 0)
+    async def _complete_choice(self, call: ModelCall, choice: int, on_parts: OnChoiceParts | None) -> CompletionResult:
+        """Sample one reply. Its turn is stored before the end of the reply is sent, so no delivered turn is lost."""
 
-        async def generate(given: ModelInput, how: Sampling, on_tokens: OnTokens) -> Generation:
-            request = GenerateRequest(
-                prompt=given,
-                sampling=how,
-                stop_ids=model.stop_ids,
-                alternatives=call.ask.alternatives,
-                routed_experts_from=routes_from,
-            )
-            generation = await policy.engines.generate(request, seat, on_tokens)
-            if not 0 <= min(generation.ids, default=0) <= max(generation.ids, default=0) < model.vocab_size:
-                raise Fault(
-                    f"The engine at {seat.last_engine} gave a token id that this model lacks. Is it the same model?"
-                )
-            return generation
-
-        async def pass_on(parts: list[Part], so_far: Generation) -> None:
+        async def stream(parts: list[Part], generation: Generation) -> None:
             assert on_parts is not None
             call.episode.silent_since = time.monotonic()
-            await on_parts(index, parts, so_far)
+            await on_parts(choice, parts, generation)
 
-        max_calls = None if call.ask.parallel_calls else 1
-        reply = await ReplySampler(model, prompt, sampling, max_calls, generate, on_parts and pass_on).sample()
-        generation = reply.generation
-        turn = self._record(call, index, policy.id, reply.sampling, generation, reply.message, reply.trimmed, started)
-        self.metrics.count_turn(turn, generation.cached_tokens, reply.malformed)
-        await self.episodes.shard.add_turn(_with_routes(turn, generation, routes_from))
-        if on_parts is not None:
-            await on_parts(index, reply.unsent, generation)
-        return CompletionResult(
-            turn.reply, turn.finish_reason, turn.prompt_length, len(turn.sampled), generation, reply.stop_string
-        )
-
-    async def _answer_elsewhere(self, model: str, call: Call, index: int, on_parts: OnParts | None) -> CompletionResult:
-        ask, started = call.ask, time.time()
-        assert isinstance(ask.prompt, Conversation)
-        choice = {"type": "function", "function": {"name": ask.forced_tool}} if ask.forced_tool else ask.calls
-        hosted = await ask_hosted(model, ask.prompt, call.sampling, choice)
-        nothing = Generation(finish_reason="length" if hosted.cut_short else "end")
-        whose = model if ask.side or call.policy.id == DEFAULT_POLICY else call.policy.id
-        turn = self._record(call, index, whose, call.sampling, nothing, hosted.message, True, started)
-        self.metrics.hosted_calls.inc()
-        await self.episodes.shard.add_turn(turn)
-        if on_parts is not None:
-            await on_parts(index, list(turn.reply.parts), Generation())
-        return CompletionResult(
-            turn.reply, turn.finish_reason, hosted.prompt_tokens, hosted.completion_tokens, Generation()
-        )
-
-    async def _prepare(self, episode: LiveEpisode, policy: ServedPolicy, call_id: str, ask: CompletionRequest) -> Call:
-        check_ask(ask)
-        settings, track = episode.record.settings, episode.track(policy)
-        if settings.max_turns:  # Side calls have as many again, and use up none of the agent's.
-            used = sum(turn.side == ask.side for turn in episode.tree.turns) + episode.calls_under_way - 1
-            if used + ask.replies > settings.max_turns:
-                raise RequestError(f"This episode has used its {settings.max_turns} model calls.", code="turn_limit")
-        if _hosted_for(episode, policy, ask):
-            if not isinstance(ask.prompt, Conversation):
-                raise RequestError("A hosted model takes only messages.", param="prompt")
-            prompt = Prompted(as_ids([]), track.aligner.history.hold(ask.prompt))
-            return Call(call_id, episode, policy, ask, prompt, sampling_for(ask.sampling, settings, None))
-        try:
-            prompt = await build_prompt(policy.model, track, ask, policy.context_length)
-        except PromptTooLong as far_over:
-            raise too_long(far_over.tokens, policy.context_length) from None
-        if len(prompt.ids) >= policy.context_length:
-            track.aligner.release(prompt.node)
-            raise too_long(len(prompt.ids), policy.context_length)
-        sampling = sampling_for(ask.sampling, settings, policy.context_length - len(prompt.ids))
-        return Call(call_id, episode, policy, ask, prompt, sampling)
-
-    def _record(
-        self,
-        call: Call,
-        index: int,
-        policy: str,
-        sampling: Sampling,
-        generation: Generation,
-        reply: Message,
-        trimmed: bool,
-        started: float,
-    ) -> Turn:
-        episode, tree, prompt, node = call.episode, call.episode.tree, call.prompt.ids, call.prompt.node
-        sampled, versions = as_ids(generation.ids), as_ids(generation.versions)
-        logprobs = np.asarray(generation.logprobs, "<f8")
-        _check_versions(episode, policy, versions, started)
-        track, (parent, shared) = episode.track(call.policy), tree.locate(ModelInput(prompt), policy)
-        assert generation.finish_reason is not None
-        turn = Turn(
-            episode=episode.record.id,
-            number=len(tree.turns),
-            call=call.id,
-            choice=index,
-            policy=policy,
-            side=call.ask.side,
-            parent=parent,
-            shared=shared,
-            run=call.prompt.run(shared, sampled),
-            prompt_hash=ModelInput(prompt).digest(),
-            prefill=prompt[len(prompt) - call.prompt.prefill_length :].copy(),
-            logprobs=logprobs,
-            versions=versions,
-            sampled_hash=hash_arrays(sampled, logprobs, versions),
-            request=track.aligner.history.request_at(node) if node else RecordedRequest((), raw=True),
+        started = time.time()
+        sampling = call.sampling
+        if sampling.seed is not None:
+            sampling = replace(sampling, seed=sampling.seed + choice)
+        reply = await call.session.complete(call.request, call.prompt, sampling, stream if on_parts else None)
+        turn = new_turn(
+            episode=call.episode,
+            history=call.session.history,
+            prompt=call.prompt,
             reply=reply,
-            trimmed=trimmed,
-            sampling=sampling,
-            finish_reason=generation.finish_reason,
+            call_id=call.id,
+            choice=choice,
+            side=call.request.side,
             started=started,
-            ended=time.time(),
         )
-        tree.add(turn)
-        if node is not None:
-            track.aligner.history.record(node, turn)
-        if isinstance(call.ask.prompt, str):
-            track.raw_texts.record(call.ask.prompt, turn)
+        call.episode.tree.add(turn)
+        call.session.record(call.request, call.prompt, turn)
         call.turns.append(turn)
-        return turn
+        self.metrics.count_turn(turn, reply)
+        await self.episodes.writer.add_turn(with_routed_experts(turn, reply))
+        if on_parts is not None:
+            await on_parts(choice, reply.unsent, reply.result.generation)
+        return reply.result
 
-
-def _hosted_for(episode: LiveEpisode, policy: ServedPolicy, ask: CompletionRequest) -> str | None:
-    return (episode.record.settings.side_model if ask.side else None) or policy.hosted
-
-
-def _with_routes(turn: Turn, generation: Generation, start: int | None) -> Turn:
-    """For the store alone: they are many times the size of the ids, so an open episode does not hold them."""
-    if generation.routed_experts is None or start is None:
-        return turn
-    if len(generation.routed_experts) % (positions := turn.length - 1 - start):
-        raise Fault(f"The engine gave {len(generation.routed_experts)} experts for {positions} positions.")
-    return replace(
-        turn, routed_experts=generation.routed_experts.reshape(positions, -1)[max(turn.shared - 1, 0) - start :]
-    )
-
-
-def _check_versions(episode: LiveEpisode, policy: str, versions: Ids, started: float) -> None:
-    # Calls that overlap can end in any order, so only those that ended before this one began set a floor.
-    earlier = next((t for t in reversed(episode.tree.turns) if t.ended <= started and t.policy == policy), None)
-    seen = versions if earlier is None else np.concatenate([earlier.versions[-1:], versions])
-    if (seen[1:] < seen[:-1]).any():
-        raise Fault(f"The engine's weight version went down, from {seen.max()} to {seen[-1]}.")
-    if episode.record.settings.evaluation and len(seen) and seen[0] != seen[-1]:
-        raise Fault(f"The weights changed from version {seen[0]} to {seen[-1]} during an evaluation episode.")
+    async def _fail_episode(self, episode: LiveEpisode, error: Exception) -> Fault:
+        """End an episode with a fault, so that it is retried or left out, and return that fault."""
+        if isinstance(error, Fault):
+            fault = error
+        else:
+            log.exception("A call failed in the gateway")
+            fault = Fault(f"The gateway failed: {error!r}")
+        with suppress(RequestError):  # Another call has ended it already.
+            await self.episodes.finish(episode.record.id, Outcome(fault=str(fault)))
+        return fault

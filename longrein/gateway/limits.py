@@ -12,18 +12,18 @@ from longrein.types.messages import Conversation, ToolCall
 
 MAX_BODY_BYTES = 64 * 2**20
 MAX_VALUES = 2_000_000
-"""Each becomes a Python object of up to 200 bytes, though it can be written in two."""
+"""The most JSON keys and values in a request. Each becomes a Python object of up to 200 bytes."""
 MAX_EPISODE_BYTES = 2 * MAX_BODY_BYTES
-"""For all of an episode's requests that have not been answered yet."""
+"""The most bytes in all of an episode's requests that have not been answered yet."""
 MAX_EPISODE_REQUESTS = 2048
 MAX_REPEATED_CHARACTERS = 16 * 2**20
 MAX_SCHEMA_CHARACTERS = 2**20
 MAX_ALTERNATIVES = 160
-"""At each position, for all of a request's replies together."""
+"""The most top logprobs at each position, for all of a request's replies together."""
 _BLOCK = 2**18
 
 
-class Load:
+class RequestLoad:
     """The requests that one episode has under way. Without a bound, one agent could fill the gateway's memory."""
 
     def __init__(self) -> None:
@@ -32,7 +32,7 @@ class Load:
 
     @contextmanager
     def counting(self, request: Request) -> Iterator[Request]:
-        """Gives a copy of the request to read from. It and the bytes that are read count until the block ends."""
+        """Yield a copy of a request to read from. It and the bytes that are read count until the block ends."""
         if self._requests >= MAX_EPISODE_REQUESTS:
             raise _busy(f"{MAX_EPISODE_REQUESTS:,} requests")
         received = 0
@@ -55,13 +55,14 @@ class Load:
             self._bytes -= received
 
 
-class Repeats:
-    """Counts the text that a request gives once and the model sees many times, such as a namespace's description."""
+class RepeatedText:
+    """A count of the text that a request gives once and the model sees many times, as with a namespace's."""
 
     def __init__(self) -> None:
         self._characters = 0
 
     def add(self, characters: int) -> None:
+        """Count more characters, and refuse the request if they pass the limit."""
         self._characters += characters
         if self._characters > MAX_REPEATED_CHARACTERS:
             raise RequestError(
@@ -71,31 +72,33 @@ class Repeats:
             )
 
 
-def check_ask(ask: CompletionRequest) -> None:
-    """These are paid for again in each of a request's replies."""
-    if len(ask.sampling.json_schema or "") > MAX_SCHEMA_CHARACTERS:
+def check_request(request: CompletionRequest) -> None:
+    """Limit what is paid for again in each of a request's replies."""
+    if len(request.sampling.json_schema or "") > MAX_SCHEMA_CHARACTERS:
         raise RequestError(f"The response's schema has more than {MAX_SCHEMA_CHARACTERS:,} characters.", status=413)
-    if ask.replies * ask.alternatives > MAX_ALTERNATIVES:
+    if request.replies * request.alternatives > MAX_ALTERNATIVES:
         raise RequestError(f"n times the number of top logprobs may be at most {MAX_ALTERNATIVES}.", param="n")
 
 
 def check_size(size: int) -> None:
+    """Refuse a body of too many bytes."""
     if size > MAX_BODY_BYTES:
         raise RequestError(f"The request body is over the limit of {MAX_BODY_BYTES >> 20} MiB. Send less.", status=413)
 
 
 def check_width(body: bytes) -> None:
+    """Refuse a body with too many JSON keys and values, without parsing it."""
     if len(body) > MAX_VALUES:
         _check_count(_count_values(body), "The request")
 
 
 def check_arguments(conversation: Conversation) -> None:
-    """A call's arguments can come as JSON inside a string, which is parsed later than the body."""
+    """Limit the values in calls' arguments, which can come as JSON in a string and are parsed after the body."""
     parts = (part for message in conversation.messages for part in message.parts)
-    spellings = [part.arguments for part in parts if isinstance(part, ToolCall)]
-    if sum(map(len, spellings)) > MAX_VALUES:
+    arguments = [part.arguments for part in parts if isinstance(part, ToolCall)]
+    if sum(map(len, arguments)) > MAX_VALUES:
         # One by one, or an unclosed string in one would hide the values in the next.
-        _check_count(sum(_count_values(spelling.encode()) for spelling in spellings), "The text of the tool calls")
+        _check_count(sum(_count_values(text.encode()) for text in arguments), "The text of the tool calls")
 
 
 def _check_count(values: int, what: str) -> None:
@@ -104,7 +107,7 @@ def _check_count(values: int, what: str) -> None:
 
 
 def _count_values(text: bytes) -> int:
-    """Counts the keys and values in JSON without parsing it, by the marks that come before each, outside strings.
+    """Count the keys and values in JSON without parsing it, by the marks that come before each, outside strings.
 
     An empty list or object counts twice. The count stops soon after it passes the limit.
     """

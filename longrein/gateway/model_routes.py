@@ -1,6 +1,7 @@
-"""The routes that a harness calls, and the keys that open them."""
+"""The routes that a harness calls."""
 
 import dataclasses
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
@@ -12,32 +13,27 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from longrein.engines.generation import Generation
-from longrein.gateway.completion import Call, Gateway
+from longrein.gateway.access import ModelAccess, load_of, read_masked_body
+from longrein.gateway.completion import Gateway, ModelCall
 from longrein.gateway.conversation_routes import ConversationRoutes
-from longrein.gateway.episodes import KEY_PREFIX, Lookup
-from longrein.gateway.http_response import Reply
-from longrein.gateway.limits import Load
-from longrein.gateway.policies import ServedPolicy
+from longrein.gateway.episodes import StateLookup
+from longrein.gateway.http_response import ResponseStream
 from longrein.gateway.protocols import anthropic, chat_completions, completions, gemini, models, responses
-from longrein.gateway.protocols.protocol import Head, WireProtocol, Writer
-from longrein.gateway.request_body import read_body, status_of
+from longrein.gateway.protocols.protocol import ReplyContext, ReplyWriter, WireProtocol
+from longrein.gateway.request_body import status_of
 from longrein.gateway.sessions import LiveEpisode
-from longrein.redaction.masking import masked_request
-from longrein.runtime.http import bearer, could_be_web_page, unless_disconnected
-from longrein.telemetry.logs import warn_once
+from longrein.runtime.http import unless_disconnected
 from longrein.types.errors import LongreinError, RequestError
 from longrein.types.messages import Conversation, Part
 from longrein.types.side_calls import is_side_call
 
 _GEMINI = "/{version}/models/{model:path}"
-_GEMINI_CALL = f"{_GEMINI}:{{action}}"
-"""Routed last, since it also matches countTokens."""
-_COUNTING: dict[str, tuple[WireProtocol, Callable[[int], Any]]] = {
+_COUNTING_ROUTES: dict[str, tuple[WireProtocol, Callable[[int], Any]]] = {
     "/v1/responses/input_tokens": (responses, responses.token_count),
     "/v1/messages/count_tokens": (anthropic, anthropic.token_count),
     f"{_GEMINI}:countTokens": (gemini, gemini.token_count),
 }
-_CALLING: dict[str, WireProtocol] = {
+_COMPLETION_ROUTES: dict[str, WireProtocol] = {
     "/v1/chat/completions": chat_completions,
     "/v1/completions": completions,
     "/v1/responses": responses,
@@ -45,163 +41,140 @@ _CALLING: dict[str, WireProtocol] = {
 }
 
 
-@dataclass(frozen=True)
-class ModelRoutes:
-    gateway: Gateway
-    any_key: bool
+def model_routes(gateway: Gateway, *, any_key: bool) -> Iterator[Route]:
+    """List the routes twice: plain, and under `/e/KEY` for a harness that cannot set a key."""
+    access = ModelAccess(episodes=gateway.episodes, any_key=any_key)
 
-    def routes(self) -> Iterator[Route]:
-        for prefix in ("", "/e/{key}"):
-            for path, dialect in _CALLING.items():
-                yield Route(prefix + path, _CallRoute(self, path, dialect), methods=["POST"])
-            for path, (dialect, count) in _COUNTING.items():
-                yield Route(prefix + path, _CountRoute(self, path, dialect, count), methods=["POST"])
-            yield Route(prefix + _GEMINI_CALL, _CallRoute(self, _GEMINI_CALL, gemini), methods=["POST"])
-            for path in ("/v1/models", "/v1beta/models"):
-                yield Route(prefix + path, self._models)
-                yield Route(prefix + path + "/{model:path}", self._models)
-            yield from ConversationRoutes(self.gateway.episodes, self._admit).routes(prefix)
+    def completion_route(prefix: str, path: str, protocol: WireProtocol) -> Route:
+        app = _CompletionRoute(gateway=gateway, access=access, path=path, protocol=protocol)
+        return Route(prefix + path, app, methods=["POST"])
 
-    async def episode(self, request: Request) -> LiveEpisode | None:
-        """The key's episode, or None where a call needs no such key."""
-        headers = request.headers
-        given = [
-            request.path_params.get("key"),
-            bearer(request),
-            headers.get("x-api-key"),
-            headers.get("x-goog-api-key"),
-        ]
-        # A client may send a provider's key as well as ours.
-        ours = (key for key in (*given, request.query_params.get("key")) if key and key.startswith(KEY_PREFIX))
-        if key := next(ours, None):
-            if episode := await self.gateway.episodes.with_key(key):
-                return episode
-            raise RequestError("This key's episode has ended, or is on another gateway.", status=401)
-        if not self.any_key:
-            raise RequestError("Use the `api_key` that POST /episodes gives.", status=401, code="invalid_api_key")
-        if could_be_web_page(request):
-            raise RequestError(
-                "A web page could have sent this request, as it has an Origin header or its Host is not localhost. "
-                "Such a request needs the `api_key` that POST /episodes gives.",
-                status=403,
-            )
-        return None
-
-    async def _admit(self, request: Request) -> tuple[LiveEpisode | None, bytes]:
-        """The key's episode and the request's body, for a route that answers at once."""
-        episode = await self.episode(request)
-        load = episode.load if episode else Load()
-        with load.counting(request) as counted:
-            return episode, await _read_without_keys(counted)
-
-    async def _models(self, request: Request) -> JSONResponse:
-        """The list of models, or the one that the path names."""
-        policies = self.gateway.policies
+    async def describe_models(http: Request) -> JSONResponse:
+        """List the policies, or describe the one that the path names."""
         try:
-            await self.episode(request)
-            if name := request.path_params.get("model"):
-                return JSONResponse(models.described(await policies.find(name)))
-            return JSONResponse(models.listed(policies.listed))
+            await access.authenticate(http)
+            if name := http.path_params.get("model"):
+                return JSONResponse(models.describe(await gateway.policies.find(name)))
+            return JSONResponse(models.describe_all(gateway.policies.listed))
         except RequestError as error:
-            return JSONResponse(models.error_body(error, request.url.path, request.headers), error.status)
+            return JSONResponse(models.error_body(error, http.url.path, http.headers), error.status)
+
+    for prefix in ("", "/e/{key}"):
+        for path, protocol in _COMPLETION_ROUTES.items():
+            yield completion_route(prefix, path, protocol)
+        for path, (protocol, count_body) in _COUNTING_ROUTES.items():
+            app = _CountingRoute(gateway=gateway, access=access, path=path, protocol=protocol, count_body=count_body)
+            yield Route(prefix + path, app, methods=["POST"])
+        yield completion_route(prefix, _GEMINI + ":{action}", gemini)  # After countTokens, which it also matches.
+        for path in ("/v1/models", "/v1beta/models"):
+            yield Route(prefix + path, describe_models)
+            yield Route(prefix + path + "/{model:path}", describe_models)
+        yield from ConversationRoutes(access).routes(prefix)
 
 
-@dataclass(frozen=True)
-class _CallRoute:
-    """One protocol's route, as a plain ASGI app, since it writes its reply itself."""
+@dataclass(frozen=True, kw_only=True)
+class _ProtocolRoute(ABC):
+    """A route of one wire protocol. It is a plain ASGI app, since it writes its response itself."""
 
-    routes: ModelRoutes
+    gateway: Gateway
+    access: ModelAccess
     path: str
-    dialect: WireProtocol
-
-    @property
-    def label(self) -> str:
-        return self.path.replace(_GEMINI, "/v1beta/models/MODEL").replace("{action}", "generateContent")
+    protocol: WireProtocol
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, reply = Request(scope, receive), Reply(send)
-        self.routes.gateway.metrics.requests.labels(self.label).inc()
+        http = Request(scope, receive)
+        response = ResponseStream(send)
+        label = self.path.replace(_GEMINI, "/v1beta/models/MODEL").replace("{action}", "generateContent")
+        self.gateway.metrics.requests.labels(label).inc()
         try:
-            episode = await self.routes.episode(request)
-            load = episode.load if episode else Load()
-            with load.counting(request) as counted:
-                await self.answer(counted, episode, reply)
+            episode = await self.access.authenticate(http)
+            with load_of(episode).counting(http) as counted:
+                await self.respond(counted, episode, response)
         except ClientDisconnect:
             pass
         except LongreinError as error:
-            await reply.json(self.dialect.error_body(error), status_of(error))
+            await response.json(self.protocol.error_body(error), status_of(error))
 
-    async def answer(self, request: Request, episode: LiveEpisode | None, reply: Reply) -> None:
-        gateway = self.routes.gateway
-        lookup = Lookup(gateway.episodes, episode)
-        address = {**request.query_params, **request.path_params}
-        wire = self.dialect.read(await _read_without_keys(request), address, lookup.recall)
-        ask, name = wire.ask(), str(wire.model or "")
-        episode = lookup.episode or await gateway.episodes.join(await gateway.policies.find(name), ask)
-        ask = episode.completed(ask)
-        if (rules := episode.record.settings.side_calls) and isinstance(ask.prompt, Conversation):
-            ask = dataclasses.replace(ask, side=is_side_call(rules, ask.prompt, str(wire.model), request.headers))
-        policy = await self._policy(episode, name, side=ask.side)
-        head = Head(episode.new_call_id(), policy.name, policy.model.vocabulary, episode.kept)
-        reply.headers["x-longrein-episode"] = episode.record.id
-        respond, writer = self._stream if wire.stream else self._plain, wire.writer(head)
+    @abstractmethod
+    async def respond(self, http: Request, episode: LiveEpisode | None, response: ResponseStream) -> None:
+        """Answer a request. `episode` is that of its key, or None if it has none."""
+
+
+class _CompletionRoute(_ProtocolRoute):
+    """Call the model in this provider's protocol, and record the reply as a turn of the key's episode."""
+
+    async def respond(self, http: Request, episode: LiveEpisode | None, response: ResponseStream) -> None:
+        """Take one call through the gateway."""
+        gateway = self.gateway
+
+        # Translate the request from its wire protocol.
+        lookup = StateLookup(gateway.episodes, episode)
+        parameters = {**http.query_params, **http.path_params}
+        wire = self.protocol.read(await read_masked_body(http), parameters, lookup.recall)
+        request = wire.to_request()
+        model_name = str(wire.model or "")
+
+        # Find its episode, and the policy that is to answer.
+        episode = lookup.episode or await gateway.episodes.join(await gateway.policies.find(model_name), request)
+        request = episode.with_previous_call(request)
+        side_rules = episode.record.settings.side_calls
+        if side_rules and isinstance(request.prompt, Conversation):
+            side = is_side_call(side_rules, request.prompt, str(wire.model), http.headers)
+            request = dataclasses.replace(request, side=side)
+        policy = await gateway.choose_policy(episode, model_name, side=request.side)
+
+        # Build the prompt, sample and store the turn, and translate the reply back.
+        call_id = episode.new_call_id()
+        state = episode.conversation_state
+        writer = wire.writer(
+            ReplyContext(call_id=call_id, model=policy.name, vocabulary=policy.vocabulary, state=state)
+        )
+        send = self._send_stream if wire.stream else self._send_whole
         del wire  # A thousand calls may be waiting, each with its whole history.
-        await unless_disconnected(request, respond(gateway.call(episode, policy, head.call, ask), writer, reply))
+        response.headers["x-longrein-episode"] = episode.record.id
+        await unless_disconnected(http, send(gateway.call(call_id, episode, policy, request), writer, response))
 
-    async def _policy(self, episode: LiveEpisode, name: str, *, side: bool) -> ServedPolicy:
-        policies, episode.unknown_model_error = self.routes.gateway.policies, None
-        try:
-            return await policies.find(episode.record.settings.model or name)
-        except RequestError as error:
-            if side:  # A rule may know a side call by the very name that it asks for.
-                return policies.listed[0]
-            episode.unknown_model_error = str(error)
-            warn_once(f"A call was refused. {error}")  # A harness may swallow the error, and be scored all the same.
-            raise
-
-    async def _plain(self, calling: AbstractAsyncContextManager[Call], writer: Writer, reply: Reply) -> None:
+    async def _send_whole(
+        self, calling: AbstractAsyncContextManager[ModelCall], writer: ReplyWriter, response: ResponseStream
+    ) -> None:
         async with calling as call:
-            with reply.kept_alive(None):
-                answers = await self.routes.gateway.answer(call)
-            await reply.json(writer.whole(answers))
+            with response.kept_alive(None):
+                results = await self.gateway.complete(call)
+            await response.json(writer.whole(results))
 
-    async def _stream(self, calling: AbstractAsyncContextManager[Call], writer: Writer, reply: Reply) -> None:
-        async def send(index: int, parts: list[Part], generation: Generation) -> None:
-            await reply.write(writer.pieces(index, parts, generation))
+    async def _send_stream(
+        self, calling: AbstractAsyncContextManager[ModelCall], writer: ReplyWriter, response: ResponseStream
+    ) -> None:
+        async def send_parts(choice: int, parts: list[Part], generation: Generation) -> None:
+            await response.write(writer.pieces(choice, parts, generation))
 
         try:
             async with calling as call:
-                await reply.start_events()
-                await reply.write(writer.opening(len(call.prompt.ids)))
-                with reply.kept_alive(writer.keep_alive):
-                    answers = await self.routes.gateway.answer(call, send)
-                await reply.write(writer.closing(answers), last=True)
+                await response.start_events()
+                await response.write(writer.opening(len(call.prompt.ids)))
+                with response.kept_alive(writer.keep_alive):
+                    results = await self.gateway.complete(call, send_parts)
+                await response.write(writer.closing(results), last=True)
         except LongreinError as error:
-            if not reply.started:
+            if not response.started:
                 raise
-            await reply.write(writer.failure(error), last=True)
+            await response.write(writer.failure(error), last=True)
 
 
-async def _read_without_keys(request: Request) -> bytes:
-    """Keys go before anything reads the request, so what is stored is still exactly what the model saw."""
-    body, settings = masked_request(await read_body(request))
-    for setting in settings:
-        warn_once(
-            f"An agent sent the model a key from {setting}, and the model saw <not stored> in its place. If that is "
-            "no key, name its setting or variable in secrets.show."
-        )
-    return body
+@dataclass(frozen=True, kw_only=True)
+class _CountingRoute(_ProtocolRoute):
+    """Count the tokens of a request's prompt. Nothing is sampled or stored."""
 
+    count_body: Callable[[int], Any]
+    """A function that puts a number of tokens in the protocol's words."""
 
-@dataclass(frozen=True)
-class _CountRoute(_CallRoute):
-    count: Callable[[int], Any]
-
-    async def answer(self, request: Request, episode: LiveEpisode | None, reply: Reply) -> None:
-        gateway = self.routes.gateway
-        lookup = Lookup(gateway.episodes, episode)
-        wire = self.dialect.read(await _read_without_keys(request), request.path_params, lookup.recall)
-        name = (episode and episode.record.settings.model) or str(wire.model or "")
-        ask, policy = wire.ask(), await gateway.policies.find(name)
-        episode = lookup.episode or await gateway.episodes.continued(policy, ask) or gateway.episodes.unstored()
-        await reply.json(self.count(await gateway.count_tokens(episode, policy, episode.completed(ask))))
+    async def respond(self, http: Request, episode: LiveEpisode | None, response: ResponseStream) -> None:
+        episodes = self.gateway.episodes
+        lookup = StateLookup(episodes, episode)
+        wire = self.protocol.read(await read_masked_body(http), http.path_params, lookup.recall)
+        request = wire.to_request()
+        episode_model = episode.record.settings.model if episode else None
+        policy = await self.gateway.policies.find(episode_model or str(wire.model or ""))
+        episode = lookup.episode or await episodes.continued_by(policy, request) or episodes.unstored()
+        tokens = await episode.session(policy).count_tokens(episode.with_previous_call(request))
+        await response.json(self.count_body(tokens))

@@ -12,7 +12,8 @@ from longrein.gateway.app import create_app
 from longrein.gateway.completion import Gateway
 from longrein.gateway.episodes import AdjustSettings, EpisodeRegistry
 from longrein.gateway.metrics import GatewayMetrics
-from longrein.gateway.policies import OnePolicy, Policies, ServedPolicy
+from longrein.gateway.policies import OnePolicy, Policies
+from longrein.gateway.token_policy import TokenPolicy
 from longrein.orchestrator.engines import note_engines
 from longrein.redaction.masking import hide_environment
 from longrein.runtime.http import listen_at, serving, url_of
@@ -24,13 +25,12 @@ from longrein.trajectories.writer import TrajectoryWriter
 from longrein.types.episodes import Outcome
 
 
-def served_policy(
-    folder: PolicyFolder, model: ChatModel, engines: Router, hosted: tuple[str, int] | None = None
-) -> ServedPolicy:
-    """Describe a policy to the gateway. `hosted` is a litellm model and its context window, in place of engines."""
+def token_policy(folder: PolicyFolder, model: ChatModel, engines: Router) -> TokenPolicy:
+    """Describe a policy on our own engines to the gateway."""
     note_engines(folder, engines.states, keeps_kv=engines.keeps_kv)
-    hosted_model, context_length = hosted or (None, engines.context_length)
-    return ServedPolicy(folder.id, served_name(folder), model, context_length, engines, hosted_model)
+    return TokenPolicy(
+        id=folder.id, name=served_name(folder), model=model, context_length=engines.context_length, engines=engines
+    )
 
 
 def served_name(folder: PolicyFolder) -> str:
@@ -43,7 +43,7 @@ def served_name(folder: PolicyFolder) -> str:
 
 def one_policy(run: RunFolder, model: ChatModel, engines: Router) -> OnePolicy:
     """Describe a server's only model to the gateway, which then answers to every model name."""
-    return OnePolicy(served_policy(run.policy(), model, engines))
+    return OnePolicy(token_policy(run.policy(), model, engines))
 
 
 @asynccontextmanager
@@ -60,7 +60,7 @@ async def running_gateway(
     hide_environment()
     with TrajectoryWriter(run.trajectories / "gateway-0.sqlite") as writer:
         episodes = EpisodeRegistry(writer, run.record().history, adjust_settings)
-        gateway = Gateway(url_of(listener), policies, episodes, GatewayMetrics())
+        gateway = Gateway(url=url_of(listener), policies=policies, episodes=episodes, metrics=GatewayMetrics())
         app = create_app(gateway, admin_key=run.admin_key(), any_key=any_key)
         app.routes.extend(routes)
         async with serving(app, listener):

@@ -5,7 +5,6 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from longrein.config.plugins import find
-from longrein.engines.clients.base import engine_session
 from longrein.gateway.client import GatewayClient
 from longrein.gateway.completion import Gateway
 from longrein.harnesses import env_agent
@@ -49,6 +48,5 @@ async def local_worker(
         agent = SandboxedAgent(harness, sandboxes, sockets, context_length)
     else:
         agent = FunctionAgent(find(harness.entry_points, harness.kind))
-    async with engine_session() as session:
-        gateway = GatewayClient(session, gateway_url, admin_key)
+    async with GatewayClient(gateway_url, admin_key) as gateway:
         yield LocalEpisodeWorker(config, agent, gateway, FunctionAgent(env_agent.play))

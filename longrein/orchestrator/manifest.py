@@ -33,8 +33,8 @@ class PolicyManifest:
     model_name: str
     """Its hub name or folder."""
     files: ModelFiles | None
-    """The files whose tokenizer the run keeps a copy of, or None to keep no copy."""
-    model: ChatModel
+    """The files whose tokenizer the run keeps a copy of, or None for a hosted model."""
+    model: ChatModel | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,11 +110,17 @@ def _records(run: RunFolder, manifest: RunManifest) -> list[tuple[RunFolder | Po
         record = RunRecord(
             command=manifest.command,
             model=policy.model_name,
-            chat_template=hashlib.sha256(policy.model.template.source.encode()).hexdigest()[:16],
+            chat_template=_template_digest(policy.model),
             history=manifest.history,
         )
         records.append((PolicyFolder(run=run, id=policy.id, named=manifest.names_policies), record))
     return records
+
+
+def _template_digest(model: ChatModel | None) -> str:
+    if model is None:
+        return ""
+    return hashlib.sha256(model.template.source.encode()).hexdigest()[:16]
 
 
 def _init(run: RunFolder, manifest: RunManifest) -> None:
@@ -126,7 +132,7 @@ def _init(run: RunFolder, manifest: RunManifest) -> None:
     for folder, record in _records(run, manifest):
         folder.write_record(record)
     for policy in manifest.policies:
-        if policy.files is not None:
+        if policy.files is not None and policy.model is not None:
             with atomically(run.policy(policy.id).tokenizer) as draft:
                 policy.files.copy_without_weights(draft)
                 (draft / "chat_template.jinja").write_text(policy.model.template.source)
@@ -155,6 +161,8 @@ def _check_records(run: RunFolder, manifest: RunManifest) -> list[PendingWrite]:
         for field in ("command", "model", "chat_template", "history"):
             old = getattr(stored, field)
             new = getattr(record, field)
+            if field == "chat_template" and not new:
+                continue  # A hosted model has no template, whatever digest its record holds.
             if not move.is_same(old, new):
                 raise _another_record(run, folder, field, old, new)
         writes.append(partial(_note_model, folder, record.model))

@@ -45,7 +45,7 @@ async def policy_engines(
         for policy in resolved.policies.values():
             if policy.config.adapter is not None:
                 runtimes[policy.id] = await _serve_given_adapter(
-                    runtimes[policy.id], policy.config.adapter, policy.files
+                    runtimes[policy.id], policy.config.adapter, policy.require_files()
                 )
         yield PolicyRuntimes(list(runtimes.values()))
 

@@ -9,7 +9,6 @@ from longrein.engines.config import HostedEngine
 from longrein.models.files import ModelFiles
 from longrein.orchestrator.policy_config import PolicyConfig
 from longrein.orchestrator.trainable import fetch_teacher, fetch_trainable
-from longrein.testing import scripted_model
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.trainer.config import Lora, TrainerConfig
 from longrein.types.errors import LongreinError
@@ -24,8 +23,10 @@ class ResolvedPolicy:
 
     id: PolicyId
     config: PolicyConfig
-    files: ModelFiles
-    model: ChatModel
+    files: ModelFiles | None
+    """The model's files, or None if someone else hosts it."""
+    model: ChatModel | None
+    """Its tokenizer and chat template, or None if someone else hosts it."""
     trainer: TrainerConfig | None
     """The trainer's settings, or None if this command does not train the policy."""
     lora: Lora | None
@@ -34,20 +35,19 @@ class ResolvedPolicy:
     """The folder of the model to distill from."""
 
     @classmethod
-    def check(cls, policy_id: PolicyId, config: PolicyConfig, scratch: Path, *, training: bool, local: bool) -> Self:
+    def check(cls, policy_id: PolicyId, config: PolicyConfig, *, training: bool, local: bool) -> Self:
         """Find the model and load its tokenizer and template, but fetch no weights.
 
         `local` says that its engines are to run on this machine, which is then checked too.
         """
         if local:
             config.engine.check()
-        source = config.model
         if isinstance(config.engine, HostedEngine):
             if config.chat_template_kwargs:
                 raise LongreinError("A hosted model has no chat template here. Remove chat_template_kwargs.")
             require_litellm(config.model)
-            source = str(scripted_model.write_model(scratch / policy_id))  # No token of it is ever stored.
-        files = ModelFiles.find(source, weights=False)
+            return cls(id=policy_id, config=config, files=None, model=None, trainer=None, lora=None)
+        files = ModelFiles.find(config.model, weights=False)
         trainer = config.trainer if training else None
         lora = trainer.lora if trainer else None
         if config.adapter:
@@ -60,7 +60,7 @@ class ResolvedPolicy:
         if self.trainer:
             files = fetch_trainable(self.config.model, self.trainer)
             return replace(self, files=files, teacher=fetch_teacher(self.trainer, files))
-        if self.hosted or (self.config.engine.url and not self.lora):
+        if self.files is None or (self.config.engine.url and not self.lora):
             return self
         files = ModelFiles.find(self.config.model, weights=True)
         return replace(self, files=dequantized(files) if self.lora else files)
@@ -69,11 +69,10 @@ class ResolvedPolicy:
         """Return whether the same engines can serve both. Under an adapter, a quantized model has other files."""
         return self.config.can_share_engines_with(other.config) and self.files == other.files
 
-    @property
-    def hosted(self) -> tuple[str, int] | None:
-        """The litellm model and its context window, or None if our own engines run the policy."""
-        engine = self.config.engine
-        return (self.config.model, engine.context_window) if isinstance(engine, HostedEngine) else None
+    def require_files(self) -> ModelFiles:
+        """Return the files of a policy that has engines or a trainer of ours."""
+        assert self.files is not None, f"The policy {self.id} is hosted."
+        return self.files
 
 
 def _shape_of_adapter(folder: Path) -> Lora:

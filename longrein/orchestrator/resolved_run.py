@@ -15,7 +15,6 @@ from longrein.orchestrator.policy_config import group_by_engines
 from longrein.orchestrator.preparation import harness_for, prepare_harness, private_files
 from longrein.orchestrator.resolved_policy import ResolvedPolicy
 from longrein.runtime.http import listen
-from longrein.runtime.temporary import temporary_folder
 from longrein.sandboxes.base import Sandboxes
 from longrein.tasks.task import Task
 from longrein.types.turns import PolicyId
@@ -40,7 +39,7 @@ class ResolvedRun:
     @asynccontextmanager
     async def check(cls, config: RunConfig, tasks: list[Task], *, training: bool) -> AsyncIterator[Self]:
         """Check a config, and hold the gateway's port. The quick checks come first, and downloads last."""
-        with listen(config.gateway.host, config.gateway.port) as listener, temporary_folder() as scratch:
+        with listen(config.gateway.host, config.gateway.port) as listener:
             config.telemetry.check()
             listen(config.telemetry.host, config.telemetry.port).close()  # It is taken once the folder is open.
             local = not (training and config.cluster)  # Each node of a cluster checks what it needs itself.
@@ -48,9 +47,7 @@ class ResolvedRun:
             policies = {}
             for policy_id, policy_config in config.policies_by_id.items():
                 with config.naming_policy(policy_id):
-                    policies[policy_id] = ResolvedPolicy.check(
-                        policy_id, policy_config, scratch, training=training, local=local
-                    )
+                    policies[policy_id] = ResolvedPolicy.check(policy_id, policy_config, training=training, local=local)
 
             harness = harness_for(config, tasks)
             private = private_files(config, tasks)
@@ -73,7 +70,7 @@ class ResolvedRun:
     @property
     def engine_groups(self) -> list[list[ResolvedPolicy]]:
         """The policies that our own engines serve, grouped by the engines that they share."""
-        served = [policy for policy in self.policies.values() if not policy.hosted]
+        served = [policy for policy in self.policies.values() if policy.files is not None]
         return group_by_engines(served, ResolvedPolicy.can_share_engines_with)
 
     def manifest(self, inputs: Inputs) -> RunManifest:
@@ -83,7 +80,7 @@ class ResolvedRun:
             PolicyManifest(
                 id=policy.id,
                 model_name=policy.config.model,
-                files=None if names_policies and policy.hosted else policy.files,
+                files=policy.files,
                 model=policy.model,
             )
             for policy in self.policies.values()

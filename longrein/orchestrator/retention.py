@@ -28,7 +28,7 @@ async def retain(
         log_files = list(logs.rglob("*.log"))
         for path in log_files:
             await asyncio.to_thread(_keep_end, path, int(log_bytes / len(log_files)))
-        while await episodes.shard.drop_oldest(episode_bytes, needed_since(), episodes.needed()):
+        while await episodes.writer.drop_oldest(episode_bytes, needed_since(), episodes.needed()):
             pass  # Each call deletes a few, so that calls to the gateway get their turn.
 
 

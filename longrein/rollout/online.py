@@ -67,7 +67,7 @@ class OnlineGroupSource:
         self._config = config
         self._batch_size = config.group_size * config.groups_per_step
         self._expire_after = online.expire_after
-        self._read_up_to: int = min(position.sampler.get("read_up_to", 0), episodes.shard.rewards_ever)
+        self._read_up_to: int = min(position.sampler.get("read_up_to", 0), episodes.writer.rewards_ever)
         """The number of the last reward that was read. A trajectory store that was replaced has fewer."""
         self._to_read_again: set[int] = set(position.sampler.get("waiting", ()))
         self._unread_opened: list[float] = [0]
@@ -156,7 +156,7 @@ class OnlineGroupSource:
     async def _read_rewards(self) -> None:
         """Read the rewards that have arrived. A control command may cancel this at any wait, and none is lost."""
         noted = len(self._unread_opened)
-        for reward in await self._episodes.shard.rewards(self._read_up_to, self._to_read_again):
+        for reward in await self._episodes.writer.rewards(self._read_up_to, self._to_read_again):
             if not reward.episode.settings.evaluation:
                 tree = await self._episodes.tree(reward.episode.id)
                 self._add(reward, tree.turns)

@@ -14,7 +14,7 @@ from longrein.engines.pool import EnginePool
 from longrein.engines.router import Router
 from longrein.engines.weight_sync.base import ReceiverContext
 from longrein.engines.weight_sync.delta import DeltaReceiver
-from longrein.gateway.policies import Engines, ServedPolicy
+from longrein.gateway.token_policy import Engines, TokenPolicy
 from longrein.runtime.processes import capture_error
 from longrein.tinker.checkpoints import Checkpoints
 from longrein.types.errors import Fault, RequestError
@@ -37,7 +37,7 @@ class _Loaded:
 class Samplers:
     """It is also the gateway's `Policies`."""
 
-    def __init__(self, base: ServedPolicy, fleet: EnginePool, saved: Checkpoints) -> None:
+    def __init__(self, base: TokenPolicy, fleet: EnginePool, saved: Checkpoints) -> None:
         self.listed, self._fleet, self._saved = (base,), fleet, saved
         self._session, self._keepers = engine_session(), set[asyncio.Task[None]]()
         self._loaded: dict[Version, _Loaded] = {}
@@ -49,7 +49,7 @@ class Samplers:
         await asyncio.gather(*self._keepers, return_exceptions=True)
         await self._session.close()
 
-    async def find(self, name: str) -> ServedPolicy:
+    async def find(self, name: str) -> TokenPolicy:
         if name in (BASE, (base := self.listed[0]).name):
             return base
         if not name.startswith(SCHEME):

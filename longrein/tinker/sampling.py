@@ -9,7 +9,7 @@ from tinker import types
 
 from longrein.engines.generation import GenerateRequest, Generation
 from longrein.engines.router import SessionAffinity
-from longrein.gateway.policies import Engines
+from longrein.gateway.token_policy import Engines
 from longrein.tinker.protocol import Datum, Float32Array, ScoreTokens
 from longrein.tinker.samplers import Samplers
 from longrein.tinker.wire import NO_STABLE_REINFORCE, TEXT_ONLY, Limits, write_samples

@@ -13,7 +13,7 @@ from starlette.routing import Mount
 
 from longrein.config.base import Config, ConfigPath, ModelName, TemplateArguments, optional_table
 from longrein.engines.config import Engine
-from longrein.gateway.policies import ServedPolicy
+from longrein.gateway.token_policy import TokenPolicy
 from longrein.orchestrator.engines import engine_pool, local_engines, note_engines, pool_router
 from longrein.orchestrator.gateway_server import running_gateway
 from longrein.orchestrator.manifest import RunManifest
@@ -91,7 +91,10 @@ async def serve(
 
         name = Path(config.model).name if Path(config.model).is_absolute() else config.model
         remove_drafts(run.weights)
-        saved, policy = Checkpoints(run.weights), ServedPolicy(BASE, name, model, router.context_length, router)
+        saved, policy = (
+            Checkpoints(run.weights),
+            TokenPolicy(id=BASE, name=name, model=model, context_length=router.context_length, engines=router),
+        )
         samplers = await stack.enter_async_context(aclosing(Samplers(policy, fleet, saved)))
         limits = Limits(files.text_config["vocab_size"], router.context_length)
         base = Base(config.model, frozenset({name, config.model}), fingerprint, limits, config.max_rank)

@@ -9,7 +9,7 @@ from anthropic import beta_async_tool
 from anthropic.lib.tools._beta_builtin_memory_tool import BetaAsyncLocalFilesystemMemoryTool
 from google.genai import types
 
-from longrein.gateway.conversation_state import Kept
+from longrein.gateway.conversation_state import ConversationState
 from tests.support.clients import Anthropic, Gemini, Responses
 from tests.support.gateway import assert_trained_is_sampled, user
 
@@ -44,7 +44,7 @@ async def assert_one_sequence(rig):
 def restart(rig):
     """What a restart loses."""
     for episode in rig.gateway.episodes.live.values():
-        episode.kept = Kept()
+        episode.conversation_state = ConversationState()
 
 
 @beta_async_tool
@@ -248,7 +248,7 @@ async def test_a_conversation_holds_its_items_and_each_response(qwen_rig, stream
 
 
 async def test_a_conversation_is_bounded_and_only_its_own_episodes(qwen_rig, monkeypatch):
-    monkeypatch.setattr("longrein.gateway.conversation_state.MAX_KEPT_BYTES", 5000)
+    monkeypatch.setattr("longrein.gateway.conversation_state.MAX_STATE_BYTES", 5000)
     client, other = [qwen_rig.client(await qwen_rig.open()) for _ in range(2)]
     conversation = await client.conversations.create(items=[user("z" * 3000)])
     with pytest.raises(openai.APIStatusError, match="may hold") as raised:

@@ -57,9 +57,9 @@ async def test_namespaced_custom_and_searched_tools_go_there_and_back(qwen_rig, 
         assert output[-1].items() >= expected.items()
         items += [*output, {**result, "call_id": output[-1].get("call_id")}]
     assert items[1]["summary"] == [{"type": "summary_text", "text": "So."}]
-    assert all(text in prompt(qwen_rig) for text in ("Helpers.", "start: X", "Post.")) and "web_" not in prompt(
-        qwen_rig
-    )
+    assert all(
+        text in prompt(qwen_rig) for text in ("Helpers.", "The input follows this lark grammar:", "start: X", "Post.")
+    ) and "web_" not in prompt(qwen_rig)
     await assert_one_sequence(qwen_rig, episode)
 
 

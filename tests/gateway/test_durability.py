@@ -96,7 +96,7 @@ async def test_retention_drops_the_oldest_ended_episodes_and_log_lines(rig, monk
     keeping = asyncio.create_task(retention.retain(rig.gateway.episodes, rig.run.logs, 0.0005, lambda: needed_since))
     await until(lambda: log.stat().st_size <= 25_000)
     if needed_since:
-        await until(lambda: rig.gateway.episodes.shard.path.stat().st_size <= 475_000)
+        await until(lambda: rig.gateway.episodes.writer.path.stat().st_size <= 475_000)
     keeping.cancel()
     kept = [(await rig.request("GET", f"/episodes/{episode['id']}/status"))[0] == 200 for episode in episodes]
     assert kept[0] and kept[1:] == sorted(kept[1:]) and kept[-1] and all(kept) == (needed_since == 0)

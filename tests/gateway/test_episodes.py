@@ -100,14 +100,14 @@ async def test_closing_an_episode_aborts_its_generation(rig):
 
 
 async def test_a_turn_is_committed_before_its_reply_ends(rig):
-    add_turn, committed = rig.gateway.episodes.shard.add_turn, []
+    add_turn, committed = rig.gateway.episodes.writer.add_turn, []
 
     async def slow_disk(turn):
         await asyncio.sleep(0.2)
         await add_turn(turn)
         committed.append(turn)
 
-    rig.gateway.episodes.shard.add_turn = slow_disk
+    rig.gateway.episodes.writer.add_turn = slow_disk
     create = rig.client(await rig.open()).chat.completions.create
     await create(model="x", messages=[user("hi")])
     assert len(committed) == 1
@@ -135,6 +135,6 @@ async def test_a_long_conversation_is_stored_as_it_was_sent_and_its_ids_are_held
     assert len(rig.engine.log[-1].prompt) > 2**14
     assert_trained_is_sampled((await rig.read(episode))["sequences"], rig.engine.log)
     live = rig.gateway.episodes.live[episode["id"]]
-    asked = live.track(rig.policy).aligner.history.find(live.tree.conversation(live.tree.turns[-1]))
+    asked = live.session(rig.policy).history.find(live.tree.conversation(live.tree.turns[-1]))
     for piece in asked.prompt.pieces():
         assert any(np.shares_memory(piece.ids, turn.run) for turn in live.tree.turns)

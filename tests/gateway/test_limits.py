@@ -220,8 +220,8 @@ async def test_prompts_that_are_only_counted_or_just_too_long_are_not_kept(chatm
             body = json.dumps({"model": "policy", "messages": [user(f"{number} {'z' * 1000}")]})
             assert (await post(rig, episode, body, "/v1/messages/count_tokens"))[0] == 200
             assert (await post(rig, episode, body))[0] == 400
-        track = rig.gateway.episodes.live[episode["id"]].track(rig.gateway.policies.listed[0])
-        [root] = track.aligner.history._roots.values()
+        session = rig.gateway.episodes.live[episode["id"]].session(rig.policy)
+        [root] = session.history._roots.values()
         assert [message.text for message in root.children] == ["Hi"]
 
 

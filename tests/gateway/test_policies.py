@@ -54,3 +54,15 @@ async def test_a_policys_reward_is_stored_and_a_misspelt_name_loses_nothing(pair
     assert (await pair.request("POST", route, outcome | {"policy_rewards": {"policy": 1}}))[0] == 400
     assert (await pair.request("POST", route, outcome))[0] == 200
     assert (await pair.read({"id": episode.id})).items() >= outcome.items()
+
+
+async def test_a_hosted_policy_estimates_tokens_and_has_no_logprobs(pair, hosted):
+    episode = await pair.open()
+    request = {"model": "guest", "messages": [user("word " * 800)]}
+    _, counted = await pair.request("POST", "/v1/messages/count_tokens", request, episode["api_key"])
+    assert 1000 <= counted["input_tokens"] <= 1020  # A quarter of its 4,000 bytes, and a little for the markup.
+    _, answer = await pair.chat(episode, [user("Go.")], model="guest", logprobs=True)
+    assert answer["choices"][0]["logprobs"] == {"content": []}
+    request = {"model": "guest", "prompt": "Go."}
+    status, answer = await pair.request("POST", "/v1/completions", request, episode["api_key"])
+    assert (status, answer["error"]["message"]) == (400, "A hosted model takes only messages.")

@@ -16,7 +16,7 @@ from longrein.trajectories.reader import Trajectories
 from longrein.types.episodes import Outcome, SampleRef
 from longrein.types.errors import LongreinError
 from tests.support.gateway import assert_trained_is_sampled, gateway_rig, user
-from tests.support.materials import MORE_TEMPLATES, Family, trl_templates
+from tests.support.materials import MORE_TEMPLATES, Family, by_tier, trl_templates
 from tests.support.models import write_model
 from tests.support.writer import TOOLS, Writer, tool
 
@@ -203,7 +203,7 @@ async def check_template(name, folder, subtests):
         assert not false_prompts(rig)
 
 
-@pytest.mark.parametrize("name", SAMPLE)
+@pytest.mark.parametrize("name", by_tier(SAMPLE, default=["qwen3", "gptoss"]))
 async def test_settings_mean_the_same_on_a_sample_of_templates(name, tmp_path, subtests):
     await check_template(name, tmp_path, subtests)
 

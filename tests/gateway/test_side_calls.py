@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.clients import FOUR
-from tests.support.gateway import assert_trained_is_sampled, user
+from tests.support.gateway import assert_trained_is_sampled, assistant, gateway_rig, user
 
 
 @pytest.mark.parametrize(
@@ -43,3 +43,18 @@ async def test_a_side_model_that_fails_is_a_fault(rig, hosted):
 @pytest.mark.parametrize("settings", [{"side_calls": [{"last": "("}]}, {"side_calls": [{}]}, {"side_model": "x"}])
 async def test_a_bad_rule_is_refused(rig, settings):
     assert (await rig.request("POST", "/episodes", settings))[0] == 400
+
+
+@pytest.mark.parametrize("history", ["sent", "sampled"])
+async def test_a_side_models_reply_is_only_text_to_the_policy(chatml, tmp_path, hosted, history):
+    hosted.replies.append("From afar.")
+    async with gateway_rig(chatml, tmp_path / "run", history=history) as rig:
+        episode = await rig.open(side_calls=[{"last": "title"}], side_model="openai/other")
+        await rig.chat(episode, [user("Go.")])
+        messages = [user("Go."), assistant("hello"), user("Write a title.")]
+        _, answer = await rig.chat(episode, messages)
+        status, _ = await rig.chat(episode, [*messages, answer["choices"][0]["message"], user("And?")])
+        assert status == 200 and "From afar." in rig.decode(rig.engine.log[-1].prompt)
+        assert_trained_is_sampled((await rig.read(episode))["sequences"], rig.engine.log)
+        _, side_turn = await rig.request("GET", f"/episodes/{episode['id']}/turns/1")
+    assert side_turn == {"messages": [*messages, assistant("From afar.")], "tokens": []}

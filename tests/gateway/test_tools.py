@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.gateway import assert_trained_is_sampled, assistant, user
-from tests.support.materials import Family
+from tests.support.materials import Family, by_tier
 from tests.support.writer import TOOLS, Writer
 
 CALL = '<tool_call>\n{"name": "run", "arguments": {"command":   "ls"}}\n</tool_call>'
@@ -48,7 +48,7 @@ FORCED = ["qwen2_5", "qwen3", "qwen3_5_think", "glm4_7", "gptoss", "gemma4", "ge
 FORCED += ["mistral_medium_3_5", "nemotron_3_nano", "moonshotai-Kimi-K2", "MiniMax-M2", "ByteDance-Seed-OSS"]
 
 
-@pytest.mark.parametrize("name", FORCED)
+@pytest.mark.parametrize("name", by_tier(FORCED, default=["qwen3", "qwen3_5_think", "gptoss", "llama3_1"]))
 async def test_a_demanded_call_is_opened_for_the_model_and_that_opening_is_not_trained(rig_for, name, tmp_path):
     rig = await rig_for(name)
     writer = Writer(Family.named(name), tmp_path / name, rig.policy.model.traits)

@@ -11,7 +11,6 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from longrein.gateway.client import GatewayClient
 from longrein.gateway.prompting import build_prompt, too_long
 from longrein.harnesses.command import CommandHarness
 from longrein.orchestrator.gateway_server import sandbox_socket
@@ -42,7 +41,7 @@ async def runner_for(rig):
     async with AsyncExitStack() as stack:
         sandboxes = await BubblewrapSandboxes().prepare([])
         sockets = await stack.enter_async_context(sandbox_socket(rig.gateway))
-        client = GatewayClient(rig.session, rig.url, rig.run.admin_key())
+        client = rig.admin
 
         def make(command=RUN_AGENT, **settings):
             harness = CommandHarness(command=command, files=[AGENT])
@@ -183,14 +182,14 @@ async def test_a_harness_that_ends_well_may_leave_a_call_that_a_later_one_overto
 
 
 async def test_a_refusal_that_is_slow_to_come_is_an_answer(rig, runner_for, monkeypatch):
-    async def slowly_too_long(model, track, ask, context_length):
+    async def slowly_too_long(*arguments):
         if not rig.engine.log:
-            return await build_prompt(model, track, ask, context_length)
+            return await build_prompt(*arguments)
         await asyncio.sleep(1)
-        raise too_long(context_length, context_length)
+        raise too_long(rig.policy.context_length, rig.policy.context_length)
 
     monkeypatch.setattr("longrein.rollout.outcomes._SILENCE_SECONDS", 0.5)
-    monkeypatch.setattr("longrein.gateway.completion.build_prompt", slowly_too_long)
+    monkeypatch.setattr("longrein.gateway.token_policy.build_prompt", slowly_too_long)
     rig.replies.append("Done.")
     scored = await run_episode(runner_for(one_more_call("ask()"), retries=0))
     assert (scored.reward, scored.metrics["hit_limit"]) == (0, 1)

@@ -3,7 +3,6 @@ import threading
 
 import openai
 
-from longrein.gateway.client import GatewayClient
 from longrein.harnesses.base import FunctionHarness
 from longrein.rollout.agents import FunctionAgent
 from longrein.rollout.config import RolloutConfig
@@ -22,7 +21,7 @@ def run_episode(rig, then, verifier=None, **settings):
         openai.OpenAI(base_url=base_url, api_key="any").chat.completions.create(model="x", messages=[user(task.prompt)])
         return await then()
 
-    client = GatewayClient(rig.session, rig.url, rig.run.admin_key())
+    client = rig.admin
     config = RolloutConfig(retries=0, **settings)
     runner = EpisodeRunner(config, FunctionHarness(), LocalEpisodeWorker(config, FunctionAgent(agent), client))
     return runner.run(Task("t", "Go.", verifier), temperature=1.0, group="g")

@@ -4,7 +4,6 @@ import openai
 import pytest
 
 from longrein import LongreinError, Score
-from longrein.gateway.client import GatewayClient
 from longrein.rollout.agents import FunctionAgent
 from longrein.rollout.config import RolloutConfig
 from longrein.rollout.groups import ScoredSample, rewards_differ
@@ -27,7 +26,7 @@ async def run_episode(chatml, tmp_path):
                         await client.chat.completions.create(model=model, messages=[user("Go.")])
                 return result
 
-            client = GatewayClient(rig.session, rig.url, rig.run.admin_key())
+            client = rig.admin
             worker = LocalEpisodeWorker(RolloutConfig(), FunctionAgent(agent), client)
             async with worker.attempt(Task("t", "Go.", verifier), EpisodeSettings()) as attempt:
                 assert await attempt.prepare()

@@ -66,7 +66,7 @@ async def test_a_restart_of_the_daemon_gives_faults_and_the_run_goes_on(docker_d
         await asyncio.to_thread(docker_daemon.restart_daemon)
         assert not any((await playing).values())
         assert (await runner.run(task("behave"), temperature=1.0, group="g")).reward == 1
-    episodes = await rig.gateway.episodes.shard.read(lambda stored: list(stored.episodes()))
+    episodes = await rig.gateway.episodes.writer.read(lambda stored: list(stored.episodes()))
     assert [(each.status, each.outcome.reward) for each in episodes] == [("failed", None)] * 4 + [("finished", 1)]
     await until(lambda: not docker_daemon.containers(all=True))
 

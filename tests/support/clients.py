@@ -9,6 +9,7 @@ import openai
 from google import genai
 from google.genai import types
 
+from tests.support.gateway import NO_CERTIFICATES
 from tests.support.writer import TOOLS
 
 SYSTEM = "Be brief."
@@ -32,7 +33,12 @@ class Client:
 
     def openai(self):
         return openai.AsyncOpenAI(
-            base_url=self.url, api_key=self.key, max_retries=0, _strict_response_validation=True, **self.options
+            http_client=openai.DefaultAsyncHttpxClient(verify=NO_CERTIFICATES),
+            base_url=self.url,
+            api_key=self.key,
+            max_retries=0,
+            _strict_response_validation=True,
+            **self.options,
         )
 
     def user(self, text):
@@ -118,7 +124,12 @@ class Responses(Client):
 class Anthropic(Client):
     def client(self):
         return anthropic.AsyncAnthropic(
-            base_url=self.root, api_key=self.key, max_retries=0, _strict_response_validation=True, **self.options
+            http_client=anthropic.DefaultAsyncHttpxClient(verify=NO_CERTIFICATES),
+            base_url=self.root,
+            api_key=self.key,
+            max_retries=0,
+            _strict_response_validation=True,
+            **self.options,
         )
 
     def request(self):
@@ -150,7 +161,12 @@ class Anthropic(Client):
 
 class Gemini(Client):
     def client(self):
-        self._client = genai.Client(api_key=self.key, http_options={"base_url": self.root})
+        options = {
+            "base_url": self.root,
+            "client_args": {"verify": NO_CERTIFICATES},
+            "async_client_args": {"ssl": NO_CERTIFICATES},
+        }
+        self._client = genai.Client(api_key=self.key, http_options=options)
         return self._client.aio
 
     def user(self, text):

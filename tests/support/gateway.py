@@ -1,6 +1,7 @@
 """A real gateway in the test's own event loop, in front of a scripted engine."""
 
 import asyncio
+import ssl
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
@@ -9,8 +10,11 @@ import openai
 
 from longrein.engines.clients.base import engine_session
 from longrein.engines.router import Router
+from longrein.gateway.client import GatewayClient
 from longrein.gateway.completion import Gateway
-from longrein.gateway.policies import NamedPolicies, ServedPolicy
+from longrein.gateway.hosted_policy import HostedPolicy
+from longrein.gateway.policies import NamedPolicies
+from longrein.gateway.token_policy import TokenPolicy
 from longrein.models.files import ModelFiles
 from longrein.orchestrator.gateway_server import one_policy, running_gateway
 from longrein.orchestrator.manifest import RunManifest
@@ -20,6 +24,9 @@ from longrein.runtime.run_folder import RunFolder
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from tests.support.hooked_engine import HookedEngine
 
+NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+"""For an SDK's client, which would otherwise take longer to load certificates than a test takes."""
+
 
 @dataclass
 class Rig:
@@ -28,6 +35,7 @@ class Rig:
     gateway: Gateway
     engine: HookedEngine
     session: aiohttp.ClientSession
+    admin: GatewayClient
     replies: list
     """What the model says next: text, which gets an ender, or exact ids."""
 
@@ -60,7 +68,10 @@ class Rig:
         return (await self.read(episode))["turns"]
 
     def client(self, episode):
-        return openai.AsyncOpenAI(base_url=episode["base_url"], api_key=episode["api_key"], max_retries=0)
+        http = openai.DefaultAsyncHttpxClient(verify=NO_CERTIFICATES)
+        return openai.AsyncOpenAI(
+            base_url=episode["base_url"], api_key=episode["api_key"], max_retries=0, http_client=http
+        )
 
     async def chat(self, episode, messages, **fields):
         body = {"model": "policy", "messages": messages, **fields}
@@ -97,16 +108,19 @@ async def gateway_rig(
         )
         engines = await Router.attach(session, "", sglang=[url_of(engine_port)])
         named = [
-            ServedPolicy(name, name, model, 2**20, engines, source)
+            HostedPolicy(id=name, name=name, litellm_model=source, context_length=2**20)
             if isinstance(source, str)
-            else ServedPolicy(name, name, ChatModel.load(ModelFiles(source)), 2**20, engines)
+            else TokenPolicy(
+                id=name, name=name, model=ChatModel.load(ModelFiles(source)), context_length=2**20, engines=engines
+            )
             for name, source in (policies or {}).items()
         ]
         served = NamedPolicies(named) if named else one_policy(run, model, engines)
         gateway = await stack.enter_async_context(
             running_gateway(run, served, port, any_key=any_key, adjust_settings=adjust_settings)
         )
-        rig = Rig(url_of(port), run, gateway, engine, session, replies)
+        admin = await stack.enter_async_context(GatewayClient(url_of(port), run.admin_key()))
+        rig = Rig(url_of(port), run, gateway, engine, session, admin, replies)
         yield rig
 
 

@@ -13,6 +13,7 @@ import urllib.request
 import zipfile
 from dataclasses import dataclass
 
+import pytest
 from filelock import FileLock
 from tokenizers import AddedToken, Tokenizer
 
@@ -187,3 +188,9 @@ def _convert(vocabulary, scratch):
         return TikTokenConverter(str(scratch / "ranks"), tekken["config"]["pattern"]).converted()
     (scratch / "tokenizer.model").write_bytes((data / "mistral_instruct_tokenizer_240323.model.v3").read_bytes())
     return LlamaTokenizer.from_pretrained(scratch, legacy=False).backend_tokenizer
+
+
+def by_tier(names, *, default):
+    """Template names as test parameters. Those in `default` run with every change, and the others in the slow tier."""
+    assert set(default) <= set(names)
+    return [pytest.param(name, marks=() if name in default else pytest.mark.slow) for name in names]

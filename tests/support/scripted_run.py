@@ -39,7 +39,7 @@ async def play(rig, runner, task, *commands, fence="bash"):
     """The model runs these in turn. Gives the score, if there is one, and the episode as it is stored."""
     rig.replies[:] = [f"```{fence}\n{command}\n```" for command in commands]
     scored = await runner.run(task, temperature=1.0, group="g")
-    episodes = await rig.gateway.episodes.shard.read(lambda stored: list(stored.episodes()))
+    episodes = await rig.gateway.episodes.writer.read(lambda stored: list(stored.episodes()))
     return scored, episodes[-1].outcome
 
 

@@ -194,7 +194,7 @@ async def test_mini_swe_agent_uses_its_swe_bench_settings_under_the_users_own(ta
     ):
         rig.replies[:] = [reply_with(fix, actions), reply_with("echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT", actions)]
         scored = await runner.run(task, temperature=1.0, group="g")
-        [episode] = await rig.gateway.episodes.shard.read(lambda stored: list(stored.episodes()))
+        [episode] = await rig.gateway.episodes.writer.read(lambda stored: list(stored.episodes()))
         prompt = rig.decode(rig.engine.log[0].prompt)
     assert scored is not None and scored.reward == 1, episode.outcome
     assert "Consider the following PR description:\ntwice() forgets to double.\n</pr_description>" in prompt

@@ -108,7 +108,7 @@ class Conversation:
     def render(self, messages, tools):
         """By transformers. A reply that came back with the same meaning may keep the model's own spelling."""
         live, chats = self.rig.gateway.episodes.live[self.episode["id"]], []
-        history = live.track(self.rig.policy).aligner.history
+        history = live.session(self.rig.policy).history
         nodes = history.find(live.tree.conversation(live.tree.turns[-1])).since() if self.took else []
         for message, node in itertools.zip_longest(map(parsed, messages), nodes):
             if node and node.sampled_turn and meaning(own := node.sampled_turn.reply) == meaning(message):

@@ -12,7 +12,7 @@ from longrein.models.files import ModelFiles
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.types.errors import LongreinError
 from tests.support.gateway import gateway_rig, user
-from tests.support.materials import Family, llama_cpp_templates
+from tests.support.materials import Family, by_tier, llama_cpp_templates
 from tests.support.writer import TOOLS, Writer
 
 THOUGHT, ANSWER, ARGUMENTS = "Six times seven.", "It is 42.", {"command": "ls -l", "seconds": 3}
@@ -79,7 +79,9 @@ async def check_reply(rig, writer, text, calls, variables):
     assert choice["finish_reason"] == ("tool_calls" if calls else "stop")
 
 
-@pytest.mark.parametrize("name", SAMPLE)
+@pytest.mark.parametrize(
+    "name", by_tier(SAMPLE, default=["Qwen3-ASR", "Kimi-K2-Instruct", "Apertus-8B-Instruct", "MiniMax-M3"])
+)
 async def test_a_template_is_served_whole_or_refused_by_name(name, tmp_path):
     await examine(name, tmp_path)
 

@@ -13,7 +13,7 @@ from longrein.trajectories.reader import Trajectories
 from longrein.types.errors import LongreinError
 from tests.support.commands import REPOSITORY, assert_page_has
 from tests.support.gateway import gateway_rig
-from tests.support.materials import MORE_TEMPLATES, Family, trl_templates
+from tests.support.materials import MORE_TEMPLATES, Family, by_tier, trl_templates
 from tests.support.writer import Writer
 from tests.tokenizer_alignment.conversations import CHANGES, HARMLESS_ECHOES, Conversation
 
@@ -75,7 +75,7 @@ def row(model, kept):
     )
 
 
-@pytest.mark.parametrize("name", SAMPLE)
+@pytest.mark.parametrize("name", by_tier(SAMPLE, default=["qwen3", "gptoss", "glm4moe"]))
 async def test_a_template_keeps_promises_1_and_2(name, tmp_path):
     await examine(name, tmp_path)
 

@@ -6,11 +6,12 @@ parameters here are those that the clients' handlers read.
 
 from typing import Any
 
-from longrein.gateway.limits import Repeats
+from longrein.gateway.limits import RepeatedText
 from longrein.gateway.protocols import parsing, tools
-from longrein.gateway.protocols.fields import Object, Shape, Unused, from_object, kind_of
+from longrein.gateway.protocols.fields import JsonObject, Unused, WireObject, from_object, kind_of
 from longrein.gateway.protocols.tools import parameter, parameters
 from longrein.types.errors import RequestError
+from longrein.types.messages import FunctionTool
 
 _PATH = parameter("string", "The absolute path of the file or folder.")
 _EDITING = {
@@ -75,7 +76,7 @@ _BUILT_IN = {
 }
 
 
-class _Tool(Shape):
+class _AnthropicTool(WireObject):
     name: str = ""
     type: str | None = None
     description: str | None = None
@@ -89,9 +90,9 @@ class _Tool(Shape):
     eager_input_streaming: Unused = None
     strict: Unused = None
 
-    def as_function(self) -> parsing.Tool:
+    def as_function(self) -> FunctionTool:
         description, schema = _BUILT_IN.get(self.type or "", (self.description, self.input_schema))
-        notes = [f"An example of its input: {parsing.spelled(example)}" for example in self.input_examples or ()]
+        notes = [f"An example of its input: {parsing.serialize(example)}" for example in self.input_examples or ()]
         if self.max_characters:
             notes.append(f"A view is cut off after {self.max_characters} characters.")
         if self.max_wait_seconds:
@@ -99,50 +100,55 @@ class _Tool(Shape):
         return parsing.function_tool(self.name, tools.with_notes(description, *notes), schema)
 
 
-class Toolbox:
+class AnthropicTools:
     """A request's tools by name, as its messages add and remove them."""
 
-    def __init__(self, offered: list[Object]) -> None:
-        self.defined: dict[str, parsing.Tool] = {}
-        self.shown: dict[str, parsing.Tool] = {}
-        self.deferred: dict[str, parsing.Tool] = {}
-        """Each is shown where a search finds it, so that finding it does not change the start of the prompt."""
-        self._repeats = Repeats()
+    def __init__(self, offered: list[JsonObject]) -> None:
+        self.defined: dict[str, FunctionTool] = {}
+        self.shown: dict[str, FunctionTool] = {}
+        self.deferred: dict[str, FunctionTool] = {}
+        """The tools that are shown where a search finds them, so that the start of the prompt does not change."""
+        self._repeats = RepeatedText()
         # No one here runs the provider's own search, so the model is shown all that it could have found.
-        self._hosted_search = any(map(_is_hosted_search, offered))
+        self._provider_search = any(map(_is_provider_search, offered))
         for index, fields in enumerate(offered):
-            if isinstance(name := fields.get("name"), str) and name in self.defined:
+            name = fields.get("name")
+            if isinstance(name, str) and name in self.defined:
                 raise RequestError(f"Two tools have the name {name!r:.80}.", param="tools")
             self.define(fields, f"tools[{index}]")
 
-    def define(self, fields: Object, at: str) -> None:
-        if _is_hosted_search(fields):
+    def define(self, fields: JsonObject, at: str) -> None:
+        """Define a tool, or define it anew."""
+        if _is_provider_search(fields):
             return
-        if (kind := kind_of(fields, "custom")) != "custom" and kind not in _BUILT_IN:
-            raise tools.hosted(kind, at)
-        tool = from_object(fields, _Tool, at)
+        kind = kind_of(fields, "custom")
+        if kind != "custom" and kind not in _BUILT_IN:
+            raise tools.provider_tool_error(kind, at)
+        tool = from_object(fields, _AnthropicTool, at)
         tools.check_direct(tool.allowed_callers, at)
         self.defined[tool.name] = tool.as_function()
         self.remove(tool.name, at)
-        place = self.deferred if tool.defer_loading and not self._hosted_search else self.shown
+        place = self.deferred if tool.defer_loading and not self._provider_search else self.shown
         place[tool.name] = self.defined[tool.name]
 
-    def spelled(self, name: str) -> str:
-        """What the model sees in place of a reference to a tool."""
-        text = parsing.spelled(self.defined.get(name, name))
+    def reference_text(self, name: str) -> str:
+        """Return what the model sees in place of a reference to a tool."""
+        text = parsing.serialize(self.defined.get(name, name))
         self._repeats.add(len(text))
         return text
 
     def add(self, name: str, at: str) -> None:
+        """Show the model a tool that has been defined."""
         self.remove(name, at)
         self.shown[name] = self.defined[name]
 
     def remove(self, name: str, at: str) -> None:
+        """Stop offering a tool. It stays defined."""
         if name not in self.defined:
             raise RequestError(f"`{at}` names the tool {name!r:.80}, which has not been defined.", param=at)
         self.shown.pop(name, None)
         self.deferred.pop(name, None)
 
 
-def _is_hosted_search(fields: Object) -> bool:
+def _is_provider_search(fields: JsonObject) -> bool:
     return kind_of(fields).startswith("tool_search_tool_")

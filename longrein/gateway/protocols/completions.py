@@ -7,7 +7,7 @@ from typing import Any
 from longrein.engines.generation import Generation
 from longrein.gateway.protocols import openai, parsing
 from longrein.gateway.protocols.fields import from_json
-from longrein.gateway.protocols.protocol import Head, Recall
+from longrein.gateway.protocols.protocol import Recall, ReplyContext
 from longrein.gateway.requests import CompletionRequest, CompletionResult
 from longrein.tokenizer_alignment.vocabulary import Vocabulary
 from longrein.types.errors import RequestError
@@ -17,13 +17,13 @@ error_body = openai.error_body
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's.
 
 
-class _Request(openai.CompletionFields, kw_only=True):
+class _TextRequest(openai.CompletionFields, kw_only=True):
     refused = ("echo", "suffix")
     prompt: str | list[int | str | list[int]]
     logprobs: openai.Alternatives | None = None
     best_of: int | None = None
 
-    def ask(self) -> CompletionRequest:
+    def to_request(self) -> CompletionRequest:
         parsing.refuse(best_of=self.best_of not in (None, self.n or 1))
         prompt: Any = self.prompt
         if isinstance(prompt, list) and not all(isinstance(item, int) for item in prompt):
@@ -31,24 +31,26 @@ class _Request(openai.CompletionFields, kw_only=True):
                 raise RequestError("Send one prompt in each request.", param="prompt")
             prompt = prompt[0]
         sampling = self.sampling(self.max_tokens or _DEFAULT_MAX_TOKENS)
-        return CompletionRequest(prompt, sampling, replies=self.n or 1, alternatives=self.logprobs or 0)
+        return CompletionRequest(prompt=prompt, sampling=sampling, replies=self.n or 1, alternatives=self.logprobs or 0)
 
-    def writer(self, head: Head) -> "_Writer":
-        return _Writer(head, self)
-
-
-def read(body: bytes, address: Mapping[str, str], recall: Recall) -> _Request:
-    return from_json(body, _Request)
+    def writer(self, context: ReplyContext) -> "_TextWriter":
+        return _TextWriter(context, self)
 
 
-class _Writer(openai.ChoicesWriter):
-    def __init__(self, head: Head, request: _Request) -> None:
-        super().__init__(head, request, "cmpl", "text_completion")
-        self._vocabulary = None if request.logprobs is None else head.vocabulary
-        self._sent, self._offsets = Counter[int](), Counter[int]()
+def read(body: bytes, url_parameters: Mapping[str, str], recall: Recall) -> _TextRequest:
+    """Parse a request for a text completion."""
+    return from_json(body, _TextRequest)
 
-    def choice(self, index: int, answer: CompletionResult) -> dict[str, Any]:
-        return self._chunk(index, answer.reply.text, answer.generation, openai.finish_reason(answer))
+
+class _TextWriter(openai.ChoicesWriter):
+    def __init__(self, context: ReplyContext, request: _TextRequest) -> None:
+        super().__init__(context, request, "cmpl", "text_completion")
+        self._vocabulary = None if request.logprobs is None else context.vocabulary
+        self._tokens_sent = Counter[int]()
+        self._characters_sent = Counter[int]()
+
+    def choice(self, index: int, result: CompletionResult) -> dict[str, Any]:
+        return self._chunk(index, result.reply.text, result.generation, openai.finish_reason(result))
 
     def opening(self, prompt_tokens: int) -> bytes:
         return b""
@@ -60,28 +62,29 @@ class _Writer(openai.ChoicesWriter):
     def keep_alive(self) -> bytes:
         return self.chunks({"index": 0, "text": "", "logprobs": None, "finish_reason": None})
 
-    def last_chunk(self, index: int, answer: CompletionResult) -> dict[str, Any]:
-        return self._chunk(index, "", answer.generation, openai.finish_reason(answer))
+    def last_chunk(self, index: int, result: CompletionResult) -> dict[str, Any]:
+        return self._chunk(index, "", result.generation, openai.finish_reason(result))
 
     def _chunk(self, index: int, text: str, generation: Generation, reason: str | None) -> dict[str, Any]:
-        logprobs = None
-        if self._vocabulary:
-            logprobs, self._offsets[index] = _logprobs(
-                self._vocabulary, generation, self._sent[index], self._offsets[index]
-            )
-            self._sent[index] += len(logprobs["tokens"])
+        logprobs = self._new_logprobs(self._vocabulary, index, generation) if self._vocabulary else None
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason}
 
-
-def _logprobs(vocabulary: Vocabulary, generation: Generation, start: int, offset: int) -> tuple[dict[str, Any], int]:
-    def spelled(token: int) -> str:
-        return vocabulary.token_bytes(token).decode(errors="replace")
-
-    end, offsets = openai.visible_length(generation), []
-    tokens = list(map(spelled, generation.ids[start:end]))
-    for token in tokens:
-        offsets.append(offset)
-        offset += len(token)
-    top = [{spelled(token): logprob for logprob, token in each} for each in generation.alternatives[start:end]]
-    found = {"tokens": tokens, "token_logprobs": generation.logprobs[start:end], "text_offset": offsets}
-    return found | {"top_logprobs": top or None}, offset
+    def _new_logprobs(self, vocabulary: Vocabulary, index: int, generation: Generation) -> dict[str, Any]:
+        """Describe the tokens of one choice that have not been sent yet."""
+        unsent = slice(self._tokens_sent[index], openai.visible_length(generation))
+        tokens = [vocabulary.token_text(token) for token in generation.ids[unsent]]
+        self._tokens_sent[index] += len(tokens)
+        offsets = []
+        for token in tokens:
+            offsets.append(self._characters_sent[index])
+            self._characters_sent[index] += len(token)
+        top_logprobs = [
+            {vocabulary.token_text(token): logprob for logprob, token in alternatives}
+            for alternatives in generation.alternatives[unsent]
+        ]
+        return {
+            "tokens": tokens,
+            "token_logprobs": generation.logprobs[unsent],
+            "text_offset": offsets,
+            "top_logprobs": top_logprobs or None,
+        }

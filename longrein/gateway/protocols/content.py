@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 
-from longrein.gateway.protocols.fields import Object
+from longrein.gateway.protocols.fields import JsonObject
 from longrein.telemetry.logs import warn_once
 from longrein.types.errors import RequestError
 
 FAILED = "[The call failed.]"
-"""Goes before a result that its protocol marks as an error, since templates have no such mark."""
+"""The line that goes before a result that its protocol marks as an error, since templates have no such mark."""
 MEDIA = {
     "image": "An image",
     "image_url": "An image",
@@ -24,16 +24,17 @@ MEDIA = {
 
 
 def lines(texts: Iterable[str | None]) -> str:
-    """Joined without a gap, "Count to 1" and "2 is too far" would be "Count to 12 is too far"."""
+    """Join texts with newlines. With no gap, "Count to 1" and "2 is too far" would be "Count to 12 is too far"."""
     return "\n".join(filter(None, texts))
 
 
 def paragraphs(*texts: str | None) -> str:
+    """Join the texts that are not empty with blank lines."""
     return "\n\n".join(filter(None, texts))
 
 
 def in_place_of(kind: str, at: str, *, in_result: bool) -> str:
-    """The line that stands for media in a tool's result. Any other part that is not text is refused.
+    """Return the line that stands for media in a tool's result, and refuse any other part that is not text.
 
     A result stays in the history, so refusing it would refuse every later call of the episode. The user's message
     straight after a result counts as a part of it, since that is where clients put what a result cannot hold.
@@ -46,5 +47,6 @@ def in_place_of(kind: str, at: str, *, in_result: bool) -> str:
     return f"[{MEDIA[kind]} is left out here, because this model takes only text.]"
 
 
-def as_blocks(content: str | list[Object] | None, text_type: str) -> list[Object]:
+def as_blocks(content: str | list[JsonObject] | None, text_type: str) -> list[JsonObject]:
+    """Return content as a list of blocks, even if it was given as a string."""
     return [{"type": text_type, "text": content}] if isinstance(content, str) else content or []

@@ -19,59 +19,62 @@ from longrein.types.errors import RequestError
 
 Unused = Any
 """The type of a field that is accepted and has no effect. docs/protocols.md lists those that the SDKs have."""
-Object = dict[str, Any]
+JsonObject = dict[str, Any]
 """A JSON object that is read once its `type` has been looked at."""
 _POINTS_BACK = re.compile("previous|parent|conversation|thread|history|continu|resum", re.IGNORECASE)
 _TEXT_OR_REPLY_ID = re.compile(r"\s|[^\x00-\x7f]|[0-9a-f]{28}(?<![0-9a-f]{29})(?![0-9a-f])")
 
 
-class Shape(msgspec.Struct, forbid_unknown_fields=True):
-    """An object in a request."""
+class WireObject(msgspec.Struct, forbid_unknown_fields=True):
+    """A JSON object in a request, with the fields that we know."""
 
     refused: ClassVar[tuple[str, ...]] = ()
     """Fields of the protocol that cannot be honoured. They may be null, false, or an empty string or list."""
 
 
-S = TypeVar("S", bound=Shape)
+S = TypeVar("S", bound=WireObject)
 
 
-def from_json(body: bytes, shape: type[S], at: str = "") -> S:
-    """`at` is the place in the request, for errors. Only JSON that has an unknown field is read twice."""
+def from_json(body: bytes, wire_type: type[S], at: str = "") -> S:
+    """Decode JSON as a wire type. `at` is its place in the request. Only JSON with an unknown field is read twice."""
     try:
-        return decode(body, shape, at)
+        return decode(body, wire_type, at)
     except RequestError as error:
         if "unknown field" not in str(error):
             raise
     with bad_input(at):
-        known = _without_unknown(decode(body, Object, at), _type_of(shape), at)
-        return decode(msgspec.json.encode(known), shape, at)
+        known = _without_unknown(decode(body, JsonObject, at), _type_of(wire_type), at)
+        return decode(msgspec.json.encode(known), wire_type, at)
 
 
-def from_object(fields: Any, shape: type[S], at: str = "") -> S:
+def from_object(fields: Any, wire_type: type[S], at: str = "") -> S:
+    """Convert decoded JSON to a wire type. `at` is its place in the request."""
     with bad_input(at):
         try:
-            return msgspec.convert(fields, shape)
+            return msgspec.convert(fields, wire_type)
         except msgspec.ValidationError as error:
             if "unknown field" not in str(error):
                 raise
-        return msgspec.convert(_without_unknown(fields, _type_of(shape), at), shape)
+        return msgspec.convert(_without_unknown(fields, _type_of(wire_type), at), wire_type)
 
 
 def kind_of(fields: Mapping[str, Any], default: str = "") -> str:
+    """Return an object's `type`."""
     return str(fields.get("type") or default)
 
 
-def cannot_honour(what: str, at: str, fix: str = "Leave it out.") -> RequestError:
+def cannot_honor(what: str, at: str, fix: str = "Leave it out.") -> RequestError:
+    """Make the error for something that the protocol has and this gateway does not."""
     return RequestError(f"{what}, at `{at:.200}`, cannot be honoured by this gateway. {fix}", param=at[:200])
 
 
 @functools.cache
-def _type_of(shape: type[Shape]) -> inspect.Type:
-    return inspect.type_info(shape)
+def _type_of(wire_type: type[WireObject]) -> inspect.Type:
+    return inspect.type_info(wire_type)
 
 
 def _without_unknown(value: Any, expected: inspect.Type, at: str) -> Any:
-    """Follows the value as far as its type has shapes. What does not fit its type is left for the decoder to name."""
+    """Drop or refuse unknown fields at any depth. What does not fit its type is left for the decoder to name."""
     for option in expected.types if isinstance(expected, inspect.UnionType) else (expected,):
         if isinstance(option, inspect.ListType) and isinstance(value, list):
             return [_without_unknown(item, option.item_type, f"{at}[{i}]") for i, item in enumerate(value)]
@@ -80,8 +83,8 @@ def _without_unknown(value: Any, expected: inspect.Type, at: str) -> Any:
     return value
 
 
-def _known_fields(fields: Object, expected: inspect.StructType, at: str) -> Object:
-    assert issubclass(expected.cls, Shape)
+def _known_fields(fields: JsonObject, expected: inspect.StructType, at: str) -> JsonObject:
+    assert issubclass(expected.cls, WireObject)
     types = {field.encode_name: field.type for field in expected.fields}
     known = {}
     for name, value in fields.items():
@@ -106,7 +109,10 @@ def _pass_over(name: str, value: Any, place: str) -> None:
 
 
 def _could_carry_history(name: str, value: Any) -> bool:
-    """False only for what is empty, a number, a flag, an object of those, or one word that names nothing earlier."""
+    """Check whether a field could hold or name messages.
+
+    It cannot if it is empty, a number, a flag, an object of those, or one word that names nothing earlier.
+    """
     if not value:
         return False
     if isinstance(value, list) or _POINTS_BACK.search(name):

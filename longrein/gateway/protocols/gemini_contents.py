@@ -7,14 +7,14 @@ from typing import Any, Literal
 
 from longrein.gateway.protocols import parsing
 from longrein.gateway.protocols.content import MEDIA, in_place_of, lines
-from longrein.gateway.protocols.fields import Object, Shape, Unused
+from longrein.gateway.protocols.fields import JsonObject, Unused, WireObject
 from longrein.types.errors import RequestError
 from longrein.types.messages import Message, Part, Reasoning, Text, ToolCall
 
 
-class _Media(Shape, rename="camel", kw_only=True):
-    inline_data: Object | None = None
-    file_data: Object | None = None
+class _GeminiMedia(WireObject, rename="camel", kw_only=True):
+    inline_data: JsonObject | None = None
+    file_data: JsonObject | None = None
     # These describe the media.
     audio_metadata: Unused = None
     document_metadata: Unused = None
@@ -34,43 +34,47 @@ class _Media(Shape, rename="camel", kw_only=True):
         return in_place_of(kind if kind in MEDIA else "file", place, in_result=in_result)
 
 
-class _Call(Shape, rename="camel"):
+class _GeminiFunctionCall(WireObject, rename="camel"):
     refused = ("partialArgs", "willContinue")
     name: str
     id: str | None = None
     args: Any = None
 
 
-class _Result(Shape, rename="camel"):
+class _GeminiFunctionResponse(WireObject, rename="camel"):
     refused = ("willContinue",)
     name: str
     id: str | None = None
     response: Any = None
-    parts: list[_Media] = []
+    parts: list[_GeminiMedia] = []
     scheduling: Unused = None
 
 
-class _Part(_Media, rename="camel"):
+class _GeminiPart(_GeminiMedia, rename="camel"):
     refused = ("audioTranscription", "codeExecutionResult", "executableCode", "toolCall", "toolResponse")
     text: str | None = None
     thought: bool | None = None
-    function_call: _Call | None = None
-    function_response: _Result | None = None
+    function_call: _GeminiFunctionCall | None = None
+    function_response: _GeminiFunctionResponse | None = None
     part_metadata: Unused = None
     thought_signature: Unused = None
 
 
-class Content(Shape):
+class GeminiContent(WireObject):
+    """One of the `contents`: a turn of the user or of the model, or a chunk of one."""
+
     role: Literal["user", "model", "function", "tool", ""] | None = None
-    parts: list[_Part] = []
+    parts: list[_GeminiPart] = []
 
 
-class Instruction(Shape):
-    parts: list[_Part] = []
+class GeminiInstruction(WireObject):
+    """The `systemInstruction`."""
+
+    parts: list[_GeminiPart] = []
     role: Unused = None
 
 
-class _Unanswered:
+class _UnansweredCalls:
     """The calls of the model's last turn that have had no result yet."""
 
     def __init__(self, calls: list[ToolCall]) -> None:
@@ -80,8 +84,8 @@ class _Unanswered:
             for key in itertools.product((call.id, None), (call.name, None)):
                 self._matching[key].append(number)
 
-    def take(self, result: _Result) -> str:
-        """The id of the call that a result answers: the first with its id, else with its name, else the first."""
+    def take(self, result: _GeminiFunctionResponse) -> str:
+        """Find the id of the call that a result answers: the first with its id, else with its name, else the first."""
         for key in itertools.product((result.id, None), (result.name, None)):
             while numbers := self._matching.get(key):
                 if call := self._left.pop(numbers.popleft(), None):
@@ -89,33 +93,35 @@ class _Unanswered:
         return result.id or ""
 
 
-def system_messages(instruction: Instruction) -> list[Message]:
+def system_messages(instruction: GeminiInstruction) -> list[Message]:
+    """Translate `systemInstruction` to one message, or to none if it is empty."""
     texts = []
     for index, part in enumerate(instruction.parts):
         at = f"systemInstruction.parts[{index}]"
         if part.function_call or part.function_response:
             raise _misplaced(at)
         texts += [part.text, part.stand_in(at, in_result=False)]
-    return [parsing.said("system", lines(texts))] if any(texts) else []
+    return [Message.of_text("system", lines(texts))] if any(texts) else []
 
 
-def read_contents(contents: list[Content]) -> Iterator[Message]:
+def read_contents(contents: list[GeminiContent]) -> Iterator[Message]:
+    """Translate `contents`."""
     made_up_ids = (f"call{number:05}" for number in itertools.count())  # Ids are optional here.
-    unanswered = _Unanswered([])
+    unanswered = _UnansweredCalls([])
     # Clients keep each chunk of a streamed reply as a content of its own, so the model's parts join with no gap.
     for is_model, run in itertools.groupby(enumerate(contents), lambda pair: pair[1].role == "model"):
         if is_model:
             parts = [part for index, content in run for part in _reply_parts(content, index, made_up_ids)]
             reply = Message.assistant(parts)
-            unanswered = _Unanswered(reply.calls)
+            unanswered = _UnansweredCalls(reply.calls)
             yield reply
         else:
             for index, content in run:
                 after_result = index > 0 and any(part.function_response for part in contents[index - 1].parts)
-                yield from _user_messages(content, index, unanswered, after_result)
+                yield from _user_messages(content, index, unanswered, after_result=after_result)
 
 
-def _reply_parts(content: Content, index: int, made_up_ids: Iterator[str]) -> Iterator[Part]:
+def _reply_parts(content: GeminiContent, index: int, made_up_ids: Iterator[str]) -> Iterator[Part]:
     for number, part in enumerate(content.parts):
         at = f"contents[{index}].parts[{number}]"
         if part.function_response:
@@ -124,11 +130,13 @@ def _reply_parts(content: Content, index: int, made_up_ids: Iterator[str]) -> It
         if part.text:
             yield Reasoning(part.text) if part.thought else Text(part.text)
         if call := part.function_call:
-            yield ToolCall(call.id or next(made_up_ids), call.name, parsing.spelled(call.args or {}))
+            yield ToolCall(call.id or next(made_up_ids), call.name, parsing.serialize(call.args or {}))
 
 
-def _user_messages(content: Content, index: int, unanswered: _Unanswered, after_result: bool) -> Iterator[Message]:
-    """Gemini CLI puts a tool's image beside its result, and not inside, so it counts as a part of that result."""
+def _user_messages(
+    content: GeminiContent, index: int, unanswered: _UnansweredCalls, *, after_result: bool
+) -> Iterator[Message]:
+    """Translate a user's content. Gemini CLI puts a tool's image beside its result, so it counts as part of that."""
     results: list[tuple[str, list[str | None]]] = []
     texts: list[str | None] = []
     for number, part in enumerate(content.parts):
@@ -138,20 +146,21 @@ def _user_messages(content: Content, index: int, unanswered: _Unanswered, after_
         if result := part.function_response:
             results.append((unanswered.take(result), _result_texts(result, f"{at}.functionResponse")))
         if stand_in := part.stand_in(at, in_result=after_result or bool(results)):
-            (results[-1][1] if results else texts).append(stand_in)
+            destination = results[-1][1] if results else texts
+            destination.append(stand_in)
         texts.append(part.text)
     for call_id, result_texts in results:
-        yield parsing.said("tool", lines(result_texts), call_id)
+        yield Message.of_text("tool", lines(result_texts), call_id=call_id)
     if any(texts) or not results:
-        yield parsing.said("user", lines(texts))
+        yield Message.of_text("user", lines(texts))
 
 
-def _result_texts(result: _Result, at: str) -> list[str | None]:
+def _result_texts(result: _GeminiFunctionResponse, at: str) -> list[str | None]:
     match result.response:  # It has to be an object, so clients wrap their text.
         case {"output": str(text), **rest} | {"result": str(text), **rest} | {"content": str(text), **rest} if not rest:
             pass
         case other:
-            text = "" if other is None else parsing.spelled(other)
+            text = "" if other is None else parsing.serialize(other)
     return [text, *(media.stand_in(f"{at}.parts[{i}]", in_result=True) for i, media in enumerate(result.parts))]
 
 

@@ -24,7 +24,7 @@ _NAMED_SUBSCHEMAS = ("properties", "$defs")
 
 
 def json_schema(schema: Any) -> Any:
-    """A schema that is JSON Schema already comes back as it is, with its keys in their order."""
+    """Convert a schema. One that is JSON Schema already comes back as it is, with its keys in their order."""
     if isinstance(schema, list):
         return list(map(json_schema, schema))
     if not isinstance(schema, dict):
@@ -40,11 +40,11 @@ def json_schema(schema: Any) -> Any:
         del converted["format"]
     if converted.get("type") in ("integer", "number", "boolean") and isinstance(converted.get("enum"), list):
         converted["enum"] = list(map(_unquoted, converted["enum"]))  # Gemini's are strings whatever the type.
-    order, properties = converted.pop("propertyOrdering", None), converted.get("properties")
+    order = converted.pop("propertyOrdering", None)
+    properties = converted.get("properties")
     if isinstance(order, list) and isinstance(properties, dict):
-        converted["properties"] = {
-            name: properties[name] for name in map(str, order) if name in properties
-        } | properties
+        ordered = {name: properties[name] for name in map(str, order) if name in properties}
+        converted["properties"] = ordered | properties
     return _or_null(converted) if converted.pop("nullable", False) else converted
 
 
@@ -70,7 +70,7 @@ def _unquoted(value: Any) -> Any:
 
 
 def _or_null(schema: dict[str, Any]) -> dict[str, Any]:
-    """As pydantic writes an optional field, which is the form that grammars and templates know best."""
+    """Allow null as pydantic does for an optional field, which is the form that grammars and templates know best."""
     outer: dict[str, Any] = {
         key: schema.pop(key) for key in ("title", "description", "default", "$defs") if key in schema
     }

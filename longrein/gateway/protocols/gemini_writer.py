@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from longrein.engines.generation import Generation
-from longrein.gateway.protocols.protocol import Head, data_events
+from longrein.gateway.protocols.protocol import ReplyContext, data_events
 from longrein.gateway.request_body import status_of
 from longrein.gateway.requests import CompletionResult
 from longrein.types.errors import LongreinError
@@ -22,62 +22,70 @@ _STATUSES = {
 
 
 def error_body(error: LongreinError) -> dict[str, Any]:
+    """Put an error in Google's form."""
     code = status_of(error)
     return {"error": {"code": code, "message": str(error), "status": _STATUSES.get(code, "INVALID_ARGUMENT")}}
 
 
 class GeminiWriter:
-    def __init__(self, head: Head, with_thoughts: bool, as_list: bool) -> None:
-        self._envelope = {"responseId": head.call, "modelVersion": head.model}
-        self._signature = base64.b64encode(head.call.encode()).decode()
+    """The `ReplyWriter` of Gemini's generateContent."""
+
+    def __init__(self, context: ReplyContext, *, with_thoughts: bool, as_list: bool) -> None:
+        self._envelope = {"responseId": context.call_id, "modelVersion": context.model}
+        self._signature = base64.b64encode(context.call_id.encode()).decode()
         self._with_thoughts = with_thoughts
         self._as_list = as_list
 
-    def whole(self, answers: list[CompletionResult]) -> Any:
-        reply = self._ended(answers, with_parts=True)
+    def whole(self, results: list[CompletionResult]) -> Any:
+        """Return the body of a response that is not streamed."""
+        reply = self._ended(results, with_parts=True)
         return [reply] if self._as_list else reply
 
     def opening(self, prompt_tokens: int) -> bytes:
+        """Begin a stream."""
         return b""
 
     def pieces(self, index: int, parts: list[Part], generation: Generation) -> bytes:
-        if not (spelled := self._parts(parts)):
+        """Stream the new pieces of a reply."""
+        wire_parts = self._parts(parts)
+        if not wire_parts:
             return b""
-        content = {"role": "model", "parts": spelled}
+        content = {"role": "model", "parts": wire_parts}
         return data_events({**self._envelope, "candidates": [{"index": index, "content": content}]})
 
     def keep_alive(self) -> bytes:
-        """A comment makes Google's clients lose the reply."""
+        """Send a blank line, since a comment makes Google's clients lose the reply."""
         return b"\n"
 
-    def closing(self, answers: list[CompletionResult]) -> bytes:
-        return data_events(self._ended(answers, with_parts=False))
+    def closing(self, results: list[CompletionResult]) -> bytes:
+        """End a stream."""
+        return data_events(self._ended(results, with_parts=False))
 
     def failure(self, error: LongreinError) -> bytes:
+        """End a stream with an error."""
         return data_events(error_body(error))
 
     def _parts(self, parts: Sequence[Part]) -> list[dict[str, Any]]:
-        spelled: list[dict[str, Any]] = []
+        wire_parts: list[dict[str, Any]] = []
         for part in parts:
             if isinstance(part, ToolCall):
                 call = {"id": part.id, "name": part.name, "args": json.loads(part.arguments)}
-                spelled.append({"functionCall": call, "thoughtSignature": self._signature})
+                wire_parts.append({"functionCall": call, "thoughtSignature": self._signature})
             elif isinstance(part, Text):
-                spelled.append({"text": part.text})
+                wire_parts.append({"text": part.text})
             elif self._with_thoughts:
-                spelled.append({"text": part.text, "thought": True})
-        return spelled
+                wire_parts.append({"text": part.text, "thought": True})
+        return wire_parts
 
-    def _ended(self, answers: list[CompletionResult], *, with_parts: bool) -> dict[str, Any]:
-        candidates = [
-            {
-                "index": index,
-                "content": {"role": "model", "parts": self._parts(answer.reply.parts * with_parts) or [{"text": ""}]},
-                "finishReason": "MAX_TOKENS" if answer.finish_reason == "length" else "STOP",
-            }
-            for index, answer in enumerate(answers)
-        ]
-        prompt, sampled = answers[0].prompt_tokens, sum(answer.completion_tokens for answer in answers)
+    def _ended(self, results: list[CompletionResult], *, with_parts: bool) -> dict[str, Any]:
+        candidates = []
+        for index, result in enumerate(results):
+            parts = self._parts(result.reply.parts) if with_parts else []
+            content = {"role": "model", "parts": parts or [{"text": ""}]}
+            reason = "MAX_TOKENS" if result.finish_reason == "length" else "STOP"
+            candidates.append({"index": index, "content": content, "finishReason": reason})
+        prompt = results[0].prompt_tokens
+        sampled = sum(result.completion_tokens for result in results)
         usage = {"promptTokenCount": prompt, "candidatesTokenCount": sampled, "totalTokenCount": prompt + sampled}
-        usage["cachedContentTokenCount"] = answers[0].generation.cached_tokens
+        usage["cachedContentTokenCount"] = results[0].generation.cached_tokens
         return {**self._envelope, "candidates": candidates, "usageMetadata": usage}

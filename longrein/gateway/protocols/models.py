@@ -8,9 +8,10 @@ from longrein.gateway.protocols import anthropic, gemini, openai
 from longrein.types.errors import RequestError
 
 
-def described(policy: ServedPolicy) -> dict[str, Any]:
-    """A reply may take all that the prompt leaves of the context, so both limits are the context's length."""
-    name, length = policy.name, policy.context_length
+def describe(policy: ServedPolicy) -> dict[str, Any]:
+    """Describe one policy. A reply may take all that the prompt leaves, so both limits are the context length."""
+    name = policy.name
+    length = policy.context_length
     for_openai = {"id": name, "object": "model", "created": 0, "owned_by": "longrein", "max_model_len": length}
     for_anthropic = {
         "type": "model",
@@ -23,10 +24,11 @@ def described(policy: ServedPolicy) -> dict[str, Any]:
     return for_openai | for_anthropic | _for_gemini(policy)
 
 
-def listed(policies: Sequence[ServedPolicy]) -> dict[str, Any]:
+def describe_all(policies: Sequence[ServedPolicy]) -> dict[str, Any]:
+    """List the policies."""
     return {
         "object": "list",
-        "data": list(map(described, policies)),
+        "data": list(map(describe, policies)),
         "has_more": False,
         "first_id": policies[0].name,
         "last_id": policies[-1].name,
@@ -35,9 +37,12 @@ def listed(policies: Sequence[ServedPolicy]) -> dict[str, Any]:
 
 
 def error_body(error: RequestError, path: str, headers: Mapping[str, str]) -> dict[str, Any]:
+    """Put an error in the form of the provider whose client has sent the request."""
     if "/v1beta/" in path or "x-goog-api-key" in headers:
         return gemini.error_body(error)
-    return anthropic.error_body(error) if "anthropic-version" in headers else openai.error_body(error)
+    if "anthropic-version" in headers:
+        return anthropic.error_body(error)
+    return openai.error_body(error)
 
 
 def _for_gemini(policy: ServedPolicy) -> dict[str, Any]:

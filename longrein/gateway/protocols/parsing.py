@@ -1,4 +1,4 @@
-"""The parsing steps that every protocol shares, so that the same request gives the same tokens in each."""
+"""The parsing steps that every protocol shares, so that the same request gives the same tokens in text."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,47 +8,47 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from longrein.gateway.request_body import json_text
-from longrein.gateway.requests import CallChoice, CompletionRequest
+from longrein.gateway.requests import CompletionRequest, PreviousCall, ToolChoice
 from longrein.telemetry.logs import warn_once
 from longrein.types.errors import RequestError
-from longrein.types.messages import Conversation, Message, Role, TemplateArgs, Text
+from longrein.types.messages import Conversation, FunctionTool, Message, TemplateArgs
 from longrein.types.turns import Sampling
 
-MAX_STOPS, MAX_STOP_LENGTH = 64, 1000
-Count = Annotated[int, Meta(ge=1)]
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1000
+PositiveCount = Annotated[int, Meta(ge=1)]
 Replies = Annotated[int, Meta(ge=1, le=128)]
 Temperature = Annotated[float, Meta(ge=0, le=2)]
 TopP = Annotated[float, Meta(ge=0, le=1)]
 TopK = Annotated[int, Meta(ge=-1, lt=2**30)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Stops = Annotated[list[str], Meta(max_length=MAX_STOPS)]
-Tool = dict[str, Any]
-"""As chat completions spell it, which is what templates take."""
 ANY_OBJECT = '{"type":"object"}'
 
 
 def refuse(**fields: object) -> None:
-    """Raises for the first of these that is set."""
+    """Refuse the request for the first of these fields that is set."""
     for name, value in fields.items():
         if value:
             raise RequestError(f"`{name}` cannot be honoured by this gateway. Leave it out.", param=name)
 
 
 def sampling(
+    *,
     max_tokens: int | None,
     temperature: float | None,
     top_p: float | None,
     top_k: int | None = None,
     stop: Iterable[str] | None = None,
-    *,
     seed: int | None = None,
     presence_penalty: float | None = None,
     frequency_penalty: float | None = None,
     logit_bias: dict[str, float] | None = None,
     json_schema: str | None = None,
 ) -> Sampling:
+    """Turn a request's sampling fields, any of which may be missing, into settings."""
     stop = tuple(filter(None, stop or ()))
-    if any(len(each) > MAX_STOP_LENGTH for each in stop):
+    if any(len(text) > MAX_STOP_LENGTH for text in stop):
         raise RequestError(f"A stop string may have at most {MAX_STOP_LENGTH} characters.", param="stop")
     # Engines decode greedily below this temperature, and a top_p of 0 leaves one token.
     greedy = top_p == 0 or (temperature is not None and temperature < 1e-6)
@@ -66,27 +66,24 @@ def sampling(
     )
 
 
-def function_tool(name: str | None, description: str | None, parameters: Any) -> Tool:
+def function_tool(name: str | None, description: str | None, parameters: Any) -> FunctionTool:
+    """Define a tool as chat completions do, which is the form that templates take."""
     if not name:
         raise RequestError("A tool has no name.", param="tools")
     function = {"name": name, "description": description, "parameters": parameters}
     return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
 
 
-def spelled(value: Any) -> str:
-    """JSON that goes into a message, spaced as templates space it."""
+def serialize(value: Any) -> str:
+    """Write JSON that goes into a message, spaced as templates space it."""
     json_text(value)  # For its limit on nesting.
     return json.dumps(value, ensure_ascii=False)
-
-
-def said(role: Role, text: str, call_id: str | None = None, name: str | None = None) -> Message:
-    return Message(role, (Text(text),) if text else (), call_id, name)
 
 
 def reasoning_settings(
     effort: str | None, *, on: bool = False, off: bool = False, budget: int | None = None
 ) -> dict[str, Any]:
-    """Under the two names that `TemplateSettings` translates for each model. A budget turns thinking on."""
+    """Put thinking under the two names that `TemplateSettings` translates for each model. A budget turns it on."""
     if budget and budget > 0:
         warn_once("A request has a budget for thinking, which is not enforced. Only its limit on the whole reply is.")
     settings: dict[str, Any] = {"reasoning_effort": effort} if effort else {}
@@ -95,29 +92,42 @@ def reasoning_settings(
     return settings
 
 
-def conversation_ask(
+def conversation_request(
     messages: Iterable[Message],
-    tools: Sequence[Tool],
+    tools: Sequence[FunctionTool],
     settings: Mapping[str, Any],
     sampling: Sampling,
     *,
-    calls: CallChoice = "auto",
+    tool_choice: ToolChoice = "auto",
     forced_tool: str | None = None,
     parallel_calls: bool = True,
-    **more: Any,
+    found_tools: Sequence[FunctionTool] = (),
+    replies: int = 1,
+    alternatives: int = 0,
+    previous_call: PreviousCall | None = None,
 ) -> CompletionRequest:
+    """Make the request for a conversation. `settings` are the chat template's arguments."""
     if forced_tool is not None:
-        if all(tool["function"]["name"] != forced_tool for tool in (*tools, *more.get("found_tools", ()))):
+        if all(tool["function"]["name"] != forced_tool for tool in (*tools, *found_tools)):
             raise RequestError(f"tool_choice names {forced_tool!r}, which is not in tools.", param="tool_choice")
-        calls, parallel_calls = "required", False
-    if calls == "required" and not tools:
-        raise RequestError("tool_choice is required, but there are no tools.", param="tool_choice")
-    if calls == "required":  # A schema binds only an answer, and this reply is to be a call.
-        sampling = replace(sampling, json_schema=None)
+        tool_choice = "required"
+        parallel_calls = False
+    if tool_choice == "required":
+        if not tools:
+            raise RequestError("tool_choice is required, but there are no tools.", param="tool_choice")
+        sampling = replace(sampling, json_schema=None)  # A schema binds only an answer, and this reply is to be a call.
     template_args = TemplateArgs(tools=json_text(tools or None), template_kwargs=json_text(settings))
     conversation = Conversation(tuple(messages), template_args)
     if not conversation.messages:
         raise RequestError("The request has no messages.", param="messages")
     return CompletionRequest(
-        conversation, sampling, calls=calls, forced_tool=forced_tool, parallel_calls=parallel_calls, **more
+        prompt=conversation,
+        sampling=sampling,
+        replies=replies,
+        tool_choice=tool_choice,
+        forced_tool=forced_tool,
+        parallel_calls=parallel_calls,
+        alternatives=alternatives,
+        found_tools=found_tools,
+        previous_call=previous_call,
     )

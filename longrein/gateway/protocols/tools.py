@@ -7,43 +7,49 @@ import msgspec
 
 from longrein.gateway.protocols import parsing
 from longrein.gateway.protocols.content import paragraphs
-from longrein.gateway.protocols.fields import cannot_honour
+from longrein.gateway.protocols.fields import cannot_honor
 from longrein.types.errors import RequestError
+from longrein.types.messages import FunctionTool
 
 
-def name_of(tool: parsing.Tool) -> str:
+def name_of(tool: FunctionTool) -> str:
+    """Return a function tool's name."""
     return str(tool["function"]["name"])
 
 
 def parameter(kind: str, description: str, **more: Any) -> dict[str, Any]:
+    """Write the JSON Schema of one parameter."""
     return {"type": kind, "description": description, **more}
 
 
 def parameters(required: Sequence[str], **properties: dict[str, Any]) -> dict[str, Any]:
+    """Write the JSON Schema of all of a function's parameters."""
     return {"type": "object", "properties": properties, "required": list(required)}
 
 
 def with_notes(description: str | None, *notes: str | None) -> str | None:
-    """What a template has no place for goes at the end of the description."""
+    """Add what a template has no place for to the end of a tool's description."""
     return paragraphs(description, *notes) or description
 
 
 def result_note(schema: Any) -> str | None:
-    return f"Its result follows this JSON Schema: {parsing.spelled(schema)}" if schema else None
+    """Describe the schema of a tool's result, if it has one."""
+    return f"Its result follows this JSON Schema: {parsing.serialize(schema)}" if schema else None
 
 
-def custom_tool(name: str, description: str | None, syntax: str | None, grammar: str | None) -> parsing.Tool:
-    """OpenAI's custom tools take free text, which becomes a function's one argument."""
+def custom_tool(name: str, description: str | None, syntax: str | None, grammar: str | None) -> FunctionTool:
+    """Define one of OpenAI's custom tools, which take free text, as a function with one argument."""
     note = grammar and f"The input follows this {syntax} grammar:\n{grammar}"
     return parsing.function_tool(name, with_notes(description, note), parameters(["input"], input={"type": "string"}))
 
 
 def custom_arguments(text: str) -> str:
-    return parsing.spelled({"input": text})
+    """Turn a custom tool's input into its function's arguments."""
+    return parsing.serialize({"input": text})
 
 
 def custom_input(arguments: str) -> str:
-    """If the model wrote other arguments than the one, the tool gets them all, and can say what is wrong."""
+    """Read a custom tool's input. If the model wrote other arguments, the tool gets them all, and can object."""
     match msgspec.json.decode(arguments):
         case {"input": str(text), **others} if not others:
             return text
@@ -51,19 +57,23 @@ def custom_input(arguments: str) -> str:
 
 
 def check_direct(allowed_callers: Collection[str] | None, at: str) -> None:
+    """Refuse a tool that the model may not call by itself."""
     if allowed_callers and "direct" not in allowed_callers:
-        raise cannot_honour("A tool that only the provider's code may call", at, "Add `direct` to `allowed_callers`.")
+        raise cannot_honor("A tool that only the provider's code may call", at, "Add `direct` to `allowed_callers`.")
 
 
-def hosted(kind: str, at: str) -> RequestError:
-    return cannot_honour(f"A tool of type {kind!r:.80}", at, "Only tools that the client runs on text can be offered.")
+def provider_tool_error(kind: str, at: str) -> RequestError:
+    """Make the error for a tool that only the provider can run."""
+    return cannot_honor(f"A tool of type {kind!r:.80}", at, "Only tools that the client runs on text can be offered.")
 
 
-def only_allowed(tools: Sequence[parsing.Tool], allowed: Collection[str] | None) -> list[parsing.Tool]:
-    """Nothing could keep a model from calling a tool that it sees, so one that is not allowed is not shown."""
+def only_allowed(tools: Sequence[FunctionTool], allowed: Collection[str] | None) -> list[FunctionTool]:
+    """Leave out the tools that are not allowed, since nothing could keep a model from calling one that it sees."""
     return [tool for tool in tools if allowed is None or name_of(tool) in allowed]
 
 
-def check_allowed(tools: Sequence[parsing.Tool], allowed: Collection[str] | None) -> None:
-    if unknown := set(allowed or ()) - set(map(name_of, tools)):
+def check_allowed(tools: Sequence[FunctionTool], allowed: Collection[str] | None) -> None:
+    """Refuse a list of allowed tools that names one which is not offered."""
+    unknown = set(allowed or ()) - set(map(name_of, tools))
+    if unknown:
         raise RequestError(f"The allowed tools have {min(unknown)!r:.80}, which is not in tools.", param="tool_choice")

@@ -146,7 +146,7 @@ class _RolloutTraining:
                     run_dir=str(config.run_dir),
                     policy=policy.id,
                     named_policy=folder.named,
-                    model=str(policy.files.folder),
+                    model=str(policy.require_files().folder),
                     teacher=policy.teacher,
                     steps=config.steps,
                     seed=config.seed,

@@ -289,7 +289,7 @@ def _scoring_settings(config: RunConfig) -> Iterator[tuple[str, object]]:
 
 
 def _model_files(policy: ResolvedPolicy) -> list[Path]:
-    if policy.hosted:
+    if policy.files is None:
         return []
     folders = filter(None, [policy.files.folder, policy.config.adapter])
     files = [path for folder in folders for path in sorted(folder.iterdir()) if path.suffix in _MODEL_SUFFIXES]

@@ -8,14 +8,13 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from longrein.engines.clients.base import engine_session
-from longrein.engines.config import Engine
+from longrein.engines.config import Engine, HostedEngine
 from longrein.engines.pool import EngineLaunch
-from longrein.engines.router import Router
+from longrein.gateway.hosted_policy import HostedPolicy
 from longrein.gateway.policies import NamedPolicies, OnePolicy, Policies, ServedPolicy
 from longrein.orchestrator.checkpoints import on_this_machine
 from longrein.orchestrator.engines import local_engines, pool_router
-from longrein.orchestrator.gateway_server import fail_abandoned, running_gateway, served_policy
+from longrein.orchestrator.gateway_server import fail_abandoned, running_gateway, served_name, token_policy
 from longrein.orchestrator.launchers.base import RolloutServices
 from longrein.orchestrator.local_rollout import local_runner
 from longrein.orchestrator.policy_runtime import PolicyRuntime, PolicyRuntimes
@@ -46,7 +45,7 @@ class LocalLauncher:
     def engines(
         self, policy: ResolvedPolicy, engine: Engine, seed: int, key: str
     ) -> AbstractAsyncContextManager[list[EngineLaunch]]:
-        return local_engines(engine, policy.files, self._folder.policy(policy.id), key, seed, self._env)
+        return local_engines(engine, policy.require_files(), self._folder.policy(policy.id), key, seed, self._env)
 
     def trainer(self, config: TrainerConfig, job: TrainJob) -> AbstractAsyncContextManager[Trainer]:
         if job.checkpoint:  # A cluster may have written it, into its own storage.
@@ -76,12 +75,18 @@ class LocalLauncher:
     @asynccontextmanager
     async def _serve(self, runtime: PolicyRuntime) -> AsyncIterator[ServedPolicy]:
         policy = self._resolved.policies[runtime.id]
-        if runtime.pool is None:
-            async with engine_session() as session:
-                yield served_policy(runtime.folder, policy.model, Router(session, "", []), policy.hosted)
+        engine = policy.config.engine
+        if isinstance(engine, HostedEngine):
+            yield HostedPolicy(
+                id=policy.id,
+                name=served_name(runtime.folder),
+                litellm_model=policy.config.model,
+                context_length=engine.context_window,
+            )
         else:
-            async with pool_router(runtime.pool, keeps_kv=policy.config.engine.kv == "keep") as router:
-                yield served_policy(runtime.folder, policy.model, router)
+            assert runtime.pool is not None and policy.model is not None
+            async with pool_router(runtime.pool, keeps_kv=engine.kv == "keep") as router:
+                yield token_policy(runtime.folder, policy.model, router)
 
 
 def _torch_environment_for(resolved: ResolvedRun) -> dict[str, str]:

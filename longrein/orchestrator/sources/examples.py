@@ -208,7 +208,9 @@ def _is_left_out(column: str, value: Any, messages: list[Any]) -> bool:
 def _conversation(model: ChatModel, messages: Sequence[Any], row: Row) -> Conversation:
     request = {key: row[key] for key in ("tools", "chat_template_kwargs") if row.get(key)}
     request["messages"] = list(map(without_annotations, messages))
-    conversation = chat_completions.read(json.dumps(request, default=str).encode(), {}, lambda _: None).ask().prompt
+    conversation = (
+        chat_completions.read(json.dumps(request, default=str).encode(), {}, lambda _: None).to_request().prompt
+    )
     assert isinstance(conversation, Conversation)
     return model.settings.applied_to(conversation)
 

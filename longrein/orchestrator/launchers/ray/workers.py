@@ -53,7 +53,7 @@ class GatewayNode(ServiceActor):
         policies = one_policy(run, model, self._router)
         gateway = await stack.enter_async_context(running_gateway(run, policies, listener))
         await fail_abandoned(gateway.episodes, "Its gateway or its sandbox worker was stopped.")
-        self._shard = gateway.episodes.shard
+        self._shard = gateway.episodes.writer
         return (
             gateway.url,
             run.admin_key(),
