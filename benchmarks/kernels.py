@@ -10,7 +10,8 @@ from pathlib import Path
 import torch
 
 from benchmarks.support.report import Report
-from longrein.sandboxes.base import Sandboxes
+from longrein.sandboxes.base import SandboxConfig
+from longrein.sandboxes.factory import SandboxFactory
 from longrein.tasks.grading import Grader
 from longrein.tasks.staging import scripted_attempt, specs_of
 from longrein.tasks.task import Solution
@@ -70,7 +71,7 @@ async def main(report, folder):
     [four_passes] = tasks_of(kind="kernelbench", source=folder, device="cpu")
     examples = tasks_of(kind="kernelbench", source=REPOSITORY / "examples/kernelbench/problems", device="cpu")
     tasks = [four_passes, *examples]
-    sandboxes = await Sandboxes.model_validate({"kind": "bubblewrap"}).prepare(specs_of(tasks))
+    sandboxes = await SandboxFactory.create(SandboxConfig.model_validate({"kind": "bubblewrap"}), specs_of(tasks))
     direct = []
     judged = []
     copies = []

@@ -6,7 +6,7 @@ import time
 from contextlib import asynccontextmanager
 
 from longrein.engines.config import BuiltinEngine
-from longrein.sandboxes.providers.bubblewrap import BubblewrapSandboxes
+from longrein.sandboxes.providers.bubblewrap import BubblewrapConfig, BubblewrapProvider
 from longrein.trainer.algorithms.losses import DPPO
 
 _SLOW_ENGINE = """
@@ -23,12 +23,17 @@ main(SlowScheduler)
 """
 
 
-class SlowSandboxes(BubblewrapSandboxes):
+class SlowSandboxes(BubblewrapConfig):
+    def build(self):
+        return SlowProvider(self)
+
+
+class SlowProvider(BubblewrapProvider):
     @asynccontextmanager
-    async def start(self, box):
+    async def start(self, launch):
         await asyncio.sleep(1.5)
-        async with super().start(box) as running:
-            yield running
+        async with super().start(launch) as handle:
+            yield handle
 
 
 class SlowEngine(BuiltinEngine):

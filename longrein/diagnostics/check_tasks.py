@@ -9,8 +9,8 @@ from longrein.harnesses.base import Harness
 from longrein.orchestrator.config import EvalConfig, RunConfig
 from longrein.orchestrator.preparation import is_text_only, private_files
 from longrein.orchestrator.task_sets import held_out_sets, suites_of
-from longrein.sandboxes.base import Sandboxes
 from longrein.sandboxes.bundles import Bundle
+from longrein.sandboxes.factory import SandboxFactory
 from longrein.sandboxes.sandbox import CommandResult
 from longrein.tasks.cheats import cheats_for
 from longrein.tasks.function_verifier import UnreadableAnswer
@@ -68,7 +68,7 @@ async def check_tasks(config: RunConfig, on_verdict: Callable[[TaskVerdict], Non
 @dataclass(frozen=True)
 class _Checker:
     config: RunConfig
-    sandboxes: Sandboxes | None
+    sandboxes: SandboxFactory | None
     bundles: Collection[Bundle]
     """The harness's, whose programs a verifier can use."""
 
@@ -77,8 +77,7 @@ class _Checker:
         sandboxed = [task for task in tasks if task.verifier is not None and _runs_in_a_sandbox(config, task)]
         if not sandboxed:
             return cls(config, None, ())
-        sandboxes = await config.sandbox.prepare(specs_of(sandboxed))
-        sandboxes.hide(private_files(config, tasks))
+        sandboxes = await SandboxFactory.create(config.sandbox, specs_of(sandboxed), private_files(config, tasks))
         bundle = config.harness.bundle() if isinstance(config.harness, Harness) else None
         if bundle is None:
             return cls(config, sandboxes, ())

@@ -5,7 +5,7 @@ from typing import Any
 from longrein.harnesses.base import Harness
 from longrein.orchestrator.config import RunConfig
 from longrein.orchestrator.preparation import is_text_only
-from longrein.sandboxes.base import Sandboxes
+from longrein.sandboxes.base import SandboxConfig
 from longrein.sandboxes.spec import SandboxSpec
 from longrein.tasks.task import Solution, Task
 from longrein.tasks.verifiers import describe
@@ -30,8 +30,8 @@ def describe_task(config: RunConfig, task: Task) -> dict[str, Any]:
     }
 
 
-def _sandbox(table: Sandboxes, asked: SandboxSpec) -> dict[str, Any]:
-    spec = table.filled(asked)
+def _sandbox(table: SandboxConfig, asked: SandboxSpec) -> dict[str, Any]:
+    spec = table.with_defaults(asked)
     image = spec.image or getattr(table, "image", None)
     return {
         "image": str(image) if image else None,

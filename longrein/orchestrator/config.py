@@ -37,7 +37,7 @@ from longrein.orchestrator.callbacks import Callback, EarlyStop
 from longrein.orchestrator.launchers.ray.config import ClusterConfig
 from longrein.orchestrator.policy_config import PolicyConfig, check_together, inherit
 from longrein.rollout.config import EvalOverrides, OnlineConfig, RolloutConfig
-from longrein.sandboxes.base import Sandboxes
+from longrein.sandboxes.base import SandboxConfig
 from longrein.tasks.samplers import Sampler
 from longrein.tasks.suite import TaskSuite
 from longrein.telemetry.config import TelemetryConfig
@@ -167,7 +167,7 @@ class RunConfig(LoopConfig):
     online: OnlineConfig | None = None
     """In place of tasks: learn from agents that run elsewhere."""
     harness: ReachesAgents[Annotated[AnyHarness | None, IdentifiedBy("kind")]] = None
-    sandbox: ReachesAgents[Sandboxes] = optional_table()
+    sandbox: ReachesAgents[SandboxConfig] = optional_table()
     engine: Engine = optional_table()
     gateway: GatewayConfig = optional_table()
     rollout: RolloutConfig = optional_table()

@@ -19,7 +19,6 @@ from longrein.redaction.masking import hide_environment
 from longrein.runtime.http import listen_at, serving, url_of
 from longrein.runtime.run_folder import PolicyFolder, RunFolder
 from longrein.runtime.temporary import temporary_folder
-from longrein.sandboxes.base import GATEWAY_SOCKET
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.trajectories.writer import TrajectoryWriter
 from longrein.types.episodes import Outcome
@@ -70,15 +69,12 @@ async def running_gateway(
 
 @asynccontextmanager
 async def sandbox_socket(gateway: Gateway) -> AsyncIterator[Path]:
-    """Serve the model routes alone on a Unix socket, and yield the folder for a sandbox to mount."""
-    with temporary_folder() as private_parent:
-        # Any user inside a sandbox may connect. The private parent keeps the host's other users out.
-        folder = private_parent / "gateway"
-        folder.mkdir()
-        folder.chmod(0o755)
-        with listen_at(folder / GATEWAY_SOCKET) as listener:
+    """Serve the model routes alone on a Unix socket, and yield its path. Sandboxes reach it over their streams."""
+    with temporary_folder() as private_folder:
+        path = private_folder / "model.sock"
+        with listen_at(path) as listener:
             async with serving(create_app(gateway, admin_key=None), listener):
-                yield folder
+                yield path
 
 
 async def fail_abandoned(episodes: EpisodeRegistry, cause: str) -> None:

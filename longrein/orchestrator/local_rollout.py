@@ -15,18 +15,18 @@ from longrein.rollout.config import RolloutConfig
 from longrein.rollout.runner import EpisodeRunner
 from longrein.rollout.worker import LocalEpisodeWorker
 from longrein.runtime.run_folder import RunFolder
-from longrein.sandboxes.base import Sandboxes
+from longrein.sandboxes.factory import SandboxFactory
 
 
 @asynccontextmanager
 async def local_runner(
-    harness: AnyHarness, sandboxes: Sandboxes | None, config: RolloutConfig, gateway: Gateway, run: RunFolder
+    harness: AnyHarness, sandboxes: SandboxFactory | None, config: RolloutConfig, gateway: Gateway, run: RunFolder
 ) -> AsyncIterator[EpisodeRunner]:
     """Yield a runner whose episodes run here, and call a gateway in this process."""
     async with (
-        sandbox_socket(gateway) as sockets,
+        sandbox_socket(gateway) as model_socket,
         local_worker(
-            harness, sandboxes, config, gateway.url, run.admin_key(), sockets, gateway.context_length
+            harness, sandboxes, config, gateway.url, run.admin_key(), model_socket, gateway.context_length
         ) as worker,
     ):
         yield EpisodeRunner(config, harness, worker)
@@ -35,17 +35,17 @@ async def local_runner(
 @asynccontextmanager
 async def local_worker(
     harness: AnyHarness,
-    sandboxes: Sandboxes | None,
+    sandboxes: SandboxFactory | None,
     config: RolloutConfig,
     gateway_url: str,
     admin_key: str,
-    sockets: Path,
+    model_socket: Path,
     context_length: int,
 ) -> AsyncIterator[LocalEpisodeWorker]:
     """Yield a worker that runs the harness here: in a sandbox, or in this process if it is a function."""
     agent: Agent
     if isinstance(harness, Harness) and sandboxes is not None:
-        agent = SandboxedAgent(harness, sandboxes, sockets, context_length)
+        agent = SandboxedAgent(harness, sandboxes, model_socket, context_length)
     else:
         agent = FunctionAgent(find(harness.entry_points, harness.kind))
     async with GatewayClient(gateway_url, admin_key) as gateway:

@@ -9,7 +9,7 @@ from longrein.config.redaction import SecretsConfig
 from longrein.engines.config import Engine
 from longrein.harnesses.base import AnyHarness
 from longrein.orchestrator.config import RunConfig
-from longrein.sandboxes.base import Sandboxes
+from longrein.sandboxes.base import SandboxConfig
 from longrein.telemetry.config import TelemetryConfig
 from longrein.tokenizer_alignment.history import HistoryMode
 from longrein.types.errors import LongreinError
@@ -19,7 +19,7 @@ class HarnessConfig(Config):
     """The part of a run's config that `longrein harness check` uses. Each key means what it does in a run's."""
 
     harness: ReachesAgents[AnyHarness]
-    sandbox: ReachesAgents[Sandboxes] = optional_table()
+    sandbox: ReachesAgents[SandboxConfig] = optional_table()
     history: HistoryMode = "sent"
     secrets: SecretsConfig | None = None
 

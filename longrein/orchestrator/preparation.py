@@ -12,7 +12,8 @@ from longrein.orchestrator.config import RunConfig
 from longrein.orchestrator.task_sets import suites_of
 from longrein.redaction.key_patterns import KeyContext
 from longrein.redaction.masking import hide, hide_variables, secrets_in
-from longrein.sandboxes.base import Sandboxes
+from longrein.sandboxes.base import SandboxConfig
+from longrein.sandboxes.factory import SandboxFactory
 from longrein.sandboxes.sandbox import ARGUMENT_BYTES, argument_problem
 from longrein.sandboxes.spec import SandboxSpec
 from longrein.tasks.staging import specs_of
@@ -55,8 +56,8 @@ def private_files(config: RunConfig, tasks: Sequence[Task]) -> set[Path]:
 
 
 async def prepare_harness(
-    harness: AnyHarness, sandboxes: Sandboxes, tasks: Sequence[Task], private: Collection[Path] = ()
-) -> Sandboxes | None:
+    harness: AnyHarness, sandbox_config: SandboxConfig, tasks: Sequence[Task], private: Collection[Path] = ()
+) -> SandboxFactory | None:
     """Checks that the harness can run the tasks, and gives the sandboxes to use if it needs any."""
     if harness.side_model:
         require_litellm(harness.side_model)
@@ -73,8 +74,7 @@ async def prepare_harness(
     harness.read_files(private)
     _hide_keys_given_to(harness, tasks)
     _check_prompts(harness, tasks)
-    sandboxes = await sandboxes.prepare(specs_of(tasks))
-    sandboxes.hide(private)
+    sandboxes = await SandboxFactory.create(sandbox_config, specs_of(tasks), private)
     async with sandboxes.open(tasks[0].sandbox if tasks else None):
         pass
     if bundle := harness.bundle():

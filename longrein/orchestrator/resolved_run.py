@@ -15,7 +15,7 @@ from longrein.orchestrator.policy_config import group_by_engines
 from longrein.orchestrator.preparation import harness_for, prepare_harness, private_files
 from longrein.orchestrator.resolved_policy import ResolvedPolicy
 from longrein.runtime.http import listen
-from longrein.sandboxes.base import Sandboxes
+from longrein.sandboxes.factory import SandboxFactory
 from longrein.tasks.task import Task
 from longrein.types.turns import PolicyId
 
@@ -30,7 +30,7 @@ class ResolvedRun:
     policies: dict[PolicyId, ResolvedPolicy]
     harness: AnyHarness | None
     """None for an online run that runs no episodes itself."""
-    sandboxes: Sandboxes | None
+    sandboxes: SandboxFactory | None
     """None if no sandbox is needed on this machine."""
     listener: socket.socket
     """The gateway's port. It is taken first, so that one in use is reported before any download."""

@@ -13,8 +13,9 @@ from longrein.harnesses.base import Assignment, Harness
 from longrein.rollout.agent_loop import AgentLoop
 from longrein.runtime.clock import PausedSeconds, done_within
 from longrein.runtime.threads import in_own_thread
-from longrein.sandboxes.base import Sandboxes
-from longrein.sandboxes.sandbox import CommandResult, Sandbox, SandboxError, our_doing
+from longrein.sandboxes.factory import SandboxFactory
+from longrein.sandboxes.sandbox import CommandResult, Sandbox, SandboxError, as_fault
+from longrein.sandboxes.services import MODEL_SERVICE
 from longrein.tasks.envs.referee import Play, models_play, score_after_hang
 from longrein.tasks.staging import staged
 from longrein.tasks.task import Score, Task
@@ -50,7 +51,7 @@ class Agent(Protocol):
     """
 
     @property
-    def sandboxes(self) -> Sandboxes | None:
+    def sandboxes(self) -> SandboxFactory | None:
         """The provider of its sandboxes, from which a verifier can get a clean one. A function has none."""
 
     def prepare(self, task: Task) -> AbstractAsyncContextManager[Sandbox | None]:
@@ -67,12 +68,14 @@ class SandboxedAgent:
     """An agent that is a program, which runs in a sandbox and reaches the gateway from there."""
 
     harness: Harness
-    sandboxes: Sandboxes
-    socket_folder: Path
+    sandboxes: SandboxFactory
+    model_socket: Path
     context_window: int
 
     def prepare(self, task: Task) -> AbstractAsyncContextManager[Sandbox]:
-        return staged(self.sandboxes, task, list(filter(None, [self.harness.bundle()])), self.socket_folder)
+        bundle = self.harness.bundle()
+        bundles = [] if bundle is None else [bundle]
+        return staged(self.sandboxes, task, bundles, services={MODEL_SERVICE: self.model_socket})
 
     async def run(
         self, task: Task, sandbox: Sandbox | None, episode: OpenedEpisode, timeout: float, paused_seconds: PausedSeconds
@@ -81,7 +84,7 @@ class SandboxedAgent:
         user = task.sandbox.user
         assignment = Assignment(
             prompt=task.prompt,
-            base_url=f"{sandbox.gateway_url}/v1",
+            base_url=f"{sandbox.service_urls[MODEL_SERVICE]}/v1",
             api_key=episode.api_key,
             model=DEFAULT_POLICY,  # Not the model's real name, from which harnesses guess prompts and providers.
             context_window=self.context_window,
@@ -92,7 +95,7 @@ class SandboxedAgent:
             launch = self.harness.launch(assignment)
         except Exception as error:  # It may be the user's own class.
             raise LongreinError(f"launch() of the harness {self.harness.kind} failed: {error!r}") from error
-        with our_doing("The harness's files cannot be put in the sandbox"):
+        with as_fault("The harness's files cannot be put in the sandbox"):
             await sandbox.write(launch.files, user=user)
         command = list(launch.command)
         bundle = self.harness.bundle()

@@ -24,8 +24,11 @@ _CHECKS = 6
 
 
 def connection_limit() -> int:
-    """Return how many connections one server may hold. Other descriptors are for engines, sandboxes and files."""
-    return min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
+    """Return how many connections one server may hold.
+
+    One from a sandbox takes two descriptors, as this process holds both ends. The rest are for the engines and files.
+    """
+    return min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 3)
 
 
 class BoundedConnection(HttpToolsProtocol):

@@ -1,103 +1,60 @@
-"""What every sandbox backend shares: the `[sandbox]` table, and starting the supervisor."""
+"""The interface of a sandbox provider: its config, what it is asked to start, and the handle that it gives back."""
 
-import asyncio
 import dataclasses
 import json
-import sys
-from abc import abstractmethod
-from collections.abc import AsyncIterator, Collection
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from longrein.config.base import ScoreNeutral, Timeout
 from longrein.config.plugins import Plugin
-from longrein.runtime.http import listen_at
-from longrein.runtime.private_files import private_in
-from longrein.runtime.temporary import temporary_folder
 from longrein.sandboxes import supervisor
-from longrein.sandboxes.bundles import RUNTIME, Bundle
-from longrein.sandboxes.sandbox import CONTROL_MOUNT, Running, Sandbox
 from longrein.sandboxes.spec import SandboxSpec
-from longrein.telemetry.logs import warn_once
 from longrein.types.errors import Fault, LongreinError
 
-START_SECONDS = 120
-GATEWAY_SOCKET = "gateway.sock"
-_GATEWAY = "/opt/longrein/gateway"
-_NETWORK_ADVICE = {
-    "agent_network": "Set sandbox.agent_network to true to give their agents one, or to false to run them without.",
-    "verifier_network": (
-        "Set sandbox.verifier_network to true to give their verifiers one. Without one, a verifier that downloads its "
-        "tools scores every answer 0, so set it to false only if `longrein tasks check` then passes."
-    ),
-}
-_Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+MIB = 2**20
 
 
-@dataclass(frozen=True)
-class Box:
-    """What a backend is to start."""
+class SandboxConfig(Plugin):
+    """The `[sandbox]` table: which provider starts the sandboxes, and their default limits.
 
-    spec: SandboxSpec
-    """With the table's values filled in."""
-    mounts: dict[str, Path]
-    """Read-only files and folders, by their path inside. A folder comes before what is mounted in it."""
-    scratch: Path
-    """A host folder that lasts as long as the sandbox."""
+    A provider's own config is a subclass, which adds its settings as fields and defines `build`. A config is frozen and
+    may be sent to other machines, so connections, locks and caches belong in the provider that it builds.
+    """
 
-    def command(self, **settings: Any) -> list[str]:
-        """Process 1. A backend whose limits are not the kernel's adds them as settings."""
-        sockets = {"control": f"{CONTROL_MOUNT}/sock", "gateway": f"{_GATEWAY}/{GATEWAY_SOCKET}"}
-        return [*supervisor.COMMAND, json.dumps({**sockets, "workdir": self.spec.workdir, **settings})]
-
-
-class Sandboxes(Plugin):
     entry_points: ClassVar[str] = "longrein.sandboxes"
     default_kind: ClassVar[str] = "auto"
 
     workdir: str = Field("/workspace", pattern="^/.")
-    """Where a task's files go and commands start."""
+    """The folder in a sandbox where a task's files go and commands start, unless the task names another."""
     memory_mb: int = Field(4096, ge=64)
+    """The memory that each sandbox may use, in MiB, unless its task sets a limit."""
     disk_mb: PositiveInt = 10_240
-    """What a sandbox may write."""
+    """How much each sandbox may write to its disk, in MiB, unless its task sets a limit."""
     processes: int = Field(512, ge=16)
-    """Threads count too."""
+    """How many processes and threads each sandbox may have at one time."""
     starts: ScoreNeutral[PositiveInt] = 8
-    """How many may be starting at one time."""
+    """How many sandboxes may be starting at one time."""
     setup_timeout: Timeout[PositiveFloat] = 600
-    """Seconds for what a task does before its agent starts."""
+    """The seconds that a task may take to set up its sandbox before its agent starts."""
     agent_network: bool | None = None
-    """True gives a network to each task that does not rule one out. Unset, a task that asks for one is refused."""
+    """Whether agents get a network. True gives one to every task that does not rule it out, and false to none. If this
+    is unset, none gets one, and a task that asks for one is refused."""
     verifier_network: bool | None = None
-
-    host_folders: ClassVar[tuple[str, ...]] = ()
-    """The host's folders that the backend itself shows in every sandbox, at the same paths."""
-    _private: Collection[Path] = ()
-
-    async def prepare(self, specs: Collection[SandboxSpec]) -> "Sandboxes":
-        """Gets what the tasks need, or says why it cannot. Returns the backend to use."""
-        if sys.platform != "linux":
-            raise LongreinError("Sandboxes need Linux. `longrein serve` runs anywhere.")
-        for key in ("agent_network", "verifier_network"):
-            if getattr(self, key) is None and (asking := sum(bool(getattr(spec, key)) for spec in specs)):
-                raise LongreinError(f"{asking} of the tasks' sandboxes ask for a network. {_NETWORK_ADVICE[key]}")
-        await RUNTIME.build()
-        return self
-
-    def hide(self, private: Collection[Path]) -> None:
-        """Keeps these host files out of every sandbox, even if they lie in a folder that it mounts."""
-        self._private = private
+    """Whether verifiers get a network. True gives one to every task that does not rule it out, and false to none. If
+    this is unset, none gets one, and a task that asks for one is refused."""
 
     @abstractmethod
-    def start(self, box: Box) -> AbstractAsyncContextManager[Running]:
-        """Runs `box.command()` as process 1, with no network. Leaving the block removes every trace of it."""
+    def build(self) -> "SandboxProvider":
+        """Make the provider. This runs once in each process that starts sandboxes, in a thread, so it may block."""
 
-    def filled(self, spec: SandboxSpec) -> SandboxSpec:
+    def with_defaults(self, spec: SandboxSpec) -> SandboxSpec:
+        """Fill in what a task's spec leaves to this table."""
         return dataclasses.replace(
             spec,
             workdir=self.workdir if spec.workdir is None else spec.workdir,
@@ -107,87 +64,144 @@ class Sandboxes(Plugin):
             verifier_network=bool(self.verifier_network) and spec.verifier_network is not False,
         )
 
-    @asynccontextmanager
-    async def open(
-        self, spec: SandboxSpec | None = None, *, bundles: Collection[Bundle] = (), gateway: Path | None = None
-    ) -> AsyncIterator[Sandbox]:
-        """`gateway` is the folder that holds the gateway's socket. It has no network until that is turned on."""
-        async with AsyncExitStack() as stack:
-            spec = self.filled(spec or SandboxSpec())
-            scratch = stack.enter_context(temporary_folder())
-            (control := scratch / "control").mkdir(0o755)
-            mounts = {bundle.mount: bundle.folder for bundle in (RUNTIME, *bundles)}
-            mounts |= {supervisor.MOUNT: supervisor.installed(), CONTROL_MOUNT: control}
-            mounts |= self._host_mounts(spec, scratch)
-            if gateway is not None:
-                mounts[_GATEWAY] = gateway
-            calls: asyncio.Queue[_Connection] = asyncio.Queue()
-            listener = stack.enter_context(listen_at(control / "sock"))
-            server = await asyncio.start_unix_server(lambda *ends: calls.put_nowait(ends), sock=listener, limit=2**27)
-            stack.callback(server.close)
-            await stack.enter_async_context(self.holding_image(spec))
-            async with self._starting:
-                running = await stack.enter_async_context(self.start(Box(spec, mounts, scratch)))
-                reader, writer = await _first_call(calls, running)
-            server.close()  # Before anything else runs inside, so only the supervisor ever connects.
-            stack.callback(writer.close)
-            greeting = await _greeting(reader, running)
-            if not greeting["watches_kills"]:
-                warn_once(
-                    "This kernel cannot report who kills a process in a sandbox, which takes Linux 5.5 with seccomp. "
-                    "So an agent that is killed from outside is scored."
-                )
-            # The bundles come last, so that the image's own programs win.
-            folders = [spec.env.get("PATH"), greeting["env"].get("PATH", "/usr/bin:/bin")]
-            folders += [bundle.bin for bundle in (RUNTIME, *bundles)]
-            env = {**greeting["env"], **spec.env, "PATH": ":".join(dict.fromkeys(filter(None, folders)))}
-            yield Sandbox(reader, writer, running, spec, env, greeting["port"], bundles, control)
 
-    def _host_mounts(self, spec: SandboxSpec, scratch: Path) -> dict[str, Path]:
-        """The task's own mounts, and an empty file or folder over each private one that would show."""
-        mounts = {folder: folder for folder in spec.mounts}
-        for shown in (*map(Path, self.host_folders), *spec.mounts):
-            real = shown.resolve()
-            if shown != real and shown not in spec.mounts:
-                continue  # Such as /bin, which is a link in the sandbox too.
-            for path in filter(Path.exists, private_in(real, self._private)):
-                cover = scratch / f"cover-{len(mounts)}"
-                if path.is_dir():
-                    cover.mkdir(0o755)
-                    for needed in (mount for mount in spec.mounts if path in mount.parents):
-                        (cover / needed.relative_to(path)).mkdir(0o755, parents=True, exist_ok=True)
-                else:
-                    cover.touch(0o644)
-                mounts.setdefault(shown / path.relative_to(real), cover)
-        return {str(inside): outside for inside, outside in sorted(mounts.items())}
+@dataclass(frozen=True, kw_only=True)
+class SandboxLaunch:
+    """One sandbox that a provider is asked to start."""
+
+    spec: SandboxSpec
+    """What the task asks for, with the table's defaults filled in."""
+    workdir: str
+    """The work folder, for a provider that has no image to take one from."""
+    memory_bytes: int
+    """The memory limit."""
+    disk_bytes: int
+    """How much the sandbox may write."""
+    processes: int
+    """The limit on processes and threads."""
+    bundles: Mapping[str, Path]
+    """The host folders with the supervisor, its Python and the harness, by the paths at which the sandbox must have
+    them, read-only. A folder never changes, and its name is a digest, so a provider may keep copies by that name."""
+    host_mounts: Mapping[str, Path]
+    """The task's own mounts, and empty covers for the run's private files, by their paths inside. They are to be
+    mounted read-only in this order."""
+
+    def supervisor_command(
+        self,
+        *,
+        workdir: str | None = None,
+        default_user: str | None = None,
+        entrypoint: Sequence[str] = (),
+        uid: int | None = None,
+        enforce_limits: bool = False,
+        memory_folders: Sequence[str] = (),
+    ) -> list[str]:
+        """Give the command that must be process 1 of the sandbox.
+
+        Args:
+            workdir: The work folder, in place of `self.workdir`.
+            default_user: The image's user, for commands that name none. It needs a supervisor that runs as root.
+            entrypoint: The image's entry point, to start in the background.
+            uid: A user and group id that the supervisor, started as root, takes for good.
+            enforce_limits: Whether the supervisor enforces the limits on memory and processes, for want of a cgroup.
+            memory_folders: The folders whose files take memory, and so count against that limit.
+        """
+        settings = {
+            "workdir": workdir or self.workdir,
+            "default_user": default_user,
+            "entrypoint": list(entrypoint),
+            "uid": uid,
+            "memory_limit": self.memory_bytes if enforce_limits else None,
+            "process_limit": self.processes if enforce_limits else None,
+            "memory_folders": list(memory_folders),
+            "bundle_folders": list(self.bundles),
+        }
+        return [*supervisor.COMMAND, json.dumps(settings)]
+
+
+class SandboxHandle(ABC):
+    """A started sandbox as its provider knows it: the byte stream to its supervisor, and what only the provider can do.
+
+    The stream is the supervisor's standard input and output. It must carry every byte, in order, and nothing else. One
+    task calls `send` and one calls `receive`, so neither needs a lock. Either may raise `OSError` once the stream is
+    broken.
+    """
+
+    @abstractmethod
+    async def send(self, data: bytes) -> None:
+        """Write all of these bytes to the supervisor's standard input."""
+
+    @abstractmethod
+    async def receive(self) -> bytes:
+        """Wait for some bytes of the supervisor's standard output. Returns b"" once it has ended."""
+
+    @abstractmethod
+    async def exit_output(self) -> str:
+        """Say why the stream ended before the sandbox was ready, as a rule from what went to its standard error."""
+
+    async def out_of_memory(self) -> bool:
+        """Say whether the kernel has ended a process for the sandbox's own memory limit."""
+        return False
+
+    async def over_disk(self) -> bool:
+        """Say whether the sandbox has written more than it may. This is asked each second while a command runs."""
+        return False
+
+    async def set_network(self, *, connected: bool) -> None:
+        """Connect the sandbox to the network, or cut it off."""
+        raise Fault("This kind of sandbox cannot have a network.")
+
+
+class SandboxProvider(ABC):
+    """A way to start sandboxes, such as Docker or bubblewrap.
+
+    A provider only starts the supervisor in isolation, and gives a byte stream to it. Commands, files and the calls to
+    the model all travel over that stream, so a sandbox needs no network and no socket of the host's. Only `start` must
+    be defined. Before the run, `check` and then `prepare` are called once.
+    """
+
+    host_folders: ClassVar[tuple[str, ...]] = ()
+    """The host's folders that the provider itself shows in every sandbox, at the same paths. The run's private files in
+    them get covers in `SandboxLaunch.host_mounts`."""
+    start_seconds: ClassVar[float] = 120
+    """How long `start` and the supervisor's own start may take together."""
+
+    def __init__(self, config: SandboxConfig) -> None:
+        self.config = config
+
+    async def check(self, specs: Collection[SandboxSpec]) -> None:
+        """Raise `LongreinError` if this provider cannot work here, or cannot give the tasks what they ask for.
+
+        By default it refuses all that a provider has to arrange itself, so that nothing is silently ignored.
+        """
+        needs = {
+            "an image": any(spec.image for spec in specs),
+            "a user": any(spec.user for spec in specs),
+            "a number of CPUs": any(spec.cpus for spec in specs),
+            "a GPU": any(spec.gpus for spec in specs),
+            "a folder of the host": any(spec.mounts for spec in specs),
+            "a network": self.config.agent_network or self.config.verifier_network,
+        }
+        for need, is_needed in needs.items():
+            if is_needed:
+                raise LongreinError(
+                    f"A task is to have {need}, which sandboxes of the kind {self.config.kind!r} cannot give. "
+                    'Set `[sandbox] kind = "docker"`.'
+                )
+
+    async def prepare(self, specs: Collection[SandboxSpec]) -> None:  # noqa: B027
+        """Fetch what the tasks' sandboxes will need, such as their images."""
 
     def holding_image(self, spec: SandboxSpec) -> AbstractAsyncContextManager[object]:
-        """Makes sure that the image is there, and keeps it for the length of the block."""
+        """Make sure that a sandbox's image is there, and keep it for the length of the block.
+
+        The block lasts as long as the sandbox. The wait for it counts against neither `start_seconds` nor `starts`.
+        """
         return nullcontext()
 
-    @cached_property
-    def _starting(self) -> asyncio.Semaphore:
-        return asyncio.Semaphore(self.starts)
+    @abstractmethod
+    def start(self, launch: SandboxLaunch) -> AbstractAsyncContextManager[SandboxHandle]:
+        """Run `launch.supervisor_command()` as process 1 of a new sandbox that has its bundles and no network.
 
-
-async def _first_call(calls: asyncio.Queue[_Connection], running: Running) -> _Connection:
-    for _ in range(START_SECONDS * 2):
-        try:
-            async with asyncio.timeout(0.5):
-                return await calls.get()
-        except TimeoutError:
-            if (words := await running.last_words()) is not None:
-                raise Fault(f"The sandbox could not start: {words}") from None
-    raise Fault(f"The sandbox did not start within {START_SECONDS} s.")
-
-
-async def _greeting(reader: asyncio.StreamReader, running: Running) -> Any:
-    try:
-        async with asyncio.timeout(START_SECONDS):
-            greeting = json.loads(await reader.readuntil())
-    except (asyncio.IncompleteReadError, ConnectionError, TimeoutError) as error:
-        await asyncio.sleep(0.5)  # It is still exiting.
-        raise Fault(f"The sandbox could not start: {await running.last_words()}") from error
-    if "error" in greeting:
-        raise Fault(f"The sandbox could not start: {greeting['error']}")
-    return greeting
+        Raises `Fault` if that fails. Leaving the block closes the stream and removes every trace of the sandbox.
+        """

@@ -1,6 +1,7 @@
-"""Bundles: a Python or a Node and some packages, built once and mounted read-only into any glibc image."""
+"""Bundles: a Python or a Node and some packages, built once and given, read-only, to any glibc image."""
 
 import asyncio
+import functools
 import hashlib
 import os
 import re
@@ -17,62 +18,86 @@ from longrein.telemetry.logs import log
 from longrein.types.errors import LongreinError
 
 FORMAT = 1
-_PYTHON, _NODE = "python=3.12", "nodejs=24"
-_GLIBC, _GLIBC_FOR_NODE = "2.17", "2.28"
-"""The oldest that task images may have."""
+BUNDLES_ROOT = "/opt/longrein"
+"""The folder in which a sandbox has its bundles."""
+_PYTHON = "python=3.12"
+_NODE = "nodejs=24"
+_GLIBC = "2.17"
+"""The oldest glibc that a task's image may have."""
+_GLIBC_FOR_NODE = "2.28"
 _SHEBANG = re.compile(rb"\A#!(?:/bin/sh\n'''exec' .*\n' '''|\S*python[\d.]*)\n")
 
 
 @dataclass(frozen=True)
 class Bundle:
-    """It has a Node if it has npm packages, and a Python unless it has only those."""
+    """A harness's packages with their own runtime, so that they work in any task's image.
+
+    A bundle is built once, in the cache, and every sandbox gets it read-only. It has a Node if it has npm packages, and
+    a Python unless it has only those.
+    """
 
     pip: tuple[str, ...] = ()
     """Requirements, from PyPI."""
     npm: tuple[str, ...] = ()
+    """Packages from npm."""
     conda: tuple[str, ...] = ()
     """Packages from conda-forge, which may name another `python` or `nodejs`."""
 
     def __post_init__(self) -> None:
         for source in ("pip", "npm", "conda"):
             packages = getattr(self, source)
-            object.__setattr__(self, source, (packages,) if isinstance(packages, str) else tuple(packages))
+            if isinstance(packages, str):
+                packages = [packages]
+            object.__setattr__(self, source, tuple(packages))
 
     def program(self, name: str) -> str:
-        """What a command's first word means: the bundle's own program if it has one, or else the image's."""
-        brought = bool(self.pip) if name.startswith("python") else self != RUNTIME
-        return f"{self.bin}/{name}" if brought and "/" not in name and (self.folder / "bin" / name).exists() else name
+        """Resolve a command's first word: to the bundle's own program if it has one, or else to the image's."""
+        # A Python that has no packages is only the runtime, and the user means the image's.
+        may_be_bundled = bool(self.pip) if name.startswith("python") else self != RUNTIME
+        if may_be_bundled and "/" not in name and (self.folder / "bin" / name).exists():
+            return f"{self.bin}/{name}"
+        return name
 
     @property
     def name(self) -> str:
-        recipe = (FORMAT, self._conda_packages, self.pip, self.npm, os.uname().machine)
-        return hashlib.sha256(cleaned(repr(recipe), KeyContext.PLAIN).encode()).hexdigest()[:12]
+        """A digest of what the bundle holds."""
+        return _digest(self)
 
     @property
     def folder(self) -> Path:
+        """The bundle's folder on the host."""
         return cache_folder() / "bundles" / self.name
 
     @property
     def mount(self) -> str:
-        return f"/opt/longrein/{self.name}"
+        """The bundle's folder inside a sandbox."""
+        return f"{BUNDLES_ROOT}/{self.name}"
 
     @property
     def bin(self) -> str:
-        """Inside a sandbox, the folder with the packages' commands."""
+        """The folder with the packages' commands, inside a sandbox."""
         return f"{self.mount}/bin"
 
     @property
     def python(self) -> str:
+        """The path of the bundle's Python, inside a sandbox."""
         return f"{self.bin}/python"
 
     @property
     def _conda_packages(self) -> tuple[str, ...]:
-        runtimes = [_PYTHON] * bool(self.pip or not self.npm) + [_NODE] * bool(self.npm)
-        runtimes += ["libstdcxx"] * bool(self.pip)  # Wheels count on the system for it, and a small image has none.
+        runtimes = []
+        if self.pip or not self.npm:
+            runtimes.append(_PYTHON)
+        if self.npm:
+            runtimes.append(_NODE)
+        if self.pip:
+            runtimes.append("libstdcxx")  # Wheels count on the system for it, and a small image has none.
         named = {re.split(r"[^\w.-]", spec)[0] for spec in self.conda}
-        return (*(spec for spec in runtimes if spec.partition("=")[0] not in named), *self.conda)
+        defaults = [spec for spec in runtimes if spec.partition("=")[0] not in named]
+        return (*defaults, *self.conda)
 
     async def build(self) -> None:
+        """Install the packages into the cache, unless they are there already."""
         if self.folder.exists():
             return
         self.folder.parent.mkdir(parents=True, exist_ok=True)
@@ -105,15 +130,17 @@ class Bundle:
     async def _install_pip(self, prefix: Path) -> None:
         from uv import find_uv_bin
 
-        python, before = str(prefix / "bin/python"), set((prefix / "bin").iterdir())
+        python = str(prefix / "bin/python")
+        programs_before = set((prefix / "bin").iterdir())
         if self.pip:
             # A URL with a password goes through the standard input, since anyone can read a command line.
             private = [package for package in self.pip if keys_in(package, KeyContext.PLAIN)]
             install = ["pip", "install", "--quiet", "--python", python, "--link-mode", "copy"]
-            install += ["--requirements", "-"] if private else []
+            if private:
+                install += ["--requirements", "-"]
             install += ["--", *(package for package in self.pip if package not in private)]
             await _run([find_uv_bin(), *install], f"Cannot install {' '.join(self.pip)}", "\n".join(private))
-        for script in filter(Path.is_file, set((prefix / "bin").iterdir()) - before):
+        for script in filter(Path.is_file, set((prefix / "bin").iterdir()) - programs_before):
             # It names the build folder. -I keeps the task's own modules and PYTHONPATH out of the harness.
             script.write_bytes(_SHEBANG.sub(f"#!{self.python} -I\n".encode(), script.read_bytes()))
         # The mount is read-only, so what is not compiled now is compiled again in every episode. Some packages
@@ -141,7 +168,13 @@ class Bundle:
 
 
 RUNTIME = Bundle()
-"""In every sandbox, where it runs the supervisor."""
+"""The Python that runs the supervisor, and so is in every sandbox."""
+
+
+@functools.cache
+def _digest(bundle: Bundle) -> str:
+    recipe = (FORMAT, bundle._conda_packages, bundle.pip, bundle.npm, os.uname().machine)
+    return hashlib.sha256(cleaned(repr(recipe), KeyContext.PLAIN).encode()).hexdigest()[:12]
 
 
 async def _run(command: list[str], problem: str, stdin: str = "") -> None:

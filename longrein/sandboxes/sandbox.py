@@ -1,18 +1,16 @@
-"""A running sandbox, from the host's side. Every backend gives one of these."""
+"""A running sandbox, from the host's side. It is the same class whichever provider started it."""
 
 import asyncio
-import base64
-import json
-from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 
 from longrein.runtime.clock import PausedSeconds, done_within
+from longrein.sandboxes.base import SandboxHandle
 from longrein.sandboxes.bundles import Bundle
+from longrein.sandboxes.channel import ConnectionHandler, PendingRequest, SandboxChannel, SandboxConnection
 from longrein.sandboxes.spec import SandboxSpec
 from longrein.types.errors import Fault, LongreinError
 
@@ -20,23 +18,27 @@ ANSWER_SECONDS = 120
 """How long the supervisor may take over anything but a command."""
 DISK_CHECK_SECONDS = 1
 ARGUMENT_BYTES = 128 * 1024
-CONTROL_MOUNT = "/opt/longrein/control"
 
 
 class CommandResult(msgspec.Struct, frozen=True):
+    """How a command ended, with the start and the end of what it printed."""
+
     exit_code: int
     stdout: str
     stderr: str
     limit: Literal["time", "memory", "disk"] | None = None
-    """The limit that ended it, and with it every process in the sandbox."""
+    """The limit that ended the command, if one did."""
 
     @property
     def succeeded(self) -> bool:
+        """Whether it exited with 0 within its limits."""
         return self.exit_code == 0 and self.limit is None
 
     @property
     def output(self) -> str:
-        return self.stdout + self.stderr + (f"\n[ended by its {self.limit} limit]" if self.limit else "")
+        """Both streams as one text, with a last line that names the limit, if one ended it."""
+        ending = f"\n[ended by its {self.limit} limit]" if self.limit else ""
+        return self.stdout + self.stderr + ending
 
 
 class Executable(bytes):
@@ -44,12 +46,12 @@ class Executable(bytes):
 
 
 class SandboxError(LongreinError):
-    """Something that what ran in the sandbox can bring about, such as a full disk or a missing file."""
+    """A failure that what ran in the sandbox can bring about, such as a full disk or a missing file."""
 
 
 @contextmanager
-def our_doing(problem: str) -> Iterator[None]:
-    """For work in a sandbox that no agent has touched, where whatever goes wrong is a fault."""
+def as_fault(problem: str) -> Iterator[None]:
+    """Turn a `SandboxError` into a `Fault`, for work in a sandbox that no agent has touched."""
     try:
         yield
     except SandboxError as error:
@@ -57,7 +59,7 @@ def our_doing(problem: str) -> Iterator[None]:
 
 
 def argument_problem(text: str) -> str | None:
-    """Why Linux would not take this as a program's argument or variable, if it would not."""
+    """Say why Linux would not take a text as a program's argument or variable. Returns None if it would."""
     if "\0" in text:
         return "has a NUL character, which no program's argument can hold"
     if len(text) * 4 >= ARGUMENT_BYTES and len(text.encode(errors="replace")) >= ARGUMENT_BYTES:
@@ -65,49 +67,33 @@ def argument_problem(text: str) -> str | None:
     return None
 
 
-class Running(ABC):
-    """What only the backend knows of a sandbox."""
-
-    @abstractmethod
-    async def last_words(self) -> str | None:
-        """What process 1 printed, or None if it still runs."""
-
-    async def out_of_memory(self) -> bool:
-        """Whether the kernel ended a process for the sandbox's memory limit."""
-        return False
-
-    async def over_disk(self) -> bool:
-        return False
-
-    async def set_network(self, on: bool) -> None:
-        raise Fault("This kind of sandbox cannot have a network.")
-
-
 class Sandbox:
+    """A running sandbox, in which commands run and files are read and written.
+
+    Any number of calls may be under way at once, so a file can be read while a harness runs. Relative paths start at
+    the work folder. A call raises `SandboxError` for what the agent can have caused, and `Fault` for what it cannot.
+    """
+
     def __init__(
         self,
-        reader: asyncio.StreamReader,
-        writer: asyncio.StreamWriter,
-        running: Running,
+        *,
+        handle: SandboxHandle,
+        channel: SandboxChannel,
         spec: SandboxSpec,
         env: dict[str, str],
-        port: int,
         bundles: Collection[Bundle],
-        control_folder: Path,
     ) -> None:
         self.spec = spec
+        """What the task asked for, with the table's defaults filled in."""
         self.bundles = bundles
-        self.control_folder = control_folder
-        """On the host. The sandbox sees it at `CONTROL_MOUNT`."""
-        self.gateway_url = f"http://127.0.0.1:{port}"
-        """The gateway's model routes, as seen from inside."""
+        """The bundles that it has besides the supervisor's own."""
         self.env = env
-        """The image's environment, which every command gets."""
-        self._reader = reader
-        self._writer = writer
-        self._running = running
-        self._online = False
-        self._lock = asyncio.Lock()
+        """The variables that every command gets: the image's and the task's."""
+        self.service_urls: dict[str, str] = {}
+        """The URL of each of the host's services, by its name, as programs inside see it."""
+        self._handle = handle
+        self._channel = channel
+        self._has_network = False
 
     async def run(
         self,
@@ -119,97 +105,118 @@ class Sandbox:
         user: str | None = None,
         paused_seconds: PausedSeconds | None = None,
     ) -> CommandResult:
-        """Runs a command in the work folder. `paused_seconds` gives the seconds that do not count against `timeout`."""
-        async with self._lock:
-            env = {**self.env, **(env or {})}
-            answer = asyncio.ensure_future(self._ask("run", command=list(command), env=env, stdin=stdin, user=user))
-            disk = asyncio.ensure_future(self._watch_disk())
-            try:
-                if not await done_within(answer, timeout, paused_seconds):
-                    self._writer.write(b"\n")
-                result = await self._in_time(answer)
-                if result.get("limit") and disk.done() and disk.result():
-                    result["limit"] = "disk"
-            finally:
-                answer.cancel()
-                disk.cancel()
+        """Run a command in the work folder, and wait for it to exit. What it leaves running goes on.
+
+        A limit ends every process in the sandbox, and so does cancelling the call. But while another command is
+        running, `timeout` and cancelling end only this one's process group. `paused_seconds` gives the seconds so far
+        that do not count against `timeout`.
+        """
+        arguments = {"command": list(command), "env": {**self.env, **(env or {})}, "stdin": stdin, "user": user}
+        request = self._channel.send_request("run", arguments)
+        disk_watch = asyncio.create_task(self._watch_disk(request))
+        try:
+            await done_within(request.reply, timeout, paused_seconds)
+        finally:
+            disk_watch.cancel()
+            if not request.reply.done():
+                self._channel.interrupt(request, "time")
+        result = await self._reply_to(request)
         if result.get("killed_from_outside"):
             # Under cgroup 2, Docker also reports the host's lack of memory as the container's. The cgroup knows better.
-            if result["times_out_of_memory"] == 0 or not await self._running.out_of_memory():
+            if result["times_out_of_memory"] == 0 or not await self._handle.out_of_memory():
                 raise Fault(f"{command[0]} was killed from outside its sandbox, as by the host's lack of memory.")
             result["limit"] = "memory"
             await self.end_processes()
         return msgspec.convert(result, CommandResult)
 
     async def write(self, files: Mapping[str, str | bytes], *, user: str | None = None) -> None:
-        """Paths are relative to the work folder. A file that starts with `#!` is made executable."""
-        encoded = {
-            path: (
-                base64.b64encode(data.encode() if isinstance(data, str) else data).decode(),
-                isinstance(data, Executable),
-            )
-            for path, data in files.items()
-        }
-        await self.request("write", files=encoded, user=user)
+        """Write files, and the folders that they need. A file that starts with `#!` is made executable."""
+        contents = [content.encode() if isinstance(content, str) else content for content in files.values()]
+        executable = [path for path, content in files.items() if isinstance(content, Executable)]
+        await self.request("write", paths=list(files), executable=executable, contents=contents, user=user)
 
     async def read(self, path: str) -> bytes:
-        return base64.b64decode((await self.request("read", path=path))["data"])
+        """Read a file of up to 64 MiB."""
+        reply = await self.request("read", path=path)
+        content: bytes = reply["contents"][0]
+        return content
 
     async def collect(self, paths: Sequence[str], exclude: Collection[str] = ()) -> dict[str, bytes]:
-        """The regular files at or under some paths, ready for another sandbox's `write`."""
-        files = (await self.request("collect", paths=list(paths), exclude=list(exclude)))["files"]
-        return {path: (Executable if runs else bytes)(base64.b64decode(data)) for path, (data, runs) in files.items()}
+        """Read the regular files at or under some paths, in the form that another sandbox's `write` takes."""
+        reply = await self.request("collect", paths=list(paths), exclude=list(exclude))
+        files = dict(zip(reply["paths"], reply["contents"], strict=True))
+        for path in reply["executable"]:
+            files[path] = Executable(files[path])
+        return files
 
     async def read_logs(self, patterns: Sequence[str]) -> dict[str, str]:
-        """The start and the end of the first few files that match."""
-        return dict((await self.request("logs", patterns=list(patterns), user=self.spec.user))["texts"])
+        """Read the start and the end of the first few files that match some glob patterns."""
+        reply = await self.request("logs", patterns=list(patterns), user=self.spec.user)
+        return dict(reply["texts"])
 
     async def clear(self, folders: Sequence[str]) -> None:
-        """Makes each an empty folder that anyone may write to."""
+        """Make each path an empty folder that anyone may write to."""
         await self.request("clear", folders=list(folders))
 
     async def end_processes(self) -> None:
+        """Kill every process in the sandbox. Its files stay, and it can run more commands."""
         await self.request("end_processes")
 
     async def enter_phase(self, phase: Literal["agent", "verifier"]) -> None:
-        """Gives it the network that the phase is to have."""
-        wanted = bool(self.spec.agent_network if phase == "agent" else self.spec.verifier_network)
-        if wanted != self._online:
-            await self._running.set_network(wanted)
-            self._online = wanted
+        """Give the sandbox the network that a phase is to have, or take it away."""
+        wants_network = bool(self.spec.agent_network if phase == "agent" else self.spec.verifier_network)
+        if wants_network != self._has_network:
+            await self._handle.set_network(connected=wants_network)
+            self._has_network = wants_network
 
-    async def _watch_disk(self) -> bool:
-        while True:
-            await asyncio.sleep(DISK_CHECK_SECONDS)
-            if await self._running.over_disk():
-                self._writer.write(b"\n")
-                return True
+    async def listen(self, address: int | str, handler: ConnectionHandler) -> int | None:
+        """Serve, on the host, the connections that programs inside make to an address, as long as the sandbox lasts.
+
+        The address is a port of the sandbox's 127.0.0.1, where 0 picks a free one, or an abstract Unix address. Returns
+        the port, if it is one.
+        """
+        reply = await self.request("listen", listener_id=self._channel.add_handler(handler), address=address)
+        port: int | None = reply["port"]
+        return port
+
+    async def offer_service(self, name: str, handler: ConnectionHandler) -> None:
+        """Serve a named service on a free port of the sandbox's 127.0.0.1, and add it to `service_urls`."""
+        port = await self.listen(0, handler)
+        self.service_urls[name] = f"http://127.0.0.1:{port}"
+
+    async def connect(self, port: int) -> SandboxConnection:
+        """Connect to a server that listens inside the sandbox. The caller closes the connection."""
+        connection = self._channel.add_connection()
+        try:
+            await self.request("connect", connection_id=connection.id, port=port)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
 
     async def request(self, action: str, **arguments: Any) -> dict[str, Any]:
-        """Has the supervisor do one of the actions in `inside/`."""
-        async with self._lock:
-            return await self._in_time(self._ask(action, **arguments))
+        """Have the supervisor do one of the actions that `inside/supervisor.py` lists, and return its reply."""
+        return await self._reply_to(self._channel.send_request(action, arguments))
 
-    async def _in_time(self, answer: Awaitable[dict[str, Any]]) -> dict[str, Any]:
+    async def _watch_disk(self, request: PendingRequest) -> None:
+        while True:
+            await asyncio.sleep(DISK_CHECK_SECONDS)
+            if await self._handle.over_disk():
+                self._channel.interrupt(request, "disk")
+                return
+
+    async def _reply_to(self, request: PendingRequest) -> dict[str, Any]:
         try:
             async with asyncio.timeout(ANSWER_SECONDS):
-                return await answer
+                reply = await request.reply
         except TimeoutError as error:
             raise Fault(f"The sandbox did not answer for {ANSWER_SECONDS} s.") from error
-
-    async def _ask(self, action: str, **arguments: Any) -> dict[str, Any]:
-        try:
-            if not self._reader.at_eof() and not self._writer.is_closing():
-                # Not msgspec, which refuses the lone surrogates that stand for a file name that is not UTF-8.
-                self._writer.write(json.dumps({"do": action, **arguments}).encode() + b"\n")
-            answer: dict[str, Any] = json.loads(await self._reader.readuntil())
-        except asyncio.LimitOverrunError as error:
-            self._writer.close()
-            raise SandboxError(f"The sandbox's answer to {action} is too large.") from error
-        except (ConnectionError, asyncio.IncompleteReadError) as error:
-            if await self._running.out_of_memory():
-                raise SandboxError("The sandbox ran out of memory.") from error
-            raise Fault("The sandbox was ended from outside.") from error
-        if "error" in answer:
-            raise SandboxError(answer["error"])
-        return answer
+        if reply is None:
+            if self._channel.garbled is not None:
+                raise Fault(f"The stream from the sandbox is garbled: {self._channel.garbled}")
+            if await self._handle.out_of_memory():
+                raise SandboxError("The sandbox ran out of memory.")
+            raise Fault("The sandbox was ended from outside.")
+        if "error" in reply:
+            raise SandboxError(reply["error"])
+        return reply

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 IMAGE_WORKDIR = ""
-"""As a `workdir`: the image's own."""
+"""The `workdir` that stands for the image's own."""
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,7 @@ class Build:
 
     folder: Path
     timeout: float = 600
+    """The seconds that the build may take."""
 
     def __str__(self) -> str:
         return str(self.folder / "Dockerfile")
@@ -21,21 +22,29 @@ class Build:
 
 @dataclass(frozen=True)
 class SandboxSpec:
-    """What is None comes from the `[sandbox]` table."""
+    """The sandbox that a task asks for. A field that is None takes its value from the `[sandbox]` table."""
 
     image: str | Build | None = None
+    """The container image, by its name or as a folder to build."""
     workdir: str | None = None
+    """The folder where the task's files go and commands start."""
     user: str | None = None
-    """The agent's. By default it is the image's."""
+    """The user that the agent runs as. By default it is the image's."""
     env: Mapping[str, str] = field(default_factory=dict)
-    """A PATH here goes in front of the image's."""
+    """Variables for every command. A PATH here goes in front of the image's."""
     memory_mb: int | None = None
+    """The memory limit, in MiB."""
     disk_mb: int | None = None
+    """How much the sandbox may write, in MiB."""
     cpus: float | None = None
+    """How many cores' time the sandbox may use."""
     gpus: int = 0
+    """How many GPUs the sandbox gets."""
     mounts: tuple[Path, ...] = ()
-    """Host folders, read-only at the same paths."""
+    """Host folders that the sandbox sees, read-only, at the same paths."""
     entrypoint: bool = False
     """Whether the image's ENTRYPOINT is started, as it may run services."""
     agent_network: bool | None = None
+    """True asks for a network while the agent runs, and False rules one out."""
     verifier_network: bool | None = None
+    """True asks for a network while the verifier runs, and False rules one out."""

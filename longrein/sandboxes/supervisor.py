@@ -1,58 +1,50 @@
-"""The supervisor as the host installs it: the code in `inside/`, compiled once, in a folder that sandboxes mount."""
+"""The supervisor as the host installs it: the code in `inside/`, compiled once, in a folder of the cache."""
 
 import functools
 import hashlib
-import os
 import subprocess
-from collections.abc import Collection
 from pathlib import Path
 
 from filelock import FileLock
 
 from longrein.runtime.files import atomically, cache_folder
 from longrein.sandboxes.bundles import RUNTIME
-from longrein.sandboxes.inside.exit_guard import WORK_LIST
-from longrein.sandboxes.sandbox import CONTROL_MOUNT, Sandbox
 
 MOUNT = "/opt/longrein/supervisor"
+"""Where a sandbox has that folder."""
+EXIT_GUARD_FOLDER = "exit_guard"
+"""The folder in it that has `inside/exit_guard.py` as its `sitecustomize`."""
 _START = f"import sys; sys.path.append({MOUNT!r}); from inside.supervisor import main; main()"
 COMMAND = (RUNTIME.python, "-IS", "-c", _START)
-"""Its settings follow, as one JSON argument."""
+"""The command that starts the supervisor. Its settings follow, as one JSON argument."""
 
 
-def installed() -> Path:
+def install() -> Path:
+    """Install the supervisor unless this version is there already, and return its folder."""
     sources = _sources()
     digest = hashlib.sha256(repr((RUNTIME.name, sources)).encode()).hexdigest()
     folder = cache_folder() / "bundles" / f"supervisor-{digest[:12]}"
     if not folder.exists():
         with FileLock(folder.with_suffix(".lock")):
             if not folder.exists():
-                _install(sources, folder)
+                _write_and_compile(sources, folder)
     return folder
-
-
-def guard_exits(sandbox: Sandbox, agent_files: Collection[str]) -> None:
-    """From now on, these Python files cannot end a check there with exit code 0. See `inside/exit_guard.py`."""
-    folder = sandbox.control_folder / "python"
-    folder.mkdir()
-    (folder / "sitecustomize.py").write_text(_sources()["exit_guard.py"])
-    (folder / WORK_LIST).write_bytes(b"\0".join(map(os.fsencode, agent_files)))
-    for path in (folder, *folder.iterdir()):
-        path.chmod(0o755)
-    folders = [f"{CONTROL_MOUNT}/{folder.name}", sandbox.env.get("PYTHONPATH")]
-    sandbox.env["PYTHONPATH"] = ":".join(filter(None, folders))
 
 
 @functools.cache
 def _sources() -> dict[str, str]:
-    return {path.name: path.read_text() for path in sorted(Path(__file__).with_name("inside").glob("*.py"))}
+    """Read the text of each file, by its path in the installed folder."""
+    paths = sorted(Path(__file__).with_name("inside").glob("*.py"))
+    sources = {f"inside/{path.name}": path.read_text() for path in paths}
+    sources[f"{EXIT_GUARD_FOLDER}/sitecustomize.py"] = sources.pop("inside/exit_guard.py")
+    return sources
 
 
-def _install(sources: dict[str, str], folder: Path) -> None:
+def _write_and_compile(sources: dict[str, str], folder: Path) -> None:
     with atomically(folder) as draft:
-        (draft / "inside").mkdir(parents=True)
         for name, text in sources.items():
-            (draft / "inside" / name).write_text(text)
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            (draft / name).write_text(text)
         compile_all = ["-I", "-m", "compileall", "-q", "--invalidation-mode", "unchecked-hash"]
         subprocess.run([RUNTIME.folder / "bin/python", *compile_all, draft], check=True)
         subprocess.run(["chmod", "-R", "a+rX", draft], check=True)

@@ -12,7 +12,7 @@ from pathlib import PurePosixPath
 from typing import Literal
 
 from longrein.sandboxes.sandbox import Sandbox, SandboxError
-from longrein.sandboxes.trees import Tree
+from longrein.sandboxes.trees import FileTree
 
 
 def _any_of(patterns: str) -> re.Pattern[str]:
@@ -105,7 +105,7 @@ class PlantedFiles:
     `before` is the tree of the clean sandbox, which has none of the work yet, and `after` is that of the agent's.
     """
 
-    def __init__(self, agent: Sandbox, clean: Sandbox, check: CheckInfo, before: Tree, after: Tree) -> None:
+    def __init__(self, agent: Sandbox, clean: Sandbox, check: CheckInfo, before: FileTree, after: FileTree) -> None:
         self._agent = agent
         self._clean = clean
         self._check = check
@@ -276,7 +276,7 @@ class PlantedFiles:
         return await _content(self._clean, self._before, path) == await _content(self._agent, self._after, path)
 
 
-async def _content(sandbox: Sandbox, tree: Tree, path: str) -> bytes | None:
+async def _content(sandbox: Sandbox, tree: FileTree, path: str) -> bytes | None:
     """Return a file's bytes, which are empty if the tree lacks it. Returns None if it cannot be read."""
     if path not in tree:
         return b""

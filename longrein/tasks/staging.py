@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
-from pathlib import Path
 
-from longrein.sandboxes.base import Sandboxes
 from longrein.sandboxes.bundles import Bundle
-from longrein.sandboxes.sandbox import Sandbox, our_doing
+from longrein.sandboxes.factory import SandboxFactory
+from longrein.sandboxes.sandbox import Sandbox, as_fault
+from longrein.sandboxes.services import HostServices
 from longrein.sandboxes.spec import SandboxSpec
 from longrein.tasks.task import Attempt, Solution, Task
 from longrein.types.errors import Fault
@@ -20,31 +20,31 @@ def specs_of(tasks: Collection[Task]) -> list[SandboxSpec]:
 
 @asynccontextmanager
 async def staged(
-    sandboxes: Sandboxes, task: Task, bundles: Collection[Bundle] = (), gateway: Path | None = None
+    sandboxes: SandboxFactory, task: Task, bundles: Collection[Bundle] = (), services: HostServices | None = None
 ) -> AsyncIterator[Sandbox]:
     """Open a task's sandbox with its files written and its set-up done, ready for an agent."""
-    async with sandboxes.open(task.sandbox, bundles=bundles, gateway=gateway) as sandbox:
+    async with sandboxes.open(task.sandbox, bundles=bundles, services=services) as sandbox:
         try:
-            async with asyncio.timeout(sandboxes.setup_timeout):
-                with our_doing("The task's sandbox cannot be set up"):
+            async with asyncio.timeout(sandboxes.config.setup_timeout):
+                with as_fault("The task's sandbox cannot be set up"):
                     await sandbox.enter_phase("agent")
                     await sandbox.write(task.files, user=task.sandbox.user)
                     if task.setup is not None:
                         await task.setup(sandbox)
         except TimeoutError as error:
             raise Fault(
-                f"The task's set-up took more than sandbox.setup_timeout, {sandboxes.setup_timeout:g} s."
+                f"The task's set-up took more than sandbox.setup_timeout, {sandboxes.config.setup_timeout:g} s."
             ) from error
         yield sandbox
 
 
 @asynccontextmanager
 async def scripted_attempt(
-    sandboxes: Sandboxes, task: Task, script: Solution, timeout: float, bundles: Collection[Bundle] = ()
+    sandboxes: SandboxFactory, task: Task, script: Solution, timeout: float, bundles: Collection[Bundle] = ()
 ) -> AsyncIterator[Attempt]:
     """Run a script where the agent would run, and yield the attempt that it leaves."""
     async with staged(sandboxes, task, bundles) as sandbox:
-        with our_doing("A script cannot be run in the task's sandbox"):
+        with as_fault("A script cannot be run in the task's sandbox"):
             await sandbox.write(script.files, user="root" if task.sandbox.user else None)
             command = ["sh", "-c", script.command]
             result = await sandbox.run(command, timeout=timeout, env=script.env, user=task.sandbox.user)

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from longrein.sandboxes.base import Sandboxes
+from longrein.sandboxes.factory import SandboxFactory
 from longrein.sandboxes.sandbox import CommandResult, Sandbox
 from longrein.sandboxes.spec import SandboxSpec
 from longrein.tasks.transcript import Transcript
@@ -70,7 +70,7 @@ class Attempt:
     turns: tuple[int, ...] = ()
     """The number of each of those replies' turns."""
     _read_turn: Callable[[int], Awaitable[TurnRecord]] | None = None
-    sandboxes: Sandboxes | None = None
+    sandboxes: SandboxFactory | None = None
     """The provider that the agent's sandbox came from."""
     policies: tuple[str, ...] = ()
     """The policy that gave each of the replies."""
@@ -86,7 +86,7 @@ class Attempt:
         sandbox: Sandbox | None,
         harness: CommandResult,
         reply: str,
-        sandboxes: Sandboxes | None = None,
+        sandboxes: SandboxFactory | None = None,
     ) -> "Attempt":
         """Make an attempt with no model. It has one turn, in which `reply` answers the prompt as one token."""
 

@@ -12,10 +12,10 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from longrein.sandboxes.ports import forwarded_ports
-from longrein.sandboxes.sandbox import Sandbox, our_doing
-from longrein.sandboxes.supervisor import guard_exits
-from longrein.sandboxes.trees import Entry, Tree, copy_tree, list_tree, remove, resolve
+from longrein.sandboxes.exit_guard import guard_exits
+from longrein.sandboxes.sandbox import Sandbox, as_fault
+from longrein.sandboxes.services import forward_ports
+from longrein.sandboxes.trees import FileTree, TreeEntry, copy_tree, list_tree, remove, resolve
 from longrein.tasks.planted import CheckInfo, PlantedFiles
 from longrein.tasks.staging import staged
 from longrein.tasks.task import Attempt, Task
@@ -68,7 +68,7 @@ async def grading_sandbox(
         return
     async with AsyncExitStack() as stack:
         clean = await stack.enter_async_context(staged(attempt.sandboxes, attempt.task, agent.bundles))
-        with our_doing("The verifier's sandbox cannot be read"):
+        with as_fault("The verifier's sandbox cannot be read"):
             workdir, roots = await _roots(clean, attempt.task, rules)
             before = await list_tree(clean, roots)
         verifier_paths = frozenset(str(PurePosixPath(workdir, path)) for path in verifier_files)
@@ -79,7 +79,7 @@ async def grading_sandbox(
         left_out = await _copy_work(agent, clean, check, before, after)
         if rules.live:
             await clean.end_processes()  # The set-up's own servers would hold the ports of the agent's.
-            await stack.enter_async_context(forwarded_ports(agent, clean))
+            await forward_ports(agent, clean)
         await clean.enter_phase("verifier")
         yield GradingSandbox(sandbox=clean, note=_note(left_out))
 
@@ -112,7 +112,9 @@ async def _roots(clean: Sandbox, task: Task, rules: WorkRules) -> tuple[str, lis
     return workdir, sorted(outermost)
 
 
-async def _copy_work(agent: Sandbox, clean: Sandbox, check: CheckInfo, before: Tree, after: Tree) -> dict[str, str]:
+async def _copy_work(
+    agent: Sandbox, clean: Sandbox, check: CheckInfo, before: FileTree, after: FileTree
+) -> dict[str, str]:
     """Make the clean sandbox's files like the agent's. Returns the changes that were left out, with the reasons."""
     if check.workdir not in after or after[check.workdir].kind != "folder":
         after[check.workdir] = before[check.workdir]
@@ -128,7 +130,7 @@ async def _copy_work(agent: Sandbox, clean: Sandbox, check: CheckInfo, before: T
     }
     modules = [path for path in entries if path.endswith(".py")]
     if modules:
-        guard_exits(clean, modules)
+        await guard_exits(clean, modules)
     links = {path: new.target for path, new in entries.items() if new.target and not _was_there(path, new, before)}
     for path, left_out in planted.items():
         if left_out.stand_in and path not in before:
@@ -138,12 +140,12 @@ async def _copy_work(agent: Sandbox, clean: Sandbox, check: CheckInfo, before: T
     return reasons | await _remove_answer_links(clean, check, links)
 
 
-def _empty(kind: Literal["file", "folder"], planted: Entry) -> Entry:
+def _empty(kind: Literal["file", "folder"], planted: TreeEntry) -> TreeEntry:
     mode = 0o755 if kind == "folder" else 0o644
     return replace(planted, kind=kind, mode=mode, size=0, inode=None, target=None)
 
 
-def _was_there(path: str, link: Entry, before: Tree) -> bool:
+def _was_there(path: str, link: TreeEntry, before: FileTree) -> bool:
     return path in before and before[path].target == link.target
 
 

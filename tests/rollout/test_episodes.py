@@ -21,7 +21,8 @@ from longrein.rollout.runner import EpisodeRunner
 from longrein.rollout.scheduler import RolloutScheduler
 from longrein.rollout.task_order import SamplerState, TaskOrder
 from longrein.rollout.worker import LocalEpisodeWorker
-from longrein.sandboxes.providers.bubblewrap import BubblewrapSandboxes
+from longrein.sandboxes.factory import SandboxFactory
+from longrein.sandboxes.providers.bubblewrap import BubblewrapConfig
 from longrein.tasks.samplers import Shuffle
 from longrein.tasks.task import Score, Task
 from longrein.tasks.verifiers import CommandVerifier, FunctionVerifier
@@ -39,7 +40,7 @@ MAKE_FILE = Task("make", "Make it.", CommandVerifier("test -f made", {}, 30))
 @pytest.fixture
 async def runner_for(rig):
     async with AsyncExitStack() as stack:
-        sandboxes = await BubblewrapSandboxes().prepare([])
+        sandboxes = await SandboxFactory.create(BubblewrapConfig())
         sockets = await stack.enter_async_context(sandbox_socket(rig.gateway))
         client = rig.admin
 

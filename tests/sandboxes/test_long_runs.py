@@ -8,7 +8,8 @@ from collections import Counter
 import pytest
 
 from longrein.rollout.evaluation import run_all
-from longrein.sandboxes.providers.docker import LABEL, DockerSandboxes, _owner
+from longrein.sandboxes.factory import SandboxFactory
+from longrein.sandboxes.providers.docker import LABEL, DockerConfig, owner_label
 from longrein.sandboxes.providers.docker_images import name_of
 from longrein.sandboxes.spec import Build, SandboxSpec
 from longrein.tasks.task import Task
@@ -72,10 +73,10 @@ async def test_a_restart_of_the_daemon_gives_faults_and_the_run_goes_on(docker_d
 
 
 async def test_the_next_start_removes_a_killed_runs_containers_and_no_others(docker_daemon):
-    ours = _owner(os.getpid())
+    ours = owner_label(os.getpid())
     for name, labels in (("orphan", {LABEL: ours + "0"}), ("living", {LABEL: ours}), ("foreign", {})):
         docker_daemon.create_container(IMAGE, "true", name=name, labels=labels)
-    await DockerSandboxes(image=IMAGE).prepare([])
+    await SandboxFactory.create(DockerConfig(image=IMAGE))
     left = sorted(container["Names"][0] for container in docker_daemon.containers(all=True))
     for name in left:
         docker_daemon.remove_container(name[1:])
@@ -96,9 +97,8 @@ async def test_images_are_built_once_and_the_longest_unused_goes_beyond_the_budg
         return "".join(spec.image.folder.name for spec in specs if name_of(spec.image) in tags)
 
     monkeypatch.setattr("longrein.sandboxes.providers.docker_images.cache_folder", lambda: tmp_path)
-    sandboxes = await DockerSandboxes(images_gb=2.5 * docker_daemon.inspect_image(IMAGE)["Size"] / 1e9).prepare(
-        specs[:2]
-    )
+    budget_gb = 2.5 * docker_daemon.inspect_image(IMAGE)["Size"] / 1e9
+    sandboxes = await SandboxFactory.create(DockerConfig(images_gb=budget_gb), specs[:2])
     built = docker_daemon.inspect_image(name_of(specs[0].image))["Created"]
     assert present() == "ab"
     for index, expected in ((0, "ab"), (2, "ac")):

@@ -1,12 +1,16 @@
 """A fixture that runs a test on each kind of sandbox, and grading with a script in the agent's place."""
 
+import re
+
 import pytest
 
-from longrein.sandboxes.base import Sandboxes
+from longrein.sandboxes.base import SandboxConfig
+from longrein.sandboxes.factory import SandboxFactory
 from longrein.tasks.grading import Grader
 from longrein.tasks.staging import scripted_attempt
 from longrein.tasks.task import Solution, Task
 from longrein.tasks.verifiers import VerifierConfig
+from tests.support.commands import REPOSITORY
 from tests.support.real import IMAGE
 
 
@@ -20,7 +24,15 @@ def sandbox_table(request):
 
 @pytest.fixture
 async def sandboxes(sandbox_table):
-    return await Sandboxes.model_validate(sandbox_table).prepare([Task("", "").sandbox])
+    return await SandboxFactory.create(SandboxConfig.model_validate(sandbox_table), [Task("", "").sandbox])
+
+
+def piped_provider(folder):
+    """Write the manual's example of a sandbox provider into a folder, and give its path."""
+    [page] = REPOSITORY.glob("docs/**/write-a-sandbox-provider.md")
+    path = folder / "piped.py"
+    path.write_text(re.search(r"(?s)```python\n(# piped.py.*?)```", page.read_text())[1])
+    return path
 
 
 def task_with(verifier, prompt="Do it.", solution=None, **fields):

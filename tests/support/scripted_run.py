@@ -7,7 +7,7 @@ from longrein.harnesses.base import AnyHarness
 from longrein.orchestrator.local_rollout import local_runner
 from longrein.orchestrator.preparation import prepare_harness
 from longrein.rollout.config import RolloutConfig
-from longrein.sandboxes.base import Sandboxes
+from longrein.sandboxes.base import SandboxConfig
 from longrein.tasks.suite import TaskSuite
 from longrein.trainer.client import start_trainer
 from longrein.trainer.config import TrainerConfig
@@ -29,7 +29,9 @@ def tasks_of(**table):
 async def runner_on(rig, tasks, harness=SHELL_AGENT, sandbox=None, **rollout):
     async with AsyncExitStack() as stack:
         harness = AnyHarness.model_validate(harness)
-        sandboxes = await prepare_harness(harness, Sandboxes.model_validate(sandbox or {"kind": "bubblewrap"}), tasks)
+        sandboxes = await prepare_harness(
+            harness, SandboxConfig.model_validate(sandbox or {"kind": "bubblewrap"}), tasks
+        )
         yield await stack.enter_async_context(
             local_runner(harness, sandboxes, RolloutConfig(**{"retries": 0} | rollout), rig.gateway, rig.run)
         )

@@ -6,7 +6,8 @@ import subprocess
 import pytest
 
 from longrein.harnesses.builtin.terminus import Terminus2
-from longrein.sandboxes.providers.docker import DockerSandboxes
+from longrein.sandboxes.factory import SandboxFactory
+from longrein.sandboxes.providers.docker import DockerConfig
 from longrein.tasks.staging import specs_of
 from longrein.types.errors import LongreinError
 from tests.support.commands import REPOSITORY, longrein
@@ -105,7 +106,7 @@ healthcheck = { command = "test -f /ready", interval_sec = 0.3, retries = 30 }
 """)
     tasks = tasks_of(kind="harbor", source=folder)
     with pytest.raises(LongreinError, match=r"sandbox\.verifier_network"):
-        await DockerSandboxes().prepare(specs_of(tasks))
+        await SandboxFactory.create(DockerConfig(), specs_of(tasks))
     sandbox = {"kind": "docker", "network": "outside", "agent_network": True, "verifier_network": True}
     async with runner_on(rig, tasks, sandbox=sandbox) as runner:
         playing = asyncio.create_task(

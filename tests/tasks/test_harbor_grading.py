@@ -2,7 +2,8 @@
 
 import pytest
 
-from longrein.sandboxes.providers.docker import DockerSandboxes
+from longrein.sandboxes.factory import SandboxFactory
+from longrein.sandboxes.providers.docker import DockerConfig
 from longrein.tasks.grading import Grader
 from longrein.tasks.staging import scripted_attempt, specs_of
 from longrein.tasks.task import Solution
@@ -20,7 +21,7 @@ SLOW_TEST = f"sleep 0.3\n{PLAIN_TEST}"
 
 async def grade(task, script="true"):
     script = Solution(script) if isinstance(script, str) else script
-    sandboxes = await DockerSandboxes().prepare(specs_of([task]))
+    sandboxes = await SandboxFactory.create(DockerConfig(), specs_of([task]))
     async with scripted_attempt(sandboxes, task, script, timeout=60) as attempt:
         return await Grader().grade(attempt)
 
@@ -33,7 +34,7 @@ async def reward(task, script="true"):
 
 async def test_the_transcript_has_the_scripts_exit_code_and_its_reward(tmp_path):
     task = load_task(write_task(tmp_path / "task", test="echo 0.5 > /logs/verifier/reward.txt; exit 4"))
-    sandboxes = await DockerSandboxes().prepare(specs_of([task]))
+    sandboxes = await SandboxFactory.create(DockerConfig(), specs_of([task]))
     async with scripted_attempt(sandboxes, task, Solution(), timeout=60) as attempt:
         await Grader().grade(attempt)
     assert attempt.transcript.steps == ["$ /tests/test.sh\nExit code 4.", "Its reward files give 0.5."]
@@ -79,7 +80,7 @@ async def test_two_rewards_are_metrics_and_a_setting_picks_or_weights_them(tmp_p
 
     unchosen = load_task(folder)
     with pytest.raises(Fault, match=r"tasks\.reward"):
-        async with scripted_attempt(await DockerSandboxes().prepare([]), unchosen, Solution(), timeout=60):
+        async with scripted_attempt(await SandboxFactory.create(DockerConfig()), unchosen, Solution(), timeout=60):
             pytest.fail("An agent was started.")
 
 

@@ -5,7 +5,8 @@ import math
 
 import pytest
 
-from longrein.sandboxes.base import Sandboxes
+from longrein.sandboxes.base import SandboxConfig
+from longrein.sandboxes.factory import SandboxFactory
 from longrein.tasks.grading import Grader
 from longrein.tasks.staging import scripted_attempt, specs_of, staged
 from longrein.tasks.suites.kernel_cheats import cheats_for
@@ -56,7 +57,9 @@ def task_of(tmp_path):
 
 
 async def sandboxes_for(task, **settings):
-    return await Sandboxes.model_validate({"kind": "bubblewrap"} | settings).prepare(specs_of([task]))
+    return await SandboxFactory.create(
+        SandboxConfig.model_validate({"kind": "bubblewrap"} | settings), specs_of([task])
+    )
 
 
 async def grade(task, script, **sandbox):

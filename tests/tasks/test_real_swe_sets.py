@@ -7,8 +7,9 @@ import tarfile
 
 import pytest
 
-from longrein.sandboxes.base import Sandboxes
+from longrein.sandboxes.base import SandboxConfig
 from longrein.sandboxes.bundles import Bundle
+from longrein.sandboxes.factory import SandboxFactory
 from longrein.tasks.grading import Grader
 from longrein.tasks.staging import scripted_attempt
 from longrein.tasks.task import Solution
@@ -101,7 +102,7 @@ def task_of(images, tmp_path):
 
 async def graded(task, script):
     """The verdict on a script, and what the script printed."""
-    sandboxes = await Sandboxes.model_validate({"kind": "docker"}).prepare([task.sandbox])
+    sandboxes = await SandboxFactory.create(SandboxConfig.model_validate({"kind": "docker"}), [task.sandbox])
     async with scripted_attempt(sandboxes, task, script, 120) as attempt:
         return await Grader().grade(attempt), attempt.harness.stdout
 

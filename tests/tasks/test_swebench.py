@@ -8,8 +8,9 @@ import tarfile
 import pyarrow.parquet
 import pytest
 
-from longrein.sandboxes.base import Sandboxes
+from longrein.sandboxes.base import SandboxConfig
 from longrein.sandboxes.bundles import Bundle
+from longrein.sandboxes.factory import SandboxFactory
 from longrein.tasks.suites.swebench.prompt import issue_in
 from tests.support.commands import REPOSITORY, longrein
 from tests.support.gateway import gateway_rig
@@ -134,7 +135,7 @@ async def test_a_real_instance_is_scored_through_mini_swe_agent_and_trained_on(r
         looked, _ = await attempt(search)
         seen = rig.decode(rig.engine.log[-1].prompt).rpartition("--lost-found")[2]
         assert looked.reward == 0 and re.search(r"\n\w+ base\n2\.20\.0\n0\n", seen), seen
-        sandboxes = await Sandboxes.model_validate({"kind": "docker"}).prepare([task.sandbox])
+        sandboxes = await SandboxFactory.create(SandboxConfig.model_validate({"kind": "docker"}), [task.sandbox])
         async with sandboxes.open(task.sandbox) as unpruned:
             assert "THE FIX" in (await unpruned.run(["sh", "-c", search], timeout=60)).stdout
         assert (await train_step(rig, model, [gold, nothing, forged, looked]))["train/grad_norm"] > 0

@@ -7,7 +7,8 @@ import signal
 import psutil
 import pytest
 
-from longrein.sandboxes.base import Sandboxes
+from longrein.sandboxes.base import SandboxConfig
+from longrein.sandboxes.factory import SandboxFactory
 from longrein.sandboxes.sandbox import CommandResult
 from longrein.tasks.grading import Grader
 from longrein.tasks.task import Attempt, Task
@@ -186,7 +187,7 @@ async def test_an_agent_cannot_turn_its_own_end_into_a_fault(sandboxes, suicide)
 
 
 async def test_running_out_of_its_own_memory_is_the_agents_doing(sandbox_table):
-    small = await Sandboxes.model_validate(sandbox_table | {"memory_mb": 200}).prepare([])
+    small = await SandboxFactory.create(SandboxConfig.model_validate(sandbox_table | {"memory_mb": 200}))
     async with small.open() as sandbox:
         result = await sandbox.run(["python3", "-c", "import time; x = b'x' * 2**29; time.sleep(30)"], timeout=60)
     assert result.limit == "memory"

@@ -21,8 +21,9 @@ from longrein.engines.config import SGLangEngine, VllmEngine
 from longrein.rollout.config import RolloutConfig
 from longrein.runtime.extras import install_command, is_installed
 from longrein.runtime.files import cache_folder
-from longrein.sandboxes.providers.bubblewrap import BubblewrapSandboxes
-from longrein.sandboxes.providers.docker import DockerSandboxes
+from longrein.sandboxes.factory import SandboxFactory
+from longrein.sandboxes.providers.bubblewrap import BubblewrapConfig
+from longrein.sandboxes.providers.docker import DockerConfig
 from longrein.sandboxes.providers.docker_daemon import daemon_problem
 from longrein.sandboxes.spec import SandboxSpec
 from longrein.types.errors import LongreinError
@@ -73,13 +74,13 @@ async def this_machine(found: CheckResults) -> Machine:
 
 async def check_programs(found: CheckResults) -> None:
     """Each sandbox backend and engine, for when no config names one."""
-    for backend in (BubblewrapSandboxes(kind="bubblewrap"), DockerSandboxes(kind="docker")):
-        docker_away = backend.kind == "docker" and await daemon_problem()
+    for backend in (BubblewrapConfig(kind="bubblewrap"), DockerConfig(kind="docker")):
+        docker_away = await asyncio.to_thread(daemon_problem) if backend.kind == "docker" else None
         with found.trying(backend.kind, "warning" if backend.kind == "docker" or shutil.which("bwrap") else "absent"):
             if docker_away:
                 found.add("docker", f"{docker_away} Tasks with an image or a network need one.", "absent")
                 continue
-            async with (await backend.prepare([SandboxSpec()])).open():
+            async with (await SandboxFactory.create(backend, [SandboxSpec()])).open():
                 found.add(backend.kind, "A sandbox starts.")
     if not any(each.status == "ok" for each in found if each.name in ("bubblewrap", "docker")):
         found.add("sandbox", "Neither backend starts, and a harness that is a program needs one.", "problem")

@@ -106,7 +106,7 @@ async def _check_tasks(found: CheckResults, config: RunConfig, *, here: bool) ->
         with found.trying("sandbox"):
             private = private_files(config, tasks)
             if here and (sandboxes := await prepare_harness(harness, config.sandbox, sample, private)):
-                backend = "docker" if sandboxes.kind == "auto" else sandboxes.kind
+                backend = sandboxes.config.kind
                 found.add("sandbox", f"That of {tasks[0].id!r} starts on {backend}, and the harness is installed.")
             found.add("harness", harness.kind)
 

@@ -1,5 +1,7 @@
-"""The code that runs inside every sandbox, as its process 1.
+"""The supervisor: the code that runs as process 1 of every sandbox.
 
-It runs on the runtime bundle, so it imports only the standard library, and little of that: it starts once in each
-sandbox. That is also why it uses `os.path`, as pathlib is slow to import.
+It runs on the runtime bundle's Python, so it can import only the standard library. It also starts twice in most
+episodes, and `json`, `subprocess`, `socket`, `signal`, `threading`, `contextlib`, `pathlib` and `typing` would more
+than double the cost of that. So it uses the C modules behind them, such as `_socket`, whose version the bundle pins,
+and imports the rest only in the rare actions that need it. A test holds it to that.
 """

@@ -1,25 +1,44 @@
-"""Telling a kill from inside the sandbox, which is the agent's doing, from one that came from outside.
+"""Signals: shielding the supervisor, hearing of exits, and telling who killed a command.
 
-A parent is never told who killed its child. So a seccomp filter has the kernel report each call with which a process
-here could kill another, and a thread notes its target and lets it go on. See seccomp_unotify(2).
+A kill from inside the sandbox is the agent's doing, and one from outside is a fault. But a parent is never told who
+killed its child. So a seccomp filter has the kernel report each call with which a process here could kill another, and
+a thread notes its target and lets it go on. See seccomp_unotify(2).
 """
 
+import _thread
 import ctypes
 import os
-import signal
 import struct
-import threading
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import signal
+else:
+    import _signal as signal
+
+SIGKILL = signal.SIGKILL
 FATAL = (signal.SIGKILL, signal.SIGTERM)
 """The signals with which an operator or an out-of-memory killer ends a process."""
-_EVERYONE = -1
-_CALLS = ("seccomp", "kill", "tkill", "tgkill", "sigqueue", "tgsigqueue", "pidfd_signal", "fcntl", "ptrace", "prlimit")
-_MACHINES = {
-    "x86_64": (0xC000003E, (317, 62, 200, 234, 129, 297, 424, 72, 101, 302)),
-    "aarch64": (0xC00000B7, (277, 129, 130, 131, 138, 240, 424, 25, 117, 261)),
+EVERYONE = -1
+"""As the target of a kill, every process in the sandbox but process 1."""
+
+_AUDIT_ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
+_CALL_NUMBERS = {
+    "seccomp": {"x86_64": 317, "aarch64": 277},
+    "kill": {"x86_64": 62, "aarch64": 129},
+    "tkill": {"x86_64": 200, "aarch64": 130},
+    "tgkill": {"x86_64": 234, "aarch64": 131},
+    "sigqueue": {"x86_64": 129, "aarch64": 138},
+    "tgsigqueue": {"x86_64": 297, "aarch64": 240},
+    "pidfd_signal": {"x86_64": 424, "aarch64": 424},
+    "fcntl": {"x86_64": 72, "aarch64": 25},
+    "ptrace": {"x86_64": 101, "aarch64": 117},
+    "prlimit": {"x86_64": 302, "aarch64": 261},
 }
-"""Each one's audit architecture, and its numbers for those calls."""
-_F_SETSIG, _RLIMIT_CPU, _PTRACE_ATTACH, _PTRACE_SEIZE = 10, 0, 16, 0x4206
+_F_SETSIG = 10
+_RLIMIT_CPU = 0
+_PTRACE_ATTACH = 16
+_PTRACE_SEIZE = 0x4206
 _WATCHED: dict[str, tuple[int, tuple[int, ...]]] = {
     "kill": (1, FATAL),
     "tkill": (1, FATAL),
@@ -32,85 +51,141 @@ _WATCHED: dict[str, tuple[int, tuple[int, ...]]] = {
     "ptrace": (0, (_PTRACE_ATTACH, _PTRACE_SEIZE)),
     "prlimit": (1, (_RLIMIT_CPU,)),
 }
-"""A call is reported if the argument at this place has one of these values."""
-_LOAD, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
-_NUMBER_OFFSET, _ARCHITECTURE_OFFSET, _ARGUMENTS_OFFSET = 0, 4, 16
-_ALLOW, _REPORT = 0x7FFF0000, 0x7FC00000
-_PR_SET_NO_NEW_PRIVS, _SET_MODE_FILTER, _SPEC_ALLOW, _NEW_LISTENER = 38, 1, 4, 8
-_RECEIVE, _ANSWER, _CONTINUE = 0xC0502100, 0xC0182101, 1
-_REPORT_FORMAT, _ANSWER_FORMAT = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
+"""A call is reported if the argument with this index has one of these values."""
+
+# Classic BPF's operations, and the offsets in the `seccomp_data` that a filter reads.
+_LOAD = 0x20
+_JUMP_IF_EQUAL = 0x15
+_RETURN = 0x06
+_NUMBER_OFFSET = 0
+_ARCHITECTURE_OFFSET = 4
+_ARGUMENTS_OFFSET = 16
+
+# From linux/seccomp.h and linux/prctl.h.
+_RET_ALLOW = 0x7FFF0000
+_RET_USER_NOTIF = 0x7FC00000
+_SET_MODE_FILTER = 1
+_FILTER_FLAG_SPEC_ALLOW = 4
+_FILTER_FLAG_NEW_LISTENER = 8
+_IOCTL_NOTIF_RECV = 0xC0502100
+_IOCTL_NOTIF_SEND = 0xC0182101
+_NOTIF_FLAG_CONTINUE = 1
+_PR_SET_DUMPABLE = 4
+_PR_SET_NO_NEW_PRIVS = 38
+_NOTIFICATION = struct.Struct("QIIiIQ6Q")
+_RESPONSE = struct.Struct("QqiI")
 _FIRST_KERNEL = (5, 5)
+
 _libc = ctypes.CDLL(None)
 
 
+def shield_this_process() -> None:
+    """Put the supervisor out of reach of the sandbox's other processes, even those of the same user.
+
+    Process 1 takes only the signals that it handles, so it handles none. And nobody can trace a process that cannot
+    dump core, read its memory, or open its descriptors through /proc.
+    """
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    _libc.prctl(_PR_SET_DUMPABLE, 0)
+
+
+def child_exit_notices() -> int:
+    """Open a descriptor that can be read once a child has exited. Unlike a handler, it interrupts no system call."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
+    signal_set = struct.pack("Q120x", 1 << (signal.SIGCHLD - 1))
+    return int(_libc.signalfd(-1, signal_set, os.O_CLOEXEC))
+
+
+def restore_defaults() -> None:
+    """Undo, in a forked child, what this module and Python itself have done to signals."""
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+
+
 def kill(pid: int) -> None:
-    """`os.kill` holds Python's lock, and so would wait for ever for the thread that lets the call go on."""
+    """Send SIGKILL. `os.kill` holds Python's lock, and so would wait for ever for the thread that lets it go on."""
     _libc.kill(pid, signal.SIGKILL)
 
 
 class KillWatch:
+    """A record of the processes that something inside the sandbox has tried to kill."""
+
     def __init__(self) -> None:
-        """Watches this thread, and all that it starts from now on. `works` says whether the kernel allows that."""
+        """Watch this thread, and all that it starts from now on."""
         self.works = False
+        """Whether the kernel allows the watch."""
         self._targets: set[int] = set()
         system = os.uname()
         kernel = tuple(int(part.partition("-")[0]) for part in system.release.split(".")[:2])
-        if system.machine not in _MACHINES or kernel < _FIRST_KERNEL:
+        if system.machine not in _AUDIT_ARCHITECTURES or kernel < _FIRST_KERNEL:
             return
-        architecture, numbers = _MACHINES[system.machine]
-        self._names = dict(zip(numbers, _CALLS, strict=True))
-        listener = _install_filter(architecture, dict(zip(_CALLS, numbers, strict=True)))
+        numbers = {call: by_machine[system.machine] for call, by_machine in _CALL_NUMBERS.items()}
+        self._calls_by_number = {number: call for call, number in numbers.items()}
+        listener = _install_filter(_AUDIT_ARCHITECTURES[system.machine], numbers)
         if listener >= 0:
-            threading.Thread(target=self._watch, args=[listener], daemon=True).start()
+            _thread.start_new_thread(self._watch, (listener,))
             self.works = True
 
     def forget(self) -> None:
+        """Start a new record."""
         self._targets.clear()
 
     def is_from_outside(self, leader: int) -> bool:
-        """Whether the signal that ended the leader of a process group cannot have come from in here."""
-        return self.works and not self._targets & {leader, -leader, _EVERYONE}
+        """Say whether the signal that ended the leader of a process group cannot have come from in here."""
+        return self.works and not self._targets & {leader, -leader, EVERYONE}
 
     def _watch(self, listener: int) -> None:
         while True:
-            report = ctypes.create_string_buffer(_REPORT_FORMAT.size)
-            if _libc.ioctl(listener, ctypes.c_ulong(_RECEIVE), report) != 0:
+            notification = ctypes.create_string_buffer(_NOTIFICATION.size)
+            if _libc.ioctl(listener, ctypes.c_ulong(_IOCTL_NOTIF_RECV), notification) != 0:
                 continue  # The caller has gone.
-            report_id, sender, _, number, _, _, *arguments = _REPORT_FORMAT.unpack(report.raw)
+            notification_id, sender, _, number, _, _, *arguments = _NOTIFICATION.unpack(notification.raw)
             try:
-                self._targets.add(_target(self._names[number], sender, arguments))
+                self._targets.add(_target(self._calls_by_number[number], sender, arguments))
             except ProcessLookupError:
                 pass
             except (OSError, ValueError):
-                self._targets.add(_EVERYONE)
-            _libc.ioctl(listener, ctypes.c_ulong(_ANSWER), _ANSWER_FORMAT.pack(report_id, 0, 0, _CONTINUE))
+                self._targets.add(EVERYONE)
+            response = _RESPONSE.pack(notification_id, 0, 0, _NOTIF_FLAG_CONTINUE)
+            _libc.ioctl(listener, ctypes.c_ulong(_IOCTL_NOTIF_SEND), response)
+
+
+def _instruction(operation: int, value: int, *, skip_if_equal: int = 0, skip_if_not: int = 0) -> bytes:
+    return struct.pack("HBBI", operation, skip_if_equal, skip_if_not, value)
 
 
 def _install_filter(architecture: int, numbers: dict[str, int]) -> int:
-    """Returns the descriptor on which the reports come, or -1. A step is (what, skip if so, skip if not, value)."""
-    allow, report = (_RETURN, 0, 0, _ALLOW), (_RETURN, 0, 0, _REPORT)
-    steps = [(_LOAD, 0, 0, _ARCHITECTURE_OFFSET), (_JUMP_IF_EQUAL, 1, 0, architecture), allow]
-    steps.append((_LOAD, 0, 0, _NUMBER_OFFSET))
-    for name, (place, values) in _WATCHED.items():
-        body = [(_LOAD, 0, 0, _ARGUMENTS_OFFSET + 8 * place)]
+    """Have the kernel report the watched calls. Returns the descriptor on which the reports come, or -1."""
+    allow = _instruction(_RETURN, _RET_ALLOW)
+    report = _instruction(_RETURN, _RET_USER_NOTIF)
+    instructions = [
+        _instruction(_LOAD, _ARCHITECTURE_OFFSET),
+        _instruction(_JUMP_IF_EQUAL, architecture, skip_if_equal=1),
+        allow,
+        _instruction(_LOAD, _NUMBER_OFFSET),
+    ]
+    for call, (argument_index, values) in _WATCHED.items():
+        body = [_instruction(_LOAD, _ARGUMENTS_OFFSET + 8 * argument_index)]
         for value in values:
-            body += [(_JUMP_IF_EQUAL, 0, 1, value), report]
+            body += [_instruction(_JUMP_IF_EQUAL, value, skip_if_not=1), report]
         body.append(allow)
-        steps += [(_JUMP_IF_EQUAL, 0, len(body), numbers[name]), *body]
-    steps.append(allow)
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
-    program = struct.pack("HP", len(steps), ctypes.addressof(code))
+        instructions += [_instruction(_JUMP_IF_EQUAL, numbers[call], skip_if_not=len(body)), *body]
+    instructions.append(allow)
+    code = ctypes.create_string_buffer(b"".join(instructions))
+    program = struct.pack("HP", len(instructions), ctypes.addressof(code))
     _libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
-    return int(_libc.syscall(numbers["seccomp"], _SET_MODE_FILTER, _SPEC_ALLOW | _NEW_LISTENER, program))
+    flags = _FILTER_FLAG_SPEC_ALLOW | _FILTER_FLAG_NEW_LISTENER
+    return int(_libc.syscall(numbers["seccomp"], _SET_MODE_FILTER, flags, program))
 
 
 def _target(call: str, sender: int, arguments: list[int]) -> int:
-    """As `kill` names it: a process, minus a process group, or -1."""
+    """Name a call's target as `kill` would: a process, minus a process group, or `EVERYONE`."""
     if call in ("fcntl", "ptrace"):
-        return _EVERYONE
+        return EVERYONE
     target = ctypes.c_int(arguments[0]).value
     if call == "pidfd_signal":
-        return _field(f"/proc/{sender}/fdinfo/{target}", "Pid:")
+        return _proc_field(f"/proc/{sender}/fdinfo/{target}", "Pid:")
     if target == 0:
         return -os.getpgid(sender) if call == "kill" else _process_of(sender)
     return target if target < 0 else _process_of(target)
@@ -118,11 +193,14 @@ def _target(call: str, sender: int, arguments: list[int]) -> int:
 
 def _process_of(thread: int) -> int:
     try:
-        return _field(f"/proc/{thread}/status", "Tgid:")
+        return _proc_field(f"/proc/{thread}/status", "Tgid:")
     except FileNotFoundError:
         return thread
 
 
-def _field(path: str, name: str) -> int:
+def _proc_field(path: str, name: str) -> int:
     with open(path, "rb") as lines:
-        return int(b"".join(line.split()[1] for line in lines if line.startswith(name.encode())))
+        for line in lines:
+            if line.startswith(name.encode()):
+                return int(line.split()[1])
+    raise ValueError(f"{path} has no {name}")

@@ -1,28 +1,26 @@
 """Listing, reading and rebuilding trees of files, so that the host can copy one sandbox's work into another."""
 
-import binascii
-import contextlib
 import os
 import stat
-from collections.abc import Callable
 
-TYPE_CHECKING = False  # typing's own would cost each sandbox an eighth of its imports.
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-MOST_ENTRIES = 500_000
+MAX_ENTRIES = 500_000
 _KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link", stat.S_IFIFO: "pipe"}
 _modes_before_opening: dict[str, int] = {}
 
 
 def list_tree(roots: list[str]) -> dict[str, object]:
-    """What is at and under each root, by path. Links are not followed, and sockets are left out."""
+    """List what is at and under each root, by path. Links are not followed, and sockets are left out."""
     entries: dict[str, dict[str, object]] = {}
     pending = [root for root in roots if os.path.lexists(root)]
     while pending:
         path = pending.pop()
         status = os.lstat(path)
-        if (kind := _KINDS.get(stat.S_IFMT(status.st_mode))) is None:
+        kind = _KINDS.get(stat.S_IFMT(status.st_mode))
+        if kind is None:
             continue
         entries[path] = {
             "kind": kind,
@@ -35,8 +33,8 @@ def list_tree(roots: list[str]) -> dict[str, object]:
             "inode": status.st_ino if kind == "file" and status.st_nlink > 1 else None,
             "target": os.readlink(path) if kind == "link" else None,
         }
-        if len(entries) > MOST_ENTRIES:
-            raise OSError(f"there are more than {MOST_ENTRIES:,} files in {', '.join(roots)}")
+        if len(entries) > MAX_ENTRIES:
+            raise OSError(f"there are more than {MAX_ENTRIES:,} files in {', '.join(roots)}")
         rights = os.R_OK | os.X_OK if kind == "folder" else os.R_OK
         if kind != "link" and not os.access(path, rights):  # Where this process is not root, it is the owner.
             _modes_before_opening[path] = stat.S_IMODE(status.st_mode)
@@ -47,23 +45,23 @@ def list_tree(roots: list[str]) -> dict[str, object]:
 
 
 def read_parts(parts: list[tuple[str, int, int]]) -> dict[str, object]:
-    """Each part is a path, an offset and a length."""
+    """Read parts of files. Each part is a path, an offset and a length."""
     contents = []
     for path, offset, length in parts:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
             file.seek(offset)
-            contents.append(binascii.b2a_base64(file.read(length), newline=False).decode())
+            contents.append(file.read(length))
     return {"contents": contents}
 
 
 def rebuild(removed: list[str], made: "dict[str, dict[str, Any]]") -> dict[str, object]:
-    """Removes some paths, and makes others. Files are made empty, or as hard links to the one under `same_as`."""
+    """Remove some paths, and make others. Files are made empty, or as hard links to the one under `same_as`."""
     for path in removed:
-        _remove(path)
+        remove_path(path)
     for path, entry in made.items():
         if entry["kind"] == "folder" and os.path.isdir(path) and not os.path.islink(path):
             continue
-        _remove(path)
+        remove_path(path)
         os.makedirs(os.path.dirname(path), exist_ok=True)
         if entry["kind"] == "folder":
             os.mkdir(path)
@@ -78,40 +76,39 @@ def rebuild(removed: list[str], made: "dict[str, dict[str, Any]]") -> dict[str, 
     return {}
 
 
-def append_parts(parts: list[tuple[str, str]]) -> dict[str, object]:
-    for path, encoded in parts:
+def append_parts(paths: list[str], contents: list[bytes]) -> dict[str, object]:
+    """Add bytes to the ends of files."""
+    for path, content in zip(paths, contents, strict=True):
         with open(path, "ab") as file:
-            file.write(binascii.a2b_base64(encoded))
+            file.write(content)
     return {}
 
 
 def set_attributes(entries: "dict[str, dict[str, Any]]") -> dict[str, object]:
-    """Gives each path its owner, mode and time. A folder comes after what is in it, since it may close."""
+    """Give each path its owner, mode and time. A folder comes after what is in it, since it may close."""
     for path in sorted(entries, reverse=True):
         entry = entries[path]
         if os.getuid() == 0:
             os.lchown(path, entry["uid"], entry["gid"])
-        with contextlib.suppress(PermissionError):  # Such as /tmp, which is not ours to change.
+        try:
             if entry["kind"] != "link":
                 os.chmod(path, entry["mode"])
             os.utime(path, ns=(entry["modified"], entry["modified"]), follow_symlinks=False)
+        except PermissionError:  # Such as /tmp, which is not ours to change.
+            continue
     return {}
 
 
 def resolve(paths: list[str]) -> dict[str, object]:
-    """Where each path leads, and whether anything is there."""
+    """Say where each path leads, and whether anything is there."""
     return {"targets": [(os.path.realpath(path), os.path.exists(path)) for path in paths]}
 
 
-def _remove(path: str) -> None:
+def remove_path(path: str) -> None:
+    """Remove whatever is at a path, without following a link."""
     if os.path.isdir(path) and not os.path.islink(path):
         import shutil
 
         shutil.rmtree(path)
     elif os.path.lexists(path):
         os.unlink(path)
-
-
-ACTIONS: dict[str, Callable[..., dict[str, object]]] = {
-    action.__name__: action for action in (list_tree, read_parts, rebuild, append_parts, set_attributes, resolve)
-}

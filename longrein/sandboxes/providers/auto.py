@@ -1,23 +1,27 @@
-"""The default: Docker where a daemon answers, and bubblewrap elsewhere."""
+"""The default provider: Docker where a daemon answers, and bubblewrap elsewhere."""
 
-from collections.abc import Collection
-
-from longrein.sandboxes.base import Sandboxes
-from longrein.sandboxes.providers.bubblewrap import BubblewrapSandboxes
-from longrein.sandboxes.providers.docker import DockerSandboxes
+from longrein.sandboxes.base import SandboxProvider
+from longrein.sandboxes.providers.bubblewrap import BubblewrapConfig
+from longrein.sandboxes.providers.docker import DockerConfig
 from longrein.sandboxes.providers.docker_daemon import daemon_problem
-from longrein.sandboxes.spec import SandboxSpec
 from longrein.telemetry.logs import log
 from longrein.types.errors import LongreinError
 
 
-class AutoSandboxes(DockerSandboxes):
-    async def prepare(self, specs: Collection[SandboxSpec]) -> Sandboxes:
-        if (problem := await daemon_problem()) is None:
+class AutoSandboxConfig(DockerConfig):
+    """Sandboxes on Docker if a daemon answers, and otherwise on bubblewrap.
+
+    The run logs which it chose. It takes Docker's settings, and with no daemon refuses those that need one.
+    """
+
+    def build(self) -> SandboxProvider:
+        settings = self.model_dump(exclude={"kind"}, exclude_defaults=True)
+        problem = daemon_problem()
+        if problem is None:
             log.info("Sandboxes run on Docker.")
-            return await super().prepare(specs)
-        chosen = self.model_dump(exclude={"kind"}, exclude_defaults=True)
-        if for_docker := chosen.keys() - BubblewrapSandboxes.model_fields.keys():
-            raise LongreinError(f"sandbox.{min(for_docker)} needs Docker. {problem}")
+            return DockerConfig(kind="docker", **settings).build()
+        docker_only = settings.keys() - BubblewrapConfig.model_fields.keys()
+        if docker_only:
+            raise LongreinError(f"sandbox.{min(docker_only)} needs Docker. {problem}")
         log.info(f"Sandboxes run on bubblewrap. {problem}")
-        return await BubblewrapSandboxes(kind="bubblewrap", **chosen).prepare(specs)
+        return BubblewrapConfig(kind="bubblewrap", **settings).build()

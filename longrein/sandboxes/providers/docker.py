@@ -1,206 +1,176 @@
 """Sandboxes as Docker containers, on a daemon of this machine."""
 
 import asyncio
-import functools
 import os
-import secrets
-import shutil
-import time
 from collections.abc import AsyncIterator, Collection
 from concurrent.futures import Future, wait
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from functools import cached_property
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
+from typing import Any
 
-from docker.errors import APIError, DockerException, NotFound
-from docker.types import DeviceRequest, Mount, Ulimit
+from docker.errors import DockerException
+from docker.types import DeviceRequest, LogConfig, Mount, Ulimit
 from pydantic import PositiveFloat
 
 from longrein.config.base import ScoreNeutral
-from longrein.sandboxes.base import Box, Sandboxes
-from longrein.sandboxes.providers.docker_daemon import THREADS, api, call, daemon_problem, reason
-from longrein.sandboxes.providers.docker_images import Images, name_of
-from longrein.sandboxes.sandbox import Running
+from longrein.sandboxes.base import SandboxConfig, SandboxHandle, SandboxLaunch, SandboxProvider
+from longrein.sandboxes.providers.docker_container import ContainerHandle, remove_container, with_glibc_hint
+from longrein.sandboxes.providers.docker_daemon import THREADS, api, call_daemon, daemon_problem, explain
+from longrein.sandboxes.providers.docker_images import ImageCache, name_of
 from longrein.sandboxes.spec import SandboxSpec
 from longrein.telemetry.logs import log, warn_once
 from longrein.types.errors import Fault, LongreinError
 
 LABEL = "longrein.sandbox"
-_NOT_GLIBC = " (the image must have glibc, as Debian and Ubuntu do; Alpine's musl cannot run bundles)"
-_MEASURE_SECONDS = 30
+"""The label of our containers. Its value names the process that owns one."""
 
 
-class DockerSandboxes(Sandboxes):
+class DockerConfig(SandboxConfig):
+    """Sandboxes as Docker containers, on a daemon of this machine.
+
+    Each one runs its task's image, with limits that the kernel enforces. It can be given a network and GPUs.
+    """
+
     image: str = "python:3.12-slim"
-    """For the tasks that name none."""
+    """The image for tasks that name none."""
     images_gb: ScoreNeutral[PositiveFloat | None] = None
-    """The disk that the images which Longrein pulled or built may take."""
+    """How much disk, in GB, the images that Longrein has pulled or built may take. Beyond that, the longest unused are
+    removed. By default there is no limit."""
     cpus: PositiveFloat | None = None
+    """How many cores' time each sandbox may use, unless its task sets a limit. By default there is none."""
     network: str = "bridge"
     """The Docker network that a sandbox joins when it may have one."""
     gpus: list[str] = []
     """The ids of the GPUs for tasks that need one. By default Docker chooses."""
 
-    async def prepare(self, specs: Collection[SandboxSpec]) -> Sandboxes:
-        if problem := await daemon_problem():
+    def build(self) -> SandboxProvider:
+        return DockerProvider(self)
+
+
+class DockerProvider(SandboxProvider):
+    """The provider that runs each sandbox as a container, and attaches to its standard input and output."""
+
+    config: DockerConfig
+
+    def __init__(self, config: DockerConfig) -> None:
+        super().__init__(config)
+        self._images = ImageCache(config.images_gb)
+
+    async def check(self, specs: Collection[SandboxSpec]) -> None:
+        problem = await asyncio.to_thread(daemon_problem)
+        if problem is not None:
             raise LongreinError(f'{problem} Start Docker, or set `[sandbox] kind = "bubblewrap"`.')
-        await super().prepare(specs)
-        if self.agent_network or self.verifier_network:
-            await call(lambda: api().inspect_network(self.network), f"find sandbox.network, {self.network!r}")
-        await call(_remove_orphans, "remove the sandboxes of a run that was killed")
-        await self._images.fetch_ahead(list(dict.fromkeys(spec.image or self.image for spec in specs)))
-        return self
+
+    async def prepare(self, specs: Collection[SandboxSpec]) -> None:
+        network = self.config.network
+        if self.config.agent_network or self.config.verifier_network:
+            await call_daemon(lambda: api().inspect_network(network), f"find sandbox.network, {network!r}")
+        await call_daemon(_remove_orphans, "remove the sandboxes of a run that was killed")
+        images = dict.fromkeys(spec.image or self.config.image for spec in specs)
+        await self._images.fetch_ahead(list(images))
 
     def holding_image(self, spec: SandboxSpec) -> AbstractAsyncContextManager[object]:
-        return self._images.holding(spec.image or self.image)
+        return self._images.holding(spec.image or self.config.image)
 
     @asynccontextmanager
-    async def start(self, box: Box) -> AsyncIterator[Running]:
-        container, image = _Container(self.network, box.spec), name_of(box.spec.image or self.image)
-        starting = THREADS.submit(self._start, container, image, box)
+    async def start(self, launch: SandboxLaunch) -> AsyncIterator[SandboxHandle]:
+        container = ContainerHandle(network=self.config.network, disk_bytes=launch.disk_bytes)
+        image = name_of(launch.spec.image or self.config.image)
+        starting = THREADS.submit(self._create_and_start, container, image, launch)
         try:
             try:
                 await asyncio.wrap_future(starting)
             except (DockerException, OSError) as error:
-                self._images.configs.pop(image, None)  # Someone may have removed it.
-                why = reason(error)
-                raise Fault(f"Docker could not start a sandbox: {why}{_NOT_GLIBC * ('no such file' in why)}") from error
-            yield container
+                self._images.forget(image)  # Someone may have removed it.
+                raise Fault(f"Docker could not start a sandbox: {with_glibc_hint(explain(error))}") from error
+            async with container.streaming():
+                yield container
         finally:
             try:
                 if not starting.cancel():
-                    # Queued behind the start, so that a start which was cancelled half-way leaks nothing.
-                    await asyncio.shield(call(lambda: container.remove(after=starting), "remove a sandbox"))
+                    await asyncio.shield(call_daemon(lambda: _remove_after(starting, container), "remove a sandbox"))
             except Fault:  # It removes itself once the daemon is back, and the episode's score stands.
                 warn_once("Docker did not answer when a sandbox was to be removed.")
 
-    @cached_property
-    def _images(self) -> Images:
-        return Images(self.images_gb)
-
-    def _start(self, container: "_Container", image: str, box: Box) -> None:
-        spec, config = box.spec, self._images.configs.get(image) or api().inspect_image(image)["Config"] or {}
-        memory, cpus = (spec.memory_mb or 0) * 2**20, min(spec.cpus or self.cpus or 0, os.cpu_count() or 1)
-        gpus = DeviceRequest(
-            device_ids=self.gpus[: spec.gpus], count=0 if self.gpus else spec.gpus, capabilities=[["gpu"]]
+    def _create_and_start(self, container: ContainerHandle, image: str, launch: SandboxLaunch) -> None:
+        spec = launch.spec
+        image_config = self._images.config_of(image)
+        entrypoint = image_config.get("Entrypoint") if spec.entrypoint else None
+        supervisor = launch.supervisor_command(
+            workdir=spec.workdir or image_config.get("WorkingDir") or "/",
+            default_user=image_config.get("User"),
+            entrypoint=entrypoint or (),
         )
-        networked = spec.agent_network or spec.verifier_network
-        limits = api().create_host_config(
-            network_mode=self.network if networked else "none",
-            mounts=[Mount(inside, str(outside), "bind", read_only=True) for inside, outside in box.mounts.items()],
-            mem_limit=memory,
-            memswap_limit=memory,
-            nano_cpus=int(cpus * 1e9) or None,
-            pids_limit=self.processes,
-            ulimits=[Ulimit(name="fsize", soft=container.disk_bytes + 1, hard=container.disk_bytes + 1)],
-            device_requests=[gpus] if spec.gpus else None,
-            security_opt=["no-new-privileges"],
-            cap_drop=["NET_RAW", "MKNOD"],
-            init=False,
-            # So that the container goes even if we are killed: its supervisor exits when our socket closes.
-            auto_remove=True,
-        )
-        workdir = spec.workdir or config.get("WorkingDir") or "/"
-        entrypoint = spec.entrypoint and config.get("Entrypoint")
+        may_have_network = bool(spec.agent_network or spec.verifier_network)
         api().create_container(
             image,
             name=container.name,
-            entrypoint=box.command(workdir=workdir, user=config.get("User"), entrypoint=entrypoint),
+            entrypoint=supervisor,
             command=[],
             user="0",  # The supervisor, which runs each command as the user that is asked for.
             working_dir="/",
             hostname="localhost",
-            labels={LABEL: _owner(os.getpid())},
-            host_config=limits,
+            stdin_open=True,  # The client also sets StdinOnce, so that the input closes when we hang up.
+            labels={LABEL: owner_label(os.getpid())},
+            host_config=self._host_config(launch, may_have_network=may_have_network),
         )
-        api().start(container.name)
-        if networked:  # A container that starts with none can never join one.
-            api().disconnect_container_from_network(container.name, self.network)
-        container.host_disk_used = _host_disk_used()
+        container.attach_and_start()
+        if may_have_network:  # A container that starts with none can never join one.
+            api().disconnect_container_from_network(container.name, self.config.network)
+
+    def _host_config(self, launch: SandboxLaunch, *, may_have_network: bool) -> dict[str, Any]:
+        spec = launch.spec
+        cpus = min(spec.cpus or self.config.cpus or 0, os.cpu_count() or 1)
+        mounts = {**launch.bundles, **launch.host_mounts}
+        largest_file = launch.disk_bytes + 1
+        return api().create_host_config(
+            network_mode=self.config.network if may_have_network else "none",
+            mounts=[Mount(inside, str(outside), "bind", read_only=True) for inside, outside in mounts.items()],
+            mem_limit=launch.memory_bytes,
+            memswap_limit=launch.memory_bytes,
+            nano_cpus=int(cpus * 1e9) or None,
+            pids_limit=launch.processes,
+            ulimits=[Ulimit(name="fsize", soft=largest_file, hard=largest_file)],
+            device_requests=[self._gpu_request(spec.gpus)] if spec.gpus else None,
+            security_opt=["no-new-privileges"],
+            cap_drop=["NET_RAW", "MKNOD"],
+            init=False,
+            # Its output is the stream, with prompts, keys and files, which must not pile up in the daemon's logs.
+            log_config=LogConfig(type=LogConfig.types.NONE),
+            # So that the container goes even if we are killed: its supervisor exits when the stream closes.
+            auto_remove=True,
+        )
+
+    def _gpu_request(self, count: int) -> DeviceRequest:
+        if self.config.gpus:
+            return DeviceRequest(device_ids=self.config.gpus[:count], capabilities=[["gpu"]])
+        return DeviceRequest(count=count, capabilities=[["gpu"]])
 
 
-class _Container(Running):
-    def __init__(self, network: str, spec: SandboxSpec) -> None:
-        self.name = f"longrein-{secrets.token_hex(8)}"
-        self.disk_bytes = (spec.disk_mb or 0) * 2**20
-        self.host_disk_used: int | None = None
-        self._network = network
-        self._created = self._measured = time.time()
-        self._written = 0
-
-    async def last_words(self) -> str | None:
-        def ask() -> str | None:
-            with suppress(NotFound):
-                if api().inspect_container(self.name)["State"]["Running"]:
-                    return None
-            return f"its container exited at once{_NOT_GLIBC}"
-
-        return await call(ask, "inspect a sandbox")
-
-    async def out_of_memory(self) -> bool:
-        def ask() -> bool:
-            # The container has removed itself, so only the daemon's events remember. They come a moment late.
-            span, wanted = {"since": int(self._created), "until": int(time.time()) + 2}, {"container": self.name}
-            actions = {event["Action"] for event in api().events(**span, filters=wanted, decode=True)}
-            return "oom" in actions and "kill" not in actions
-
-        return await call(ask, "list a sandbox's events")
-
-    async def over_disk(self) -> bool:
-        """Most storage drivers have no quota. Measuring walks its files, so that waits until the disk has grown."""
-        used = _host_disk_used()
-        grown = 0 if used is None or self.host_disk_used is None else used - self.host_disk_used
-        if self._written + grown > self.disk_bytes or time.time() - self._measured > _MEASURE_SECONDS:
-            self.host_disk_used, self._measured = used, time.time()
-            with suppress(Fault):  # The command then finds that the daemon has gone.
-                found = await call(
-                    lambda: api().containers(size=True, filters={"name": self.name}), "measure a sandbox"
-                )
-                self._written = sum(each.get("SizeRw", 0) for each in found)
-        return self._written > self.disk_bytes
-
-    async def set_network(self, on: bool) -> None:
-        change = api().connect_container_to_network if on else api().disconnect_container_from_network
-        await call(lambda: change(self.name, self._network), "change a sandbox's network")
-
-    def remove(self, after: Future[None]) -> None:
-        wait([after])
-        _remove(self.name)
+def _remove_after(starting: Future[None], container: ContainerHandle) -> None:
+    """Remove a container once its start is over, so that a start which was cancelled half-way leaks nothing."""
+    wait([starting])
+    container.remove()
 
 
-def _remove(container: str) -> None:
-    with suppress(NotFound):
-        try:
-            api().remove_container(container, force=True, v=True)
-        except APIError as error:
-            if error.status_code != 409:
-                raise
-            api().wait(container, timeout=60, condition="removed")  # It is removing itself.
-
-
-def _owner(pid: int) -> str:
-    """A process, in a form that no later one shares: its namespace, id and start."""
-    namespace, started = Path("/proc/self/ns/pid").stat().st_ino, ""
-    with suppress(OSError):
+def owner_label(pid: int) -> str:
+    """Name a process in a form that no later one shares: by its namespace, its id and the time of its start."""
+    try:
         started = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
-    return f"{namespace} {pid} {started}"
+    except OSError:
+        started = ""
+    return f"{_pid_namespace()} {pid} {started}"
+
+
+def _pid_namespace() -> str:
+    return str(Path("/proc/self/ns/pid").stat().st_ino)
 
 
 def _remove_orphans() -> None:
-    """Those that were made and never started, or frozen, when their run was killed. The others went by themselves."""
+    """Remove the containers that were frozen, or not yet started, when their run was killed. Others just go."""
     for container in api().containers(all=True, filters={"label": LABEL}):
-        match (owner := container["Labels"][LABEL]).split():
-            case [namespace, pid, _] if _owner(0).startswith(f"{namespace} ") and _owner(int(pid)) != owner:
+        owner = container["Labels"][LABEL]
+        match owner.split():
+            case [namespace, pid, _] if namespace == _pid_namespace() and owner_label(int(pid)) != owner:
                 log.info(f"Removing the sandbox {container['Id'][:12]}, whose run was killed.")
-                _remove(container["Id"])
-
-
-def _host_disk_used() -> int | None:
-    with suppress(OSError, DockerException):
-        return shutil.disk_usage(_data_folder(os.environ.get("DOCKER_HOST"))).used
-    return None
-
-
-@functools.cache
-def _data_folder(address: str | None) -> str:
-    return str(api().info()["DockerRootDir"])
+                remove_container(container["Id"])

@@ -5,10 +5,10 @@ import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import docker
-from docker.errors import DockerException
+from docker.errors import APIError, DockerException
 
 from longrein.types.errors import Fault
 
@@ -16,34 +16,45 @@ T = TypeVar("T")
 THREADS = ThreadPoolExecutor(32, "docker")
 
 
+def daemon_address() -> str:
+    """Give the address of the daemon that runs the sandboxes."""
+    return os.environ.get("DOCKER_HOST") or "unix:///var/run/docker.sock"
+
+
 def api() -> docker.APIClient:
-    return _connect(os.environ.get("DOCKER_HOST"))
+    """Give the daemon's client, whose methods block."""
+    return _connect(daemon_address())
 
 
 @functools.cache
-def _connect(address: str | None) -> docker.APIClient:
+def _connect(address: str) -> docker.APIClient:
     return docker.APIClient(address, version="auto", timeout=120, max_pool_size=32)
 
 
-async def call(function: Callable[[], T], purpose: str) -> T:
+async def call_daemon(function: Callable[[], T], purpose: str) -> T:
+    """Run a function that uses `api()` in a thread. `purpose` completes "Docker failed to" in the fault."""
     try:
         return await asyncio.get_running_loop().run_in_executor(THREADS, function)
     except (DockerException, OSError) as error:
-        raise Fault(f"Docker failed to {purpose}: {reason(error)}") from error
+        raise Fault(f"Docker failed to {purpose}: {explain(error)}") from error
 
 
-def reason(error: Any) -> str:
-    return str(getattr(error, "explanation", None) or error)
+def explain(error: Exception) -> str:
+    """Give the daemon's own words for an error, if it has any."""
+    if isinstance(error, APIError) and error.explanation:
+        return str(error.explanation)
+    return str(error)
 
 
-async def daemon_problem() -> str | None:
-    """Why no daemon can be used, if none can."""
-    address = os.environ.get("DOCKER_HOST") or "unix:///var/run/docker.sock"
+def daemon_problem() -> str | None:
+    """Say why no daemon can be used, or return None if one can. This blocks while it asks."""
+    address = daemon_address()
     if not address.startswith("unix://"):
-        return f"DOCKER_HOST is {address}, and a sandbox needs a daemon on this machine to mount the gateway."
+        return f"DOCKER_HOST is {address}, and a sandbox needs a daemon on this machine to mount its bundles."
     try:
-        await call(lambda: api().ping(), "answer")
-    except Fault as fault:
-        denied = isinstance(fault.__cause__, DockerException) and "Permission" in str(fault.__cause__)
-        return f"This user may not use Docker at {address}." if denied else f"No Docker daemon answers at {address}."
+        api().ping()
+    except (DockerException, OSError) as error:
+        if isinstance(error, DockerException) and "Permission" in str(error):
+            return f"This user may not use Docker at {address}."
+        return f"No Docker daemon answers at {address}."
     return None

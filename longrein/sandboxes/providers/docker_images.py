@@ -18,12 +18,12 @@ from urllib.parse import quote, unquote
 from docker.errors import APIError, ImageNotFound, NotFound
 
 from longrein.runtime.files import cache_folder
-from longrein.sandboxes.providers.docker_daemon import api, call
+from longrein.sandboxes.providers.docker_daemon import api, call_daemon, daemon_address
 from longrein.sandboxes.spec import Build
 from longrein.telemetry.logs import log
 from longrein.types.errors import Fault, first_cause
 
-_AT_ONCE = 3
+_CONCURRENT_FETCHES = 3
 _OUTPUT_CHARACTERS = 1500
 _BUILDKIT_SYNTAX = re.compile(
     r"""^\s*(?:RUN|COPY|ADD)\s.*(?<!<)<<-?["']?[A-Z_]"""
@@ -36,90 +36,108 @@ _BUILDKIT_SYNTAX = re.compile(
 
 @functools.cache
 def name_of(image: str | Build) -> str:
-    """A built image is named after its folder's content, so that an edit builds it anew."""
+    """Give an image's name. A built one is named after its folder's content, so that an edit builds it anew."""
     if isinstance(image, str):
         return image
     digest = hashlib.sha256()
     for path in sorted(filter(Path.is_file, image.folder.rglob("*"))):
         with path.open("rb") as file:
             content = hashlib.file_digest(file, "sha256").hexdigest()
-        digest.update(repr((str(path.relative_to(image.folder)), path.stat().st_mode & 0o100, content)).encode())
+        executable_bit = path.stat().st_mode & 0o100
+        digest.update(repr((str(path.relative_to(image.folder)), executable_bit, content)).encode())
     return f"longrein-built:{digest.hexdigest()[:16]}"
 
 
-class Images:
+class ImageCache:
+    """The images that a run's sandboxes use.
+
+    An image is pulled or built when it is first held. With a budget, those that Longrein fetched are removed again,
+    longest unused first, but never while a sandbox holds them.
+    """
+
     def __init__(self, budget_gb: float | None) -> None:
-        self.configs: dict[str, dict[str, Any]] = {}
+        self._configs: dict[str, dict[str, Any]] = {}
         """What each image that is known to be there says of its user, folder and entry point."""
-        self._budget = None if budget_gb is None else budget_gb * 1e9
+        self._budget_bytes = None if budget_gb is None else budget_gb * 1e9
         self._ledger = cache_folder() / "images"
         """A file for each image that we fetched, touched on use. No other image is ever removed."""
         self._locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._fetching = asyncio.Semaphore(_AT_ONCE)
-        self._held = Counter[str]()
-        self._full = False
+        self._fetching = asyncio.Semaphore(_CONCURRENT_FETCHES)
+        self._holders = Counter[str]()
+        self._budget_is_spent = False
 
     async def fetch_ahead(self, images: Sequence[str | Build]) -> None:
-        """Those that the budget has no room for are fetched when their tasks come up."""
+        """Fetch images in order until the budget is spent. The rest are fetched when their tasks come up."""
         waiting = list(reversed(images))
 
-        async def work() -> None:
-            while waiting and not self._full:
+        async def fetch_waiting() -> None:
+            while waiting and not self._budget_is_spent:
                 async with self.holding(waiting.pop()):
                     pass
 
         try:
             async with asyncio.TaskGroup() as workers:
-                for _ in range(_AT_ONCE):
-                    workers.create_task(work())
+                for _ in range(_CONCURRENT_FETCHES):
+                    workers.create_task(fetch_waiting())
         except ExceptionGroup as errors:
             raise first_cause(errors) from None
 
     @asynccontextmanager
     async def holding(self, image: str | Build) -> AsyncIterator[None]:
+        """Fetch an image if it is missing, and keep it for the length of the block."""
         name = await asyncio.to_thread(name_of, image)
-        self._held[name] += 1
+        self._holders[name] += 1
         try:
             async with self._locks[name]:
-                if name not in self.configs:
-                    await self._get(image, name)
-            if self._entry(name).exists():
-                self._entry(name).touch()
+                if name not in self._configs:
+                    await self._fetch(image, name)
+            if self._ledger_file(name).exists():
+                self._ledger_file(name).touch()
             yield
         finally:
-            self._held[name] -= 1
+            self._holders[name] -= 1
 
-    def _entry(self, name: str) -> Path:
+    def config_of(self, name: str) -> dict[str, Any]:
+        """Give what an image says of its user, folder and entry point. This may block to ask the daemon."""
+        return self._configs.get(name) or api().inspect_image(name)["Config"] or {}
+
+    def forget(self, name: str) -> None:
+        """Stop assuming that an image is there."""
+        self._configs.pop(name, None)
+
+    def _ledger_file(self, name: str) -> Path:
         return self._ledger / quote(name, safe="")
 
-    async def _get(self, image: str | Build, name: str) -> None:
-        if (found := await call(lambda: _inspect(name), f"look for the image {name}")) is None:
+    async def _fetch(self, image: str | Build, name: str) -> None:
+        details = await call_daemon(lambda: _inspect(name), f"look for the image {name}")
+        if details is None:
             async with self._fetching:
                 if isinstance(image, Build):
                     log.info(f"Building the image of {image}")
-                    await call(lambda: _build(image, name), f"build {image}")
+                    await call_daemon(lambda: _build(image, name), f"build {image}")
                 else:
                     log.info(f"Pulling the image {name}")
-                    await call(lambda: api().pull(name), f"get the image {name}")
-            found = await call(lambda: api().inspect_image(name), f"get the image {name}")
+                    await call_daemon(lambda: api().pull(name), f"get the image {name}")
+            details = await call_daemon(lambda: api().inspect_image(name), f"get the image {name}")
             self._ledger.mkdir(parents=True, exist_ok=True)
-            self._entry(name).write_text(str(found["Size"]))
+            self._ledger_file(name).write_text(str(details["Size"]))
             await self._make_room()
-        self.configs[name] = found["Config"] or {}
+        self._configs[name] = details["Config"] or {}
 
     async def _make_room(self) -> None:
-        """Layers that images share count for each of them, so the disk holds less than the sum."""
+        """Remove images until the rest fit. Shared layers count for each image, so the disk holds less than the sum."""
         entries = sorted(self._ledger.iterdir(), key=lambda entry: entry.stat().st_mtime)
         sizes = {unquote(entry.name): int(entry.read_text() or 0) for entry in entries}
         for name in list(sizes):
-            if self._budget is None or sum(sizes.values()) <= self._budget:
+            if self._budget_bytes is None or sum(sizes.values()) <= self._budget_bytes:
                 return
-            self._full = True
-            if not self._held[name]:
+            self._budget_is_spent = True
+            if not self._holders[name]:
                 async with self._locks[name]:
-                    self.configs.pop(name, None)
-                    if await call(functools.partial(_remove, name), f"remove the image {name}"):
-                        self._entry(name).unlink(missing_ok=True)
+                    self.forget(name)
+                    was_removed = await call_daemon(functools.partial(_remove, name), f"remove the image {name}")
+                    if was_removed:
+                        self._ledger_file(name).unlink(missing_ok=True)
                         del sizes[name]
 
 
@@ -150,13 +168,13 @@ def _build_in_the_daemon(build: Build, name: str) -> None:
 
 
 def _build_with_buildkit(build: Build, name: str) -> None:
-    """Docker's Python client cannot drive BuildKit, so this takes the `docker` command."""
+    """Build with the `docker` command, since Docker's Python client cannot drive BuildKit."""
     if shutil.which("docker") is None:
         raise Fault(f"{build} needs BuildKit. Install the `docker` command and its buildx plugin.")
     env = os.environ | {
         "DOCKER_BUILDKIT": "1",
         # The image is to go to the daemon that runs the sandboxes, whatever context and builder are selected.
-        "DOCKER_HOST": os.environ.get("DOCKER_HOST") or "unix:///var/run/docker.sock",
+        "DOCKER_HOST": daemon_address(),
         "DOCKER_CONTEXT": "default",
         "BUILDX_BUILDER": "default",
     }

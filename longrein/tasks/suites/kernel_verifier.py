@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from longrein.sandboxes.sandbox import CommandResult, Sandbox, our_doing
+from longrein.sandboxes.sandbox import CommandResult, Sandbox, as_fault
 from longrein.tasks.task import Attempt, Score, VerifierError
 from longrein.types.errors import Fault
 
@@ -193,7 +193,7 @@ class KernelVerifier:
         """Leaves nothing behind, as the sandbox may be the one that an agent gets next."""
         folder = "/tmp/judge"
         files = {f"{folder}/{_PACKAGE}/{path.name}": path.read_bytes() for path in _SCRIPTS.glob("kernel_*.py")}
-        with our_doing("The judge cannot be put in its sandbox"):
+        with as_fault("The judge cannot be put in its sandbox"):
             await sandbox.clear([folder])
             await sandbox.write(files)
         shell = f'cd {folder} && TMPDIR={folder} "$@"; code=$?; rm -rf {folder}; exit $code'

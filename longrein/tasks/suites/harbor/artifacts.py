@@ -7,14 +7,14 @@ from pathlib import PurePosixPath
 from msgspec.structs import replace
 
 from longrein.sandboxes.sandbox import Sandbox
-from longrein.sandboxes.trees import Entry, Tree, copy_tree, list_tree, remove, resolve
+from longrein.sandboxes.trees import FileTree, TreeEntry, copy_tree, list_tree, remove, resolve
 from longrein.tasks.suites.harbor.config import Artifact
 
 
 async def copy_artifact(artifact: Artifact, workdir: str, agents: Sandbox, verifiers: Sandbox) -> None:
     """A folder replaces the image's. Special files, and links that lead out of the artifact, stay behind."""
     root = PurePosixPath(workdir, artifact.source)
-    entries: Tree = {}
+    entries: FileTree = {}
     for path, entry in (await list_tree(agents, [str(root)])).items():
         if _is_safe(PurePosixPath(path), entry, root) and not _is_excluded(PurePosixPath(path), root, artifact.exclude):
             entries[path] = _owned_by_root(entry)
@@ -33,7 +33,7 @@ async def copy_artifact(artifact: Artifact, workdir: str, agents: Sandbox, verif
     await verifiers.run(["chmod", "a+rwx", str(folder)], timeout=60, user="root")  # The tests may not run as root.
 
 
-def _is_safe(path: PurePosixPath, entry: Entry, root: PurePosixPath) -> bool:
+def _is_safe(path: PurePosixPath, entry: TreeEntry, root: PurePosixPath) -> bool:
     if entry.target is None:
         return entry.kind != "pipe"
     target = PurePosixPath(posixpath.normpath(path.parent / entry.target))
@@ -49,6 +49,6 @@ def _is_excluded(path: PurePosixPath, root: PurePosixPath, patterns: list[str]) 
     return any(fnmatch.filter(runs, pattern) for pattern in patterns)
 
 
-def _owned_by_root(entry: Entry) -> Entry:
+def _owned_by_root(entry: TreeEntry) -> TreeEntry:
     mode = 0o755 if entry.kind == "folder" else entry.mode & 0o755 | 0o600
     return replace(entry, uid=0, gid=0, mode=mode)

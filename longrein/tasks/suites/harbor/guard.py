@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from longrein.sandboxes.sandbox import Sandbox, SandboxError
-from longrein.sandboxes.trees import Entry, copy_tree, list_tree, remove, resolve
+from longrein.sandboxes.trees import TreeEntry, copy_tree, list_tree, remove, resolve
 from longrein.tasks.suites.harbor.services import has_processes
 from longrein.tasks.task import VerifierError
 
@@ -142,5 +142,7 @@ async def _uid(sandbox: Sandbox, user: str | None) -> int:
 async def _make_roots_folder(sandbox: Sandbox, path: str, mode: int) -> None:
     """Replaces whatever else is at the path. A folder that is there keeps its content."""
     now = time.time_ns()
-    folder = Entry(kind="folder", mode=mode, uid=0, gid=0, size=0, modified=now, changed=now, inode=None, target=None)
+    folder = TreeEntry(
+        kind="folder", mode=mode, uid=0, gid=0, size=0, modified=now, changed=now, inode=None, target=None
+    )
     await copy_tree(sandbox, sandbox, {path: folder}, removed=())

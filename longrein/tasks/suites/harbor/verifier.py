@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from longrein.sandboxes.sandbox import CommandResult, Sandbox, our_doing
+from longrein.sandboxes.sandbox import CommandResult, Sandbox, as_fault
 from longrein.tasks.suites.harbor import guard
 from longrein.tasks.suites.harbor.artifacts import copy_artifact
 from longrein.tasks.suites.harbor.config import Artifact, Healthcheck, TaskToml
@@ -98,7 +98,7 @@ class HarborVerifier:
     async def _test_separately(self, attempt: Attempt, agents: Sandbox, separate: SeparateSandbox) -> Score:
         user = self.config.verifier.user_name
         async with attempt.fresh_sandbox() as sandbox:
-            with our_doing("The verifier's sandbox cannot be set up"):
+            with as_fault("The verifier's sandbox cannot be set up"):
                 await sandbox.write(separate.files)
                 start = await guard.survey(sandbox, user, user)
                 if self.tests is None:

@@ -6,7 +6,7 @@ import secrets
 import shlex
 from dataclasses import dataclass
 
-from longrein.sandboxes.sandbox import Sandbox, SandboxError, our_doing
+from longrein.sandboxes.sandbox import Sandbox, SandboxError, as_fault
 from longrein.tasks.suites.swebench.instance import TESTBED, Instance
 from longrein.tasks.suites.swebench.patches import paths_in, without_binary_stubs
 from longrein.tasks.suites.swebench.protection import Protection, top_level_module
@@ -95,13 +95,13 @@ async def prepare_for_agent(instance: Instance, sandbox: Sandbox) -> None:
     steps.append(_FORGET_THE_FUTURE)
     if instance.workdir != TESTBED:  # Harnesses' own SWE-bench settings look for the repository there.
         steps.append(f"[ -e {TESTBED} ] || ln -s {shlex.quote(instance.workdir)} {TESTBED}")
-    with our_doing("The repository cannot be made ready for the agent"):
+    with as_fault("The repository cannot be made ready for the agent"):
         await _run(sandbox, "\n".join(steps))
 
 
 async def prepare_for_tests(instance: Instance, sandbox: Sandbox) -> None:
     if instance.reset_script:
-        with our_doing("The repository cannot be made ready for the tests"):
+        with as_fault("The repository cannot be made ready for the tests"):
             await _run(sandbox, instance.reset_script)
 
 

@@ -6,7 +6,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from longrein.sandboxes.sandbox import Sandbox, SandboxError, our_doing
+from longrein.sandboxes.sandbox import Sandbox, SandboxError, as_fault
 from longrein.tasks.suites.swebench import repository
 from longrein.tasks.suites.swebench.forgery import signs_of_forgery
 from longrein.tasks.suites.swebench.instance import Instance, Report
@@ -80,7 +80,7 @@ class SweVerifier:
 
     async def _run_tests(self, sandbox: Sandbox, kept: Score, transcript: Transcript) -> _TestRun:
         """Raises `VerifierError`, with what is to be kept, if they give no verdict."""
-        with our_doing("The tests cannot be put in their sandbox"):
+        with as_fault("The tests cannot be put in their sandbox"):
             await sandbox.write({_SCRIPT: self.instance.test_script, **self.instance.script_files}, user="root")
         try:
             result = await sandbox.run(

@@ -1,0 +1,91 @@
+"""The supervisor's event loop, and its end of the stream to the host.
+
+One thread serves every command and connection. Threads count against the sandbox's process limit, so a supervisor that
+needed new ones could be starved by its agent.
+"""
+
+import os
+import select
+
+from .frames import Frame, FrameParser, encode_frame
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+CHUNK_BYTES = 64 * 1024
+
+
+class EpollLoop:
+    """A table of file descriptors, each with a function to call when it is ready."""
+
+    def __init__(self) -> None:
+        self._epoll = select.epoll()
+        self._callbacks: dict[int, Callable[[], None]] = {}
+
+    def watch(self, descriptor: int, callback: "Callable[[], None]", *, read: bool = True, write: bool = False) -> None:
+        """Call `callback` whenever the descriptor is ready. This replaces what was asked for it before."""
+        events = 0
+        if read:
+            events |= select.EPOLLIN
+        if write:
+            events |= select.EPOLLOUT
+        if not events:
+            self.forget(descriptor)  # Or else epoll would go on reporting a hang-up.
+            return
+        if descriptor in self._callbacks:
+            self._epoll.modify(descriptor, events)
+        else:
+            self._epoll.register(descriptor, events)
+        self._callbacks[descriptor] = callback
+
+    def forget(self, descriptor: int) -> None:
+        """Stop watching a descriptor. That must come before it is closed."""
+        if self._callbacks.pop(descriptor, None) is not None:
+            self._epoll.unregister(descriptor)
+
+    def close(self, descriptor: int) -> None:
+        """Stop watching a descriptor, and close it."""
+        self.forget(descriptor)
+        os.close(descriptor)
+
+    def run_once(self, timeout: float | None) -> None:
+        """Wait until some descriptors are ready, and call their functions."""
+        ready = [(descriptor, self._callbacks[descriptor]) for descriptor, _ in self._epoll.poll(timeout, 64)]
+        for descriptor, callback in ready:
+            # An earlier callback may have closed the descriptor, and its number may even be in use again.
+            if self._callbacks.get(descriptor) == callback:
+                callback()
+
+
+class HostStream:
+    """The stream to the host. When it ends, this process exits, and the kernel ends the rest of the sandbox."""
+
+    def __init__(self) -> None:
+        """Take over the standard input and output, so that no command inherits them and no stray print gets in."""
+        self.input = os.dup(0)
+        self._output = os.dup(1)
+        self._parser = FrameParser()
+        null = os.open(os.devnull, os.O_RDWR)
+        os.dup2(null, 0)
+        os.dup2(null, 1)
+        os.close(null)
+
+    def receive(self) -> list[Frame]:
+        """Read what has arrived, and return the frames that are now whole."""
+        try:
+            data = os.read(self.input, CHUNK_BYTES)
+        except OSError:
+            data = b""
+        if not data:
+            os._exit(0)
+        return self._parser.feed(data)
+
+    def send(self, kind: int, frame_id: int, body: bytes = b"") -> None:
+        """Write a frame. That may block, though not for long, as the host reads whatever comes."""
+        unsent = memoryview(encode_frame(kind, frame_id, body))
+        try:
+            while unsent:
+                unsent = unsent[os.write(self._output, unsent) :]
+        except OSError:
+            os._exit(0)
