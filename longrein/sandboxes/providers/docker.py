@@ -128,6 +128,7 @@ class DockerProvider(SandboxProvider):
             mounts=[Mount(inside, str(outside), "bind", read_only=True) for inside, outside in mounts.items()],
             mem_limit=launch.memory_bytes,
             memswap_limit=launch.memory_bytes,
+            shm_size=launch.memory_bytes,  # It counts as memory. Docker's 64 MiB would end a program with SIGBUS.
             nano_cpus=int(cpus * 1e9) or None,
             pids_limit=launch.processes,
             ulimits=[Ulimit(name="fsize", soft=largest_file, hard=largest_file)],
