@@ -9,14 +9,13 @@ from longrein.weights.local_checkpoint import NamedTensor
 class ExportTransform(Protocol):
     """The step between the tensors that a backend exports and those that make up a version.
 
-    It runs before the checksum, so a version is exactly what an engine must hold. Everything that has to agree with
-    that asks here: the dtype that backends round to, the one that the built-in engine reads, and an exported model's
-    config.
+    It runs before the checksum, so a version is exactly what an engine must hold. Backends export bf16. What
+    reads the published tensors asks here for their form: the built-in engine, and an exported model's config.
     """
 
     @property
     def dtype(self) -> str:
-        """The name in torch of the dtype in which backends export their parameters, such as "bfloat16"."""
+        """The name in torch of the dtype in which the published parameters are loaded, such as "bfloat16"."""
 
     def apply(self, tensors: Iterable[NamedTensor]) -> Iterable[NamedTensor]:
         """Turn a backend's tensors into the published ones. Every rank must get the same names in the same order."""

@@ -24,11 +24,14 @@ PROMPT = as_ids(range(10, 60))
 
 
 class Contract:
-    def __init__(self, host, engine, folder, scratch, dtype):
-        self.host, self.engine, self.dtype = host, engine, dtype
+    def __init__(self, sidecar, engine, folder, scratch, dtype):
+        self.sidecar = sidecar
+        self.engine = engine
+        self.dtype = dtype
         self.cacheable = len(PROMPT) - 1 if engine.api == "sglang" else len(PROMPT) // 16 * 16  # vLLM has blocks.
         self.tolerance = 1e-3 if dtype == torch.float32 else 0.25
-        self.model, self.states = reference_model(folder), [read_weights(folder)]
+        self.model = reference_model(folder)
+        self.states = [read_weights(folder)]
         self.store = WeightStore(scratch / "weights")
         self.publisher = single_rank_publisher(self.store, scratch, 50, lambda: named_tensors(self.states[-1]))
         self.publisher.start(0)
@@ -38,9 +41,9 @@ class Contract:
         return self.publisher.publish(len(self.states) - 1).number
 
     async def update(self, number, keep_kv=False):
-        for version, path in self.store.files_to_reach(number, (await self.host.status()).staged):
-            await self.host.stage(version, path)
-        await self.host.load(self.store.version(number), keep_kv=keep_kv)
+        for version, path in self.store.files_to_reach(number, (await self.sidecar.status()).staged):
+            await self.sidecar.stage(version, path)
+        await self.sidecar.load(self.store.version(number), keep_kv=keep_kv)
 
     def assert_exact(self, prompt, generation, temperature=1.0):
         for version in set(generation.versions):
@@ -83,7 +86,8 @@ class Contract:
 
     async def an_update_lands_in_mid_generation(self):
         await self.update(0)
-        number, started = self.publish(), asyncio.Event()
+        number = self.publish()
+        started = asyncio.Event()
 
         async def on_tokens(_):
             started.set()
@@ -156,10 +160,10 @@ async def test_an_engine_keeps_the_contract(kind, tiny_model, tmp_path, request,
         [launch] = await stack.enter_async_context(
             local_engines(config, ModelFiles(tiny_model), RunFolder(tmp_path).policy(), "key", 0, {})
         )
-        [host] = await stack.enter_async_context(launch())
+        [sidecar] = await stack.enter_async_context(launch())
         dtype = torch.bfloat16 if kind == "gpu" else torch.float32
-        contract = Contract(host, await host.engine(), tiny_model, tmp_path, dtype)
-        for clause in (
+        contract = Contract(sidecar, await sidecar.engine(), tiny_model, tmp_path, dtype)
+        clauses = [
             contract.logprobs_are_after_temperature_and_batching_changes_none,
             contract.a_prefix_is_reused,
             contract.a_stop_token_ends_the_reply_and_is_in_it,
@@ -169,8 +173,11 @@ async def test_an_engine_keeps_the_contract(kind, tiny_model, tmp_path, request,
             contract.an_update_leaves_no_old_cache,
             contract.alternatives_are_the_likeliest_tokens,
             contract.weights_cannot_be_changed_without_the_key,
-            *[contract.each_chunk_names_its_version] * (kind != "vllm"),
+            contract.each_chunk_names_its_version,
             contract.it_catches_up_over_several_deltas_and_refuses_a_damaged_one,
-        ):
+        ]
+        if kind == "vllm":  # Its chunks carry no version.
+            clauses.remove(contract.each_chunk_names_its_version)
+        for clause in clauses:
             with subtests.test(clause.__name__):
                 await clause()

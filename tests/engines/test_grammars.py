@@ -72,8 +72,8 @@ async def test_sglang_binds_and_stops_only_the_answer(sglang_env, offline, tmp_p
             Run.open(run, RunManifest.for_server("serve", str(files.folder), files, model, "sent"))
         )
         [launch] = await stack.enter_async_context(local_engines(config, files, run.policy(), "key", 0, {}))
-        [host] = await stack.enter_async_context(launch())
-        engine = await host.engine()
+        [sidecar] = await stack.enter_async_context(launch())
+        engine = await sidecar.engine()
         router = Router(await stack.enter_async_context(engine_session()), "key", [await describe(engine)])
         listener = stack.enter_context(listen("127.0.0.1", 0))
         gateway = await stack.enter_async_context(

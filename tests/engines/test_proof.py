@@ -28,7 +28,10 @@ class Engine(Scheduler):
 
     def __init__(self, folder, keeps=None, layout=None):
         super().__init__(folder, cache_tokens=256, seed=0)
-        self.keeps, self.layout, self.loads, self.asked = keeps, layout, 0, []
+        self.keeps = keeps
+        self.layout = layout
+        self.loads = 0
+        self.asked = []
         self.first = copy.deepcopy(self.model.state_dict())
 
     def load(self, folder, version, *, flush_cache):
