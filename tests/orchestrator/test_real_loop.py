@@ -108,7 +108,12 @@ def test_mini_swe_agent_trains_in_docker_on_sglang(smol, sglang_env, docker_daem
 @pytest.mark.real(area="loop")
 @pytest.mark.parametrize(
     "settings",
-    [["engine.colocate=true", "rollout.max_staleness=0"], ["trainer.lora.rank=4", "trainer.learning_rate=1e-2"]],
+    [
+        ["engine.colocate=true", "rollout.max_staleness=0"],
+        # An adapter learns more slowly, and gets more steps. A higher rate would move the policy far from the one that
+        # sampled the next batch.
+        ["trainer.lora.rank=16", "steps=40"],
+    ],
 )
 def test_a_toy_task_is_learned_on_vllm(tiny_model, vllm_env, offline, tmp_path, settings):
     offline()
