@@ -5,8 +5,8 @@ from typing import Any
 
 import aiohttp
 
-from longrein.tasks.envs.game import Completion
-from longrein.tasks.envs.referee import run_episode
+from longrein.tasks.envs.episode import run_episode
+from longrein.tasks.envs.rollout import Completion
 from longrein.tasks.task import Score, Task
 from longrein.types.errors import Fault
 from longrein.types.messages import without_annotations

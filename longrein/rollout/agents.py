@@ -16,7 +16,7 @@ from longrein.runtime.threads import in_own_thread
 from longrein.sandboxes.factory import SandboxFactory
 from longrein.sandboxes.sandbox import CommandResult, Sandbox, SandboxError, as_fault
 from longrein.sandboxes.services import MODEL_SERVICE
-from longrein.tasks.envs.referee import Play, models_play, score_after_hang
+from longrein.tasks.envs.episode import RolloutTrace, model_trace, score_after_hang
 from longrein.tasks.staging import staged
 from longrein.tasks.task import Score, Task
 from longrein.telemetry.logs import warn_once
@@ -131,21 +131,21 @@ class FunctionAgent:
         self, task: Task, sandbox: Sandbox | None, episode: OpenedEpisode, timeout: float, paused_seconds: PausedSeconds
     ) -> AgentExit:
         base_url = f"{episode.base_url.removesuffix('/v1')}/e/{episode.api_key}/v1"
-        play = Play()
-        agent_exit = await _in_own_loop(self._call(task, base_url, play), timeout, paused_seconds)
+        trace = RolloutTrace()
+        agent_exit = await _in_own_loop(self._call(task, base_url, trace), timeout, paused_seconds)
         if agent_exit is not None:
             return agent_exit
         out_of_time = CommandResult(exit_code=_KILLED, stdout="", stderr="", limit="time")
         if task.env is None:
             return AgentExit(result=out_of_time, returned=0.0)
         # Apart from the model's, all of that time was the environment's.
-        score = await _in_own_loop(score_after_hang(task, play), timeout, None)
+        score = await _in_own_loop(score_after_hang(task, trace), timeout, None)
         if score is None:
             raise Fault(f"The environment of {task.id} took more than rollout.timeout, {timeout:g} s.")
         return AgentExit(result=out_of_time, returned=score)
 
-    async def _call(self, task: Task, base_url: str, play: Play) -> AgentExit:
-        models_play.set(play)
+    async def _call(self, task: Task, base_url: str, trace: RolloutTrace) -> AgentExit:
+        model_trace.set(trace)
         try:
             returned = await self.function(task, base_url)
         except Fault:

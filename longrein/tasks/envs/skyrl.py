@@ -10,6 +10,7 @@ from longrein.types.errors import LongreinError, suggest
 
 
 def check_registered(name: str) -> None:
+    """Raise `LongreinError` unless skyrl-gym has an environment of this name."""
     from skyrl_gym.envs.registration import registry
 
     if name not in registry:
@@ -18,6 +19,8 @@ def check_registered(name: str) -> None:
 
 
 class SkyrlEnv:
+    """A skyrl-gym environment for one row. It gets copies of the row, which it may change."""
+
     def __init__(self, name: str, config: dict[str, Any], prompt: list[dict[str, Any]], extras: dict[str, Any]) -> None:
         import skyrl_gym
         from omegaconf import DictConfig
@@ -26,14 +29,17 @@ class SkyrlEnv:
         self._prompt = copy.deepcopy(prompt)
 
     def reset(self) -> Observation:
+        """Return the opening messages."""
         return list(self._env.init(self._prompt)[0])
 
     def step(self, text: str) -> Step:
+        """Pass the model's text on, and keep the metrics that are numbers."""
         result = self._env.step(text)
         if result.get("postprocessed_action") not in (None, text):
             warn_once("An environment rewrites the model's text. The model goes on from what it really said.")
         metrics = {name: float(value) for name, value in self._env.get_metrics().items() if isinstance(value, Real)}
-        return Step(list(result["observations"]), result["reward"], result["done"], metrics)
+        return Step(list(result["observations"]), reward=result["reward"], done=result["done"], metrics=metrics)
 
     def close(self) -> None:
+        """Close the environment."""
         self._env.close()

@@ -4,6 +4,7 @@ import functools
 import importlib
 import inspect
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,12 +22,15 @@ from longrein.tasks.task import Task
 from longrein.types.errors import LongreinError
 
 
-class _Seeded(TaskSuite):
+class _RowsOrSeeds(TaskSuite):
+    """A suite whose tasks are the keyword arguments of an environment, from rows or from a range of seeds."""
+
     source: Source | None = None
-    """Each row is the keyword arguments of one task."""
+    """A file, a folder or a dataset on the hub. Each row is the keyword arguments of one task."""
     split: str | None = None
+    """The split to read, if the source is a dataset or a folder that has several."""
     seeds: tuple[int, int] | PositiveInt | None = None
-    """In place of a source: a task for each `seed` below this, or in this range."""
+    """In place of a source, make a task for each `seed` below this number, or in this range."""
 
     @model_validator(mode="after")
     def _rows_or_seeds(self) -> Self:
@@ -34,14 +38,13 @@ class _Seeded(TaskSuite):
             raise ValueError("give either a source, or seeds, which is a number of tasks")
         return self
 
-    def tasks_of(self, name: str, make: Any) -> list[Task]:
-        """`make` turns a task's arguments into the function that makes its environment."""
+    def tasks_of(self, name: str, env_factory: Callable[[Row], Callable[[], Any]]) -> list[Task]:
+        """Make the tasks. `env_factory` turns a task's arguments into the function that makes its environment."""
+        prefix = Path(self.source).stem if self.source else name
 
         def task(row: Row, number: int) -> Task:
             prompt = f"{name} {json.dumps(row, sort_keys=True, default=str)}"  # What tells two tasks apart.
-            return Task(
-                f"{Path(self.source).stem if self.source else name}:{number}", prompt, metadata=row, env=make(row)
-            )
+            return Task(id=f"{prefix}:{number}", prompt=prompt, metadata=row, env=env_factory(row))
 
         if self.source is not None:
             return load_rows(self.source, self.split, task, parse_cell=lambda _, text: typed(text))
@@ -49,9 +52,14 @@ class _Seeded(TaskSuite):
         return [task({"seed": seed}, seed) for seed in seeds]
 
 
-class EnvTasks(_Seeded):
+class EnvTasks(_RowsOrSeeds):
+    """Tasks of a text environment of your own, which is a class that follows `longrein.Env`.
+
+    Each task's arguments go to its constructor.
+    """
+
     env: NamesFile[str]
-    """The class, as "file.py:Class" or "module:Class"."""
+    """The environment's class, as "file.py:Class" or "module:Class"."""
 
     @field_validator("env")
     @classmethod
@@ -59,43 +67,52 @@ class EnvTasks(_Seeded):
         return anchored(name, (info.context or {}).get("folder", Path()))
 
     def load(self) -> list[Task]:
-        kind = load_attribute(self.env)
+        """Make the tasks, and check that the class takes each one's arguments."""
+        env_class = load_attribute(self.env)
 
-        def make(row: Row) -> Any:
+        def env_factory(row: Row) -> Callable[[], Any]:
             try:
-                inspect.signature(kind).bind(**row)
+                inspect.signature(env_class).bind(**row)
             except TypeError as error:
                 raise LongreinError(
                     f"{self.env} cannot be called with {', '.join(row) or 'nothing'}: {error}"
                 ) from error
-            return functools.partial(kind, **row)
+            return functools.partial(env_class, **row)
 
-        return self.tasks_of(self.env.rpartition(":")[2], make)
+        return self.tasks_of(self.env.rpartition(":")[2], env_factory)
 
 
-class OpenEnvTasks(_Seeded):
+class OpenEnvTasks(_RowsOrSeeds):
+    """Tasks of a running OpenEnv server. Each task's arguments go to its `reset`."""
+
     url: str
+    """The address of the server."""
     prompt: str = ""
     """A system message that says what the environment is."""
 
     def load(self) -> list[Task]:
+        """Ask the server for the schema of its actions, and make the tasks."""
         url = self.url.rstrip("/")
         session = functools.partial(OpenEnvSession, url, self.prompt, action_schema(url))
         return self.tasks_of("openenv", lambda row: functools.partial(session, row))
 
 
 class SkyrlTasks(TaskSuite):
+    """Tasks of skyrl-gym environments, one for each row."""
+
     source: Source
-    """In SkyRL's form: `prompt`, `env_class`, and what that environment reads, such as `reward_spec`."""
+    """Rows in SkyRL's form: `prompt`, `env_class`, and what that environment reads, such as `reward_spec`."""
     split: str | None = None
+    """The split to read, if the source is a dataset or a folder that has several."""
     env_class: str | None = None
-    """For the rows that have none."""
+    """The environment of the rows that name none."""
     config: MayHoldKeys[dict[str, dict[str, Any]]] = {}
     """Each environment's `env_config`, by its name."""
     imports: list[str] = []
     """Modules that register more environments."""
 
     def load(self) -> list[Task]:
+        """Import the environments, and make a task of each row."""
         try:
             for module in ("skyrl_gym", *self.imports):
                 importlib.import_module(module)
@@ -111,8 +128,10 @@ class SkyrlTasks(TaskSuite):
         extras = {key: value for key, value in row.items() if key != "prompt"}
         name = extras.pop("env_class", self.env_class)
         prompt = row.get("prompt")
-        if not prompt or not name:
-            raise LongreinError(f"{'env_class' if prompt else 'prompt'}: this key is required")
+        if not prompt:
+            raise LongreinError("prompt: this key is required")
+        if not name:
+            raise LongreinError("env_class: this key is required")
         check_registered(name)
         is_text = isinstance(prompt, str)
         messages = [{"role": "user", "content": prompt}] if is_text else checked_messages(prompt, "prompt")

@@ -32,21 +32,25 @@ from typing import Any
 _LONGEST_LINE = 2**30
 _BLOCKED_SECONDS = 300
 _KEY_VARIABLE = "LONGREIN_VERIFIERS_KEY"
-"""It is never set. Without a name of ours, `verifiers` would send the user's key for its own service."""
+"""A variable that is never set. Without a name of ours, `verifiers` would send the user's key for its own service."""
 _ERRORS_OF_INPUT = (ValueError, LookupError, TypeError, AttributeError, SyntaxError, NameError, ArithmeticError)
-_NAME_OF_ONE = re.compile(r"\b(Value|JSONDecode|Key|Index|Type|Attribute|Syntax|Name|ZeroDivision)Error\b")
+_INPUT_ERROR_NAME = re.compile(r"\b(Value|JSONDecode|Key|Index|Type|Attribute|Syntax|Name|ZeroDivision)Error\b")
 _NO_CONTEXT = {"message": "This model's maximum context length is used up.", "code": "context_length_exceeded"}
 _rubric_errors = contextvars.ContextVar[list[BaseException]]("rubric_errors")
 
 
 class RolloutError(Exception):
-    """What `verifiers` recorded for a rollout, in place of raising it."""
+    """An error that `verifiers` recorded for a rollout, in place of raising it."""
 
 
 class RubricErrors(logging.Handler):
-    """A rubric logs what a reward function raises, and counts it as 0. A judge's outage must not become a reward."""
+    """Collects what reward functions raise.
+
+    A rubric logs such an error and counts it as 0, but a judge's outage must not become a reward.
+    """
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Keep the error that is being logged, unless the model's answer could have caused it."""
         error = sys.exception()
         if error and "Error calling reward function" in record.getMessage() and not isinstance(error, _ERRORS_OF_INPUT):
             _rubric_errors.get([]).append(error)
@@ -70,6 +74,7 @@ class ClassicEnvironment:
 
     @contextlib.asynccontextmanager
     async def serving(self, url: str) -> AsyncIterator[None]:
+        """Point the environment at the model server of this process, for the length of the block."""
         from verifiers.clients import resolve_client
         from verifiers.types import ClientConfig
 
@@ -79,9 +84,11 @@ class ClassicEnvironment:
         yield
 
     async def roll_out(self, index: int, model: str) -> dict[str, Any]:
+        """Run one task to its end, and return its reward and metrics."""
         _rubric_errors.set([])
         output = await self._env.run_rollout(self._inputs[index], self._client, model, {})
-        if errors := _rubric_errors.get():
+        errors = _rubric_errors.get()
+        if errors:
             raise errors[0]
         if output.get("error"):
             raise RolloutError(output.get("long_error_chain") or output["error"])
@@ -142,6 +149,7 @@ class TasksetEnvironment:
 
     @contextlib.asynccontextmanager
     async def serving(self, url: str) -> AsyncIterator[None]:
+        """Point the environment at the model server of this process, for the length of the block."""
         from verifiers.v1.configs.client import EvalClientConfig
 
         self._client = EvalClientConfig(base_url=url, api_key_var=_KEY_VARIABLE)
@@ -149,6 +157,7 @@ class TasksetEnvironment:
             yield
 
     async def roll_out(self, index: int, model: str) -> dict[str, Any]:
+        """Run one task to its end, and return its reward and metrics."""
         from verifiers.v1.clients import ModelContext
 
         episode = await self._env.run_episode(self._tasks[index], ModelContext(model=model, client=self._client))
@@ -165,8 +174,8 @@ class TasksetEnvironment:
         return {"reward": trace.reward, "metrics": rewards | metrics}
 
 
-class Episode:
-    """Longrein's end of one rollout."""
+class RolloutConnection:
+    """The connection to Longrein for one rollout."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
@@ -175,54 +184,63 @@ class Episode:
         self._one_call = asyncio.Lock()
 
     def send(self, message: dict[str, Any]) -> None:
+        """Send one JSON line."""
         self._writer.write(json.dumps(message, default=float).encode() + b"\n")
 
-    async def ask(self, request: dict[str, Any]) -> Any:
+    async def call_model(self, request: dict[str, Any]) -> Any:
+        """Pass a chat request on, and return its completion, or None if the model has no turns left."""
         async with self._one_call:
             self.send({"request": request})
             return await self._completions.get()
 
     async def listen(self) -> None:
-        """Returns when Longrein hangs up."""
+        """Queue the completions that arrive, until Longrein hangs up."""
         with contextlib.suppress(ConnectionError):
             async for line in self._reader:
                 self._completions.put_nowait(json.loads(line))
         self._completions.put_nowait(None)
 
 
-class Server:
+class RolloutServer:
+    """Runs a rollout for each connection, and passes the environment's model calls to the right one."""
+
     def __init__(self, environment: ClassicEnvironment | TasksetEnvironment) -> None:
         self._environment = environment
-        self._episodes: dict[str, Episode] = {}
-        """By the name under which each one's rollout calls the model."""
+        self._episodes: dict[str, RolloutConnection] = {}
+        """The open rollouts, by the model name that each one's calls carry."""
 
     async def run_episode(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Serve one connection. Its rollout is cancelled when it closes."""
         index = json.loads(await reader.readline())["task"]
         model = uuid.uuid4().hex
-        episode = self._episodes[model] = Episode(reader, writer)
+        episode = RolloutConnection(reader, writer)
+        self._episodes[model] = episode
         rollout = asyncio.create_task(self._roll_out(episode, index, model))
         await episode.listen()
         rollout.cancel()
         del self._episodes[model]
         writer.close()
 
-    async def _roll_out(self, episode: Episode, index: int, model: str) -> None:
+    async def _roll_out(self, episode: RolloutConnection, index: int, model: str) -> None:
         try:
             episode.send(await self._environment.roll_out(index, model))
         except (Exception, SystemExit) as error:  # noqa: BLE001  # Longrein decides whose failure it is.
-            words = f"{type(error).__name__}: {error}"
-            of_input = isinstance(error, _ERRORS_OF_INPUT) or _NAME_OF_ONE.search(words) is not None
-            episode.send({"error": words, "of_input": of_input})
+            message = f"{type(error).__name__}: {error}"
+            of_input = isinstance(error, _ERRORS_OF_INPUT) or _INPUT_ERROR_NAME.search(message) is not None
+            episode.send({"error": message, "of_input": of_input})
 
     async def complete(self, call: Any) -> Any:
+        """Answer the environment's `POST /v1/chat/completions`."""
         from aiohttp import web
 
         request = await call.json()
-        if (episode := self._episodes.get(request.get("model"))) is None:
+        episode = self._episodes.get(request.get("model"))
+        if episode is None:
             return web.json_response({"error": {"message": "Only the rollout's own model is served."}}, status=404)
         is_stream = request.pop("stream", False)
         request.pop("stream_options", None)
-        if (completion := await episode.ask(request)) is None:
+        completion = await episode.call_model(request)
+        if completion is None:
             return web.json_response({"error": _NO_CONTEXT}, status=400)
         if not is_stream:
             return web.json_response(completion)
@@ -230,6 +248,7 @@ class Server:
 
 
 def as_chunk(completion: dict[str, Any]) -> str:
+    """Return a whole completion as the one chunk of a stream."""
     for choice in completion["choices"]:
         choice["delta"] = choice.pop("message")
         for index, call in enumerate(choice["delta"].get("tool_calls", ())):
@@ -238,14 +257,15 @@ def as_chunk(completion: dict[str, Any]) -> str:
 
 
 def package_of(name: str) -> str:
-    """Of a path, or of a name such as "owner/reverse-text@1.0"."""
+    """Return the Python package of a path, or of a name such as "owner/reverse-text@1.0"."""
     return Path(name.partition("@")[0]).stem.replace("-", "_")
 
 
 def code_digest(name: str) -> str:
-    """Of the environment's own files, and the version of verifiers."""
+    """Hash the environment's own files and the version of verifiers."""
     digest = hashlib.sha256(importlib.metadata.version("verifiers").encode())
-    if file := getattr(sys.modules.get(package_of(name)), "__file__", None):
+    file = getattr(sys.modules.get(package_of(name)), "__file__", None)
+    if file:
         paths = sorted(Path(file).parent.rglob("*.py")) if Path(file).stem == "__init__" else [Path(file)]
         for path in paths:
             digest.update(path.read_bytes())
@@ -253,6 +273,7 @@ def code_digest(name: str) -> str:
 
 
 def load(settings: dict[str, Any]) -> ClassicEnvironment | TasksetEnvironment:
+    """Import the environment, and wrap it as the kind that it is."""
     if importlib.util.find_spec("verifiers") is None:
         raise ValueError(f"{sys.executable} has no `verifiers`. Install it there, or set `python` to one that has it.")
     name = settings["env"]
@@ -273,7 +294,10 @@ def load(settings: dict[str, Any]) -> ClassicEnvironment | TasksetEnvironment:
 
 
 async def exit_if_blocked() -> None:
-    """One endless call would hold up every later episode. Longrein starts another process."""
+    """End this process if its event loop stands still.
+
+    One endless call would hold up every later episode, and Longrein starts another process.
+    """
     while True:
         faulthandler.dump_traceback_later(_BLOCKED_SECONDS, exit=True)
         await asyncio.sleep(1)
@@ -282,9 +306,10 @@ async def exit_if_blocked() -> None:
 async def serve(
     environment: ClassicEnvironment | TasksetEnvironment, socket_path: str, ready: Callable[[], None]
 ) -> None:
+    """Serve rollouts and their model calls until standard input closes."""
     from aiohttp import web
 
-    server = Server(environment)
+    server = RolloutServer(environment)
     application = web.Application(client_max_size=_LONGEST_LINE)
     application.router.add_post("/v1/chat/completions", server.complete)
     runner = web.AppRunner(application, access_log=None)
@@ -302,6 +327,7 @@ async def serve(
 
 
 def main(socket_path: str) -> None:
+    """Load the environment that standard input names, report its tasks, and serve."""
     to_longrein = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # What the environment prints must not reach the report.
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from longrein import Fault, Step, Task, tool
-from longrein.tasks.envs.referee import run_episode
+from longrein.tasks.envs.episode import run_episode
 
 
 def saying(*replies):
