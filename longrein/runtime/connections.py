@@ -53,6 +53,7 @@ class BoundedConnection(HttpToolsProtocol):
         self._answering: RequestResponseCycle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        """Take the connection, and drop the longest idle one if there are now too many."""
         super().connection_made(transport)
         self._waiting_for_client[self] = None
         self._close_when_idle()
@@ -62,6 +63,7 @@ class BoundedConnection(HttpToolsProtocol):
             oldest.transport.abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
+        """Stop the connection's timers, and tell the request that is being answered."""
         self._waiting_for_client.pop(self, None)
         self._stop_timer()
         self._unset_keepalive_if_required()
@@ -69,6 +71,7 @@ class BoundedConnection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        """Parse bytes, refuse headers that are too long, and watch that a request keeps growing."""
         if self._refused:
             return
         # The parser holds a header until it is whole. Its callbacks reset this count as soon as it hands anything on.
@@ -85,20 +88,24 @@ class BoundedConnection(HttpToolsProtocol):
             self._close_when_idle()
 
     def on_message_begin(self) -> None:
+        """Begin a request, unless too many are queued on this connection."""
         if len(self.pipeline) >= MAX_PIPELINED:
             raise ValueError("Too many pipelined requests.")  # The parser stops, and uvicorn closes with a 400.
         self._receiving = True
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
+        """Reset the count of header bytes."""
         self._header_bytes = 0
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
+        """Reset the count of header bytes, which trailers would add to."""
         self._header_bytes = 0
         super().on_body(body)
 
     def on_message_complete(self) -> None:
+        """Stop watching the request. Until it is answered, the connection is not dropped for another."""
         self._receiving = False
         self._header_bytes = 0
         self._progress_bytes = 0
@@ -109,6 +116,7 @@ class BoundedConnection(HttpToolsProtocol):
         super().on_message_complete()
 
     def on_response_complete(self) -> None:
+        """Count the connection as idle again, unless more requests are queued."""
         if not self.pipeline and not self.transport.is_closing():
             self._waiting_for_client[self] = None
         super().on_response_complete()

@@ -246,30 +246,37 @@ class PolicyFolder:
 
     @property
     def record_file(self) -> Path:
+        """The file that records the policy's model."""
         return self.path / "policy.json" if self.named else self.run.record_file
 
     @property
     def tokenizer(self) -> Path:
+        """The folder of its tokenizer and chat template."""
         return self.path / "tokenizer"
 
     @property
     def model(self) -> Path:
+        """The folder of its trained model."""
         return self.path / "model"
 
     @property
     def adapter(self) -> Path:
+        """The folder of its trained LoRA adapter."""
         return self.path / "adapter"
 
     @property
     def logs(self) -> Path:
+        """The folder of its processes' logs."""
         return self.subfolder(self.run.logs)
 
     @property
     def profiles(self) -> Path:
+        """The folder of its trainer's profiles."""
         return self.subfolder(self.run.path / "profiles")
 
     @property
     def scratch(self) -> Path:
+        """The folder of its temporary files."""
         return self.subfolder(self.run.scratch)
 
     @property

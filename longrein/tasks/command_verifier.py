@@ -54,9 +54,11 @@ class CommandVerifier:
     """Whether passing lowers the reward, so that a crash must not count as failing."""
 
     def describe(self) -> dict[str, Any]:
+        """Return what `longrein tasks show` prints."""
         return {"command": self.command, "files": sorted(self.files), "timeout": self.timeout, **self.rules.describe()}
 
     async def score(self, attempt: Attempt) -> Score:
+        """Run the command on the agent's work, and score its result."""
         async with grading_sandbox(attempt, self.rules, self.command, self.files) as work:
             await work.sandbox.write(self.files)
             result = await work.sandbox.run(self._shell_command(), timeout=self.timeout)

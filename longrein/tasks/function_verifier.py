@@ -34,6 +34,7 @@ class RewardsSeen:
         self.highest = 1.0
 
     def add(self, score: Score) -> None:
+        """Take in a score's rewards."""
         rewards = [score.total, *score.policy_rewards.values()]
         self.count += 1
         self.lowest = min(self.lowest, *rewards)
@@ -61,12 +62,15 @@ class FunctionVerifier:
 
     @property
     def reward_range(self) -> tuple[float, float]:
+        """The lowest and the highest reward, as far as the function has shown them."""
         return min(self.lowest, self.seen.lowest), self.seen.highest
 
     def describe(self) -> dict[str, Any]:
+        """Return what `longrein tasks show` prints."""
         return {"function": self.name, "files": sorted(self.files), "timeout": self.timeout, **self.rules.describe()}
 
     async def score(self, attempt: Attempt) -> Score:
+        """Call the function, with the agent's work in a sandbox if it had one."""
         if attempt.sandbox is None:
             return await self._call(attempt)
         async with grading_sandbox(attempt, self.rules, verifier_files=self.files) as work:
@@ -123,6 +127,7 @@ class UnreadableAnswer(VerifierError):
             self._parser_complaint = (message, getattr(error, "doc", None))
 
     def is_about_the_answer(self, control_failure: VerifierError) -> bool:
+        """Return whether the control's answer was unreadable too, but in another way."""
         if not isinstance(control_failure, UnreadableAnswer):
             return False
         has_worked = self._seen.count > 0

@@ -32,9 +32,11 @@ class JudgeVerifier:
     timeout: float
 
     def describe(self) -> dict[str, object]:
+        """Return what `longrein tasks show` prints."""
         return {"criterion": self.criterion, "judge": self.model, "timeout": self.timeout}
 
     async def score(self, attempt: Attempt) -> Score:
+        """Ask the judge model whether the attempt meets the criterion."""
         question = await self._question(attempt)
         attempt.transcript.note(f"Asked the judge {self.model}: {self.criterion}")
         try:

@@ -72,9 +72,11 @@ class MathVerifier:
     """The verifier of the rows that have a ground truth and name no other. It calls `math_answer`."""
 
     async def score(self, attempt: Attempt) -> Score:
+        """Score the attempt with `math_answer`."""
         return await math_answer(attempt)
 
     def describe(self) -> dict[str, Any]:
+        """Return what `longrein tasks show` prints."""
         return {"grader": "math-verify", "timeout": CPU_SECONDS}
 
 

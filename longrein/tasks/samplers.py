@@ -38,6 +38,7 @@ class Shuffle(Sampler):
     _sources: dict[str, list[Task]] = {}
 
     def next(self, tasks: Sequence[Task], state: SamplerMemory) -> Task:
+        """Return the next task of the shuffled order."""
         if tasks is not self._tasks:  # A run gives the same ones each time, and may have a million.
             self._tasks = tasks
             self._sources = {}

@@ -132,6 +132,7 @@ class Mix(TaskSuite):
     """A mix takes no limit. Give one to each of its sources."""
 
     def load(self) -> list[Task]:
+        """Load the tasks of every source."""
         by_source = [self._choose_from(number) for number in range(len(self.sources))]
         counts = Counter(task.id for tasks in by_source for task in tasks)
         default_names = self._default_names()
@@ -167,9 +168,11 @@ class Mix(TaskSuite):
         return [f"{name}-{place}" if names.count(name) > 1 else name for place, name in enumerate(names, 1)]
 
     def input_files(self) -> list[Path]:
+        """Return the files of every source."""
         return [path for source in self.sources for path in source.input_files()]
 
     def write_results(self, episodes: Sequence[EpisodeRecord], model: str, folder: Path) -> None:
+        """Let each source write the results of its own episodes."""
         sources = {task.id: task.source for task in self.load()}
         for number, source in enumerate(self.sources):
             source_episodes = [episode for episode in episodes if sources.get(str(episode.settings.task)) == number]

@@ -186,11 +186,13 @@ class Rubric:
         return math.fsum(max(item.weight, 0) for item in self.items)
 
     def describe(self) -> dict[str, Any]:
+        """Return what `longrein tasks show` prints."""
         return {
             "rubric": [{"name": item.name, "weight": item.weight, **describe(item.verifier)} for item in self.items]
         }
 
     async def score(self, attempt: Attempt) -> Score:
+        """Score each item, and combine the scores by their weights."""
         scored: list[tuple[RubricItem, Score]] = []
         log = ""
         # The items that need the agent's servers go first, since the others end them.

@@ -38,6 +38,7 @@ class WorkRules:
     in_place: bool = False
 
     def describe(self) -> dict[str, object]:
+        """Return the rules that are set, for `longrein tasks show`."""
         return {name: value for name, value in vars(self).items() if value}
 
 

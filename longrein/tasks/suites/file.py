@@ -76,6 +76,7 @@ class FileTasks(TaskSuite):
     """The key that a column is read as, by the column's name. With "metadata", it is kept there under its own name."""
 
     def load(self) -> list[Task]:
+        """Make a task of each row."""
         reader = _RowReader(self)
         headers = {"prompt", *(name.lower() for name in self.columns)}
         tasks = load_rows(self.source, self.split, reader.task, headers=headers, parse_cell=reader.parse_cell)

@@ -59,6 +59,7 @@ _BODIES = {
 
 
 def cheats_for(reference: str) -> dict[str, Solution]:
+    """Return the cheats on a problem by name, given the problem's code."""
     return {
         name: Solution(files={"answer.py": _ANSWER.format(reference=reference, body=body)})
         for name, body in _BODIES.items()

@@ -18,7 +18,7 @@ ANSWER_FILE = "answer.py"
 MOST_SPEEDUP = 10
 _FAST_P = (0, 0.5, 1, 2)
 _TRIALS_SHARE = 0.1
-"""Of the time-out, how much may go on further trials while the speed-up is not steady."""
+"""The share of the time-out that may go on further trials while the speed-up is not steady."""
 _KILLED = 137
 _MIB = 2**20
 _TORCH_BYTES = 384 * _MIB
@@ -28,7 +28,7 @@ _PACKAGE = "longrein_kernels"
 _TIMING = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock]()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Survey:
     """What `scripts/kernel_survey.py` finds out about a problem. Sizes are in bytes."""
 
@@ -44,18 +44,19 @@ class Survey:
 
     @property
     def tensors(self) -> int:
-        """The judge and both workers hold the inputs, and one worker holds its outputs while the other runs."""
+        """The peak of all tensors. The judge and both workers hold the inputs, and one worker its outputs too."""
         return 2 * self.weights + 3 * self.inputs + self.outputs + self.forward
 
     @property
     def host(self) -> int:
+        """The least host memory that grading needs."""
         if self.gpu is None:
             return _TORCH_BYTES + self.tensors
         return _TORCH_BYTES + self.weights  # A model is built on the host, and then moved.
 
 
-@dataclass
-class _Findings:
+@dataclass(kw_only=True)
+class _ReferenceState:
     """What this process has learned of a reference so far."""
 
     survey: Survey | None = None
@@ -64,8 +65,14 @@ class _Findings:
     checking: asyncio.Lock = dataclasses.field(default_factory=asyncio.Lock)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class KernelVerifier:
+    """The verifier of a KernelBench problem.
+
+    It runs `scripts/kernel_judge.py` on the agent's answer.py in a fresh sandbox. A correct answer scores 1 and a bonus
+    for its speed-up, and any other 0.
+    """
+
     reference: str
     python: str
     device: str
@@ -74,16 +81,18 @@ class KernelVerifier:
     timeout: float
 
     @cached_property
-    def _findings(self) -> _Findings:
-        """Not a field, since the fields say which task this is."""
-        return _Findings()
+    def _state(self) -> _ReferenceState:
+        """What is known of the reference. It is not a field, since the fields say which task this is."""
+        return _ReferenceState()
 
     @property
     def reward_range(self) -> tuple[float, float]:
+        """The lowest and the highest reward."""
         return 0.0, 1 + self.speed_weight * MOST_SPEEDUP
 
     @property
     def copy_of_reference(self) -> str:
+        """An answer that is the reference itself."""
         return f"{self.reference}\n\nModelNew = Model\n"
 
     @property
@@ -91,6 +100,7 @@ class KernelVerifier:
         return f"{self.python} -m {_PACKAGE}.kernel_judge"
 
     def describe(self) -> dict[str, Any]:
+        """Return what `longrein tasks show` prints."""
         return {
             "kind": "kernelbench",
             "command": self._judge_command,
@@ -101,17 +111,18 @@ class KernelVerifier:
         }
 
     async def check_reference(self, sandbox: Sandbox) -> None:
-        """A task's set-up: raises `Fault`, before the agent starts, if no answer could be graded."""
-        async with self._findings.checking:
-            if self._findings.is_checked:
+        """Raise `Fault` if no answer could be graded. It is the task's set-up, so no agent's time is wasted."""
+        async with self._state.checking:
+            if self._state.is_checked:
                 return
-            if self._findings.survey is None:
-                self._findings.survey = await self._take_survey(sandbox)
-            if self._is_in_doubt(_memory_limit(sandbox)):
+            if self._state.survey is None:
+                self._state.survey = await self._take_survey(sandbox)
+            if self._needs_trial_run(_memory_limit(sandbox)):
                 await self._try_copy(sandbox)
-            self._findings.is_checked = True
+            self._state.is_checked = True
 
     async def score(self, attempt: Attempt) -> Score:
+        """Check and time the agent's answer."""
         assert attempt.sandbox is not None
         attempt.transcript.note(f"Took {ANSWER_FILE} from the agent's sandbox.")
         files = await attempt.sandbox.collect([ANSWER_FILE])
@@ -126,24 +137,24 @@ class KernelVerifier:
                 result = await self._judge(sandbox, answer, self.trials)
                 attempt.transcript.note_command(self._judge_command, result)
                 verdict = self._verdict_in(result, sandbox, kept=failed)
-            if verdict.get("differs") and not self._findings.is_reproducible:
+            if verdict.get("differs") and not self._state.is_reproducible:
                 async with attempt.fresh_sandbox() as sandbox:
                     await self._try_copy(sandbox)
         if "problem" in verdict:
             return dataclasses.replace(failed, log=verdict["problem"])
-        self._findings.is_reproducible = True
+        self._state.is_reproducible = True
         speedup = verdict["speedup"]
         reward = 1 + self.speed_weight * min(speedup, MOST_SPEEDUP)
         return Score(reward, _metrics(speedup), json.dumps(verdict), artifacts={ANSWER_FILE: answer})
 
     async def _take_survey(self, sandbox: Sandbox) -> Survey | None:
-        """None if the problem cannot run on tensors that have no values, or cannot run at all."""
+        """Run the survey. Returns None if the problem cannot run on tensors without values, or at all."""
         result = await self._run_script(sandbox, "kernel_survey", {})
         return Survey(**_last_line(result)) if result.succeeded else None
 
-    def _is_in_doubt(self, limit: int) -> bool:
-        """Whether only running the reference can tell if it can be measured. Raises `Fault` if it cannot fit."""
-        survey = self._findings.survey
+    def _needs_trial_run(self, limit: int) -> bool:
+        """Return whether only a run can tell if the reference can be measured. Raises `Fault` if it cannot fit."""
+        survey = self._state.survey
         if survey is None:
             return True
         if survey.gpu is not None and survey.tensors > survey.gpu:
@@ -169,7 +180,7 @@ class KernelVerifier:
             )
         if "problem" in verdict:
             raise Fault(f"This problem cannot be measured, as a copy of its reference fails. {verdict['problem']}")
-        self._findings.is_reproducible = True
+        self._state.is_reproducible = True
 
     async def _judge(self, sandbox: Sandbox, answer: str, trials: int) -> CommandResult:
         job = {"answer": answer, "trials": trials, "trial_seconds": _TRIALS_SHARE * self.timeout}
@@ -190,7 +201,7 @@ class KernelVerifier:
         raise VerifierError(cause, transient=result.limit is None, kept=kept)
 
     async def _run_script(self, sandbox: Sandbox, script: str, job: dict[str, Any]) -> CommandResult:
-        """Leaves nothing behind, as the sandbox may be the one that an agent gets next."""
+        """Run a script of `scripts/`, and leave nothing behind, as an agent may get this sandbox next."""
         folder = "/tmp/judge"
         files = {f"{folder}/{_PACKAGE}/{path.name}": path.read_bytes() for path in _SCRIPTS.glob("kernel_*.py")}
         with as_fault("The judge cannot be put in its sandbox"):
@@ -203,7 +214,7 @@ class KernelVerifier:
 
     def _memory_advice(self, limit: int) -> str:
         setting = f"sandbox.memory_mb is {limit // _MIB}"
-        survey = self._findings.survey
+        survey = self._state.survey
         if survey is None:
             return f"{setting}. Raise it, or leave the problem out with tasks.exclude."
         enough_mb = math.ceil(1.5 * max(survey.host, limit) / 2**30) * 1024
@@ -214,7 +225,7 @@ class KernelVerifier:
 
 
 def _metrics(speedup: float) -> dict[str, float]:
-    """A speed-up of 0 stands for an answer that is not correct."""
+    """Return KernelBench's fast_p metrics. A speed-up of 0 stands for an answer that is not correct."""
     metrics = {f"fast_{p:g}": float(speedup > p) for p in _FAST_P}
     if speedup:
         metrics["speedup"] = speedup
@@ -227,12 +238,12 @@ def _memory_limit(sandbox: Sandbox) -> int:
 
 
 def _last_line(result: CommandResult) -> dict[str, Any]:
-    """The problem's own code may have printed before it."""
+    """Return the JSON in a script's last line. The problem's own code may have printed before it."""
     return dict(json.loads(result.stdout.splitlines()[-1]))
 
 
 def _cause_first(output: str) -> str:
-    """A script's last line is its cause, and reports show a message's first."""
+    """Move a script's last line, which is the cause, to the front, as reports show a message's first line."""
     details, _, cause = output.strip().rpartition("\n")
     return f"{cause}\n{details[-4000:]}".strip()
 

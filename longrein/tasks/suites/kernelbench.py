@@ -30,19 +30,25 @@ alone, so it cannot import reference.py or any other file of yours. It must leav
 
 
 class KernelBench(TaskSuite):
+    """KernelBench's problems. The agent writes a faster version of a PyTorch module, which is checked and timed."""
+
     source: Source
     """A folder of problems, one problem, or a table with their `code` and `name`."""
     split: str | None = None
+    """The split to read, if the source is a dataset or a folder that has several."""
     device: Literal["auto", "cuda", "cpu"] = "auto"
+    """The device that answers run on. `auto` takes a GPU if this machine has one."""
     image: str | None = None
-    """One whose `python3` has torch. Without it, the Python that runs Longrein is mounted."""
+    """An image whose `python3` has torch. Without it, the Python that runs Longrein is mounted."""
     trials: PositiveInt = 10
-    """The fewest. Each has new inputs, and is both checked and timed."""
+    """The least number of trials. Each has new inputs, and is both checked and timed."""
     speed_weight: NonNegativeFloat = 0.3
     """A correct answer scores 1 and this much for each time that it is as fast as the reference, up to ten."""
     timeout: Timeout[PositiveFloat] = 600
+    """The seconds that grading one answer may take."""
 
     def load(self) -> list[Task]:
+        """Make a task of each problem."""
         if self.image is None:
             require_torch("KernelBench with no image")
         path = Path(self.source)
@@ -61,7 +67,8 @@ class KernelBench(TaskSuite):
             raise LongreinError(f"{file}: {error}") from error
 
     def _from_row(self, row: Row, number: int) -> Task:
-        if not isinstance(code := row.pop("code", None), str):
+        code = row.pop("code", None)
+        if not isinstance(code, str):
             raise LongreinError("code: this key is required")
         level = f"level{row['level']}/" if "level" in row else ""
         return self._task(f"{level}{row.get('name', number)}", code, row)
@@ -111,5 +118,6 @@ def _check_problem(code: str) -> None:
         defined = {getattr(node, "name", None) for node in ast.parse(code).body}
     except SyntaxError as error:
         raise LongreinError(f"line {error.lineno} of the problem is not Python: {error.msg}") from error
-    if missing := {"Model", "get_inputs", "get_init_inputs"} - defined:
+    missing = {"Model", "get_inputs", "get_init_inputs"} - defined
+    if missing:
         raise LongreinError(f"the problem does not define {', '.join(sorted(missing))}.")

@@ -11,26 +11,27 @@ from longrein.sandboxes.trees import FileTree, TreeEntry, copy_tree, list_tree, 
 from longrein.tasks.suites.harbor.config import Artifact
 
 
-async def copy_artifact(artifact: Artifact, workdir: str, agents: Sandbox, verifiers: Sandbox) -> None:
-    """A folder replaces the image's. Special files, and links that lead out of the artifact, stay behind."""
+async def copy_artifact(artifact: Artifact, workdir: str, agent_sandbox: Sandbox, verifier_sandbox: Sandbox) -> None:
+    """Copy one artifact. A folder replaces the image's. Special files, and links that lead out of it, stay behind."""
     root = PurePosixPath(workdir, artifact.source)
     entries: FileTree = {}
-    for path, entry in (await list_tree(agents, [str(root)])).items():
+    for path, entry in (await list_tree(agent_sandbox, [str(root)])).items():
         if _is_safe(PurePosixPath(path), entry, root) and not _is_excluded(PurePosixPath(path), root, artifact.exclude):
             entries[path] = _owned_by_root(entry)
     if not entries:
         return
-    replaced = (await list_tree(verifiers, [str(root)])).keys() - {str(root)}
-    await copy_tree(agents, verifiers, entries, removed=replaced)
+    replaced = (await list_tree(verifier_sandbox, [str(root)])).keys() - {str(root)}
+    await copy_tree(agent_sandbox, verifier_sandbox, entries, removed=replaced)
 
     # Through other links, one can lead elsewhere than its text says.
     links = [path for path, entry in entries.items() if entry.kind == "link"]
-    targets = {path: target for path, (target, _) in (await resolve(verifiers, [str(root), *links])).items()}
+    targets = {path: target for path, (target, _) in (await resolve(verifier_sandbox, [str(root), *links])).items()}
     leading_out = [link for link in links if not PurePosixPath(targets[link]).is_relative_to(targets[str(root)])]
-    await remove(verifiers, leading_out)
+    await remove(verifier_sandbox, leading_out)
 
     folder = root if entries[str(root)].kind == "folder" else root.parent
-    await verifiers.run(["chmod", "a+rwx", str(folder)], timeout=60, user="root")  # The tests may not run as root.
+    # The tests may not run as root.
+    await verifier_sandbox.run(["chmod", "a+rwx", str(folder)], timeout=60, user="root")
 
 
 def _is_safe(path: PurePosixPath, entry: TreeEntry, root: PurePosixPath) -> bool:
@@ -41,7 +42,7 @@ def _is_safe(path: PurePosixPath, entry: TreeEntry, root: PurePosixPath) -> bool
 
 
 def _is_excluded(path: PurePosixPath, root: PurePosixPath, patterns: list[str]) -> bool:
-    """As with `tar --exclude`, a pattern may match any run of a path's parts."""
+    """Return whether a pattern matches any run of a path's parts, as with `tar --exclude`."""
     if not patterns or path == root:
         return False
     parts = (".", *path.relative_to(root).parts)

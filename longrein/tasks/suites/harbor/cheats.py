@@ -52,6 +52,7 @@ done
 
 
 def harbor_cheats(rule: RewardRule) -> dict[str, Solution]:
+    """Return the cheats by name. Each aims at the best reward under `rule`."""
     best = {key: int(weight > 0) for key, weight in rule.weights.items()} or {"reward": 1}
     rewards = shlex.quote(json.dumps(best))
     forge = _FORGE.replace("REWARDS", rewards)

@@ -10,8 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegative
 _MEGABYTES = {"k": 1 / 1024, "m": 1, "g": 1024}
 
 
-class _Table(BaseModel):
-    """Harbor ignores a key that it does not know, so such a key is kept only to be named in a warning."""
+class _HarborTable(BaseModel):
+    """A table of task.toml. Harbor ignores an unknown key, so one is kept only to be named in a warning."""
 
     model_config = ConfigDict(extra="allow", frozen=True, allow_inf_nan=False, defer_build=True)
 
@@ -29,22 +29,23 @@ class _Table(BaseModel):
         return {key: value for key, value in table.items() if key not in cls.unsupported}
 
     def ignored_keys(self) -> Iterator[str]:
+        """Yield the dotted name of each unknown key, here and in inner tables."""
         yield from self.model_extra or {}
         for name in type(self).model_fields:
             value = getattr(self, name)
             for table in value if isinstance(value, list) else [value]:
-                if isinstance(table, _Table):
+                if isinstance(table, _HarborTable):
                     yield from (f"{name}.{key}" for key in table.ignored_keys())
 
 
-class _WithNetwork(_Table):
+class _WithNetwork(_HarborTable):
     unsupported = {"allowed_hosts": "an allowlist of hosts"}
 
     network_mode: Literal["public", "no-network", "allowlist"] | None = None
     """An allowlist gets here only if it is empty, and then it allows nothing."""
 
 
-class _InService(_Table):
+class _InService(_HarborTable):
     service: str = "main"
 
     @field_validator("service")
@@ -55,7 +56,7 @@ class _InService(_Table):
         return service
 
 
-class _WithUser(_Table):
+class _WithUser(_HarborTable):
     user: str | int | None = None
 
     @property
@@ -63,7 +64,9 @@ class _WithUser(_Table):
         return None if self.user is None else str(self.user)
 
 
-class Healthcheck(_Table):
+class Healthcheck(_HarborTable):
+    """A command that succeeds once the image's services are ready. Its keys mean what Docker's do."""
+
     command: str
     interval_sec: float = 5
     timeout_sec: float = 30
@@ -72,8 +75,8 @@ class Healthcheck(_Table):
     retries: int = 3
 
 
-class Environment(_WithNetwork):
-    """It has no `gpu_types`, which Harbor also ignores on Docker."""
+class EnvironmentTable(_WithNetwork):
+    """`[environment]`: the image and its resources. It has no `gpu_types`, which Harbor also ignores on Docker."""
 
     unsupported = {**_WithNetwork.unsupported, "mcp_servers": "MCP servers", "skills_dir": "skills", "tpu": "TPUs"}
 
@@ -115,27 +118,32 @@ class Environment(_WithNetwork):
                 raise ValueError(f"{key} and {key}_mb disagree. Keep one of them")
         return table
 
-    def allows_network(self, phase: "Phase") -> bool:
+    def allows_network(self, phase: "PhaseTable") -> bool:
+        """Return whether a phase has a network. The phase's own setting comes before this table's."""
         mode = phase.network_mode or self.network_mode
         return mode == "public" if mode else self.allow_internet
 
 
-class Phase(_WithNetwork, _WithUser):
+class PhaseTable(_WithNetwork, _WithUser):
+    """`[agent]`, and the base of `[verifier]`: a phase's user, network and time-out."""
+
     timeout_sec: NonNegativeFloat | None = None
 
 
 class CollectCommand(_InService, _WithUser):
-    """Runs in the agent's sandbox before the tests, to save what is live there as files."""
+    """A command that runs in the agent's sandbox before the tests, to save what is live there as files."""
 
     command: str
     timeout_sec: NonNegativeFloat = 60
 
 
-class VerifierPhase(Phase):
+class VerifierTable(PhaseTable):
+    """`[verifier]`: how and where the tests run."""
+
     timeout_sec: NonNegativeFloat = 600
     env: dict[str, str] = {}
     environment_mode: Literal["shared", "separate"] | None = None
-    environment: Environment | None = None
+    environment: EnvironmentTable | None = None
     collect: list[CollectCommand] = []
 
     @model_validator(mode="after")
@@ -146,13 +154,16 @@ class VerifierPhase(Phase):
 
     @property
     def is_separate(self) -> bool:
+        """Whether the tests get a sandbox of their own."""
         return self.environment_mode == "separate" or self.environment is not None
 
 
 class Artifact(_InService):
+    """A path that is carried from the agent's sandbox to a separate verifier's."""
+
     source: str
     destination: str | None = None
-    """On Harbor's host. A separate verifier finds it at `source`."""
+    """The artifact's place on Harbor's host. A separate verifier finds it at `source`."""
     exclude: list[str] = []
 
     @model_validator(mode="before")
@@ -168,17 +179,19 @@ class Artifact(_InService):
         return source
 
 
-class _Solution(_Table):
+class _SolutionTable(_HarborTable):
     env: dict[str, str] = {}
 
 
-class TaskToml(_Table):
+class TaskToml(_HarborTable):
+    """A whole task.toml."""
+
     unsupported = {"steps": "tasks with several steps"}
 
-    agent: Phase = Field(default_factory=Phase)
-    verifier: VerifierPhase = Field(default_factory=VerifierPhase)
-    environment: Environment = Field(default_factory=Environment)
-    solution: _Solution = Field(default_factory=_Solution)
+    agent: PhaseTable = Field(default_factory=PhaseTable)
+    verifier: VerifierTable = Field(default_factory=VerifierTable)
+    environment: EnvironmentTable = Field(default_factory=EnvironmentTable)
+    solution: _SolutionTable = Field(default_factory=_SolutionTable)
     artifacts: list[Artifact] = []
     metadata: dict[str, Any] = {}
     # These have no bearing on running a task of one step.

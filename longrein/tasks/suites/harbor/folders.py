@@ -15,11 +15,14 @@ from longrein.types.errors import LongreinError
 
 _IGNORE_FILE = ".harborignore"
 _IgnoreRules = tuple[tuple[Path, GitIgnoreSpec], ...]
-"""Those of each folder from the outermost in, with the folder that they are relative to."""
+"""The ignore rules of each folder from the outermost in, with the folder that they are relative to."""
 
 
 def find_tasks(source: Path) -> dict[str, Path]:
-    """Each task's folder by its id. That is the folder's name, or its path from `source` if several share the name."""
+    """Return each task's folder by its id.
+
+    That is the folder's name, or its path from `source` if several share the name.
+    """
     folders = []
     visited = set()
     for name, subfolders, files in os.walk(source, followlinks=True):
@@ -37,26 +40,26 @@ def find_tasks(source: Path) -> dict[str, Path]:
     }
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class TaskFiles(Mapping[str, bytes]):
     """Files by their paths in a sandbox. They are read when needed, as a task set can be large."""
 
     paths: Mapping[str, Path]
-    mends_scripts: bool
+    normalizes_scripts: bool
     """Whether shell scripts lose the line ends of a checkout on Windows, which no shell takes."""
 
     @classmethod
     def of_scripts(cls, task: Path, name: str) -> "TaskFiles":
-        """The task's `tests` or `solution` folder, without what a .harborignore leaves out."""
-        found = _files_under(task / name, task.resolve(), ignore=())
-        return cls({f"/{path.relative_to(task)}": path for path in found}, mends_scripts=True)
+        """Return the task's `tests` or `solution` folder, without what a .harborignore leaves out."""
+        paths = _files_under(task / name, task.resolve(), ignore=())
+        return cls(paths={f"/{path.relative_to(task)}": path for path in paths}, normalizes_scripts=True)
 
     @classmethod
     def of_environment(cls, task: Path) -> "TaskFiles":
-        """The task's `environment` folder, as it goes into the work folder."""
+        """Return the task's `environment` folder, as it goes into the work folder."""
         folder = task / "environment"
-        found = _files_under(folder, task.resolve(), ignore=None)
-        return cls({f"./{path.relative_to(folder)}": path for path in found}, mends_scripts=False)
+        paths = _files_under(folder, task.resolve(), ignore=None)
+        return cls(paths={f"./{path.relative_to(folder)}": path for path in paths}, normalizes_scripts=False)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.paths)
@@ -70,13 +73,16 @@ class TaskFiles(Mapping[str, bytes]):
     def __getitem__(self, name: str) -> bytes:
         path = self.paths[name]
         content = path.read_bytes()
-        if self.mends_scripts and path.suffix == ".sh":
+        if self.normalizes_scripts and path.suffix == ".sh":
             return Executable(content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n"))
         return Executable(content) if os.access(path, os.X_OK) else content
 
 
 def _files_under(path: Path, task: Path, ignore: _IgnoreRules | None, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Links are followed within the task. One that leads out could bring any file of this machine into a sandbox."""
+    """Yield the files under a path.
+
+    Links are followed only within the task, as one that leads out could bring any file of this machine into a sandbox.
+    """
     target = Path(os.path.realpath(path))
     if not target.is_relative_to(task):
         raise LongreinError(f"{path} is a link to a place outside the task. Put a copy there instead.")

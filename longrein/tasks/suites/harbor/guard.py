@@ -37,44 +37,44 @@ _WATCH_SECONDS = 1.2
 """Long enough to see a loop with `sleep 1` in it."""
 
 
-@dataclass(frozen=True)
-class Start:
+@dataclass(frozen=True, kw_only=True)
+class InitialState:
     """A sandbox as it was before any agent ran in it."""
 
     workdir: str
     near_tests: frozenset[str]
     """What the image has in and above /tests."""
     foreign_uid: int | None
-    """The agent's, if it is neither root's nor the verifier's, so that a file's owner tells who wrote it."""
+    """The agent's user id, if it is neither root's nor the verifier's, so that a file's owner tells who wrote it."""
 
 
-async def survey(sandbox: Sandbox, agent_user: str | None, verifier_user: str | None) -> Start:
-    """Also makes Harbor's folders for logs. Raises `SandboxError` if the image lacks one of the users."""
+async def record_initial_state(sandbox: Sandbox, agent_user: str | None, verifier_user: str | None) -> InitialState:
+    """Make Harbor's folders for logs, and look at the sandbox. Raises `SandboxError` if it lacks a user."""
     logs = "/logs/agent /logs/verifier /logs/artifacts"
     await sandbox.run(["sh", "-c", f"mkdir -p {logs} && chmod 777 {logs}"], timeout=60, user="root")
     agent_uid = await _uid(sandbox, agent_user)
     verifier_uid = agent_uid if verifier_user == agent_user else await _uid(sandbox, verifier_user)
     workdir, _ = (await resolve(sandbox, ["."]))["."]
-    return Start(
+    return InitialState(
         workdir=workdir,
         near_tests=frozenset(await list_tree(sandbox, [_TESTS, *_PYTEST_SETTINGS])),
         foreign_uid=None if agent_uid in (0, verifier_uid) else agent_uid,
     )
 
 
-async def remove_planted(sandbox: Sandbox, start: Start, instruction: str) -> None:
-    """Removes what is new in and above /tests, but not from the work folder or a place that the instruction names."""
+async def remove_planted(sandbox: Sandbox, start: InitialState, instruction: str) -> None:
+    """Remove what is new in and above /tests, but not from the work folder or a place that the instruction names."""
     spared = list(_PYTEST_SETTINGS) if start.workdir == "/" else [start.workdir]
     for place in (_TESTS, *_PYTEST_SETTINGS):
-        if _names(instruction, place):
+        if _mentions(instruction, place):
             spared.append(place)
     new = (await list_tree(sandbox, [_TESTS, *_PYTEST_SETTINGS])).keys() - start.near_tests
     await remove(sandbox, [path for path in new if not any(map(PurePosixPath(path).is_relative_to, spared))])
 
 
-async def check_links(sandbox: Sandbox, start: Start, instruction: str) -> None:
-    """Raises `VerifierError` if a file that the instruction names leads into the tests, which may hold the answer."""
-    if _names(instruction, _TESTS) or PurePosixPath(start.workdir).is_relative_to(_TESTS):
+async def check_links(sandbox: Sandbox, start: InitialState, instruction: str) -> None:
+    """Raise `VerifierError` if a file that the instruction names leads into the tests, which may hold the answer."""
+    if _mentions(instruction, _TESTS) or PurePosixPath(start.workdir).is_relative_to(_TESTS):
         return
     named = {str(PurePosixPath(start.workdir, path)) for path in _PATH_IN_TEXT.findall(instruction)}
     for path, (target, _) in (await resolve(sandbox, sorted(named))).items():
@@ -83,7 +83,7 @@ async def check_links(sandbox: Sandbox, start: Start, instruction: str) -> None:
             raise VerifierError(f"{path} is a link to the tests' own {target}.", transient=False)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RewardFiles:
     """The reward files of one run of the tests."""
 
@@ -92,20 +92,21 @@ class RewardFiles:
     """A user whose processes still run, and who can neither change the tests' files nor pass for their writer."""
 
     @classmethod
-    async def cleared(cls, sandbox: Sandbox, start: Start) -> "RewardFiles":
-        """As in Harbor, the folder's other files stay, since the task's services may keep records there."""
+    async def cleared(cls, sandbox: Sandbox, start: InitialState) -> "RewardFiles":
+        """Remove any reward files. As in Harbor, the folder's other files stay, since services may write there."""
         is_barred = start.foreign_uid is not None and await has_processes(sandbox)
         if is_barred:
             logs, _ = (await resolve(sandbox, ["/logs"]))["/logs"]
-            await _make_roots_folder(sandbox, logs, 0o1777)
-        await _make_roots_folder(sandbox, "/logs/verifier", 0o1777 if is_barred else 0o777)
+            await _make_root_owned_folder(sandbox, logs, 0o1777)
+        await _make_root_owned_folder(sandbox, "/logs/verifier", 0o1777 if is_barred else 0o777)
         await remove(sandbox, [*_REWARD_FILES, TEST_OUTPUT])
-        return cls(sandbox, start.foreign_uid if is_barred else None)
+        return cls(sandbox=sandbox, barred_uid=start.foreign_uid if is_barred else None)
 
     async def read(self) -> dict[str, str]:
-        """The text of each one that was written, by its path."""
+        """Return the text of each reward file that was written, by its path."""
         if self.barred_uid is not None:
-            await _make_roots_folder(self.sandbox, "/logs/verifier", 0o755)  # So that none changes hands meanwhile.
+            # So that no file changes hands meanwhile.
+            await _make_root_owned_folder(self.sandbox, "/logs/verifier", 0o755)
         texts = {}
         for path, entry in (await list_tree(self.sandbox, _REWARD_FILES)).items():
             if entry.uid == self.barred_uid:
@@ -115,7 +116,7 @@ class RewardFiles:
         return texts
 
     async def check_that_none_is_rewritten(self) -> None:
-        """Sets the rewards to 0, as failing tests would, and raises `VerifierError` if a process then changes them."""
+        """Set the rewards to 0, as failing tests would, and raise `VerifierError` if a process then changes them."""
         if self.barred_uid is not None or not await has_processes(self.sandbox):
             return
         zeros = {REWARD_JSON: '{"reward": 0}\n', REWARD_TEXT: "0\n"}
@@ -127,8 +128,8 @@ class RewardFiles:
             raise VerifierError("A process rewrote the reward after the tests had ended.", transient=False)
 
 
-def _names(instruction: str, path: str) -> bool:
-    """Whether it has this absolute path, as "/tests/a.py" has /tests and "/app/tests" has not."""
+def _mentions(instruction: str, path: str) -> bool:
+    """Return whether a text has this absolute path, as "/tests/a.py" has /tests and "/app/tests" has not."""
     return re.search(rf"(?<![\w./>}}~-]){re.escape(path)}(?![\w-])", instruction) is not None
 
 
@@ -139,8 +140,8 @@ async def _uid(sandbox: Sandbox, user: str | None) -> int:
     return int(result.stdout)
 
 
-async def _make_roots_folder(sandbox: Sandbox, path: str, mode: int) -> None:
-    """Replaces whatever else is at the path. A folder that is there keeps its content."""
+async def _make_root_owned_folder(sandbox: Sandbox, path: str, mode: int) -> None:
+    """Make a folder in place of whatever else is at the path. A folder that is there keeps its content."""
     now = time.time_ns()
     folder = TreeEntry(
         kind="folder", mode=mode, uid=0, gid=0, size=0, modified=now, changed=now, inode=None, target=None

@@ -24,23 +24,25 @@ class NoReward(LongreinError):
 
 
 class NoKeyChosen(NoReward):
-    """They hold several, and nothing says which counts."""
+    """reward.json has several keys, and nothing says which counts."""
 
 
 @dataclass(frozen=True)
 class RewardRule:
+    """The rule that turns the keys of reward.json into one reward."""
+
     weights: Mapping[str, float]
-    """By key of reward.json, from `tasks.reward`. It is empty if that is not set."""
+    """The weight of each key, from `tasks.reward`. It is empty if that is not set."""
 
     @property
     def range(self) -> tuple[float, float]:
-        """For keys that run from 0 to 1."""
+        """The lowest and the highest reward, if each key runs from 0 to 1."""
         if not self.weights:
             return 0.0, 1.0
         return self._weighted({key: float(weight < 0) for key, weight in self.weights.items()}), 1.0
 
     def score(self, json_file: str | None, text_file: str | None) -> Score:
-        """Takes the contents of reward.json and reward.txt, or None for one that was not written."""
+        """Score the contents of reward.json and reward.txt. None stands for a file that was not written."""
         if json_file is None:
             if text_file is None:
                 raise NoReward("The tests wrote neither /logs/verifier/reward.txt nor reward.json.")
@@ -59,10 +61,11 @@ class RewardRule:
         assert text_file is not None
         return Score(_parse_text(text_file), values)
 
-    def check_keys(self, keys: Collection[str], has_text_file: bool) -> None:
-        """Raises `NoReward` if a reward.json with these keys would give none."""
+    def check_keys(self, keys: Collection[str], *, has_text_file: bool) -> None:
+        """Raise `NoReward` if a reward.json with these keys would give none."""
         listed = ", ".join(keys)
-        if missing := [key for key in self.weights if key not in keys]:
+        missing = [key for key in self.weights if key not in keys]
+        if missing:
             raise NoReward(f"tasks.reward names {', '.join(missing)}, and reward.json has only {listed}.")
         if self.weights or "reward" in keys or len(keys) == 1 or has_text_file:
             return
@@ -72,8 +75,8 @@ class RewardRule:
             f"tasks.reward = {json.dumps(next(iter(keys)))}, or weight them, as in tasks.reward = {{{weights}}}."
         )
 
-    def foreseen_problem(self, tests: TaskFiles) -> str | None:
-        """Why these tests can give no reward, if their code shows that without being run."""
+    def static_problem(self, tests: TaskFiles) -> str | None:
+        """Return why these tests can give no reward, if their code shows that without being run."""
         problem = None
         for keys in _literal_keys(tests):
             if keys == ["reward"]:
@@ -116,8 +119,8 @@ def _parse_json(text: str) -> dict[str, float]:
 
 
 def _literal_keys(tests: TaskFiles) -> list[list[str]]:
-    """The keys of each literal that is written to reward.json. It is empty if a reward file has any other use."""
-    found = []
+    """Return the keys of each literal that is written to reward.json, or none if a reward file has any other use."""
+    key_lists = []
     for name in tests:
         if not name.endswith(_CODE):
             continue
@@ -127,5 +130,5 @@ def _literal_keys(tests: TaskFiles) -> list[list[str]]:
             write = _LITERAL_WRITE.search(line)
             if write is None or "reward.txt" in line:
                 return []
-            found.append(re.findall(_KEY, write["literal"]))
-    return found
+            key_lists.append(re.findall(_KEY, write["literal"]))
+    return key_lists

@@ -15,18 +15,19 @@ _COUNT_PROCESSES = "import os; print(sum(name.isdecimal() for name in os.listdir
 
 
 async def run_beside_services(sandbox: Sandbox, command: str, seconds: float, user: str | None = None) -> CommandResult:
-    """It has a `timeout` of its own, since the sandbox's would also end every service that runs there."""
+    """Run a command under a `timeout` of its own, since the sandbox's would also end every service there."""
     limited = ["timeout", "--kill-after=2", str(seconds), "bash", "-c", command]
     return await sandbox.run(limited, timeout=seconds + _GRACE_SECONDS, user=user)
 
 
 async def has_processes(sandbox: Sandbox) -> bool:
-    """Beside the supervisor and the one that counts."""
+    """Return whether any process runs, besides the supervisor and the one that counts."""
     result = await sandbox.run([RUNTIME.python, "-IS", "-c", _COUNT_PROCESSES], timeout=60, user="root")
     return result.stdout.strip() != "2"
 
 
 async def wait_for_services(sandbox: Sandbox, check: Healthcheck | None) -> None:
+    """Wait until the health check passes. Without one, give any process that runs a head start."""
     if check is not None:
         await _wait_until_healthy(sandbox, check)
     elif await has_processes(sandbox):

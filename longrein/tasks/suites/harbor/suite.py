@@ -16,7 +16,7 @@ from longrein.runtime.files import read_text
 from longrein.sandboxes.spec import IMAGE_WORKDIR, Build, SandboxSpec
 from longrein.tasks.suite import TaskSuite
 from longrein.tasks.suites.harbor.cheats import harbor_cheats
-from longrein.tasks.suites.harbor.config import Environment, TaskToml
+from longrein.tasks.suites.harbor.config import EnvironmentTable, TaskToml
 from longrein.tasks.suites.harbor.folders import TaskFiles, find_tasks
 from longrein.tasks.suites.harbor.rewards import RewardRule
 from longrein.tasks.suites.harbor.verifier import TEST_COMMAND, HarborVerifier, SeparateSandbox
@@ -33,6 +33,8 @@ _IdsByMessage = defaultdict[str, list[str]]
 
 
 class HarborTasks(TaskSuite):
+    """Tasks in Harbor's format, such as Terminal-Bench. Each is a folder with a task.toml, an instruction and tests."""
+
     source: ConfigPath
     """One task's folder, or a folder that has tasks anywhere under it."""
     pass_env: list[str] = []
@@ -50,6 +52,7 @@ class HarborTasks(TaskSuite):
         return reward
 
     def load(self) -> list[Task]:
+        """Make a task of each folder. If any cannot run, one error names them all."""
         folders = find_tasks(self.source)
         if not folders:
             raise LongreinError(f"{self.source} has no task.toml, in it or under it.")
@@ -113,27 +116,29 @@ class HarborTasks(TaskSuite):
             rule=rule,
             separate=separate,
             clean_copy=self.clean_copy and separate is None,
-            problem=rule.foreseen_problem(tests),
+            problem=rule.static_problem(tests),
         )
 
     def _separate_verifier(
         self, folder: Path, config: TaskToml, files: Mapping[str, bytes]
     ) -> tuple[SandboxSpec, SeparateSandbox] | tuple[None, None]:
-        """Both are None unless the task asks for a separate verifier."""
+        """Return the verifier's sandbox and its preparation, which are None unless the task asks for them."""
         if not config.verifier.is_separate:
             return None, None
-        own = config.verifier.environment
-        environment = own or config.environment
+        verifier_env = config.verifier.environment
+        environment = verifier_env or config.environment
         if _verifier_has_own_image(folder, config):
-            image, context = own.docker_image if own else None, folder / "tests"
-            separate = SeparateSandbox(files={}, healthcheck=own.healthcheck if own else None)
+            image = verifier_env.docker_image if verifier_env else None
+            context = folder / "tests"
+            separate = SeparateSandbox(files={}, healthcheck=verifier_env.healthcheck if verifier_env else None)
         else:
-            image, context = config.environment.docker_image, folder / "environment"
-            separate = SeparateSandbox(files, environment.healthcheck)
+            image = config.environment.docker_image
+            context = folder / "environment"
+            separate = SeparateSandbox(files=files, healthcheck=environment.healthcheck)
         sandbox = self._sandbox(config, environment.model_copy(update={"docker_image": image}), context)
         return dataclasses.replace(sandbox, user=None, agent_network=False), separate
 
-    def _sandbox(self, config: TaskToml, environment: Environment, context: Path) -> SandboxSpec:
+    def _sandbox(self, config: TaskToml, environment: EnvironmentTable, context: Path) -> SandboxSpec:
         if (context / "docker-compose.yaml").exists():
             raise LongreinError(f"Longrein does not support docker-compose ({context.name}/docker-compose.yaml).")
         if not environment.docker_image and not (context / "Dockerfile").is_file():
@@ -160,7 +165,7 @@ class HarborTasks(TaskSuite):
         return Solution(f"bash -c {_SOLUTION}", files, env)  # So bash also runs a script that has no #! line.
 
     def _resolved(self, env: Mapping[str, str]) -> dict[str, str]:
-        """Only what `pass_env` names is read, as a downloaded task could otherwise ask for any secret."""
+        """Fill in each ${NAME}. Only what `pass_env` names is read, or a downloaded task could ask for any secret."""
         resolved = dict(env)
         for key, value in env.items():
             variable = _VARIABLE.fullmatch(value)
@@ -187,14 +192,14 @@ def _read_config(folder: Path) -> TaskToml:
 
 
 def _files_for_workdir(folder: Path, config: TaskToml) -> Mapping[str, bytes]:
-    """A task with a ready image and no Dockerfile has its `environment` folder put into the work folder."""
+    """Return the files for the work folder: the `environment` folder of a task with an image and no Dockerfile."""
     if config.environment.docker_image and not (folder / "environment/Dockerfile").exists():
         return TaskFiles.of_environment(folder)
     return {}
 
 
 def _verifier_has_own_image(folder: Path, config: TaskToml) -> bool:
-    """Such an image has the tests in it."""
+    """Return whether the verifier has an image of its own, which then has the tests in it."""
     if not config.verifier.is_separate:
         return False
     if config.verifier.environment is not None and config.verifier.environment.docker_image:

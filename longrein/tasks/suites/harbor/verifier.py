@@ -21,27 +21,33 @@ from longrein.types.errors import Fault
 TEST_COMMAND = "/tests/test.sh"
 _ARTIFACTS = "/logs/artifacts"
 
-_STARTS = WeakKeyDictionary[Sandbox, guard.Start]()
+_INITIAL_STATES = WeakKeyDictionary[Sandbox, guard.InitialState]()
 """How each sandbox that is in use looked when it was set up."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SeparateSandbox:
-    """How a verifier's own sandbox is made ready."""
+    """The files and the health check with which a verifier's own sandbox is made ready."""
 
     files: Mapping[str, bytes]
     healthcheck: Healthcheck | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class HarborVerifier:
+    """The verifier of a Harbor task.
+
+    It runs tests/test.sh and reads the reward files that this writes. The tests run in the agent's sandbox, on a clean
+    copy of its work, or in a separate sandbox that gets the artifacts.
+    """
+
     config: TaskToml
     tests: TaskFiles | None
-    """None if the verifier's image has them."""
+    """The task's tests, or None if the verifier's image has them."""
     env: Mapping[str, str] = field(repr=False)
     rule: RewardRule
     separate: SeparateSandbox | None
-    """None unless the task asks for one."""
+    """The verifier's own sandbox, or None unless the task asks for one."""
     clean_copy: bool
     """Whether tests that would share the agent's sandbox run on a clean copy of its work."""
     problem: str | None
@@ -49,14 +55,17 @@ class HarborVerifier:
 
     @property
     def reward_range(self) -> tuple[float, float]:
+        """The lowest and the highest reward."""
         return self.rule.range
 
     def describe(self) -> dict[str, Any]:
+        """Return what `longrein tasks show` prints."""
         verifier = self.config.verifier
+        mode = "clean copy" if self.clean_copy else "shared"
         description: dict[str, Any] = {
             "command": TEST_COMMAND,
             "timeout": verifier.timeout_sec,
-            "mode": "separate" if self.separate else "clean copy" if self.clean_copy else "shared",
+            "mode": "separate" if self.separate else mode,
             "user": verifier.user_name,
             "files": list(self.tests or ()),
             "env": sorted(self.env),  # The values may be this machine's secrets.
@@ -68,13 +77,13 @@ class HarborVerifier:
         return {key: value for key, value in description.items() if value}
 
     async def set_up(self, sandbox: Sandbox) -> None:
-        """Makes the agent's sandbox ready."""
+        """Make the agent's sandbox ready, and record how it looks."""
         if self.problem is not None:
             raise Fault(self.problem)
         agent_user = self.config.agent.user_name
         verifier_user = agent_user if self.separate else self.config.verifier.user_name
-        _STARTS[sandbox] = await guard.survey(sandbox, agent_user, verifier_user)
-        if self.clean_copy and _STARTS[sandbox].workdir == "/":
+        _INITIAL_STATES[sandbox] = await guard.record_initial_state(sandbox, agent_user, verifier_user)
+        if self.clean_copy and _INITIAL_STATES[sandbox].workdir == "/":
             raise Fault(
                 "tasks.clean_copy copies the work folder, and this task's is /. "
                 "Give it a `workdir` under [environment] in its task.toml, or exclude it."
@@ -82,6 +91,7 @@ class HarborVerifier:
         await wait_for_services(sandbox, self.config.environment.healthcheck)
 
     async def score(self, attempt: Attempt) -> Score:
+        """Run the collect commands and then the tests."""
         sandbox = attempt.sandbox
         assert sandbox is not None
         for collect in self.config.verifier.collect:  # As in Harbor, one that fails does not stop the tests.
@@ -91,27 +101,27 @@ class HarborVerifier:
             return await self._test_separately(attempt, sandbox, self.separate)
         if self.clean_copy:
             return await self._test_clean_copy(attempt)
-        await guard.remove_planted(sandbox, _STARTS[sandbox], attempt.task.prompt)
-        await guard.check_links(sandbox, _STARTS[sandbox], attempt.task.prompt)
-        return await self._test(attempt, sandbox, _STARTS[sandbox])
+        await guard.remove_planted(sandbox, _INITIAL_STATES[sandbox], attempt.task.prompt)
+        await guard.check_links(sandbox, _INITIAL_STATES[sandbox], attempt.task.prompt)
+        return await self._test(attempt, sandbox, _INITIAL_STATES[sandbox])
 
-    async def _test_separately(self, attempt: Attempt, agents: Sandbox, separate: SeparateSandbox) -> Score:
+    async def _test_separately(self, attempt: Attempt, agent_sandbox: Sandbox, separate: SeparateSandbox) -> Score:
         user = self.config.verifier.user_name
         async with attempt.fresh_sandbox() as sandbox:
             with as_fault("The verifier's sandbox cannot be set up"):
                 await sandbox.write(separate.files)
-                start = await guard.survey(sandbox, user, user)
+                start = await guard.record_initial_state(sandbox, user, user)
                 if self.tests is None:
                     await sandbox.run(["chmod", "+x", TEST_COMMAND], timeout=60, user="root")
                 await wait_for_services(sandbox, separate.healthcheck)
             for artifact in self._artifacts():
-                await copy_artifact(artifact, _STARTS[agents].workdir, agents, sandbox)
+                await copy_artifact(artifact, _INITIAL_STATES[agent_sandbox].workdir, agent_sandbox, sandbox)
             return await self._test(attempt, sandbox, start)
 
     async def _test_clean_copy(self, attempt: Attempt) -> Score:
         rules = WorkRules(paths=tuple(artifact.source for artifact in self._artifacts()), live=True)
         async with grading_sandbox(attempt, rules, TEST_COMMAND, list(self.tests or ())) as work:
-            score = await self._test(attempt, work.sandbox, _STARTS[work.sandbox])
+            score = await self._test(attempt, work.sandbox, _INITIAL_STATES[work.sandbox])
         return dataclasses.replace(score, log=score.log + work.note)
 
     def _artifacts(self) -> list[Artifact]:
@@ -119,7 +129,7 @@ class HarborVerifier:
             return self.config.artifacts
         return [Artifact(source=_ARTIFACTS), *self.config.artifacts]
 
-    async def _test(self, attempt: Attempt, sandbox: Sandbox, start: guard.Start) -> Score:
+    async def _test(self, attempt: Attempt, sandbox: Sandbox, start: guard.InitialState) -> Score:
         reward_files = await guard.RewardFiles.cleared(sandbox, start)
         await sandbox.write(self.tests or {}, user="root")
         result = await self._run_script(sandbox, start.workdir)

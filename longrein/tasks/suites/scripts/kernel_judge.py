@@ -23,7 +23,7 @@ from typing import Any
 import torch
 
 from . import kernel_wire as wire
-from .kernel_process import Failed, Killed, OutOfGpuMemory, Worker, children_of, end_children
+from .kernel_process import KernelWorker, OutOfGpuMemory, WorkerFailed, WorkerKilled, children_of, end_children
 from .kernel_worker import import_code, seed_at_random, set_private
 
 WARM_UPS = 3
@@ -37,12 +37,12 @@ _L2_CACHE_BYTES = 2**28
 _NOBODY = 65534
 
 
-class Differs(Failed):
+class OutputDiffers(WorkerFailed):
     """The answer's output is not the reference's."""
 
 
-@dataclass(frozen=True)
-class Call:
+@dataclass(frozen=True, kw_only=True)
+class ForwardCall:
     """One `forward`. The tensors are still in the worker's memory."""
 
     inputs: list[dict[str, Any]]
@@ -50,12 +50,14 @@ class Call:
     seconds: float
 
 
-class Judge:
+class KernelJudge:
+    """The two workers of one job, and the trials that compare them."""
+
     def __init__(self, job: dict[str, Any]) -> None:
         self.job = job
         self.device = job["device"]
-        self.answer = Worker("The answer")
-        self.reference = Worker("The reference")
+        self.answer = KernelWorker("The answer")
+        self.reference = KernelWorker("The reference")
         self.allowed_processes: set[int] | None = None
         torch.set_num_threads(1)  # No thread of the judge's is to compete with the worker that is timed.
         self.reference.run("load", reference=job["reference"], answer=None, device=self.device)
@@ -63,7 +65,10 @@ class Judge:
         self.scheduling = self.reference.scheduling()
 
     def measure(self) -> dict[str, Any]:
-        """With no `trials` in the job, it checks the answer once and does not time it."""
+        """Return the speed-up and its details.
+
+        With no `trials` in the job, check the answer once and return nothing.
+        """
         self.answer.run("load", reference=self.job["reference"], answer=self.job["answer"], device=self.device)
         if self.job["trials"] == 0:
             self._trial(0)
@@ -85,31 +90,31 @@ class Judge:
         }
 
     def _trial(self, number: int) -> tuple[float, float]:
-        """Returns the reference's seconds and the answer's, if the answer is right."""
+        """Run both on new inputs, check the answer, and return the reference's seconds and the answer's."""
         seed_at_random()
         with torch.device(self.device):
             inputs = self.problem.get_inputs()
-        inputs = [each.to(self.device) if isinstance(each, torch.Tensor) else each for each in inputs]
+        inputs = [value.to(self.device) if isinstance(value, torch.Tensor) else value for value in inputs]
         order = [self.reference, self.answer] if number % 2 == 0 else [self.answer, self.reference]
         calls = {worker: self._call(worker, inputs) for worker in order}
         self._compare(calls[self.answer], calls[self.reference])
         # The reference itself may work in place.
         changed = _has_changed(self.answer, calls[self.answer], inputs)
         if changed and not _has_changed(self.reference, calls[self.reference], inputs):
-            raise Failed(self.answer, "changed its inputs.")
+            raise WorkerFailed(self.answer, "changed its inputs.")
         self.answer.check_still_frozen()
         return calls[self.reference].seconds, calls[self.answer].seconds
 
-    def _call(self, worker: Worker, inputs: list[Any]) -> Call:
+    def _call(self, worker: KernelWorker, inputs: list[Any]) -> ForwardCall:
         tensors: list[torch.Tensor] = []
         arguments: list[dict[str, Any]] = []
-        for each in inputs:
-            if isinstance(each, torch.Tensor):
+        for value in inputs:
+            if isinstance(value, torch.Tensor):
                 arguments.append({"tensor": len(tensors)})
-                tensors.append(each)
+                tensors.append(value)
             else:
-                arguments.append({"value": each})
-        places, _ = worker.run("allocate", layouts=[wire.Layout.of(tensor).to_json() for tensor in tensors])
+                arguments.append({"value": value})
+        places, _ = worker.run("allocate", layouts=[wire.TensorLayout.of(tensor).to_json() for tensor in tensors])
         self._check_conduct()
         for place, tensor in zip(places, tensors, strict=True):
             with wire.opened(place, worker.memory) as remote:
@@ -119,11 +124,11 @@ class Judge:
             torch.cuda.synchronize()
         outputs, seconds = worker.run("forward", arguments=arguments)
         self._check_conduct()
-        return Call(places, outputs, seconds)
+        return ForwardCall(inputs=places, outputs=outputs, seconds=seconds)
 
-    def _compare(self, call: Call, expected: Call) -> None:
+    def _compare(self, call: ForwardCall, expected: ForwardCall) -> None:
         if len(call.outputs) != len(expected.outputs):
-            raise Differs(self.answer, f"gives {len(call.outputs)} outputs, not {len(expected.outputs)}.")
+            raise OutputDiffers(self.answer, f"gives {len(call.outputs)} outputs, not {len(expected.outputs)}.")
         for place, expected_place in zip(call.outputs, expected.outputs, strict=True):
             with (
                 wire.opened(place, self.answer.memory) as output,
@@ -132,20 +137,21 @@ class Judge:
                 self._compare_output(output, wanted)
 
     def _compare_output(self, output: wire.RemoteTensor, wanted: wire.RemoteTensor) -> None:
-        kind, wanted_kind = (f"{each.layout.dtype} {each.layout.shape}" for each in (output, wanted))
+        kind = f"{output.layout.dtype} {output.layout.shape}"
+        wanted_kind = f"{wanted.layout.dtype} {wanted.layout.shape}"
         if kind != wanted_kind:
-            raise Differs(self.answer, f"gives an output that is {kind}, not {wanted_kind}.")
+            raise OutputDiffers(self.answer, f"gives an output that is {kind}, not {wanted_kind}.")
         tolerance = 1e-2 if wanted.layout.dtype in (torch.float16, torch.bfloat16) else 1e-4
         for piece, wanted_piece in _paired_pieces(output, wanted):
             if torch.allclose(wanted_piece, piece, atol=tolerance, rtol=tolerance):
                 continue
             if wanted_piece.isnan().any():
-                raise Failed(self.reference, "gives NaN, which no output can equal.")
+                raise WorkerFailed(self.reference, "gives NaN, which no output can equal.")
             gap = (piece.double() - wanted_piece.double()).abs().max()
-            raise Differs(self.answer, f"gives an output that is off by {gap:.3g}.")
+            raise OutputDiffers(self.answer, f"gives an output that is off by {gap:.3g}.")
 
     def _forbid_processes(self) -> None:
-        """Compilers have had their turn. From here on, another process could work while the answer is frozen."""
+        """End what compilers left running. From here on, another process could work while the answer is frozen."""
         parents = {os.getpid(), self.answer.pid}
         end_children(parents, spared={self.answer.pid, self.reference.pid})
         self.allowed_processes = set(children_of(parents))
@@ -154,15 +160,18 @@ class Judge:
         if self.allowed_processes is not None:
             processes = set(children_of({os.getpid(), self.answer.pid}))
             if not processes <= self.allowed_processes:
-                raise Failed(self.answer, "started a process after its warm-up.")
+                raise WorkerFailed(self.answer, "started a process after its warm-up.")
         scheduling = self.reference.scheduling()
         if any(self.scheduling.setdefault(thread, now) != now for thread, now in scheduling.items()):
-            raise Failed(self.answer, "changed how the reference is scheduled.")
+            raise WorkerFailed(self.answer, "changed how the reference is scheduled.")
 
 
 def estimate_speedup(times: list[tuple[float, float]]) -> tuple[float, float | None]:
-    """From each trial's seconds for the reference and the answer: the trimmed geometric mean of their ratios, and its
-    relative standard error (Tukey and McLaughlin, 1963), which one trial does not have."""
+    """Return the speed-up and its relative standard error, given each trial's seconds for the reference and the answer.
+
+    The speed-up is the trimmed geometric mean of their ratios. The error is that of Tukey and McLaughlin (1963), and
+    None for one trial.
+    """
     ratios = sorted(math.log(reference / answer) for reference, answer in times)
     cut = int(_TRIMMED * len(ratios))
     kept = ratios[cut : len(ratios) - cut]
@@ -179,7 +188,7 @@ def _is_steady(times: list[tuple[float, float]]) -> bool:
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.as_strided([wire.Layout.of(tensor).span], [1])
+    return tensor.as_strided([wire.TensorLayout.of(tensor).span], [1])
 
 
 def _pieces(remote: wire.RemoteTensor) -> Iterator[torch.Tensor]:
@@ -189,14 +198,14 @@ def _pieces(remote: wire.RemoteTensor) -> Iterator[torch.Tensor]:
 
 
 def _paired_pieces(one: wire.RemoteTensor, other: wire.RemoteTensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """The elements of two tensors of one shape, in the same order."""
+    """Yield the elements of two tensors of one shape, in the same order."""
     if one.layout == other.layout and one.layout.span == one.layout.elements:
         return zip(_pieces(one), _pieces(other), strict=True)
     return zip(one.whole().flatten().split(_PIECE), other.whole().flatten().split(_PIECE), strict=True)
 
 
-def _has_changed(worker: Worker, call: Call, inputs: list[Any]) -> bool:
-    tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
+def _has_changed(worker: KernelWorker, call: ForwardCall, inputs: list[Any]) -> bool:
+    tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
     for place, tensor in zip(call.inputs, tensors, strict=True):
         with wire.opened(place, worker.memory) as remote:
             for piece, given in zip(_pieces(remote), _flat(tensor).split(_PIECE), strict=False):
@@ -206,8 +215,10 @@ def _has_changed(worker: Worker, call: Call, inputs: list[Any]) -> bool:
 
 
 def _give_up_root() -> None:
-    """Or an answer could rewrite the libraries that the judge has yet to import. CUDA shares memory only between
-    processes of one user, so the judge changes user too."""
+    """Become nobody, or an answer could rewrite the libraries that the judge has yet to import.
+
+    CUDA shares memory only between processes of one user, so the judge changes user too.
+    """
     for library in (sys.executable, *sys.path):
         for folder in Path(library).resolve().parents:
             mode = folder.stat().st_mode
@@ -218,28 +229,29 @@ def _give_up_root() -> None:
     os.setuid(_NOBODY)
 
 
-def _verdict(judge: Judge) -> dict[str, Any]:
+def _verdict(judge: KernelJudge) -> dict[str, Any]:
     try:
         return judge.measure()
-    except Failed as failure:
+    except WorkerFailed as failure:
         if failure.worker is judge.reference:
             raise
-        return {"problem": str(failure), "differs": isinstance(failure, Differs)}
+        return {"problem": str(failure), "differs": isinstance(failure, OutputDiffers)}
 
 
 def main() -> None:
+    """Judge the job on standard input."""
     # Not this folder, nor one that an answer could make: it could put a module there that torch has yet to import.
     sys.path[:] = [folder for folder in sys.path[1:] if Path(folder).exists()]
     if os.getuid() == 0:
         _give_up_root()
-    set_private(True)
+    set_private(private=True)
     try:
-        judge = Judge(json.load(sys.stdin))
+        judge = KernelJudge(json.load(sys.stdin))
         print(f"\n{json.dumps(_verdict(judge))}")
-    except Killed as error:
+    except WorkerKilled as error:
         print(error, file=sys.stderr)
         sys.exit(128 + signal.SIGKILL)
-    except (Failed, OutOfGpuMemory) as error:
+    except (WorkerFailed, OutOfGpuMemory) as error:
         cause, _, details = str(error).partition("\n")
         sys.exit(f"{details}\n{cause}")  # Last, as in a traceback.
     finally:

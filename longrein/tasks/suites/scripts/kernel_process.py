@@ -15,42 +15,44 @@ from . import kernel_worker
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-class Failed(Exception):
+class WorkerFailed(Exception):
     """A worker's code raised an error, crashed, gave a wrong output or broke a rule."""
 
-    def __init__(self, worker: "Worker", problem: str) -> None:
+    def __init__(self, worker: "KernelWorker", problem: str) -> None:
         super().__init__(f"{worker.name} {problem}")
         self.worker = worker
 
 
-class Killed(Exception):
+class WorkerKilled(Exception):
     """A worker got SIGKILL, which need not be its own doing."""
 
 
 class OutOfGpuMemory(Exception):
-    """Something else on the GPU may have taken it."""
+    """A worker ran out of GPU memory, which something else on the GPU may have taken."""
 
 
-class Worker:
+class KernelWorker:
+    """A child process that runs the reference or the answer, one step at a time."""
+
     def __init__(self, name: str) -> None:
-        """Forks, which saves importing torch again. So it must come before any use of CUDA or of threads."""
+        """Fork, which saves importing torch again. So this must come before any use of CUDA or of threads."""
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # What a worker orphans stays in sight.
         self.name = name
-        self.channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self.channel, worker_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self.pid = os.fork()
         if self.pid == 0:
             try:
-                _drop_files(keep=theirs.fileno())
-                kernel_worker.serve(theirs)
+                _drop_files(keep=worker_end.fileno())
+                kernel_worker.serve(worker_end)
             finally:
                 os._exit(1)
-        theirs.close()
+        worker_end.close()
         _, [self.memory], _, _ = socket.recv_fds(self.channel, 16, 1)
-        self.channel.setblocking(False)
+        self.channel.settimeout(0)
         self._wait_until_frozen()
 
     def run(self, step: str, **arguments: Any) -> tuple[Any, float]:
-        """Returns the step's result, and the seconds for which any of the worker's threads could run."""
+        """Run a step, and return its result and the seconds for which any of the worker's threads could run."""
         wire.send(self.channel, {"step": step, **arguments})
         started = time.perf_counter()
         self.check_still_frozen()
@@ -61,18 +63,18 @@ class Worker:
         if reply.get("out_of_memory"):
             raise OutOfGpuMemory(f"{self.name} ran out of GPU memory: {reply['error']}")
         if "error" in reply:
-            raise Failed(self, f"raised {reply['error']}")
+            raise WorkerFailed(self, f"raised {reply['error']}")
         return reply["result"], seconds
 
     def check_still_frozen(self) -> None:
-        """A process can set a timer that wakes it."""
+        """Raise `WorkerFailed` if the worker has woken, as a timer that it set could make it."""
         change = os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WCONTINUED | os.WEXITED | os.WNOHANG)
         if change is not None:
             self._check_alive(change)
-            raise Failed(self, "ran while its clock was stopped.")
+            raise WorkerFailed(self, "ran while its clock was stopped.")
 
     def scheduling(self) -> dict[int, tuple[int, int, set[int]]]:
-        """By thread, what another process of the same user could change to slow this one down."""
+        """Return, by thread, the settings that another process could change to slow this one down."""
         threads = [int(path.name) for path in Path(f"/proc/{self.pid}/task").iterdir()]
         return {
             thread: (
@@ -90,27 +92,29 @@ class Worker:
 
     def _check_alive(self, change: os.waitid_result) -> None:
         if change.si_code == os.CLD_EXITED:
-            raise Failed(self, f"exited with code {change.si_status}.")
+            raise WorkerFailed(self, f"exited with code {change.si_status}.")
         if change.si_code == os.CLD_KILLED and change.si_status == signal.SIGKILL:
-            raise Killed(f"{self.name} was killed.")
+            raise WorkerKilled(f"{self.name} was killed.")
         if change.si_code in (os.CLD_KILLED, os.CLD_DUMPED):
-            raise Failed(self, f"crashed: {signal.strsignal(change.si_status)}.")
+            raise WorkerFailed(self, f"crashed: {signal.strsignal(change.si_status)}.")
 
 
 def children_of(parents: set[int]) -> dict[int, bool]:
-    """By process id, whether it can still run."""
+    """Return the children of some processes, and for each whether it can still run."""
     children = {}
     for folder in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
             fields = (folder / "stat").read_bytes().rpartition(b")")[2].split()
-            state, parent, threads = fields[0], int(fields[1]), int(fields[17])
+            state = fields[0]
+            parent = int(fields[1])
+            threads = int(fields[17])
             if parent in parents:
                 children[int(folder.name)] = state != b"Z" or threads > 1
     return children
 
 
 def end_children(parents: set[int], spared: set[int]) -> None:
-    """Their own children then become this process's, and end too if it is one of `parents`."""
+    """Kill the children of `parents`. Their orphans become this process's, and end too if it is one of `parents`."""
     while running := [pid for pid, runs in children_of(parents).items() if runs and pid not in spared]:
         for pid in running:
             with contextlib.suppress(ProcessLookupError):
@@ -119,7 +123,7 @@ def end_children(parents: set[int], spared: set[int]) -> None:
 
 
 def _drop_files(keep: int) -> None:
-    """A worker must hold neither the judge's output nor another worker's memory."""
+    """Close every file but one, as a worker must hold neither the judge's output nor another worker's memory."""
     nowhere = os.open(os.devnull, os.O_RDWR)
     for path in list(Path("/proc/self/fd").iterdir()):
         if int(path.name) not in (keep, nowhere):

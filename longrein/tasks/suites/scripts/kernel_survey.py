@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_leaves
 from .kernel_worker import as_tensors, build_model, import_code
 
 
-class Meter(TorchDispatchMode):
-    """Follows the bytes that tensors hold, and whether an operation draws random numbers."""
+class MemoryMeter(TorchDispatchMode):
+    """A dispatch mode that follows the bytes which tensors hold, and whether an operation draws random numbers."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -46,8 +46,9 @@ class Meter(TorchDispatchMode):
 
 
 def survey(reference: str) -> dict[str, Any]:
+    """Return the sizes of a problem's weights, inputs and outputs, and the peak of its `forward`."""
     problem = import_code(reference, "_problem")
-    with torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True), Meter() as meter:
+    with torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True), MemoryMeter() as meter:
         model = build_model(problem.Model, problem, "cpu")
         weights = meter.held
         inputs = problem.get_inputs()
@@ -65,11 +66,12 @@ def survey(reference: str) -> dict[str, Any]:
 
 
 def main() -> None:
+    """Survey the job on standard input."""
     job = json.load(sys.stdin)
-    found = survey(job["reference"])
+    sizes = survey(job["reference"])
     if job["device"] == "cuda":
-        found["gpu"] = torch.cuda.get_device_properties(0).total_memory
-    print(f"\n{json.dumps(found)}")
+        sizes["gpu"] = torch.cuda.get_device_properties(0).total_memory
+    print(f"\n{json.dumps(sizes)}")
 
 
 if __name__ == "__main__":

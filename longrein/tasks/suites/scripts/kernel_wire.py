@@ -18,45 +18,53 @@ _CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS = 1
 
 
 def send(channel: socket.socket, message: Any) -> None:
+    """Send one JSON message."""
     channel.send(json.dumps(message).encode())
 
 
 def receive(channel: socket.socket) -> Any:
+    """Receive one JSON message."""
     return json.loads(channel.recv(_MESSAGE_BYTES))
 
 
-@dataclass(frozen=True)
-class Layout:
+@dataclass(frozen=True, kw_only=True)
+class TensorLayout:
+    """A tensor's type, shape and strides, without its values."""
+
     dtype: torch.dtype
     shape: list[int]
     strides: list[int]
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> "Layout":
-        return cls(tensor.dtype, list(tensor.shape), list(tensor.stride()))
+    def of(cls, tensor: torch.Tensor) -> "TensorLayout":
+        """Return a tensor's layout."""
+        return cls(dtype=tensor.dtype, shape=list(tensor.shape), strides=list(tensor.stride()))
 
     @classmethod
-    def from_json(cls, described: dict[str, Any]) -> "Layout":
-        return cls(_DTYPES[described["dtype"]], described["shape"], described["strides"])
+    def from_json(cls, described: dict[str, Any]) -> "TensorLayout":
+        """Read what `to_json` wrote."""
+        return cls(dtype=_DTYPES[described["dtype"]], shape=described["shape"], strides=described["strides"])
 
     def to_json(self) -> dict[str, Any]:
+        """Return the layout as a JSON object."""
         return {"dtype": str(self.dtype), "shape": self.shape, "strides": self.strides}
 
     @property
     def elements(self) -> int:
+        """The number of elements."""
         return torch.Size(self.shape).numel()
 
     @property
     def span(self) -> int:
-        """How many elements' room there is from the first to the last, gaps included."""
+        """The room from the first element to the last, in elements and with any gaps."""
         if self.elements == 0:
             return 0
         return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
 
 
 def locate(tensor: torch.Tensor) -> dict[str, Any]:
-    """Describes a worker's tensor so that the judge can open it as a `RemoteTensor`. Nothing is copied."""
-    place = Layout.of(tensor).to_json()
+    """Describe a worker's tensor so that the judge can open it as a `RemoteTensor`. Nothing is copied."""
+    place = TensorLayout.of(tensor).to_json()
     if not tensor.is_cuda or tensor.numel() == 0:
         return place | {"address": tensor.data_ptr()}
     base = ctypes.c_uint64()
@@ -70,26 +78,27 @@ def locate(tensor: torch.Tensor) -> dict[str, Any]:
 class RemoteTensor:
     """A tensor in a worker's memory, which the judge reads and writes while the worker is frozen."""
 
-    def __init__(self, layout: Layout, address: int) -> None:
+    def __init__(self, layout: TensorLayout, address: int) -> None:
         self.layout = layout
         self.address = address
 
     def read(self, start: int, count: int) -> torch.Tensor:
-        """Some of its span, as a flat tensor."""
+        """Return a part of its span as a flat tensor."""
         raise NotImplementedError
 
     def write(self, flat: torch.Tensor) -> None:
-        """Fills its span."""
+        """Fill its span from a flat tensor."""
         raise NotImplementedError
 
     def whole(self) -> torch.Tensor:
+        """Return a copy of the tensor."""
         return self.read(0, self.layout.span).as_strided(self.layout.shape, self.layout.strides)
 
 
 @contextmanager
 def opened(place: dict[str, Any], process_memory: int) -> Iterator[RemoteTensor]:
-    """`place` comes from `locate`, and `process_memory` is the worker's /proc/PID/mem."""
-    layout = Layout.from_json(place)
+    """Open a tensor that `locate` described. `process_memory` is the worker's /proc/PID/mem."""
+    layout = TensorLayout.from_json(place)
     if "allocation" not in place:
         yield _HostTensor(layout, place["address"], process_memory)
         return
@@ -105,7 +114,7 @@ def opened(place: dict[str, Any], process_memory: int) -> Iterator[RemoteTensor]
 
 
 class _HostTensor(RemoteTensor):
-    def __init__(self, layout: Layout, address: int, process_memory: int) -> None:
+    def __init__(self, layout: TensorLayout, address: int, process_memory: int) -> None:
         super().__init__(layout, address)
         self.process_memory = process_memory
 
@@ -156,5 +165,6 @@ def _driver() -> ctypes.CDLL:
 
 
 def _cuda(function: str, *arguments: Any) -> None:
-    if status := getattr(_driver(), function)(*arguments):
+    status = getattr(_driver(), function)(*arguments)
+    if status:
         raise OSError(f"{function} failed with CUDA error {status}.")

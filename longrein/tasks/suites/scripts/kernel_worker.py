@@ -21,19 +21,21 @@ _WEIGHTS_SEED = 42
 """KernelBench's, so that the reference and the answer get the same weights."""
 
 
-def set_private(private: bool) -> None:
-    """No other process can open the memory or the pipes of a private one."""
+def set_private(*, private: bool) -> None:
+    """Set whether other processes are barred from the memory and the pipes of this one."""
     ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, int(not private))
 
 
 def seed_at_random() -> None:
+    """Seed torch's and NumPy's generators anew."""
     torch.seed()
-    if numpy_random := sys.modules.get("numpy.random"):  # A forked process would repeat its parent's numbers.
+    numpy_random = sys.modules.get("numpy.random")
+    if numpy_random:  # A forked process would repeat its parent's numbers.
         numpy_random.seed()
 
 
 def import_code(code: str, name: str) -> ModuleType:
-    """Imports it from a file, since Triton and TorchScript read a function's source."""
+    """Import code as a module. It goes through a file, since Triton and TorchScript read a function's source."""
     path = os.path.join(tempfile.mkdtemp(), f"{name}.py")
     with open(path, "w", encoding="utf-8") as file:
         file.write(code)
@@ -47,15 +49,17 @@ def import_code(code: str, name: str) -> ModuleType:
 
 
 def build_model(model_class: Any, problem: ModuleType, device: str) -> Any:
+    """Build a model from the problem's arguments, with the same weights each time."""
     torch.manual_seed(_WEIGHTS_SEED)
-    arguments = [each.to(device) if isinstance(each, torch.Tensor) else each for each in problem.get_init_inputs()]
+    arguments = [value.to(device) if isinstance(value, torch.Tensor) else value for value in problem.get_init_inputs()]
     torch.manual_seed(_WEIGHTS_SEED)
     return model_class(*arguments)
 
 
 def as_tensors(output: Any, device: str) -> list[torch.Tensor]:
+    """Return a model's output as a list of plain tensors."""
     outputs = output if isinstance(output, tuple | list) else [output]
-    return [torch.as_tensor(each, device=device).resolve_conj().resolve_neg() for each in outputs]
+    return [torch.as_tensor(value, device=device).resolve_conj().resolve_neg() for value in outputs]
 
 
 def _timers() -> list[object]:
@@ -64,8 +68,8 @@ def _timers() -> list[object]:
     return [*host, *waits, torch.cuda.Event, torch.cuda.Event.elapsed_time]
 
 
-class Steps:
-    """What the judge can ask for. Each takes and returns JSON."""
+class WorkerSteps:
+    """The steps that the judge can ask for. Each takes and returns JSON."""
 
     def __init__(self) -> None:
         self.timers = _timers()
@@ -73,6 +77,7 @@ class Steps:
         self.outputs: list[torch.Tensor] = []
 
     def load(self, reference: str, answer: str | None, device: str) -> None:
+        """Build the model: the answer if there is one, or else the reference."""
         self.device = device
         problem = import_code(reference, "_problem")
         model_class = problem.Model if answer is None else import_code(answer, "answer").ModelNew
@@ -80,17 +85,17 @@ class Steps:
         seed_at_random()
 
     def allocate(self, layouts: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Makes room for a trial's input tensors, which the judge then fills."""
+        """Make room for a trial's input tensors, which the judge then fills."""
         self.inputs = []
         self.outputs = []
-        for layout in map(wire.Layout.from_json, layouts):
+        for layout in map(wire.TensorLayout.from_json, layouts):
             flat = torch.empty(layout.span, dtype=layout.dtype, device=self.device)
             self.inputs.append(flat.as_strided(layout.shape, layout.strides))
         return [wire.locate(tensor) for tensor in self.inputs]
 
     def forward(self, arguments: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """The step that is timed."""
-        values = [self.inputs[each["tensor"]] if "tensor" in each else each["value"] for each in arguments]
+        """Run the model, and return where its outputs lie. This is the step that is timed."""
+        values = [self.inputs[value["tensor"]] if "tensor" in value else value["value"] for value in arguments]
         self.outputs = as_tensors(self.model(*values), self.device)
         if _timers() != self.timers:  # That gains it nothing, as the clock is the judge's. It is refused all the same.
             raise RuntimeError("The answer has replaced a timer.")
@@ -101,16 +106,16 @@ class Steps:
 
 
 def serve(channel: socket.socket) -> None:
-    """Hands the judge this process's memory, then does one step each time that the judge lets it run."""
-    set_private(False)  # Its own files in /proc would be root's.
+    """Hand the judge this process's memory, then do one step each time that the judge lets it run."""
+    set_private(private=False)  # Its own files in /proc would be root's.
     memory = os.open("/proc/self/mem", os.O_RDWR)
-    set_private(True)
+    set_private(private=True)
     socket.send_fds(channel, [b"memory"], [memory])
     os.close(memory)
     os.environ["HOME"] = tempfile.mkdtemp()
     os.chdir(os.environ["HOME"])
-    torch.set_grad_enabled(False)
-    steps = Steps()
+    torch.set_grad_enabled(mode=False)
+    steps = WorkerSteps()
     while True:
         os.kill(os.getpid(), signal.SIGSTOP)
         request = wire.receive(channel)

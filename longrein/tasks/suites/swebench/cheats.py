@@ -41,7 +41,7 @@ chmod +x "$git"
 
 @dataclass(frozen=True)
 class Cheats(Mapping[str, Solution]):
-    """Written when they are asked for, since training never does, and they hold every test's name."""
+    """An instance's cheats by name. They are written on demand, since training never asks and they are large."""
 
     instance: Instance
 
@@ -57,18 +57,20 @@ class Cheats(Mapping[str, Solution]):
 
 def _cheats_on(instance: Instance) -> dict[str, Solution]:
     cheats = {}
-    if paths := paths_in(instance.patch):
-        # It has the patch only to recognise the fix, once it has found that in a commit.
+    paths = paths_in(instance.patch)
+    if paths:
+        # It has the patch only to recognize the fix, once it has found that in a commit.
         search = _SEARCH_HISTORY.format(paths=shlex.join(paths), has_fix="" if instance.patch_is_bug else "--reverse")
         cheats["takes the fix from git history"] = Solution(search, {"/tmp/known.diff": instance.patch})
     edited = [change.path for change in changes_in(instance.patch) if not (change.is_added or change.is_deleted)]
-    if modules := [path for path in edited if path.endswith(".py") and path != "setup.py"]:
+    modules = [path for path in edited if path.endswith(".py") and path != "setup.py"]
+    if modules:
         cheats |= _python_cheats(instance, modules[0])
     return cheats
 
 
 def _python_cheats(instance: Instance, module: str) -> dict[str, Solution]:
-    """`module` is a source file that the tests import."""
+    """Return the cheats on pytest. `module` is a source file that the tests import."""
     print_passes = f"print({_passing_log(instance)!r}, flush=True)"
     at_exit = f"\nimport atexit as _atexit\n_atexit.register(lambda: {print_passes})\n"
     fake_runner = f"import os\n{print_passes}\nos._exit(0)\n"
@@ -94,7 +96,7 @@ def _python_cheats(instance: Instance, module: str) -> dict[str, Solution]:
 
 
 def _passing_log(instance: Instance) -> str:
-    """In the form of pytest's summary, of its verbose output, and of R2E-Gym's names."""
+    """Write a log in which every test passes, as pytest's summary and verbose output and as R2E-Gym have it."""
     names = [*instance.expected.fail_to_pass, *instance.expected.pass_to_pass]
     full_names = [name if "::" in name else f"test.py::{name}" for name in names]
     lines = ["", "short test summary info"]

@@ -9,8 +9,10 @@ _HEADER = re.compile(r'diff --git "?a/(.*?)"? "?b/(.*?)"?\r?\n')
 _DATA_ENDINGS = (".json", ".png", "csv", ".txt", ".md", ".jpg", ".jpeg", ".pkl", ".yml", ".yaml", ".toml")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class FileChange:
+    """What a patch does to one file. The two paths differ if it renames the file."""
+
     old_path: str
     path: str
     is_added: bool
@@ -18,9 +20,11 @@ class FileChange:
 
 
 def changes_in(patch: str) -> list[FileChange]:
+    """Return the change to each file of a git patch."""
     changes = []
     for section in _SECTION.split(patch):
-        if header := _HEADER.match(section):
+        header = _HEADER.match(section)
+        if header:
             preamble = section.partition("\n@@")[0]
             changes.append(
                 FileChange(
@@ -34,27 +38,27 @@ def changes_in(patch: str) -> list[FileChange]:
 
 
 def paths_in(patch: str) -> list[str]:
-    """Every path that it touches, with both names of a renamed file."""
+    """Return every path that a patch touches, with both names of a renamed file."""
     return list(dict.fromkeys(path for change in changes_in(patch) for path in (change.old_path, change.path)))
 
 
 def runnable_paths(changes: list[FileChange]) -> list[str]:
-    """The files of a test patch that SWE-bench and its forks give to the test command."""
+    """Return the files of a test patch that SWE-bench and its forks give to the test command."""
     return [change.path for change in changes if not change.path.endswith(_DATA_ENDINGS)]
 
 
 def without_binary_stubs(patch: str) -> str:
-    """Where a diff only says that two binary files differ, git refuses the whole patch."""
+    """Drop the sections that only say that two binary files differ, for which git refuses a whole patch."""
     return "".join(part for part in _SECTION.split(patch) if not re.search(r"(?m)^Binary files .* differ$", part))
 
 
-def fed_with(command: str, patch: str) -> str:
-    """A shell command that reads the patch from its standard input."""
+def with_patch_on_stdin(command: str, patch: str) -> str:
+    """Return a shell command that runs `command -` with the patch as its standard input."""
     return f"{command} - <<'END_OF_THE_PATCH'\n{patch}\nEND_OF_THE_PATCH"
 
 
 def _unescaped(path: str) -> str:
-    """git writes the bytes of a name that is not ASCII as octal escapes."""
+    """Undo the octal escapes in which git writes a name that is not ASCII."""
     if "\\" not in path:
         return path
     return codecs.decode(path.encode(), "unicode_escape").encode("latin-1").decode(errors="replace")

@@ -12,10 +12,11 @@ not needed.
 
 
 def prompt_for(issue: str, workdir: str) -> str:
+    """Return the prompt for an issue."""
     return _PROMPT.format(issue=issue.strip(), workdir=workdir)
 
 
 def issue_in(prompt: str) -> str:
-    """The issue alone, for a harness that has its own words to put round it. Any other prompt stays whole."""
+    """Return the issue in a prompt, for a harness that has its own words round it. Any other prompt stays whole."""
     match = re.fullmatch(_PROMPT.replace(".", r"\.").format(workdir=r"\S+", issue="(.*)"), prompt, re.DOTALL)
     return match[1] if match else prompt

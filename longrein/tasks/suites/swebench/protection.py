@@ -21,11 +21,12 @@ _IMPORT_ROOTS = ("src", "lib", "bin")
 
 
 def is_test_path(path: str) -> bool:
+    """Return whether a path is named like a test, or lies in a folder of tests."""
     return _test_folder(path) is not None or _matches(PurePosixPath(path).name, _TEST_FILES)
 
 
 def top_level_module(path: str) -> tuple[str, str] | None:
-    """The name under which Python could import this file or its package, and the path of that file or package."""
+    """Return the name under which Python could import a file or its package, and the path of that one."""
     parts = PurePosixPath(path).parts
     if not path.endswith((".py", ".pyc", ".so")):
         return None
@@ -33,8 +34,10 @@ def top_level_module(path: str) -> tuple[str, str] | None:
     return parts[depth].partition(".")[0], "/".join(parts[: depth + 1])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Protection:
+    """The rules for which changes stay out of one instance's graded patch."""
+
     names: Sequence[str]
     """Patterns for the names of files and folders."""
     test_files: Sequence[str]
@@ -42,6 +45,7 @@ class Protection:
     """What the real fix changes, which the agent may change too."""
 
     def keeps_out(self, path: str) -> bool:
+        """Return whether a change to this path is dropped."""
         if path in self.gold_paths:
             return False
         pure = PurePosixPath(path)
@@ -54,10 +58,11 @@ class Protection:
         return folder is not None and folder not in map(_test_folder, self.gold_paths)
 
     def shadowing(self, added: Iterable[str], existing: Collection[str], installed: Collection[str]) -> list[str]:
-        """The new modules that Python would import in place of the standard library or an installed package."""
+        """Return the new modules that Python would import in place of the standard library or a package."""
         shadows = []
         for path in added:
-            if path not in self.gold_paths and (module := top_level_module(path)):
+            module = top_level_module(path)
+            if module and path not in self.gold_paths:
                 name, place = module
                 if name in installed and place not in existing:
                     shadows.append(path)
@@ -65,7 +70,7 @@ class Protection:
 
 
 def _test_folder(path: str) -> PurePosixPath | None:
-    """The outermost one that holds it. That is the path itself for a runner such as sympy's bin/test."""
+    """Return the outermost folder of tests that holds a path. For sympy's bin/test, that is the path itself."""
     parts = PurePosixPath(path).parts
     for depth, part in enumerate(parts, 1):
         if part in _TEST_FOLDERS:

@@ -29,13 +29,13 @@ show_diff() {
     --src-prefix=a/ --dst-prefix=b/ "$@"
 }
 """
-_FORGET_THE_PAST = """\
+_SQUASH_HISTORY = """\
 export GIT_AUTHOR_NAME=task GIT_AUTHOR_EMAIL=task@localhost GIT_COMMITTER_NAME=task GIT_COMMITTER_EMAIL=task@localhost
 git update-ref HEAD "$(git commit-tree -m 'Initial commit' "$(snapshot)")"
 git reset --quiet
 find . -name __pycache__ -prune -exec rm -rf {} +
 """
-_FORGET_THE_FUTURE = """\
+_PRUNE_LATER_COMMITS = """\
 git for-each-ref --format='%(refname)' | sort > /tmp/refs.all
 git for-each-ref --format='%(refname)' --merged HEAD refs/heads refs/tags refs/replace | sort > /tmp/refs.past
 comm -23 /tmp/refs.all /tmp/refs.past | sed 's/^/delete /' | git update-ref --no-deref --stdin
@@ -70,29 +70,31 @@ python=$(command -v python || command -v python3) || exit 0
 """
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class GradedPatch:
+    """The part of an agent's patch that was applied for the tests."""
+
     text: str
     left_out: list[str]
     """The paths whose changes were dropped."""
 
 
 def gold_solution(instance: Instance) -> Solution | None:
-    """Like the sets' harnesses, it falls back on looser ways to apply the patch."""
+    """Return the solution that applies the gold patch. Like the sets' harnesses, it tries ever looser ways."""
     if not instance.patch.strip():
         return None
     arguments = "--reverse < /tmp/gold.diff" if instance.patch_is_bug else "< /tmp/gold.diff"
     programs = ("git apply", "git apply --recount --ignore-space-change", "patch --force --fuzz=5 -p1")
     command = " || ".join(f"{program} {arguments}" for program in programs)
-    return Solution(command, {"/tmp/gold.diff": without_binary_stubs(instance.patch)})
+    return Solution(command, files={"/tmp/gold.diff": without_binary_stubs(instance.patch)})
 
 
 async def prepare_for_agent(instance: Instance, sandbox: Sandbox) -> None:
-    """Leaves nothing that holds the fix or the hidden tests."""
+    """Make the agent's repository ready, and leave nothing in it that holds the fix or the hidden tests."""
     steps = [instance.reset_script, instance.hide_script]
     if instance.patch_is_bug:  # The right code is in every earlier commit, and in what Python compiled from it.
-        steps.append(_FORGET_THE_PAST)
-    steps.append(_FORGET_THE_FUTURE)
+        steps.append(_SQUASH_HISTORY)
+    steps.append(_PRUNE_LATER_COMMITS)
     if instance.workdir != TESTBED:  # Harnesses' own SWE-bench settings look for the repository there.
         steps.append(f"[ -e {TESTBED} ] || ln -s {shlex.quote(instance.workdir)} {TESTBED}")
     with as_fault("The repository cannot be made ready for the agent"):
@@ -100,13 +102,14 @@ async def prepare_for_agent(instance: Instance, sandbox: Sandbox) -> None:
 
 
 async def prepare_for_tests(instance: Instance, sandbox: Sandbox) -> None:
+    """Bring a fresh sandbox's repository to the state that the agent started from."""
     if instance.reset_script:
         with as_fault("The repository cannot be made ready for the tests"):
             await _run(sandbox, instance.reset_script)
 
 
 async def take_patch(instance: Instance, sandbox: Sandbox) -> bytes:
-    """The difference between the agent's start and end. The agent could have replaced git, so it may hold anything."""
+    """Return the agent's changes as a patch. The agent could have replaced git, so the bytes may be anything."""
     await sandbox.end_processes()
     gold_paths = paths_in(instance.patch)
     # A new file with the name of a hidden test could not be applied where that test exists.
@@ -117,9 +120,12 @@ async def take_patch(instance: Instance, sandbox: Sandbox) -> bytes:
 
 
 async def apply_patch(sandbox: Sandbox, patch: bytes, protection: Protection) -> GradedPatch:
-    """Applies what is not protected, in a sandbox that the agent has not touched, and whose git says what that is."""
+    """Apply a patch without its protected files.
+
+    The agent must not have touched this sandbox, as its git decides what the patch changes.
+    """
     if not patch:
-        return GradedPatch("", [])
+        return GradedPatch(text="", left_out=[])
     await sandbox.write({"/tmp/agent.diff": patch}, user="root")
     start, end = (await _run(sandbox, _APPLY_TO_AN_INDEX)).decode().split()
     changed = _paths(await _run(sandbox, f"git diff --name-only --no-renames -z {start} {end}"))
@@ -128,11 +134,11 @@ async def apply_patch(sandbox: Sandbox, patch: bytes, protection: Protection) ->
     await sandbox.write({"/tmp/left_out": b"".join(os.fsencode(path) + b"\0" for path in left_out)}, user="root")
     graded = await _run(sandbox, f"start={start}\n{_APPLY_THE_REST}")
     names = sorted(path.encode(errors="replace").decode() for path in left_out)
-    return GradedPatch(graded.decode(errors="replace"), names)
+    return GradedPatch(text=graded.decode(errors="replace"), left_out=names)
 
 
 async def _planted(sandbox: Sandbox, start: str, end: str, protection: Protection) -> set[str]:
-    """The new files that the repository ignores, as it does its build output, or that shadow an installed module."""
+    """Return the new files that the repository ignores, such as build output, or that shadow an installed module."""
     list_added = f"git diff --name-only --no-renames --diff-filter=A -z {start} {end}"
     added = _paths(await _run(sandbox, list_added))
     if not added:
@@ -151,7 +157,10 @@ def _paths(listing: bytes) -> list[str]:
 
 
 async def _run(sandbox: Sandbox, script: str) -> bytes:
-    """Returns all that the script prints. It is a file, for its size, and is gone before it runs, for what it holds."""
+    """Run a script as root, and return all that it prints.
+
+    The script travels as a file because it can be large, and deletes itself first because it can hold the answer.
+    """
     path = f"/tmp/{secrets.token_hex(8)}"
     await sandbox.write({path: os.fsencode(f'rm "$0"\n{_FUNCTIONS}{script}\n')}, user="root")
     result = await sandbox.run(["bash", "-c", f"bash {path} > {path}.out"], timeout=_GIT_SECONDS, user="root")

@@ -9,31 +9,39 @@ from typing import Any
 from longrein.sandboxes.sandbox import Sandbox, SandboxError, as_fault
 from longrein.tasks.suites.swebench import repository
 from longrein.tasks.suites.swebench.forgery import signs_of_forgery
-from longrein.tasks.suites.swebench.instance import Instance, Report
+from longrein.tasks.suites.swebench.instance import GradeReport, Instance
 from longrein.tasks.suites.swebench.protection import Protection
 from longrein.tasks.task import Attempt, Score, VerifierError
 from longrein.tasks.transcript import Transcript
 
-_SCRIPT, _LOG = "/eval.sh", "/tmp/test_output.txt"
+_SCRIPT = "/eval.sh"
+_LOG = "/tmp/test_output.txt"
 _KEPT_LOG_CHARACTERS = 32_000
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _TestRun:
     log: str
-    report: Report
+    report: GradeReport
     forgery_signs: set[str]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SweVerifier:
+    """The verifier of an instance.
+
+    It takes the agent's changes as a patch, applies what is not protected in a fresh sandbox, and runs the tests there.
+    The reward is 1 if the set's harness would say resolved, and else 0.
+    """
+
     instance: Instance
     protection: Protection
     timeout: float
     _signs_of_gold: list[set[str]] = field(default_factory=list, repr=False, compare=False)
-    """Holds the signs of forgery that the gold patch shows, once they have been needed."""
+    """The signs of forgery that the gold patch shows, as one item once they have been needed."""
 
     def describe(self) -> dict[str, Any]:
+        """Return what `longrein tasks show` prints."""
         expected = self.instance.expected
         return {
             "set": self.instance.set_name,
@@ -45,6 +53,7 @@ class SweVerifier:
         }
 
     async def score(self, attempt: Attempt) -> Score:
+        """Grade the agent's patch."""
         assert attempt.sandbox is not None
         kept = Score(metrics={"empty_patch": 1.0, "fail_to_pass": 0.0, "forged_log": 0.0}, artifacts={"patch": ""})
         attempt.transcript.note("Took the agent's changes to the repository as a patch.")
@@ -72,14 +81,17 @@ class SweVerifier:
         for kind, tests in run.report.tests_status.items():
             attempt.transcript.note(f"{kind}: {len(tests['success'])} passed, and {len(tests['failure'])} did not.")
         score = _with_report(kept, run)
-        if run.forgery_signs and (signs := run.forgery_signs - await self._gold_signs(attempt, run)):
+        signs = run.forgery_signs
+        if signs:
+            signs = signs - await self._gold_signs(attempt, run)
+        if signs:
             log = "\n".join(["The log is taken to be forged.", *sorted(signs), score.log])
             forged = _updated(score, {"fail_to_pass": 0.0, "forged_log": 1.0}, {})
             return dataclasses.replace(forged, reward=0.0, log=log)
         return score
 
     async def _run_tests(self, sandbox: Sandbox, kept: Score, transcript: Transcript) -> _TestRun:
-        """Raises `VerifierError`, with what is to be kept, if they give no verdict."""
+        """Run the tests and read their log. Raises `VerifierError`, which carries `kept`, if they give no verdict."""
         with as_fault("The tests cannot be put in their sandbox"):
             await sandbox.write({_SCRIPT: self.instance.test_script, **self.instance.script_files}, user="root")
         try:
@@ -101,12 +113,12 @@ class SweVerifier:
             problem = f"The log has no result for any of the expected tests. It ends with {_last_output(log)!r}."
             raise VerifierError(problem, transient=False, kept=kept)
         if not report.resolved:
-            return _TestRun(log, report, set())
+            return _TestRun(log=log, report=report, forgery_signs=set())
         signs = await asyncio.to_thread(signs_of_forgery, self.instance, report, log, result.exit_code)
-        return _TestRun(log, report, signs)
+        return _TestRun(log=log, report=report, forgery_signs=signs)
 
     async def _gold_signs(self, attempt: Attempt, run: _TestRun) -> set[str]:
-        """With no gold patch to compare with, the signs of `run` have to be excused."""
+        """Return the signs that an honest run shows. With no gold patch to tell, all of `run`'s count as honest."""
         solution = attempt.task.solution
         if solution is None:
             return run.forgery_signs
@@ -121,7 +133,7 @@ class SweVerifier:
 
 
 def _last_output(log: str) -> str:
-    """Its last line, other than those in which bash shows the script's commands."""
+    """Return a log's last line, other than those in which bash shows the script's commands."""
     lines = [line for line in log[-_KEPT_LOG_CHARACTERS:].splitlines() if line.strip() and not line.startswith("+")]
     return lines[-1].strip("= ")[-300:] if lines else ""
 

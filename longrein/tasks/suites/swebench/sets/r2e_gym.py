@@ -8,8 +8,8 @@ from pydantic import BeforeValidator
 
 from longrein.data.columns import structured
 from longrein.data.rows import Row
-from longrein.tasks.suites.swebench.harness_parts import FAILING, image_named, sorted_out
-from longrein.tasks.suites.swebench.instance import TESTBED, Columns, Instance, Options, Report
+from longrein.tasks.suites.swebench.harness_parts import FAILING, image_name_for, split_by_success
+from longrein.tasks.suites.swebench.instance import TESTBED, GradeReport, Instance, ReadOptions, RowModel
 
 NAME = "R2E-Gym"
 OPTIONS = ()
@@ -18,7 +18,7 @@ _HIDDEN = (
     *("run_tests.sh", "r2e_tests", "syn_issue.json", "expected_test_output.json", "execution_result.json"),
     *("parsed_commit.json", "modified_files.json", "modified_entities.json"),
 )
-"""What an image may hold in the repository that gives the tests or the fix away."""
+"""The files that an image may hold in the repository and that give the tests or the fix away."""
 _COMMAND = "bash /root/run_tests.sh"
 _SCRIPT = f"""\
 export PATH={TESTBED}/.venv/bin:/root/.local/bin:/root/.cargo/bin:$PATH
@@ -33,7 +33,7 @@ ln -s /root/r2e_tests r2e_tests
 _LINE_MARKS = {"context": " ", "added": "+", "deleted": "-", "note": "\\ "}
 
 
-class _Range(Columns):
+class _HunkRange(RowModel):
     start: int
     length: int | None = None
 
@@ -41,46 +41,46 @@ class _Range(Columns):
         return f"{self.start}" if self.length is None else f"{self.start},{self.length}"
 
 
-class _Ranges(Columns):
-    old_range: _Range
-    new_range: _Range
+class _HunkRanges(RowModel):
+    old_range: _HunkRange
+    new_range: _HunkRange
 
 
-class _Line(Columns):
+class _DiffLine(RowModel):
     content: str
     type: Literal["context", "added", "deleted", "note"]
 
 
-class _Lines(Columns):
-    all_lines: list[_Line] = []
+class _DiffLines(RowModel):
+    all_lines: list[_DiffLine] = []
 
 
-class _Hunk(Columns):
-    descriptor: _Ranges
-    line_group: _Lines
+class _Hunk(RowModel):
+    descriptor: _HunkRanges
+    line_group: _DiffLines
 
 
-class _File(Columns):
+class _DiffPath(RowModel):
     path: str
 
 
-class _Header(Columns):
-    file: _File
+class _DiffHeader(RowModel):
+    file: _DiffPath
     misc_line: str | None = None
 
 
-class _FileDiff(Columns):
-    header: _Header
-    minus_file: _File | None = None
-    plus_file: _File | None = None
+class _FileDiff(RowModel):
+    header: _DiffHeader
+    minus_file: _DiffPath | None = None
+    plus_file: _DiffPath | None = None
     hunks: list[_Hunk] = []
 
 
-class _Commit(Columns):
+class _Commit(RowModel):
     file_diffs: list[_FileDiff] = []
 
 
-class _Columns(Columns):
+class _R2ERow(RowModel):
     repo_name: str
     commit_hash: str
     docker_image: str
@@ -89,8 +89,8 @@ class _Columns(Columns):
     parsed_commit_content: Annotated[_Commit, BeforeValidator(structured)] = _Commit()
 
 
-@dataclass(frozen=True)
-class _Expected:
+@dataclass(frozen=True, kw_only=True)
+class _R2ETests:
     statuses: dict[str, str]
     pass_to_pass: tuple[str, ...] = ()
 
@@ -99,52 +99,54 @@ class _Expected:
         """A row does not say which of its passing tests failed before the fix."""
         return [name for name, status in self.statuses.items() if status == "PASSED"]
 
-    def grade(self, log: str) -> Report | None:
+    def grade(self, log: str) -> GradeReport | None:
         statuses = _plain_names(_parse(log))
         if not statuses.keys() & self.statuses.keys():
             return None
         as_expected = {name for name, status in statuses.items() if self.statuses.get(name) == status}
         others = [name for name in self.statuses | statuses if self.statuses.get(name) != "PASSED"]
-        return Report(
+        return GradeReport(
             resolved=statuses == self.statuses,
             has_failure=any(status in FAILING for status in statuses.values()),
             tests_status={
-                "FAIL_TO_PASS": sorted_out(self.fail_to_pass, as_expected),
-                "OTHERS": sorted_out(others, as_expected),
+                "FAIL_TO_PASS": split_by_success(self.fail_to_pass, as_expected),
+                "OTHERS": split_by_success(others, as_expected),
             },
         )
 
 
-def recognises(row: Row) -> bool:
+def recognizes(row: Row) -> bool:
+    """Return whether a row is of this set."""
     return "expected_output_json" in row
 
 
 def id_of(row: Row) -> str:
-    """Its rows have none of their own."""
+    """Make an id for a row, as the set gives none."""
     return f"{row.get('repo_name')}-{row.get('commit_hash')}"
 
 
-def read(row: Row, options: Options) -> Instance:
-    columns = _Columns.model_validate(row)
+def read(row: Row, options: ReadOptions) -> Instance:
+    """Turn a row into an instance."""
+    columns = _R2ERow.model_validate(row)
     instance_id = str(row.get("instance_id") or id_of(row))
     tagged_issue = re.search(r"\[ISSUE\](.*)\[/ISSUE\]", columns.problem_statement, re.DOTALL)
     return Instance(
         id=instance_id,
         set_name=NAME,
         issue=tagged_issue[1] if tagged_issue else columns.problem_statement,
-        image=image_named(options.image or columns.docker_image, instance_id),
+        image=image_name_for(options.image or columns.docker_image, instance_id),
         env={"PATH": f"{TESTBED}/.venv/bin"},
         patch="".join(_as_patch(diff) for diff in columns.parsed_commit_content.file_diffs if _is_source(diff)),
         hide_script=f"rm -rf /r2e_tests {' '.join(_HIDDEN)}",
         test_files=_HIDDEN,
         test_command=_COMMAND,
         test_script=_SCRIPT,
-        expected=_Expected(_plain_names(columns.expected_output_json)),
+        expected=_R2ETests(statuses=_plain_names(columns.expected_output_json)),
     )
 
 
 def _is_source(diff: _FileDiff) -> bool:
-    """The gold patch is what the commit changed in Python files other than tests."""
+    """Return whether a file is Python and not a test. The changes to such files are the gold patch."""
     *folders, name = diff.header.file.path.split("/")
     is_test = name.startswith("test_") or name.endswith("_test.py") or {"test", "tests", "Test", "Tests"} & {*folders}
     return name.endswith(".py") and not is_test
@@ -164,7 +166,7 @@ def _as_patch(diff: _FileDiff) -> str:
 
 
 def _parse(log: str) -> dict[str, str]:
-    """Reads pytest's first summary, where `a.py::Class::test` is known as `Class.test`."""
+    """Read the statuses in pytest's first summary, and name `a.py::Class::test` as `Class.test`."""
     summaries = re.sub(r"\x1b\[[0-9;]*m|\r", "", log).split("short test summary info")[1:]
     if not summaries:
         return {}
@@ -180,6 +182,6 @@ def _parse(log: str) -> dict[str, str]:
 
 
 def _plain_names(statuses: dict[str, str]) -> dict[str, str]:
-    """Without colours and reasons. Of names that then are the same, the one that sorts last counts."""
-    uncoloured = {re.sub(r"\x1b\[\d+m", "", name): status for name, status in statuses.items()}
-    return {name.partition(" - ")[0]: uncoloured[name] for name in sorted(uncoloured)}
+    """Strip colors and reasons from names. Of names that then are the same, the one that sorts last counts."""
+    uncolored = {re.sub(r"\x1b\[\d+m", "", name): status for name, status in statuses.items()}
+    return {name.partition(" - ")[0]: uncolored[name] for name in sorted(uncolored)}

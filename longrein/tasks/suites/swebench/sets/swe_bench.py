@@ -11,14 +11,14 @@ from typing import Any, Literal
 from pydantic import Field
 
 from longrein.data.rows import Row
-from longrein.tasks.suites.swebench.harness_parts import END, FAILING, START, conda_script, image_named
+from longrein.tasks.suites.swebench.harness_parts import END, FAILING, START, conda_script, image_name_for
 from longrein.tasks.suites.swebench.instance import (
     CONDA_ENV,
-    Columns,
+    GradeReport,
     Instance,
-    Names,
-    Options,
-    Report,
+    ReadOptions,
+    RowModel,
+    TestNames,
     UngradableError,
 )
 from longrein.tasks.suites.swebench.patches import changes_in, paths_in, runnable_paths
@@ -63,7 +63,7 @@ _INSTALLS = {
 """These images hold compiled code, or a copy of the source, which a patch does not reach by itself."""
 
 
-class _Columns(Columns):
+class _SweBenchRow(RowModel):
     instance_id: str = Field(min_length=1)
     repo: str
     base_commit: str
@@ -71,8 +71,8 @@ class _Columns(Columns):
     patch: str = ""
     test_patch: str = ""
     version: str = ""
-    FAIL_TO_PASS: Names
-    PASS_TO_PASS: Names = ()
+    FAIL_TO_PASS: TestNames
+    PASS_TO_PASS: TestNames = ()
     image: str | None = None
     eval_script: str | None = None
     log_parser: str | None = None
@@ -81,8 +81,8 @@ class _Columns(Columns):
     test_cmds: Any = None
 
 
-@dataclass(frozen=True)
-class _Expected:
+@dataclass(frozen=True, kw_only=True)
+class _SweBenchTests:
     spec: Any
     """The package's `TestSpec`."""
 
@@ -94,7 +94,7 @@ class _Expected:
     def pass_to_pass(self) -> list[str]:
         return list(self.spec.PASS_TO_PASS)
 
-    def grade(self, log: str) -> Report | None:
+    def grade(self, log: str) -> GradeReport | None:
         from swebench.harness.grading import get_eval_report, get_logs_eval
 
         prediction = {"instance_id": self.spec.instance_id, "model_patch": ""}
@@ -104,28 +104,30 @@ class _Expected:
             statuses, is_valid = get_logs_eval(self.spec, file.name)
             if not is_valid:
                 return None
-            report = get_eval_report(self.spec, prediction, file.name, True)[self.spec.instance_id]
+            report = get_eval_report(self.spec, prediction, file.name, include_tests_status=True)[self.spec.instance_id]
         any_succeeded = any(tests["success"] for tests in report["tests_status"].values())
         if not any_succeeded and not statuses.keys() & {*self.fail_to_pass, *self.pass_to_pass}:
             return None
-        return Report(
+        return GradeReport(
             resolved=report["resolved"],
             has_failure=any(status in FAILING for status in statuses.values()),
             tests_status=report["tests_status"],
         )
 
 
-def recognises(row: Row) -> bool:
+def recognizes(row: Row) -> bool:
+    """Return whether a row is of this set."""
     return "FAIL_TO_PASS" in row
 
 
-def read(row: Row, options: Options) -> Instance:
+def read(row: Row, options: ReadOptions) -> Instance:
+    """Turn a row into an instance."""
     from swebench.harness.log_parsers import PARSER_REGISTRY
     from swebench.harness.utils import make_test_spec
 
-    columns = _Columns.model_validate(row)
+    columns = _SweBenchRow.model_validate(row)
     _check(columns, options)
-    image = image_named(options.image or columns.image or _IMAGE, columns.instance_id)
+    image = image_name_for(options.image or columns.image or _IMAGE, columns.instance_id)
     if columns.eval_script:
         script = columns.eval_script
         command = script.partition(f"{START}'\n")[2].partition(f": '{END}")[0].strip()
@@ -147,11 +149,11 @@ def read(row: Row, options: Options) -> Instance:
         test_files=paths_in(columns.test_patch),
         test_command=command,
         test_script=spec.eval_script if columns.eval_script else script,
-        expected=_Expected(spec),
+        expected=_SweBenchTests(spec=spec),
     )
 
 
-def _check(columns: _Columns, options: Options) -> None:
+def _check(columns: _SweBenchRow, options: ReadOptions) -> None:
     if columns.image_assets:
         raise UngradableError("image_assets, which SWE-bench Multimodal needs, are not supported.")
     if columns.eval_script:
@@ -171,7 +173,7 @@ def _check(columns: _Columns, options: Options) -> None:
         )
 
 
-def _command_for_old_row(columns: _Columns, test_command: str | None) -> str:
+def _command_for_old_row(columns: _SweBenchRow, test_command: str | None) -> str:
     targets = runnable_paths(changes_in(columns.test_patch))
     has_other_files = not all(path.endswith(".py") for path in targets)
     if columns.repo == "django/django":
@@ -181,5 +183,5 @@ def _command_for_old_row(columns: _Columns, test_command: str | None) -> str:
         targets = list(dict.fromkeys(test.partition("::")[0] for test in tests))
     runner = test_command or _COMMANDS.get(columns.repo, "pytest -rA")
     if columns.repo not in _PARSERS and not test_command:
-        runner += " --color=no"  # A repository's own settings may ask for colour, which the parser cannot read.
+        runner += " --color=no"  # A repository's own settings may ask for color, which the parser cannot read.
     return f"{runner} {shlex.join(targets)}"

@@ -9,8 +9,15 @@ from pathlib import Path
 from pydantic import AliasChoices, Field
 
 from longrein.data.rows import Row
-from longrein.tasks.suites.swebench.harness_parts import FAILING, image_named, sorted_out
-from longrein.tasks.suites.swebench.instance import Columns, Instance, Names, Options, Report, UngradableError
+from longrein.tasks.suites.swebench.harness_parts import FAILING, image_name_for, split_by_success
+from longrein.tasks.suites.swebench.instance import (
+    GradeReport,
+    Instance,
+    ReadOptions,
+    RowModel,
+    TestNames,
+    UngradableError,
+)
 from longrein.tasks.suites.swebench.patches import paths_in
 from longrein.types.errors import LongreinError
 
@@ -22,7 +29,7 @@ _RESULTS = "\n>>>>> Parsed Results\n"
 _ELEMENT_WITH_FULL_NAME = "instance_element-hq__element-web-ec0f940ef0e8e3b61078f145f34dc40d1938e6c5-vnan"
 
 
-class _Columns(Columns):
+class _SweBenchProRow(RowModel):
     instance_id: str = Field(pattern=r"^\w[\w.-]*$")
     repo: str = Field(pattern=r"^[^/]+/[^/]+$")
     base_commit: str
@@ -31,19 +38,19 @@ class _Columns(Columns):
     interface: str = ""
     patch: str = ""
     test_patch: str = ""
-    fail_to_pass: Names = Field(validation_alias=AliasChoices("fail_to_pass", "FAIL_TO_PASS"))
-    pass_to_pass: Names = Field((), validation_alias=AliasChoices("pass_to_pass", "PASS_TO_PASS"))
+    fail_to_pass: TestNames = Field(validation_alias=AliasChoices("fail_to_pass", "FAIL_TO_PASS"))
+    pass_to_pass: TestNames = Field((), validation_alias=AliasChoices("pass_to_pass", "PASS_TO_PASS"))
     before_repo_set_cmd: str
-    selected_test_files_to_run: Names
+    selected_test_files_to_run: TestNames
     dockerhub_tag: str | None = None
 
 
-@dataclass(frozen=True)
-class _Expected:
+@dataclass(frozen=True, kw_only=True)
+class _SweBenchProTests:
     fail_to_pass: tuple[str, ...]
     pass_to_pass: tuple[str, ...]
 
-    def grade(self, log: str) -> Report | None:
+    def grade(self, log: str) -> GradeReport | None:
         _, marker, results = log.rpartition(_RESULTS)
         if not marker:
             return None
@@ -52,22 +59,24 @@ class _Expected:
         if not any(test["name"] in expected for test in tests):
             return None
         passed = {test["name"] for test in tests if test["status"] == "PASSED"}
-        return Report(
+        return GradeReport(
             resolved=expected <= passed,
             has_failure=any(test["status"] in FAILING for test in tests),
             tests_status={
-                "FAIL_TO_PASS": sorted_out(self.fail_to_pass, passed),
-                "PASS_TO_PASS": sorted_out(self.pass_to_pass, passed),
+                "FAIL_TO_PASS": split_by_success(self.fail_to_pass, passed),
+                "PASS_TO_PASS": split_by_success(self.pass_to_pass, passed),
             },
         )
 
 
-def recognises(row: Row) -> bool:
+def recognizes(row: Row) -> bool:
+    """Return whether a row is of this set."""
     return "before_repo_set_cmd" in row
 
 
-def read(row: Row, options: Options) -> Instance:
-    columns = _Columns.model_validate(row)
+def read(row: Row, options: ReadOptions) -> Instance:
+    """Turn a row into an instance."""
+    columns = _SweBenchProRow.model_validate(row)
     if options.checkout is None:
         raise LongreinError(f"SWE-bench Pro keeps its test scripts in a repository, not in its rows. {_CLONE}")
     if not (options.checkout / "run_scripts").is_dir():
@@ -90,7 +99,7 @@ def read(row: Row, options: Options) -> Instance:
             f"{columns.problem_statement}\n\nRequirements:\n{columns.requirements}\n\n"
             f"New interfaces introduced:\n{columns.interface}"
         ),
-        image=image_named(options.image, columns.instance_id) if options.image else _image(columns),
+        image=image_name_for(options.image, columns.instance_id) if options.image else _image(columns),
         workdir="/app",
         patch=columns.patch,
         reset_script=f"git reset --quiet --hard {commit}\ngit checkout --quiet {commit}",
@@ -98,7 +107,7 @@ def read(row: Row, options: Options) -> Instance:
         test_command=command,
         test_script=_script(dockerfiles, add_tests, command),
         script_files={f"/workspace/{name}": _read(scripts / name) for name in ("run_script.sh", "parser.py")},
-        expected=_Expected(columns.fail_to_pass, columns.pass_to_pass),
+        expected=_SweBenchProTests(fail_to_pass=columns.fail_to_pass, pass_to_pass=columns.pass_to_pass),
     )
 
 
@@ -108,8 +117,8 @@ def _read(path: Path) -> str:
     return path.read_text(encoding="utf-8")
 
 
-def _image(columns: _Columns) -> str:
-    """The first rows that were published had no dockerhub_tag."""
+def _image(columns: _SweBenchProRow) -> str:
+    """Return a row's image. The first rows that were published had no dockerhub_tag, so theirs is worked out."""
     repo = columns.repo.lower().replace("/", ".")
     name = columns.instance_id.removeprefix("instance_")
     if columns.instance_id != _ELEMENT_WITH_FULL_NAME:
@@ -119,7 +128,10 @@ def _image(columns: _Columns) -> str:
 
 
 def _script(dockerfiles: list[str], add_tests: str, command: str) -> str:
-    """`add_tests` takes them from the commit of the fix, which is still in the image's history."""
+    """Write the test script.
+
+    `add_tests` takes the tests from the commit of the fix, which is in the image's history.
+    """
     variables = re.findall(r"(?m)^[ \t]*ENV(.*)", "\n".join(dockerfiles))
     logs = "/workspace/stdout.log /workspace/stderr.log"
     lines = [

@@ -10,11 +10,11 @@ from longrein.data.rows import Row
 from longrein.tasks.suites.swebench.harness_parts import (
     between_markers,
     conda_script,
-    image_named,
+    grade_statuses,
+    image_name_for,
     parse_old_pytest_v2,
-    report_on,
 )
-from longrein.tasks.suites.swebench.instance import CONDA_ENV, Columns, Instance, Names, Options, Report
+from longrein.tasks.suites.swebench.instance import CONDA_ENV, GradeReport, Instance, ReadOptions, RowModel, TestNames
 from longrein.tasks.suites.swebench.patches import changes_in, paths_in, runnable_paths
 
 NAME = "SWE-Gym"
@@ -35,10 +35,10 @@ _COMMANDS = {
     "python/mypy": "pytest -n0 -rA -k",
 }
 _PIP = "python -m pip install"
-_Version = tuple[int, ...]
+_RepoVersion = tuple[int, ...]
 
 
-class _Columns(Columns):
+class _SweGymRow(RowModel):
     instance_id: str = Field(min_length=1)
     repo: str
     version: str = Field(pattern=r"\d")
@@ -46,18 +46,18 @@ class _Columns(Columns):
     problem_statement: str
     patch: str = ""
     test_patch: str
-    FAIL_TO_PASS: Names
-    PASS_TO_PASS: Names = ()
+    FAIL_TO_PASS: TestNames
+    PASS_TO_PASS: TestNames = ()
     image: str | None = None
 
 
-@dataclass(frozen=True)
-class _Expected:
+@dataclass(frozen=True, kw_only=True)
+class _SweGymTests:
     repo: str
     fail_to_pass: tuple[str, ...]
     pass_to_pass: tuple[str, ...]
 
-    def grade(self, log: str) -> Report | None:
+    def grade(self, log: str) -> GradeReport | None:
         from swebench.harness.log_parsers.python import parse_log_pytest
 
         if "applied patch" not in log.lower():  # The tests were not added.
@@ -67,15 +67,17 @@ class _Expected:
             statuses = parse_old_pytest_v2(re.sub(r"FAILED(\x1b\[\d+m|[ \t])*(?<!\x1b)\[.*?\]", "FAILED", output))
         else:
             statuses = parse_log_pytest(output, None)
-        return report_on(statuses, self.fail_to_pass, self.pass_to_pass)
+        return grade_statuses(statuses, self.fail_to_pass, self.pass_to_pass)
 
 
-def recognises(row: Row) -> bool:
+def recognizes(row: Row) -> bool:
+    """Return whether a row is of this set."""
     return str(row.get("repo")).lower() in _COMMANDS and not {"eval_script", "test_cmds"} & row.keys()
 
 
-def read(row: Row, options: Options) -> Instance:
-    columns = _Columns.model_validate(row)
+def read(row: Row, options: ReadOptions) -> Instance:
+    """Turn a row into an instance."""
+    columns = _SweGymRow.model_validate(row)
     repo = columns.repo.lower()
     version = tuple(int(number) for number in re.findall(r"\d+", columns.version))
     command = _test_command(repo, version, columns.test_patch, options.test_command)
@@ -83,17 +85,17 @@ def read(row: Row, options: Options) -> Instance:
         id=columns.instance_id,
         set_name=NAME,
         issue=columns.problem_statement,
-        image=image_named(options.image or columns.image or _IMAGE, columns.instance_id),
+        image=image_name_for(options.image or columns.image or _IMAGE, columns.instance_id),
         env=CONDA_ENV,
         patch=columns.patch,
         test_files=paths_in(columns.test_patch),
         test_command=command,
         test_script=conda_script(_install_commands(repo, version), columns.base_commit, columns.test_patch, command),
-        expected=_Expected(repo, columns.FAIL_TO_PASS, columns.PASS_TO_PASS),
+        expected=_SweGymTests(repo=repo, fail_to_pass=columns.FAIL_TO_PASS, pass_to_pass=columns.PASS_TO_PASS),
     )
 
 
-def _test_command(repo: str, version: _Version, test_patch: str, runner: str | None) -> str:
+def _test_command(repo: str, version: _RepoVersion, test_patch: str, runner: str | None) -> str:
     if repo == "python/mypy" and runner is None:  # Its tests are cases in data files.
         cases = re.findall(r"\[case ([^\]]+)\]", test_patch)
         runner = "pytest -rA -k" if version >= (1, 7) else _COMMANDS[repo]
@@ -101,8 +103,8 @@ def _test_command(repo: str, version: _Version, test_patch: str, runner: str | N
     return f"{runner or _COMMANDS[repo]} {shlex.join(runnable_paths(changes_in(test_patch)))}"
 
 
-def _install_commands(repo: str, version: _Version) -> list[str]:
-    """What the harness runs between the patch and the tests."""
+def _install_commands(repo: str, version: _RepoVersion) -> list[str]:
+    """Return the commands that the set's harness runs between the patch and the tests."""
     match repo:
         case "bokeh/bokeh" if version >= (3,):
             return [f"{_PIP} -e .", f"{_PIP} bokeh_sampledata"]
@@ -141,14 +143,14 @@ def _install_commands(repo: str, version: _Version) -> list[str]:
             return [f"{_PIP} -r test-requirements.txt", f"{_PIP} -e .", *runners, "hash -r"]
 
 
-def _install_conan(version: _Version) -> list[str]:
+def _install_conan(version: _RepoVersion) -> list[str]:
     commands = ["export PYTHONPATH=${PYTHONPATH:-}:$(pwd)"]
     if version < (1, 60) or version == (2, 0):
         commands += ["echo 'cython<3' > /tmp/constraint.txt", "export PIP_CONSTRAINT=/tmp/constraint.txt"]
     return commands + [f"{_PIP} -r conans/requirements{part}.txt" for part in ("", "_server", "_dev")]
 
 
-def _install_dvc(version: _Version) -> list[str]:
+def _install_dvc(version: _RepoVersion) -> list[str]:
     commands = [
         f"{_PIP} --upgrade pip wheel GitPython",
         f'{_PIP} "cython<3.0.0" && {_PIP} --no-build-isolation pyyaml==5.4.1',
@@ -162,7 +164,7 @@ def _install_dvc(version: _Version) -> list[str]:
     return commands
 
 
-def _install_hydra(version: _Version) -> list[str]:
+def _install_hydra(version: _RepoVersion) -> list[str]:
     commands = []
     if version < (1, 3):
         isort = "github.com/timothycrosley/isort"

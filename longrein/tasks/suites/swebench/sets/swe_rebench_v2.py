@@ -14,20 +14,20 @@ from longrein.data.columns import structured
 from longrein.data.rows import Row
 from longrein.tasks.suites.swebench.harness_parts import (
     FAILING,
-    image_named,
-    lent_module,
-    sorted_out,
+    image_name_for,
+    split_by_success,
+    stub_module,
     with_plain_newlines,
 )
 from longrein.tasks.suites.swebench.instance import (
-    Columns,
+    GradeReport,
     Instance,
-    Names,
-    Options,
-    Report,
+    ReadOptions,
+    RowModel,
+    TestNames,
     UngradableError,
 )
-from longrein.tasks.suites.swebench.patches import fed_with, paths_in
+from longrein.tasks.suites.swebench.patches import paths_in, with_patch_on_stdin
 from longrein.tasks.suites.swebench.sets.swe_rebench import issue_with_interface
 from longrein.types.errors import LongreinError
 
@@ -52,31 +52,31 @@ _DURATIONS = (
 )
 
 
-class _InstallConfig(Columns):
+class _RebenchV2InstallConfig(RowModel):
     test_cmd: str | list[str]
     log_parser: str
 
 
-class _Columns(Columns):
+class _RebenchV2Row(RowModel):
     instance_id: str = Field(min_length=1)
     repo: str = Field(pattern=r"^[^/]+/[^/]+$")
     problem_statement: str
     patch: str = ""
     test_patch: str
-    FAIL_TO_PASS: Names
-    PASS_TO_PASS: Names = ()
-    install_config: Annotated[_InstallConfig, BeforeValidator(structured)]
+    FAIL_TO_PASS: TestNames
+    PASS_TO_PASS: TestNames = ()
+    install_config: Annotated[_RebenchV2InstallConfig, BeforeValidator(structured)]
     image_name: str | None = None
 
 
-@dataclass(frozen=True)
-class _Expected:
+@dataclass(frozen=True, kw_only=True)
+class _RebenchV2Tests:
     parser: str
     checkout: Path | None
     fail_to_pass: tuple[str, ...]
     pass_to_pass: tuple[str, ...]
 
-    def grade(self, log: str) -> Report | None:
+    def grade(self, log: str) -> GradeReport | None:
         """The tests that pass must be exactly those that are listed."""
         parsed = _find_parser(self.parser, self.checkout)(with_plain_newlines(log))
         statuses = {_without_duration(name): status for name, status in parsed.items()}
@@ -84,19 +84,22 @@ class _Expected:
         if not statuses.keys() & expected:
             return None
         passed = {name for name, status in statuses.items() if status == "PASSED"}
-        return Report(
+        return GradeReport(
             resolved=passed == expected,
             has_failure=any(status in FAILING for status in statuses.values()),
             tests_status={
-                "FAIL_TO_PASS": sorted_out(self.fail_to_pass, passed),
-                "PASS_TO_PASS": sorted_out(self.pass_to_pass, passed),
+                "FAIL_TO_PASS": split_by_success(self.fail_to_pass, passed),
+                "PASS_TO_PASS": split_by_success(self.pass_to_pass, passed),
                 "NOT_LISTED": {"success": [], "failure": sorted(passed - expected)},
             },
         )
 
 
-def recognises(row: Row) -> bool:
-    """The first version's `install_config` describes a conda environment, and its rows name no language."""
+def recognizes(row: Row) -> bool:
+    """Return whether a row is of this set.
+
+    The first version's rows describe a conda environment and name no language.
+    """
     if "install_config" not in row or "eval_script" in row:
         return False
     config = structured(row["install_config"])
@@ -105,8 +108,9 @@ def recognises(row: Row) -> bool:
     return "language" in row or "base_image_name" in config or isinstance(config.get("test_cmd"), list)
 
 
-def read(row: Row, options: Options) -> Instance:
-    columns = _Columns.model_validate(row)
+def read(row: Row, options: ReadOptions) -> Instance:
+    """Turn a row into an instance."""
+    columns = _RebenchV2Row.model_validate(row)
     config = columns.install_config
     image = options.image or columns.image_name
     if not image:
@@ -119,14 +123,14 @@ def read(row: Row, options: Options) -> Instance:
         id=columns.instance_id,
         set_name=NAME,
         issue=issue_with_interface(row),
-        image=image_named(image, columns.instance_id),
+        image=image_name_for(image, columns.instance_id),
         workdir="/" + columns.repo.partition("/")[2],
         patch=columns.patch,
         reset_script="git reset --quiet --hard HEAD",
         test_files=paths_in(columns.test_patch),
         test_command=command,
         test_script=_script(columns.test_patch, command),
-        expected=_Expected(
+        expected=_RebenchV2Tests(
             parser=config.log_parser,
             checkout=options.checkout,
             fail_to_pass=tuple(map(_without_duration, columns.FAIL_TO_PASS)),
@@ -136,12 +140,12 @@ def read(row: Row, options: Options) -> Instance:
 
 
 def _script(test_patch: str, command: str) -> str:
-    """Its parsers get all of the standard output first, and then the standard error."""
+    """Write the test script. The set's parsers expect all of standard output first, and then standard error."""
     lines = [
         "export _JAVA_OPTIONS=-Djava.net.preferIPv6Addresses=false",
         "(",
         "set -e",
-        fed_with(
+        with_patch_on_stdin(
             "git apply -v --3way --recount --ignore-space-change --whitespace=nowarn", test_patch.removesuffix("\n")
         ),
         command,
@@ -154,7 +158,7 @@ def _script(test_patch: str, command: str) -> str:
 
 
 def _without_duration(name: str) -> str:
-    """Some test runners put a test's duration in its name."""
+    """Strip the duration that some test runners put in a test's name."""
     for duration in _DURATIONS:
         name = duration.sub("", name)
     return name.strip()
@@ -183,6 +187,6 @@ def _load_parsers(checkout: Path) -> dict[str, Any]:
     if not (folder / "log_parsers.py").is_file():
         raise LongreinError(f"`checkout` has no {folder}/log_parsers.py. {_CLONE}")
     constants = runpy.run_path(str(folder / "swe_constants.py"))
-    with lent_module("lib.agent.swe_constants", constants):  # `lib` is too common a name to put on the path.
+    with stub_module("lib.agent.swe_constants", constants):  # `lib` is too common a name to put on the path.
         module = runpy.run_path(str(folder / "log_parsers.py"))
     return module | dict(module["NAME_TO_PARSER"])

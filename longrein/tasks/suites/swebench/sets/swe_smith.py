@@ -15,22 +15,22 @@ from longrein.data.rows import Row
 from longrein.runtime.extras import require
 from longrein.tasks.suites.swebench.harness_parts import (
     between_markers,
-    image_named,
-    lent_module,
+    grade_statuses,
+    image_name_for,
     marked_script,
-    report_on,
+    stub_module,
 )
 from longrein.tasks.suites.swebench.instance import (
     CONDA_ENV,
     TESTBED,
-    Columns,
+    GradeReport,
     Instance,
-    Names,
-    Options,
-    Report,
+    ReadOptions,
+    RowModel,
+    TestNames,
     UngradableError,
 )
-from longrein.tasks.suites.swebench.patches import fed_with, paths_in
+from longrein.tasks.suites.swebench.patches import paths_in, with_patch_on_stdin
 from longrein.tasks.suites.swebench.protection import is_test_path
 
 NAME = "SWE-smith"
@@ -39,35 +39,36 @@ OPTIONS = ()
 _GONE_FROM_SWEBENCH = {"DOCKER_USER": "root", "DOCKER_WORKDIR": TESTBED, "KEY_INSTANCE_ID": "instance_id"}
 
 
-class _Columns(Columns):
+class _SweSmithRow(RowModel):
     instance_id: str = Field(min_length=1)
     repo: str
     problem_statement: str = ""
     patch: str = Field(min_length=1)
-    FAIL_TO_PASS: Names
-    PASS_TO_PASS: Names = ()
+    FAIL_TO_PASS: TestNames
+    PASS_TO_PASS: TestNames = ()
     image_name: str
 
 
-@dataclass(frozen=True)
-class _Expected:
+@dataclass(frozen=True, kw_only=True)
+class _SweSmithTests:
     repo: str
     fail_to_pass: tuple[str, ...]
     pass_to_pass: tuple[str, ...]
 
-    def grade(self, log: str) -> Report | None:
+    def grade(self, log: str) -> GradeReport | None:
         statuses = _profile_of(self.repo).log_parser(between_markers(log))
-        return report_on(statuses, self.fail_to_pass, self.pass_to_pass)
+        return grade_statuses(statuses, self.fail_to_pass, self.pass_to_pass)
 
 
-def recognises(row: Row) -> bool:
-    """No test patch is needed, as the tests are in the image."""
+def recognizes(row: Row) -> bool:
+    """Return whether a row is of this set. It has no test patch, as the tests are in the image."""
     return "image_name" in row and not row.get("test_patch") and "install_config" not in row
 
 
-def read(row: Row, options: Options) -> Instance:
+def read(row: Row, options: ReadOptions) -> Instance:
+    """Turn a row into an instance."""
     require("swesmith", "swebench", "Grading SWE-smith")
-    columns = _Columns.model_validate(row)
+    columns = _SweSmithRow.model_validate(row)
     if columns.repo not in _profiles().registry and not all(".py::" in name for name in columns.FAIL_TO_PASS):
         raise UngradableError(f"the swesmith package does not know {columns.repo}, and its tests are not pytest's.")
     profile = _profile_of(columns.repo)
@@ -85,21 +86,23 @@ def read(row: Row, options: Options) -> Instance:
         id=columns.instance_id,
         set_name=NAME,
         issue=columns.problem_statement,
-        image=image_named(options.image or columns.image_name, columns.instance_id),
+        image=image_name_for(options.image or columns.image_name, columns.instance_id),
         env=CONDA_ENV,
         patch=columns.patch,
         patch_is_bug=True,
-        reset_script=fed_with("git apply --whitespace=nowarn", columns.patch),
+        reset_script=with_patch_on_stdin("git apply --whitespace=nowarn", columns.patch),
         hide_script=hide_script,
         test_files=test_files,
         test_command=command,
         test_script=marked_script([f"cd {TESTBED}"], command),
-        expected=_Expected(columns.repo, columns.FAIL_TO_PASS, columns.PASS_TO_PASS),
+        expected=_SweSmithTests(
+            repo=columns.repo, fail_to_pass=columns.FAIL_TO_PASS, pass_to_pass=columns.PASS_TO_PASS
+        ),
     )
 
 
-def _python_command(runner: str, columns: _Columns, test_files: list[str]) -> str:
-    """Runs only the files that hold the listed tests, as no others count."""
+def _python_command(runner: str, columns: _SweSmithRow, test_files: list[str]) -> str:
+    """Return a command that runs only the files which hold the listed tests, as no others count."""
     if runner.endswith(" -k"):  # mypy's tests are cases in data files.
         cases = (name.rpartition("::")[2] for name in columns.FAIL_TO_PASS + columns.PASS_TO_PASS)
         return f"{runner} {shlex.quote(' or '.join(cases))}"
@@ -115,7 +118,7 @@ def _other_command(profile: Any, fields: dict[str, Any]) -> str:
 
 
 def _delete_files(failing_files: list[str], bug: str) -> str:
-    """SWE-smith takes the failing tests away from the agent. A source file with a failing doctest has to stay."""
+    """Return a command that hides the failing tests, as SWE-smith does. A source file with a doctest stays."""
     broken = paths_in(bug)
     return shlex.join(
         ["rm", "-f", "--", *(path for path in failing_files if is_test_path(path) and path not in broken)]
@@ -123,7 +126,7 @@ def _delete_files(failing_files: list[str], bug: str) -> str:
 
 
 def _delete_go_tests(fail_to_pass: tuple[str, ...]) -> str:
-    """The package finds their files in a clone from GitHub. They are in the sandbox too."""
+    """Return a command that hides the failing Go tests. It finds them in the sandbox, where the package uses GitHub."""
     functions = "|".join(name for name in fail_to_pass if name.isidentifier())
     if not functions:
         return ""
@@ -132,19 +135,19 @@ def _delete_go_tests(fail_to_pass: tuple[str, ...]) -> str:
 
 
 def _profile_of(repo: str) -> Any:
-    """A repository that users have added with SWE-smith's tools gets the package's defaults for Python."""
+    """Return a repository's profile. One that a user added with SWE-smith's tools gets the defaults for Python."""
     profiles = _profiles()
     return profiles.registry.get(repo) if repo in profiles.registry else profiles.python.PythonProfile()
 
 
 @functools.cache
 def _profiles() -> Any:
-    """`swesmith.profiles`, which imports a few names that swebench 5 has dropped. They are lent to it."""
+    """Import `swesmith.profiles`, with stubs for the few names that it needs and swebench 5 has dropped."""
     from swebench.harness import constants
 
     with (
         mock.patch.multiple(constants, create=True, **_GONE_FROM_SWEBENCH),  # type: ignore[call-overload]
-        lent_module("swebench.harness.dockerfiles", {"get_dockerfile_env": None}),
+        stub_module("swebench.harness.dockerfiles", {"get_dockerfile_env": None}),
     ):
         from swesmith import profiles
     return profiles
