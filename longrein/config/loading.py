@@ -1,6 +1,8 @@
 """Making a config from a TOML file or a dict, with `key=value` arguments on top."""
 
+import re
 import tomllib
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -34,10 +36,23 @@ def read_table(path: Path) -> dict[str, Any]:
     run = RunFolder(path.parent)
     if run.started and path == run.config and path.exists():
         return run.settings()
+    text = read_text(path, "config file")
     try:
-        return tomllib.loads(read_text(path, "config file"))
+        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise LongreinError(f"{path} is not valid TOML: {error}") from error
+        raise LongreinError(f"{path} is not valid TOML: {error}.{_lookalike_hint(text, str(error))}") from error
+
+
+def _lookalike_hint(text: str, message: str) -> str:
+    """Name the character at an error's place if it is not ASCII, as a pasted quote or space may only look like it."""
+    place = re.search(r"at line (\d+), column (\d+)", message)
+    if place is None:
+        return ""
+    line = text.split("\n")[int(place[1]) - 1]
+    character = line[int(place[2]) - 1 :][:1]
+    if character.isascii():
+        return ""
+    return f" It has a {unicodedata.name(character, repr(character))} there. Type it again as plain text."
 
 
 def validate_table(

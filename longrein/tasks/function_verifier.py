@@ -127,7 +127,7 @@ class UnreadableAnswer(VerifierError):
             self._parser_complaint = (message, getattr(error, "doc", None))
 
     def is_about_the_answer(self, control_failure: VerifierError) -> bool:
-        """Return whether the control's answer was unreadable too, but in another way."""
+        """Return whether the answer is to blame, although the function could not read the control's either."""
         if not isinstance(control_failure, UnreadableAnswer):
             return False
         has_worked = self._seen.count > 0
