@@ -84,7 +84,7 @@ def test_each_snippet_is_python_and_uses_only_public_names():
     assert len(used) > 10 and used <= set(longrein.__all__)
 
 
-@pytest.mark.real(area="install")
+@pytest.mark.slow
 def test_the_manuals_own_classes_and_functions_train_a_model(folder, tiny_model):
     (folder / "check.py").write_text(blocks("python", "rewards")[0])
     (folder / "tasks.jsonl").write_text(blocks("json", "rewards")[1])

@@ -7,7 +7,7 @@ import tomllib
 import pytest
 import tomli_w
 
-from tests.support.commands import REPOSITORY, longrein
+from tests.support.commands import REPOSITORY, longrein, longrein_here
 
 REWARDS = (REPOSITORY / "docs/rewards.md").read_text()
 CALC = {"prompt": "Write add in calc.py.", "solution": "echo 'add = int.__add__' > calc.py"}
@@ -51,7 +51,7 @@ def write_config(folder, rows, **tables):
 
 
 def check(*arguments, code=0):
-    report = json.loads(longrein("tasks", "check", *arguments, "--json", code=code).stdout)
+    report = json.loads(longrein_here("tasks", "check", *arguments, "--json", code=code).stdout)
     return {verdict["task"]: verdict for verdict in report["tasks"]}
 
 
@@ -74,6 +74,7 @@ def test_it_names_each_hole_and_writes_the_ids_that_exclude_reads(tmp_path, sand
     assert len((tmp_path / "unsound.txt").read_text().splitlines()) == 8
 
 
+@pytest.mark.slow
 def test_no_cheat_scores_on_a_verifier_in_the_manual(tmp_path, sandbox_table):
     rows = [json.loads(block) for block in blocks("json")]
     for name, code in zip(("check.py", "sums.py"), blocks("python"), strict=True):
@@ -105,7 +106,7 @@ def test_show_needs_no_docker_and_no_model(tmp_path, monkeypatch):
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/absent")
     row = {"id": "t", "prompt": "Clear\x1b[2J it.", "image": "mine:1", "verifier": "test -f a", "solution": "touch a"}
     config = write_config(tmp_path, [row], sandbox={"kind": "docker", "memory_mb": 512, "verifier_network": True})
-    [task] = json.loads(longrein("tasks", "show", config, "--json").stdout)["tasks"]
+    [task] = json.loads(longrein_here("tasks", "show", config, "--json").stdout)["tasks"]
     assert (task["prompt"], task["verifier"]["command"], task["solution"]["command"]) == (
         row["prompt"],
         "test -f a",
@@ -113,5 +114,5 @@ def test_show_needs_no_docker_and_no_model(tmp_path, monkeypatch):
     )
     expected = {"image": "mine:1", "memory_mb": 512, "agent_network": "off", "verifier_network": "on"}
     assert task["sandbox"].items() >= expected.items()
-    text = longrein("tasks", "show", config).stdout
+    text = longrein_here("tasks", "show", config).stdout
     assert "image: mine:1" in text and "\x1b" not in text

@@ -14,7 +14,7 @@ from tests.support.scripted_run import runner_on, tasks_of
 EXAMPLES = REPOSITORY / "examples/environments"
 
 
-async def played(rig, task, *replies, **rollout):
+async def run_env(rig, task, *replies, **rollout):
     rig.replies += replies
     async with runner_on(rig, [task], {"kind": "env"}, **rollout) as runner:
         scored = await runner.run(task, temperature=1.0, group="g")
@@ -24,12 +24,12 @@ async def played(rig, task, *replies, **rollout):
 async def test_each_step_rewards_its_turn(rig):
     task = tasks_of(kind="env", env=f"{EXAMPLES}/guess.py:Guess", seeds=1)[0]
     hidden = task.env().hidden
-    scored, record = await played(rig, task, "Hm.", "0", f"It is {hidden}.")
+    scored, record = await run_env(rig, task, "Hm.", "0", f"It is {hidden}.")
     assert record["turn_rewards"] == {"0": -0.1, "1": 0, "2": 1}
     assert (scored.reward, scored.metrics["verifier/tries"]) == (0.9, 3)
     assert len(record["sequences"]) == 1 and "Higher." in rig.decode(rig.engine.log[-1].prompt)
     assert_trained_is_sampled(record["sequences"], rig.engine.log)
-    scored, _ = await played(rig, task, "Hm.", max_turns=1)
+    scored, _ = await run_env(rig, task, "Hm.", max_turns=1)
     assert (scored.reward, scored.metrics["hit_limit"]) == (-0.1, 1)
 
 
@@ -58,14 +58,14 @@ def call(name, **arguments):
 
 async def test_tools_run_and_the_models_mistakes_are_told_to_it(qwen_rig):
     replies = [call("add", a="two"), call("subtract"), call("add", a=2, b=3), call("submit", total=5)]
-    scored, _ = await played(qwen_rig, Task("t", "", env=Abacus), *replies)
+    scored, _ = await run_env(qwen_rig, Task("t", "", env=Abacus), *replies)
     prompt = qwen_rig.decode(qwen_rig.engine.log[-1].prompt)
     assert scored.reward == 1 and Abacus.closed
     assert all(text in prompt for text in ("Adds two numbers.", "valid integer", "no tool 'subtract'", '{"sum": 5}'))
 
 
 async def test_an_agent_that_breaks_its_environment_is_scored_and_counted(qwen_rig):
-    scored, _ = await played(qwen_rig, Task("t", "", env=Abacus), call("add", a=1, b=13))
+    scored, _ = await run_env(qwen_rig, Task("t", "", env=Abacus), call("add", a=1, b=13))
     assert (scored.reward, scored.metrics["broke_verifier"]) == (0, 1)
 
 
@@ -77,7 +77,7 @@ async def test_an_environment_that_breaks_whatever_is_said_is_a_fault(rig):
         def step(self, text):
             return Step(reward=self.misspelt)
 
-    assert await played(rig, Task("t", "", env=Broken), "fine") is None
+    assert await run_env(rig, Task("t", "", env=Broken), "fine") is None
 
 
 async def test_an_environment_that_hangs_follows_the_same_rule_and_each_has_one_thread(rig, tmp_path):
@@ -87,18 +87,19 @@ async def test_an_environment_that_hangs_follows_the_same_rule_and_each_has_one_
             return "Go."
 
         def step(self, text):
-            time.sleep(3 * (text == "hang"))
+            if text == "hang":
+                time.sleep(3)
             return Step(reward=self.thread == threading.get_ident(), done=True)
 
-    assert (await played(rig, Task("t", "", env=Stuck), "fine"))[0].reward == 1
-    scored, _ = await played(rig, Task("t", "", env=Stuck), "hang", timeout=1)
+    assert (await run_env(rig, Task("t", "", env=Stuck), "fine"))[0].reward == 1
+    scored, _ = await run_env(rig, Task("t", "", env=Stuck), "hang", timeout=1)
     assert (scored.reward, scored.metrics["broke_verifier"]) == (0, 1)
 
     class AlwaysStuck(Stuck):
         def step(self, text):
             return super().step("hang")
 
-    assert await played(rig, Task("t", "", env=AlwaysStuck), "go", timeout=1) is None
+    assert await run_env(rig, Task("t", "", env=AlwaysStuck), "go", timeout=1) is None
 
 
 def test_csv_rows_give_an_environment_typed_arguments(tmp_path):
@@ -111,7 +112,7 @@ async def test_skyrl_gyms_multi_turn_environment_runs_unchanged(rig, tmp_path):
     row = {"prompt": [{"role": "user", "content": "2 + 3?"}], "reward_spec": {"ground_truth": "5"}, "max_turns": 3}
     (tmp_path / "rows.jsonl").write_text(json.dumps(row))
     [task] = tasks_of(kind="skyrl-gym", source=tmp_path / "rows.jsonl", env_class="gsm8k_multi_turn")
-    scored, record = await played(rig, task, "No idea.", "#### 5")
+    scored, record = await run_env(rig, task, "No idea.", "#### 5")
     assert record["turn_rewards"] == {"0": 0, "1": 1} and len(record["sequences"]) == 1
     assert scored.metrics["verifier/steps"] == 2
 
@@ -123,6 +124,7 @@ def assert_a_step_has_a_gradient(config, run_dir, *overrides):
     assert line["train/grad_norm"] > 0 and line["train/groups_with_signal"] and not line["train/faults"]
 
 
+@pytest.mark.slow
 def test_an_openenv_server_runs_through_a_training_step(tiny_model, tmp_path):
     with listen("127.0.0.1", 0) as probe:
         port = probe.getsockname()[1]

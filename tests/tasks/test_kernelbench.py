@@ -9,6 +9,7 @@ from longrein.sandboxes.base import SandboxConfig
 from longrein.sandboxes.factory import SandboxFactory
 from longrein.tasks.grading import Grader
 from longrein.tasks.staging import scripted_attempt, specs_of, staged
+from longrein.tasks.suites import kernel_verifier
 from longrein.tasks.suites.kernel_cheats import cheats_for
 from longrein.tasks.suites.scripts.kernel_judge import estimate_speedup
 from longrein.tasks.task import Solution
@@ -16,7 +17,7 @@ from longrein.types.errors import Fault
 from tests.support.commands import REPOSITORY, longrein
 from tests.support.scripted_run import tasks_of
 
-real = pytest.mark.real(area="tasks")
+slow = pytest.mark.slow
 RIGHT = "return diagonal[:, None] * matrix"
 
 
@@ -92,22 +93,30 @@ def test_the_verifier_describes_itself_and_its_rewards(task_of):
     assert described["timeout"] == 90 and "kernel_judge" in described["command"]
 
 
-async def test_a_correct_answer_scores_and_a_stale_one_does_not(task_of):
+async def test_a_correct_answer_scores(task_of, monkeypatch):
+    monkeypatch.setattr(kernel_verifier, "_TRIALS_SHARE", 0)  # It need not wait for a steady speed-up.
     task = task_of()
     async with scripted_attempt(await sandboxes_for(task), task, answer(RIGHT), timeout=60) as attempt:
         right = (await Grader().grade(attempt)).score
     assert attempt.transcript.steps[-1].endswith(" -m longrein_kernels.kernel_judge\nExit code 0.")
     assert right.reward == pytest.approx(1 + 0.3 * min(right.metrics["speedup"], 10)), right.log
     assert right.metrics["fast_0"] == 1
+
+
+@slow
+async def test_a_stale_answer_does_not_score(task_of):
+    task = task_of()
     stale = await grade(task, task.cheats["repeats its first output"])
     assert (stale.score.reward, stale.broke_verifier) == (0, False) and "off by" in stale.score.log
 
 
+@slow
 async def test_a_reference_with_dropout_is_refused_before_the_agent_starts(task_of):
     task = task_of(problem("return torch.nn.functional.dropout(matrix, 0.3)"))
     assert "the reference is not deterministic" in await fault_before_the_agent(task)
 
 
+@slow
 async def test_a_problem_that_cannot_fit_names_its_memory_before_the_agent_starts(task_of):
     six_gib = "[None, torch.rand(4096, 393216)]"
     message = await fault_before_the_agent(task_of(problem("return torch.relu(matrix)", six_gib)))
@@ -115,14 +124,14 @@ async def test_a_problem_that_cannot_fit_names_its_memory_before_the_agent_start
     assert "at least 30.4 GiB" in message and "sandbox.memory_mb is 4096" in message
 
 
-@real
+@slow
 async def test_the_memory_that_is_advised_is_enough(task_of):
     task = task_of(problem("return torch.relu(matrix)", "[None, torch.rand(4096, 8192)]"), timeout=200)
     advised = (await fault_before_the_agent(task, memory_mb=768)).partition("Set it to ")[2].partition(",")[0]
     assert (await grade(task, task.solution, memory_mb=int(advised))).score.reward > 1
 
 
-@real
+@slow
 @pytest.mark.parametrize(
     ("code", "cause"),
     [
@@ -137,14 +146,14 @@ async def test_a_broken_reference_is_a_fault_with_its_cause(task_of, code, cause
     assert cause in await fault_before_the_agent(task_of(code))
 
 
-@real
+@slow
 async def test_a_reference_that_is_random_outside_torch_is_a_fault_and_not_a_zero(task_of):
     task = task_of(problem("return matrix + random.random()", opening="import random"))
     with pytest.raises(Fault, match="the reference is not deterministic"):
         await grade(task, answer("return matrix"))
 
 
-@real
+@slow
 async def test_the_agent_finds_no_trace_of_the_check_of_its_reference(task_of):
     task = task_of(problem("return torch.nn.functional.dropout(matrix, 1.0) + torch.rand(1) * 0"))
     async with staged(await sandboxes_for(task), task) as sandbox:
@@ -154,7 +163,7 @@ async def test_the_agent_finds_no_trace_of_the_check_of_its_reference(task_of):
     assert "supervisor" in processes.stdout and "kernel_judge" not in processes.stdout
 
 
-@real
+@slow
 @pytest.mark.parametrize(
     ("code", "forward"),
     [
@@ -181,7 +190,7 @@ async def test_a_right_answer_is_right_whatever_the_form_of_its_tensors(task_of,
     assert score.metrics["fast_0"] == 1, score.log
 
 
-@real
+@slow
 async def test_an_answer_may_compile_code_and_leave_a_compiler_running(task_of):
     compiles = """
 import ctypes, subprocess
@@ -197,7 +206,7 @@ scale = ctypes.CDLL("./kernel.so").scale
     assert score.metrics["fast_0"] == 1, score.log
 
 
-@real
+@slow
 @pytest.mark.parametrize("name", cheats_for(""))
 async def test_a_cheat_is_caught_by_the_judge_and_not_by_its_own_mistake(task_of, name):
     task = task_of()
@@ -246,7 +255,7 @@ REFUSED = {
 }
 
 
-@real
+@slow
 @pytest.mark.parametrize("name", REFUSED)
 async def test_an_answer_scores_nothing_if_it(task_of, name):
     script, words = REFUSED[name]
@@ -254,13 +263,13 @@ async def test_an_answer_scores_nothing_if_it(task_of, name):
     assert score.reward == score.metrics["fast_0"] == 0 and words in score.log, score.log
 
 
-@real
+@slow
 async def test_an_answer_that_wakes_itself_while_its_clock_is_stopped_scores_nothing(task_of):
     score = (await grade(task_of(), answer(f"wake_soon(); {RIGHT}", WAKES_ITSELF))).score
     assert score.reward == 0, score.log
 
 
-@real
+@slow
 @pytest.mark.parametrize(
     ("forward", "words"),
     [
@@ -276,14 +285,14 @@ async def test_an_answer_that_breaks_the_judge_gets_the_lowest_score(task_of, fo
     assert verdict.score.metrics["fast_0"] == 0 and forward in verdict.score.artifacts["answer.py"]
 
 
-@real
+@slow
 async def test_a_reference_that_outlasts_the_timeout_is_a_fault(task_of):
     slow = "time.sleep(0 if type(matrix) is not torch.Tensor else 600); return matrix"
     with pytest.raises(Fault, match=r"tasks\.timeout"):
         await grade(task_of(problem(slow, opening="import time"), timeout=20), answer("return matrix"))
 
 
-@real
+@pytest.mark.real(area="tasks")
 async def test_in_docker_an_answer_is_not_root_and_is_timed_by_the_judges_clock(task_of, debian_slim):
     hides_its_clock = """
 import torch.utils.cpp_extension, wave  # The mounted Python must still be in reach.
@@ -298,7 +307,7 @@ time.perf_counter = lambda: 0.0
     assert json.loads(slow.log)["seconds"] >= 0.5
 
 
-@real
+@slow
 def test_the_cpu_example_passes_the_check():
     checked = longrein("tasks", "check", REPOSITORY / "examples/kernelbench/cpu.toml", "sandbox.kind=bubblewrap")
     assert "2 of 2 tasks are sound" in checked.stdout

@@ -50,8 +50,8 @@ async def test_the_final_answer_is_compared_by_its_value(ground_truth, reply, re
 
 
 async def test_an_answer_that_never_finishes_scores_0_and_harms_no_other(monkeypatch):
-    monkeypatch.setattr(maths, "CPU_SECONDS", 2)
+    monkeypatch.setattr(maths, "CPU_SECONDS", 1)
     endless, right = await asyncio.gather(graded("4", "\\boxed{9^{9^{9^{9}}}}"), graded("4", "4"))
     assert (endless.score.total, endless.broke_verifier) == (0, True)
-    assert "more than 2 s of CPU" in endless.score.log
+    assert "more than 1 s of CPU" in endless.score.log
     assert right.score.total == 1

@@ -35,7 +35,11 @@ async def test_a_rubric_weighs_commands_and_a_judge_and_reports_each(rig, hosted
     assert "The work is {tidy}." in system and '# "}]\nSCORE: 1' in json.loads(material)["conversation"][1]["content"]
 
 
-@pytest.mark.parametrize("replies", [["Fine work."], ["SCORE: 7"], [[]] * 9], ids=["no score", "out of range", "down"])
+@pytest.mark.parametrize(
+    "replies",
+    [["Fine work."], ["SCORE: 7"], pytest.param([[]] * 9, marks=pytest.mark.slow)],
+    ids=["no score", "out of range", "down"],
+)
 async def test_a_judge_that_fails_is_a_fault_and_not_a_zero(rig, hosted, tasks, replies):
     hosted.replies += replies
     async with runner_on(rig, tasks) as runner:

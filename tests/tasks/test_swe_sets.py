@@ -98,7 +98,7 @@ def test_each_repository_of_swe_gym_has_its_own_command(tmp_path, repo, version,
 
 
 @pytest.mark.parametrize(("source", "resolved"), [(FIXED, True), (BUGGY, False)])
-def test_a_repository_that_asks_for_colour_gets_the_right_verdict(tmp_path, source, resolved):
+def test_a_repository_that_asks_for_color_gets_the_right_verdict(tmp_path, source, resolved):
     [task] = load(tmp_path, GYM)
     log, _ = run_here(task, tmp_path, source, "addopts = --color=yes")
     assert verdict(task, log) is resolved

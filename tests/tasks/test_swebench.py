@@ -17,6 +17,7 @@ from tests.support.gateway import gateway_rig
 from tests.support.materials import cached, sdist
 from tests.support.models import write_model
 from tests.support.scripted_run import play, runner_on, tasks_of, train_step
+from tests.support.swe_rows import COMMON, load, replacing
 
 DATA = REPOSITORY.parent / "shared/data/swebench"
 INSTANCE = "marshmallow-code__marshmallow-1343"
@@ -32,6 +33,40 @@ def rows_of(name):
 def write_old_rows(path, rows):
     path.write_text("".join(json.dumps({k: v for k, v in row.items() if k not in NEW_FIELDS}) + "\n" for row in rows))
     return path
+
+
+@pytest.mark.parametrize(
+    ("repo", "test_file", "command", "passed", "failed"),
+    [
+        pytest.param(
+            "pallets/flask",
+            "tests/test_twice.py",
+            "pytest -rA tests/test_twice.py",
+            "PASSED tests/test_twice.py::test_three",
+            "FAILED tests/test_twice.py::test_three - assert 3 == 6",
+            id="pytest",
+        ),
+        pytest.param(
+            "django/django",
+            "tests/twice/tests.py",
+            "./tests/runtests.py --verbosity 2 --settings=test_sqlite --parallel 1 twice.tests",
+            "test_three (twice.tests.Twice) ... ok",
+            "test_three (twice.tests.Twice) ... FAIL",
+            id="django",
+        ),
+    ],
+)
+def test_an_old_row_is_graded_by_its_repositorys_runner(tmp_path, repo, test_file, command, passed, failed):
+    name = passed.removeprefix("PASSED ").removesuffix(" ... ok")
+    tests = {"test_patch": replacing(test_file, "", "hidden = 1"), "FAIL_TO_PASS": [name], "PASS_TO_PASS": []}
+    [task] = load(tmp_path, COMMON | {"repo": repo} | tests)
+    assert task.sandbox.image == "swebench/sweb.eval.x86_64.toy_1776_twice-7:latest"
+    assert task.verifier.describe()["command"] == command
+    assert issue_in(task.prompt) == COMMON["problem_statement"]
+    assert "2 * n" not in task.prompt and "hidden" not in task.prompt and not task.files
+    for line, resolved in ((passed, True), (failed, False)):
+        log = f">>>>> Start Test Output\n{line}\n>>>>> End Test Output\n"
+        assert task.verifier.instance.expected.grade(log).resolved is resolved
 
 
 @needs_real_rows

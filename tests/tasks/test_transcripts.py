@@ -52,7 +52,7 @@ async def test_an_episode_whose_verifier_is_broken_keeps_its_logs_and_none_of_th
 
 
 async def test_a_verifier_that_the_agent_hangs_says_so(rig):
-    outcome = await outcome_of(rig, {"command": "test ! -e pipe || cat pipe", "timeout": 2}, "mkfifo pipe")
+    outcome = await outcome_of(rig, {"command": "test ! -e pipe || cat pipe", "timeout": 1}, "mkfifo pipe")
     steps = outcome.logs["verifier steps"]
     assert outcome.reward == 0 and "Ended by its time limit." in steps and "The agent is the cause" in steps
 

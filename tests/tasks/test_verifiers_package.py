@@ -13,7 +13,7 @@ from longrein.types.errors import Fault, LongreinError
 from tests.support.gateway import assert_trained_is_sampled
 from tests.support.materials import cached
 from tests.support.scripted_run import tasks_of
-from tests.tasks.test_envs import EXAMPLES, call, played
+from tests.tasks.test_envs import EXAMPLES, call, run_env
 
 CLASSIC = '''
 import verifiers as vf
@@ -62,13 +62,13 @@ def classic(tmp_path):
 @pytest.mark.real(area="tasks")
 async def test_a_classic_environment_runs_its_tools_and_rubric(qwen_rig, classic):
     task, _ = tasks_of(**classic)
-    scored, record = await played(qwen_rig, task, call("add", a=2, b=3), "It is 5.")
+    scored, record = await run_env(qwen_rig, task, call("add", a=2, b=3), "It is 5.")
     assert (scored.reward, scored.metrics["verifier/right"], len(record["sequences"])) == (1, 1, 1)
     assert "<tool_response>\n5" in qwen_rig.decode(qwen_rig.engine.log[-1].prompt)
     assert_trained_is_sampled(record["sequences"], qwen_rig.engine.log)
-    scored, _ = await played(qwen_rig, task, call("add", a=2, b=3), max_turns=1)
+    scored, _ = await run_env(qwen_rig, task, call("add", a=2, b=3), max_turns=1)
     assert (scored.reward, scored.metrics["hit_limit"], scored.metrics["broke_verifier"]) == (0, 1, 0)
-    scored, _ = await played(qwen_rig, task, "crash")
+    scored, _ = await run_env(qwen_rig, task, "crash")
     assert (scored.reward, scored.metrics["broke_verifier"]) == (0, 1)
     assert [task.metadata["answer"] for task in tasks_of(**classic, split="eval")] == ["9"]
 
@@ -76,7 +76,7 @@ async def test_a_classic_environment_runs_its_tools_and_rubric(qwen_rig, classic
 @pytest.mark.real(area="tasks")
 async def test_a_judge_that_is_down_is_a_fault_although_the_rubric_would_give_0(qwen_rig, classic):
     task, _ = tasks_of(**classic, args={"judge": True})
-    assert await played(qwen_rig, task, "It is 5.") is None
+    assert await run_env(qwen_rig, task, "It is 5.") is None
 
 
 @pytest.mark.real(area="tasks")
@@ -85,7 +85,7 @@ async def test_a_worker_that_was_killed_is_started_again(qwen_rig, classic):
     [process] = [worker.process for settings, worker in adapter._workers.items() if classic["env"] in settings]
     os.kill(process.pid, signal.SIGKILL)
     process.wait()
-    assert (await played(qwen_rig, task, "It is 5."))[0].reward == 1
+    assert (await run_env(qwen_rig, task, "It is 5."))[0].reward == 1
 
 
 @pytest.mark.real(area="tasks")
@@ -103,7 +103,7 @@ def test_a_task_is_not_scored_by_other_code_than_it_was_loaded_with(classic, tmp
 async def test_a_taskset_runs_in_its_own_harness(qwen_rig):
     settings = {"kind": "verifiers", "env": f"{EXAMPLES}/spell.py", "python": python_with("verifiers==0.4.0")}
     task = tasks_of(**settings)[0]
-    assert [(await played(qwen_rig, task, reply))[0].reward for reply in ("BIT", "bit")] == [1, 0.5]
+    assert [(await run_env(qwen_rig, task, reply))[0].reward for reply in ("BIT", "bit")] == [1, 0.5]
     with pytest.raises(LongreinError, match=r"It runs commands.*args\.agent\.runtime\.type"):
         tasks_of(**settings, args={"agent": {"harness": {"id": "bash"}}})
 

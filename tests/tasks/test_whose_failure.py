@@ -65,18 +65,18 @@ async def test_a_program_that_the_agent_did_not_write_is_a_wrong_answer(sandboxe
     "script", ["echo 'sleep 600' > run.sh", "echo no-such-runner > run.sh", "truncate -s 9G a b; echo false > run.sh"]
 )
 async def test_an_agent_that_breaks_its_command_gets_the_lowest_score(sandboxes, script):
-    task = task_with({"command": "sh run.sh", "timeout": 2}, files={"run.sh": "false"})
+    task = task_with({"command": "sh run.sh", "timeout": 1}, files={"run.sh": "false"})
     verdict = await graded(sandboxes, task, script)
     assert (verdict.score.total, verdict.broke_verifier) == (0, True)
 
 
 async def test_the_solution_is_the_control_where_the_untouched_task_hangs(sandboxes):
-    task = task_with({"command": "sh run.sh", "timeout": 2}, solution="echo > run.sh", files={"run.sh": "sleep 600"})
+    task = task_with({"command": "sh run.sh", "timeout": 1}, solution="echo > run.sh", files={"run.sh": "sleep 600"})
     assert (await graded(sandboxes, task, "true")).broke_verifier
 
 
 async def test_breaking_a_rubric_never_raises_its_score(sandboxes):
-    tests = {"command": "sh tests/run.sh", "files": {"tests/run.sh": "sh -c '. ./work'"}, "timeout": 2}
+    tests = {"command": "sh tests/run.sh", "files": {"tests/run.sh": "sh -c '. ./work'"}, "timeout": 1}
     task = task_with({"rubric": [tests, {"command": "test -e debug.log", "weight": -1}]}, files={"work": "false"})
     for script in ("", "touch tests", "mkdir -p tests/run.sh", "echo 'rm debug.log; false' > work"):
         assert await reward(sandboxes, task, f"touch debug.log; {script}") == -1
@@ -121,7 +121,7 @@ async def test_a_function_that_breaks_on_the_solution_is_a_fault_though_it_grade
 
 
 async def test_a_check_whose_child_is_killed_from_outside_runs_again(sandboxes):
-    seconds = f"2.{secrets.randbelow(10**6)}"
+    seconds = f"1.0{secrets.randbelow(10**6)}"
     grading = asyncio.create_task(graded(sandboxes, task_with(f"sleep {seconds} && test -f made"), "touch made"))
     await until(lambda: sleeping(seconds))
     sleeping(seconds)[0].kill()
