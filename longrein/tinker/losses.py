@@ -16,41 +16,62 @@ from longrein.trainer.backends.base import TrainBackend
 from longrein.trainer.targets import Batch, LossInputs, Sample
 from longrein.types.turns import common_prefix
 
-Settings = Mapping[str, float]
-_LOW, _HIGH, _MASK = "clip_low_threshold", "clip_high_threshold", "sequence_ratio_mask"
+LossConfig = Mapping[str, float]
+"""A request's `loss_fn_config`, with its defaults filled in."""
+CLIP_LOW = "clip_low_threshold"
+CLIP_HIGH = "clip_high_threshold"
+_MASK = "sequence_ratio_mask"
 
 
-@dataclass(frozen=True)
-class Loss:
-    of_targets: Callable[[Tensor, LossInputs, Settings], Tensor]
-    defaults: Settings = field(default_factory=dict)
-    """Of its `loss_fn_config`. Thresholds bound the ratio itself."""
-    required: tuple[str, ...] = ("logprobs", "advantages")
-    optional: tuple[str, ...] = ()
+@dataclass(frozen=True, kw_only=True)
+class TinkerLoss:
+    """One of Tinker's `loss_fn`s, and what a request may give it."""
+
+    per_target: Callable[[Tensor, LossInputs, LossConfig], Tensor]
+    defaults: LossConfig = field(default_factory=dict)
+    """Every key of its `loss_fn_config`. The clip thresholds bound the ratio itself, not its distance from 1."""
+    required_inputs: tuple[str, ...] = ("logprobs", "advantages")
+    """The `loss_fn_inputs` that a datum must have, besides `target_tokens`."""
+    optional_inputs: tuple[str, ...] = ()
+    takes_several_targets: bool = False
+    """Whether a position may predict several tokens, as in top-k distillation."""
 
 
-def _clipped(kind: type[PPO | GSPO]) -> Callable[[Tensor, LossInputs, Settings], Tensor]:
-    return lambda logprobs, targets, settings: kind.model_construct(
-        clip_low=1 - settings[_LOW], clip_high=settings[_HIGH] - 1
-    )(logprobs, targets)
+def _cross_entropy(logprobs: Tensor, targets: LossInputs, config: LossConfig) -> Tensor:
+    return -logprobs
 
 
-def _cispo(logprobs: Tensor, targets: LossInputs, settings: Settings) -> Tensor:
-    return CISPO.model_construct(low=settings[_LOW], high=settings[_HIGH])(logprobs, targets)
+def _importance_sampling(logprobs: Tensor, targets: LossInputs, config: LossConfig) -> Tensor:
+    return -ratio(logprobs, targets.anchors) * targets.advantages
 
 
-def _dro(logprobs: Tensor, targets: LossInputs, settings: Settings) -> Tensor:
-    """arXiv:2405.19107."""
-    return settings["beta"] / 2 * (logprobs - targets.anchors).square() - logprobs * targets.advantages
+# Tinker allows thresholds that `[trainer.loss]` refuses, such as exactly 1, so these three skip its validation.
+def _ppo(logprobs: Tensor, targets: LossInputs, config: LossConfig) -> Tensor:
+    return PPO.model_construct(clip_low=1 - config[CLIP_LOW], clip_high=config[CLIP_HIGH] - 1)(logprobs, targets)
+
+
+def _gspo(logprobs: Tensor, targets: LossInputs, config: LossConfig) -> Tensor:
+    return GSPO.model_construct(clip_low=1 - config[CLIP_LOW], clip_high=config[CLIP_HIGH] - 1)(logprobs, targets)
+
+
+def _cispo(logprobs: Tensor, targets: LossInputs, config: LossConfig) -> Tensor:
+    return CISPO.model_construct(low=config[CLIP_LOW], high=config[CLIP_HIGH])(logprobs, targets)
+
+
+def _dro(logprobs: Tensor, targets: LossInputs, config: LossConfig) -> Tensor:
+    """Return the loss of direct reward optimization (arXiv:2405.19107)."""
+    return config["beta"] / 2 * (logprobs - targets.anchors).square() - logprobs * targets.advantages
 
 
 LOSSES = {
-    "cross_entropy": Loss(lambda logprobs, *_: -logprobs, required=(), optional=("weights",)),
-    "importance_sampling": Loss(lambda logprobs, targets, _: -ratio(logprobs, targets.anchors) * targets.advantages),
-    "ppo": Loss(_clipped(PPO), {_LOW: 0.8, _HIGH: 1.2}),
-    "cispo": Loss(_cispo, {_LOW: 0.0, _HIGH: 4.0}),
-    "dro": Loss(_dro, {"beta": 0.05}),
-    "gspo": Loss(_clipped(GSPO), {_LOW: 1 - 3e-4, _HIGH: 1 + 4e-4}, optional=(_MASK,)),
+    "cross_entropy": TinkerLoss(
+        per_target=_cross_entropy, required_inputs=(), optional_inputs=("weights",), takes_several_targets=True
+    ),
+    "importance_sampling": TinkerLoss(per_target=_importance_sampling),
+    "ppo": TinkerLoss(per_target=_ppo, defaults={CLIP_LOW: 0.8, CLIP_HIGH: 1.2}),
+    "cispo": TinkerLoss(per_target=_cispo, defaults={CLIP_LOW: 0.0, CLIP_HIGH: 4.0}),
+    "dro": TinkerLoss(per_target=_dro, defaults={"beta": 0.05}),
+    "gspo": TinkerLoss(per_target=_gspo, defaults={CLIP_LOW: 1 - 3e-4, CLIP_HIGH: 1 + 4e-4}, optional_inputs=(_MASK,)),
 }
 
 
@@ -59,7 +80,7 @@ def run_loss(policy: TrainBackend, request: ComputeLoss) -> LossResult:
     data, name, settings, backward = request.data, request.loss_fn, request.loss_fn_config, request.backward
 
     def loss(logprobs: Tensor, _: Tensor, targets: LossInputs) -> Tensor:
-        return (targets.weights * LOSSES[name].of_targets(logprobs, targets, settings)).sum()
+        return (targets.weights * LOSSES[name].per_target(logprobs, targets, settings)).sum()
 
     batch, places = batch_of(data)
     output = policy.forward(batch) if name == "gspo" or not backward else None

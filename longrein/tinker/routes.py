@@ -17,26 +17,37 @@ from longrein.config.base import describe
 from longrein.runtime.http import same_key
 from longrein.tinker.checkpoints import ModelRecord
 from longrein.tinker.listings import listing_routes
-from longrein.tinker.sampling import MOST_SAMPLES
-from longrein.tinker.service import Service
-from longrein.tinker.sessions import Result, Session, Work, failure
+from longrein.tinker.sampling import MAX_SAMPLES
+from longrein.tinker.service import TinkerService
+from longrein.tinker.sessions import FutureResult, RequestWork, TinkerSession, failure
 from longrein.types.errors import LongreinError, RequestError
 
 KEY_PREFIX = "tml-"
-"""The SDK refuses a key without it."""
+"""What a key must start with, or the SDK refuses it."""
 _HOLD_SECONDS = 30
-"""The SDK asks again at once, and gives up on a reply after 45 s."""
-M = TypeVar("M", bound=pydantic.BaseModel)
+"""How long `retrieve_future` waits. The SDK asks again at once, and gives up on a reply after 45 s."""
+_RequestT = TypeVar("_RequestT", bound=pydantic.BaseModel)
 
 
-class _ToModel(pydantic.BaseModel, extra="allow"):
-    """The rest is read in its turn, since a request that is refused must still use up its `seq_id`."""
+class _SequencedRequest(pydantic.BaseModel, extra="allow"):
+    """A request to a model, of which only its place in the model's sequence has been checked.
+
+    The rest is checked in its turn, since a request that is refused must still use up its `seq_id`.
+    """
 
     model_id: str
     seq_id: int
 
+    def parsed_as(self, request_type: type[_RequestT]) -> _RequestT:
+        try:
+            return request_type.model_validate(self.model_dump())
+        except pydantic.ValidationError as error:
+            raise RequestError(describe(error)) from error
 
-def create_app(service: Service, admin_key: str) -> FastAPI:
+
+def create_app(service: TinkerService, admin_key: str) -> FastAPI:
+    """Make the app that serves Tinker's API. Every route but `/healthz` needs the key."""
+
     async def check_key(request: Request) -> None:
         if not same_key(request.headers.get("x-api-key", ""), KEY_PREFIX + admin_key):
             raise RequestError(
@@ -44,16 +55,20 @@ def create_app(service: Service, admin_key: str) -> FastAPI:
             )
 
     app = FastAPI(openapi_url=None)
-    for kind in (LongreinError, HTTPException, RequestValidationError):
-        app.add_exception_handler(kind, _refusal)
-    app.get("/healthz")(lambda: {"status": "ok"})
-    for routes in (_session_routes, _work_routes, listing_routes):
+    for error_type in (LongreinError, HTTPException, RequestValidationError):
+        app.add_exception_handler(error_type, _error_response)
+
+    @app.get("/healthz")
+    async def health() -> Any:
+        return {"status": "ok"}
+
+    for routes in (_session_routes, _training_routes, _sampling_routes, listing_routes):
         app.include_router(routes(service), dependencies=[Depends(check_key)])
     return app
 
 
-def _session_routes(service: Service) -> APIRouter:
-    router, base = APIRouter(), service.base
+def _session_routes(service: TinkerService) -> APIRouter:
+    router = APIRouter()
 
     @router.post("/client/config")
     @router.post("/client/dynamic_config")
@@ -61,83 +76,80 @@ def _session_routes(service: Service) -> APIRouter:
         return {}
 
     @router.post("/telemetry")
-    async def discard() -> Any:
+    async def discard_telemetry() -> Any:
         return {"status": "accepted"}
 
     @router.get("/get_server_capabilities")
     async def capabilities() -> Any:
-        model = {"model_name": base.name, "max_context_length": base.limits.context}
-        return {"supported_models": [model | {"trainable": True, "sampleable": True}]}
+        model = {
+            "model_name": service.base.name,
+            "max_context_length": service.base.limits.context,
+            "trainable": True,
+            "sampleable": True,
+        }
+        return {"supported_models": [model]}
 
     @router.post("/create_session")
     async def create_session() -> Any:
-        session = Session()
+        session = TinkerSession()
         service.sessions[session.id] = session
         return {"session_id": session.id}
 
     @router.post("/session_heartbeat")
     async def heartbeat(body: types.SessionHeartbeatRequest) -> Response:
-        known = body.session_id in service.sessions and service.session(body.session_id)
-        return JSONResponse({}, 200 if known else 410)
+        if body.session_id not in service.sessions:
+            return JSONResponse({}, 410)
+        service.session(body.session_id)
+        return JSONResponse({})
 
     @router.post("/sessions/{session_id}/finish")
     async def finish(session_id: str) -> None:
         if session_id in service.sessions:
-            await service.end(service.sessions[session_id])
+            await service.end_session(service.sessions[session_id])
 
-    @router.post("/get_info")
-    async def model_info(body: types.GetInfoRequest) -> Any:
-        named, rank = {"model_name": base.name}, service.model(body.model_id).record.shape.rank
-        data = named | {"tokenizer_id": base.name}
-        return named | {"model_id": body.model_id, "model_data": data, "is_lora": True, "lora_rank": rank}
-
-    @router.post("/create_sampling_session")
-    async def open_sampler(body: types.CreateSamplingSessionRequest) -> Any:
-        return await service.open_sampler(body)
-
-    @router.get("/samplers/{sampler_id}")
-    async def sampler_info(sampler_id: str) -> Any:
-        return {"sampler_id": sampler_id, "base_model": base.name, "model_path": service.sampled_by(sampler_id)}
+    @router.post("/retrieve_future")
+    async def retrieve_future(body: types.FutureRetrieveRequest) -> Response:
+        try:
+            result = await service.session(body.request_id).result(body.request_id, _HOLD_SECONDS)
+        except RequestError as error:
+            result = failure(error)
+        if result is None:
+            return JSONResponse({"type": "try_again", "request_id": body.request_id, "queue_state": "active"}, 408)
+        if isinstance(result, bytes):
+            return Response(result, media_type="application/x-protobuf")
+        return JSONResponse(result)
 
     return router
 
 
-def _work_routes(service: Service) -> APIRouter:
+def _training_routes(service: TinkerService) -> APIRouter:
     router = APIRouter()
 
-    def accept(request_id: str, work: Work) -> dict[str, Any]:
-        service.session(request_id).submit(request_id, work)
-        return {"request_id": request_id}
+    @router.post("/create_model")
+    async def create_model(body: types.CreateModelRequest) -> Any:
+        request_id = f"{body.session_id}:create:{body.model_seq_id}"
+        return _accept(service, request_id, partial(service.create_model, body), loads_or_unloads=True)
 
-    def in_order(
-        model_id: str, seq_id: int, work: Callable[[ModelRecord], Awaitable[Result]], *, saves: bool = False
-    ) -> Any:
-        async def in_turn() -> Result:
-            model = service.model(model_id)
-            if saves:
-                model.saves.add(seq_id)
-            try:
-                async with model.order.turn(seq_id):
-                    return await work(model.record)
-            finally:
-                model.saves.discard(seq_id)
+    @router.post("/load_weights")
+    async def load_weights(body: types.LoadWeightsRequest) -> Any:
+        request_id = f"{body.session_id}:create:{body.model_seq_id}"
+        return _accept(service, request_id, partial(service.load_model, body), loads_or_unloads=True)
 
-        return accept(f"{model_id}:{seq_id}", in_turn)
+    @router.post("/unload_model")
+    async def unload_model(body: types.UnloadModelRequest) -> Any:
+        request_id = f"{body.model_id}:unload"
+        return _accept(service, request_id, partial(service.unload_model, body.model_id), loads_or_unloads=True)
 
-    def ordered(
-        route: str, shape: type[M], work: Callable[[ModelRecord, M], Awaitable[Result]], *, saves: bool = False
-    ) -> None:
-        @router.post(route)
-        async def submit(body: _ToModel) -> Any:
-            return in_order(body.model_id, body.seq_id, lambda model: work(model, _read(shape, body)), saves=saves)
-
-    async def no_download(*_: Any) -> Result:
-        raise RequestError("Use save_weights_for_sampler: its folder in the server's weights/ is a peft adapter.")
-
-    ordered("/optim_step", types.OptimStepRequest, service.optim_step)
-    ordered("/save_weights", types.SaveWeightsRequest, service.save_weights, saves=True)
-    ordered("/save_weights_for_sampler", types.SaveWeightsForSamplerRequest, service.save_for_sampler, saves=True)
-    ordered("/save_weights_external", _ToModel, no_download)
+    @router.post("/get_info")
+    async def model_info(body: types.GetInfoRequest) -> Any:
+        name = service.base.name
+        return {
+            "model_name": name,
+            "model_id": body.model_id,
+            "model_data": {"model_name": name, "tokenizer_id": name},
+            "is_lora": True,
+            "lora_rank": service.model(body.model_id).record.spec.rank,
+        }
 
     @router.post("/forward_backward")
     async def forward_backward(request: Request) -> Any:
@@ -145,53 +157,96 @@ def _work_routes(service: Service) -> APIRouter:
             body = pb.ForwardBackwardRequest.FromString(await request.body())
         except DecodeError as error:
             raise RequestError("This is not the protobuf that the tinker SDK 0.43 sends. Use that version.") from error
-        return in_order(body.model_id, body.seq_id, partial(service.forward_backward, request=body))
+        return _accept_in_order(service, body, partial(service.forward_backward, request=body))
 
-    @router.post("/create_model")
-    async def create(body: types.CreateModelRequest) -> Any:
-        return accept(f"{body.session_id}:create:{body.model_seq_id}", partial(service.create, body))
+    @router.post("/optim_step")
+    async def optim_step(body: _SequencedRequest) -> Any:
+        async def work(model: ModelRecord) -> FutureResult:
+            return await service.optim_step(model, body.parsed_as(types.OptimStepRequest))
 
-    @router.post("/load_weights")
-    async def load(body: types.LoadWeightsRequest) -> Any:
-        return accept(f"{body.session_id}:create:{body.model_seq_id}", partial(service.load, body))
+        return _accept_in_order(service, body, work)
 
-    @router.post("/unload_model")
-    async def unload(body: types.UnloadModelRequest) -> Any:
-        return accept(f"{body.model_id}:unload", partial(service.unload, body.model_id))
+    @router.post("/save_weights")
+    async def save_weights(body: _SequencedRequest) -> Any:
+        async def work(model: ModelRecord) -> FutureResult:
+            return await service.save_weights(model, body.parsed_as(types.SaveWeightsRequest))
 
-    @router.post("/asample")
-    async def sample(body: types.SampleRequest) -> Any:
-        request_id = f"{body.sampling_session_id}:{body.seq_id}"
-        sequences = [f"{request_id}:{number}" for number in range(min(body.num_samples, MOST_SAMPLES))]
-        return accept(request_id, partial(service.sample, body)) | {"sample_sequence_ids": sequences}
+        return _accept_in_order(service, body, work, saves=True)
 
-    @router.post("/retrieve_future")
-    async def retrieve(body: types.FutureRetrieveRequest) -> Response:
-        try:
-            result = await service.session(body.request_id).result(body.request_id, _HOLD_SECONDS)
-        except RequestError as error:
-            result = failure(error)
-        if result is None:
-            return JSONResponse({"type": "try_again", "request_id": body.request_id, "queue_state": "active"}, 408)
-        return (
-            Response(result, media_type="application/x-protobuf") if isinstance(result, bytes) else JSONResponse(result)
-        )
+    @router.post("/save_weights_for_sampler")
+    async def save_weights_for_sampler(body: _SequencedRequest) -> Any:
+        async def work(model: ModelRecord) -> FutureResult:
+            return await service.save_for_sampler(model, body.parsed_as(types.SaveWeightsForSamplerRequest))
+
+        return _accept_in_order(service, body, work, saves=True)
+
+    @router.post("/save_weights_external")
+    async def save_weights_external(body: _SequencedRequest) -> Any:
+        async def refuse(_: ModelRecord) -> FutureResult:
+            raise RequestError("Use save_weights_for_sampler: its folder in the server's weights/ is a peft adapter.")
+
+        return _accept_in_order(service, body, refuse)
 
     return router
 
 
-def _read(shape: type[M], body: pydantic.BaseModel) -> M:
-    try:
-        return shape.model_validate(body.model_dump())
-    except pydantic.ValidationError as error:
-        raise RequestError(describe(error)) from error
+def _sampling_routes(service: TinkerService) -> APIRouter:
+    router = APIRouter()
+
+    @router.post("/create_sampling_session")
+    async def open_sampler(body: types.CreateSamplingSessionRequest) -> Any:
+        return await service.open_sampler(body)
+
+    @router.get("/samplers/{sampler_id}")
+    async def sampler_info(sampler_id: str) -> Any:
+        path = service.sampler_path(sampler_id)
+        return {"sampler_id": sampler_id, "base_model": service.base.name, "model_path": path}
+
+    @router.post("/asample")
+    async def sample(body: types.SampleRequest) -> Any:
+        request_id = f"{body.sampling_session_id}:{body.seq_id}"
+        sequence_ids = [f"{request_id}:{index}" for index in range(min(body.num_samples, MAX_SAMPLES))]
+        return _accept(service, request_id, partial(service.sample, body)) | {"sample_sequence_ids": sequence_ids}
+
+    return router
 
 
-def _refusal(request: Request, error: Exception) -> Response:
-    """Never a 5xx, on which the SDK tries again for minutes."""
+def _accept(
+    service: TinkerService, request_id: str, work: RequestWork, *, loads_or_unloads: bool = False
+) -> dict[str, Any]:
+    """Start a request in its session, and return the body from which the SDK makes a future."""
+    service.session(request_id).submit(request_id, work, loads_or_unloads=loads_or_unloads)
+    return {"request_id": request_id}
+
+
+def _accept_in_order(
+    service: TinkerService,
+    body: _SequencedRequest | pb.ForwardBackwardRequest,
+    work: Callable[[ModelRecord], Awaitable[FutureResult]],
+    *,
+    saves: bool = False,
+) -> dict[str, Any]:
+    """Accept a request that runs after its model's earlier ones. One that `saves` is finished even on a shutdown."""
+
+    async def run_in_turn() -> FutureResult:
+        model = service.model(body.model_id)
+        if saves:
+            model.pending_saves.add(body.seq_id)
+        try:
+            async with model.sequencer.turn(body.seq_id):
+                return await work(model.record)
+        finally:
+            model.pending_saves.discard(body.seq_id)
+
+    return _accept(service, f"{body.model_id}:{body.seq_id}", run_in_turn)
+
+
+def _error_response(request: Request, error: Exception) -> Response:
+    """Answer with a 4xx. On a 5xx the SDK would try again for minutes."""
     if isinstance(error, HTTPException):
         error = RequestError(f"This server does not have {request.method} {request.url.path}.", status=404)
     elif isinstance(error, RequestValidationError):
-        faults = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
-        error = RequestError(f"This is not what the tinker SDK 0.43 sends. {faults}")
-    return JSONResponse({"detail": str(error)}, error.status if isinstance(error, RequestError) else 400)
+        problems = "; ".join(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors())
+        error = RequestError(f"This is not what the tinker SDK 0.43 sends. {problems}")
+    status = error.status if isinstance(error, RequestError) else 400
+    return JSONResponse({"detail": str(error)}, status)

@@ -1,4 +1,4 @@
-"""One `sample` request, which is also what `compute_logprobs` sends."""
+"""One `sample` request, which is also what the SDK's `compute_logprobs` sends."""
 
 import asyncio
 from pathlib import Path
@@ -12,95 +12,138 @@ from longrein.engines.router import SessionAffinity
 from longrein.gateway.token_policy import Engines
 from longrein.tinker.protocol import Datum, Float32Array, ScoreTokens
 from longrein.tinker.samplers import Samplers
-from longrein.tinker.wire import NO_STABLE_REINFORCE, TEXT_ONLY, Limits, write_samples
+from longrein.tinker.wire import NO_STABLE_REINFORCE, TEXT_ONLY, TokenLimits, write_samples
 from longrein.trainer.worker_group import WorkerGroup
 from longrein.types.errors import RequestError
 from longrein.types.inputs import ModelInput
 from longrein.types.turns import Ids, Sampling
 
-MOST_SAMPLES, _MOST_ALTERNATIVES = 4096, 20
+MAX_SAMPLES = 4096
+_MAX_ALTERNATIVES = 20
 
 
 async def sample(
-    request: types.SampleRequest, exported: Path | None, samplers: Samplers, workers: WorkerGroup, limits: Limits
+    request: types.SampleRequest,
+    *,
+    adapter_folder: Path | None,
+    samplers: Samplers,
+    workers: WorkerGroup,
+    limits: TokenLimits,
 ) -> bytes:
-    _check(request)
-    prompt = limits.tokens(request.prompt.to_ints(), "The prompt")
-    sampling, stop_ids = _sampling(request.sampling_params, len(prompt), limits)
-    if request.sampling_params.stop is None:
-        stop_ids = samplers.listed[0].model.stop_ids
-    engines, endless = samplers.engines(exported), request.sampling_params.stop == []
+    """Sample from an exported adapter, or from the base model if there is none. Return the encoded response."""
+    _check_supported(request)
+    params = request.sampling_params
+    prompt = limits.checked_ids(request.prompt.to_ints(), "The prompt")
+    sampling = _read_sampling(params, prompt_length=len(prompt), context=limits.context)
+    if params.stop is None:
+        stop_ids = samplers.base.model.stop_ids
+    else:
+        stop_ids = [stop for stop in _stops(params) if isinstance(stop, int)]
+    engines = samplers.engines(adapter_folder)
+
+    prompt_logprobs = None
     async with asyncio.TaskGroup() as group:
-        drawing = [
-            group.create_task(
-                _draw(engines, prompt, _nth(sampling, n), stop_ids, request.topk_sample_logprobs, endless)
+        replies = []
+        for index in range(request.num_samples):
+            reply = _generate(
+                engines,
+                prompt=ModelInput(prompt),
+                sampling=_with_derived_seed(sampling, index),
+                stop_ids=stop_ids,
+                alternatives=request.topk_sample_logprobs,
+                ignore_eos=params.stop == [],
             )
-            for n in range(request.num_samples)
-        ]
-        scores = (
-            await _score(workers, exported, prompt, request.prompt_logprobs_last_n) if request.prompt_logprobs else None
-        )
-    return write_samples([each.result() for each in drawing], scores)
+            replies.append(group.create_task(reply))
+        if request.prompt_logprobs:
+            prompt_logprobs = await _score_prompt(workers, adapter_folder, prompt, request.prompt_logprobs_last_n)
+    return write_samples([task.result() for task in replies], prompt_logprobs)
 
 
-def _check(request: types.SampleRequest) -> None:
+def _check_supported(request: types.SampleRequest) -> None:
     if request.record_stability_info:
         raise RequestError(NO_STABLE_REINFORCE)
     for key in ("topk_prompt_logprobs", "target_prompt_logprobs", "prompt_alt_tokens_k"):
         if getattr(request, key):
             raise RequestError(f"This server has no {key}. A training client's `forward` scores any [N, K] targets.")
-    if not (0 < request.num_samples <= MOST_SAMPLES and 0 <= request.topk_sample_logprobs <= _MOST_ALTERNATIVES):
-        raise RequestError(f"Ask for 1 to {MOST_SAMPLES} samples, and up to {_MOST_ALTERNATIVES} topk_sample_logprobs.")
+    if not (0 < request.num_samples <= MAX_SAMPLES and 0 <= request.topk_sample_logprobs <= _MAX_ALTERNATIVES):
+        raise RequestError(f"Ask for 1 to {MAX_SAMPLES} samples, and up to {_MAX_ALTERNATIVES} topk_sample_logprobs.")
     if any(chunk.type != "encoded_text" for chunk in request.prompt.chunks):
         raise RequestError(TEXT_ONLY)
 
 
-def _sampling(params: types.SamplingParams, used: int, limits: Limits) -> tuple[Sampling, list[int]]:
-    """And the ids to stop on."""
-    most = limits.context - used if params.max_tokens is None else params.max_tokens
-    if not 0 < most <= limits.context - used:
+def _read_sampling(params: types.SamplingParams, *, prompt_length: int, context: int) -> Sampling:
+    room = context - prompt_length
+    max_tokens = room if params.max_tokens is None else params.max_tokens
+    if not 0 < max_tokens <= room:
         raise RequestError(
-            f"max_tokens must be at least 1, and fit with the prompt's {used} in the context of {limits.context}."
+            f"max_tokens must be at least 1, and fit with the prompt's {prompt_length} in the context of {context}."
         )
     if not (params.temperature >= 0 and 0 < params.top_p <= 1 and (params.top_k == -1 or params.top_k > 0)):
         raise RequestError("temperature must be at least 0, top_p above 0 and at most 1, and top_k positive or -1.")
-    stops = [params.stop] if isinstance(params.stop, str) else params.stop or ()
-    texts, ids = tuple(each for each in stops if isinstance(each, str)), [e for e in stops if isinstance(e, int)]
-    top_k = None if params.top_k == -1 else params.top_k
-    return Sampling(most, params.temperature, params.top_p, top_k, params.seed, texts), ids
+    return Sampling(
+        max_tokens=max_tokens,
+        temperature=params.temperature,
+        top_p=params.top_p,
+        top_k=None if params.top_k == -1 else params.top_k,
+        seed=params.seed,
+        stop=tuple(stop for stop in _stops(params) if isinstance(stop, str)),
+    )
 
 
-def _nth(sampling: Sampling, number: int) -> Sampling:
-    """With a seed that shares no draw with those of a client's other seeds."""
+def _stops(params: types.SamplingParams) -> list[str | int]:
+    """Return the stop strings or stop token ids, which the SDK lets a client give in several forms."""
+    if isinstance(params.stop, str):
+        return [params.stop]
+    return list(params.stop or ())
+
+
+def _with_derived_seed(sampling: Sampling, index: int) -> Sampling:
+    """Hash the seed with an index. Merely adding them would make a client's nearby seeds share samples."""
     if sampling.seed is None:
         return sampling
-    return replace(sampling, seed=int(np.random.SeedSequence([sampling.seed % 2**64, number]).generate_state(1)[0]))
+    [seed] = np.random.SeedSequence([sampling.seed % 2**64, index]).generate_state(1)
+    return replace(sampling, seed=int(seed))
 
 
-async def _draw(
-    engines: Engines, prompt: Ids, sampling: Sampling, stop_ids: list[int], alternatives: int, endless: bool
+async def _generate(
+    engines: Engines,
+    *,
+    prompt: ModelInput,
+    sampling: Sampling,
+    stop_ids: list[int],
+    alternatives: int,
+    ignore_eos: bool,
 ) -> Generation:
-    """Engines stop at the end of a text, so an `endless` reply is asked to go on from there."""
-    done, seat, most = Generation(), SessionAffinity(task=ModelInput(prompt).digest()), sampling.max_tokens or 0
-    while len(done.ids) < most:
-        given, left = ModelInput(prompt).followed_by(done.ids), replace(sampling, max_tokens=most - len(done.ids))
+    """Generate one reply. Engines always stop at an end-of-text token, so to ignore one is to ask again from there."""
+    reply = Generation()
+    affinity = SessionAffinity(task=prompt.digest())
+    max_tokens = sampling.max_tokens or 0
+    while len(reply.ids) < max_tokens:
+        remaining = replace(sampling, max_tokens=max_tokens - len(reply.ids))
         request = GenerateRequest(
-            prompt=given, sampling=_nth(left, len(done.ids)), stop_ids=stop_ids, alternatives=alternatives
+            prompt=prompt.followed_by(reply.ids),
+            sampling=_with_derived_seed(remaining, len(reply.ids)),
+            stop_ids=stop_ids,
+            alternatives=alternatives,
         )
-        done += await engines.generate(request, seat)
-        if not endless:
-            return done
-    done.finish_reason = "length"
-    return done
+        reply += await engines.generate(request, affinity)
+        if not ignore_eos:
+            return reply
+    reply.finish_reason = "length"
+    return reply
 
 
-async def _score(workers: WorkerGroup, exported: Path | None, prompt: Ids, last: int | None) -> Float32Array:
-    """By the trainer, as not every engine gives a prompt's logprobs. NaN is what the client shows as None."""
-    scores = np.full(len(prompt), np.nan, np.float32)
-    if count := min(last or len(prompt), len(prompt) - 1):
-        scores[-count:] = (
-            await workers.call(
-                ScoreTokens(datum=Datum(ids=prompt[:-1], targets=prompt[1:]), adapter_folder=exported), Float32Array
-            )
-        )[-count:]
-    return scores
+async def _score_prompt(
+    workers: WorkerGroup, adapter_folder: Path | None, prompt: Ids, last_n: int | None
+) -> Float32Array:
+    """Return the prompt's logprobs. The trainer computes them, since not every engine can.
+
+    The first token, and any before the `last_n`, get NaN, which the SDK shows as None.
+    """
+    logprobs = np.full(len(prompt), np.nan, np.float32)
+    count = min(last_n or len(prompt), len(prompt) - 1)
+    if count:
+        request = ScoreTokens(datum=Datum(ids=prompt[:-1], targets=prompt[1:]), adapter_folder=adapter_folder)
+        scores = await workers.call(request, Float32Array)
+        logprobs[-count:] = scores[-count:]
+    return logprobs

@@ -2,8 +2,8 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable
-from contextlib import AsyncExitStack, aclosing
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -14,6 +14,7 @@ from starlette.routing import Mount
 from longrein.config.base import Config, ConfigPath, ModelName, TemplateArguments, optional_table
 from longrein.engines.config import Engine
 from longrein.gateway.token_policy import TokenPolicy
+from longrein.models.files import ModelFiles
 from longrein.orchestrator.engines import engine_pool, local_engines, note_engines, pool_router
 from longrein.orchestrator.gateway_server import running_gateway
 from longrein.orchestrator.manifest import RunManifest
@@ -24,18 +25,18 @@ from longrein.runtime.http import listen
 from longrein.runtime.processes import background_task, torch_environment
 from longrein.runtime.run_folder import RunFolder
 from longrein.runtime.stopping import finish_saves
-from longrein.tinker.checkpoints import Checkpoints
+from longrein.tinker.checkpoints import TinkerCheckpoints
 from longrein.tinker.protocol import TINKER_WORKER_MODULE
 from longrein.tinker.routes import create_app
-from longrein.tinker.samplers import BASE, Samplers
-from longrein.tinker.service import Base, Service
-from longrein.tinker.wire import Limits
+from longrein.tinker.samplers import BASE_POLICY_ID, Samplers
+from longrein.tinker.service import BaseModelInfo, TinkerService
+from longrein.tinker.wire import TokenLimits
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.tokenizer_alignment.history import HistoryMode
 from longrein.trainer.config import BackendConfig
 from longrein.trainer.worker_group import local_workers
 
-_LAYOUT = (
+_TRAINER_KEYS = (
     "ranks",
     "context_parallel",
     "env",
@@ -44,24 +45,39 @@ _LAYOUT = (
     "cpu_offload",
     "micro_batch_tokens",
 )
+"""The keys of `[trainer]` that have an effect here. Clients choose the rest, such as the learning rate."""
 
 
 class TinkerConfig(Config):
+    """The settings of a Tinker server.
+
+    They cover the base model and the devices. Each client chooses its own adapter, loss and optimizer settings.
+    """
+
     model: ModelName
+    """The base model of every client's adapter: a Hugging Face hub name or a folder."""
     run_dir: ConfigPath
+    """The folder for checkpoints, episodes and logs."""
     max_rank: PositiveInt = 64
+    """The largest LoRA rank that a client may ask for. The engines reserve memory for it."""
     expire_after: PositiveFloat = 3600
-    """Seconds of silence after which a session, or an episode with no reward, ends."""
+    """The seconds of silence after which a session, or an episode with no reward, ends."""
     chat_template: ConfigPath | None = None
+    """A Jinja file that the gateway uses in place of the model's own chat template."""
     chat_template_kwargs: TemplateArguments = {}
+    """Arguments that the chat template gets in every call to the gateway, such as `enable_thinking`."""
     history: HistoryMode = "sent"
+    """Whether the gateway shows the model its earlier turns as the harness sent them, or as they were sampled."""
     trainer: BackendConfig = optional_table()
+    """The trainer's ranks, precision and memory settings."""
     engine: Engine = optional_table()
+    """The inference engines, which serve all the adapters at once."""
 
     @model_validator(mode="after")
-    def _all_take_effect(self) -> Self:
-        for key in self.trainer.model_fields_set - set(_LAYOUT):
-            raise ValueError(f"trainer.{key} has no effect here. The server takes: {', '.join(_LAYOUT)}")
+    def _check_settings_have_effect(self) -> Self:
+        unused = sorted(self.trainer.model_fields_set - set(_TRAINER_KEYS))
+        if unused:
+            raise ValueError(f"trainer.{unused[0]} has no effect here. The server takes: {', '.join(_TRAINER_KEYS)}")
         if self.engine.colocate or self.engine.kv == "keep" or getattr(self.engine, "data_parallel", 1) > 1:
             raise ValueError("clients sample their adapters at any time, so no engine.colocate, kv or data_parallel")
         return self
@@ -71,8 +87,8 @@ async def serve(
     config: TinkerConfig, host: str, port: int, on_ready: Callable[[str], None], stop_at_once: asyncio.Event
 ) -> None:
     """Serve until cancelled. The saves that clients have asked for are then finished, unless `stop_at_once` is set."""
-    run, engine = RunFolder(config.run_dir), config.engine.for_adapters(config.max_rank, None)
-    env = torch_environment(config.trainer.ranks + (0 if engine.url else engine.replicas))
+    run = RunFolder(config.run_dir)
+    engine = config.engine.for_adapters(config.max_rank, None)
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(listen(host, port))
         engine.check()
@@ -80,33 +96,54 @@ async def serve(
         model = ChatModel.load(files, config.chat_template, config.chat_template_kwargs)
         manifest = RunManifest.for_server("tinker", config.model, files, model, config.history)
         await stack.enter_async_context(Run.open(run, manifest))
-        place_engines = partial(local_engines, engine, files, run.policy(), seed=secrets.randbits(32), env=env)
-        fleet = await stack.enter_async_context(engine_pool(engine, place_engines, None))
-        workers = await stack.enter_async_context(
-            local_workers(TINKER_WORKER_MODULE, config.trainer, files.folder, run.policy(), env)
-        )
-        fingerprint = await asyncio.to_thread(files.fingerprint)
-        router = await stack.enter_async_context(pool_router(fleet))
-        note_engines(run.policy(), router.states, keeps_kv=False)
 
-        name = Path(config.model).name if Path(config.model).is_absolute() else config.model
-        remove_drafts(run.weights)
-        saved, policy = (
-            Checkpoints(run.weights),
-            TokenPolicy(id=BASE, name=name, model=model, context_length=router.context_length, engines=router),
-        )
-        samplers = await stack.enter_async_context(aclosing(Samplers(policy, fleet, saved)))
-        limits = Limits(files.text_config["vocab_size"], router.context_length)
-        base = Base(config.model, frozenset({name, config.model}), fingerprint, limits, config.max_rank)
-        service = Service(base, workers, samplers, saved, run.scratch / "samplers")
+        service = await stack.enter_async_context(_running_service(config, engine, run, files, model))
         api = Mount("/api/v1", create_app(service, run.admin_key()))
-        gateway = await stack.enter_async_context(running_gateway(run, samplers, listener, routes=[api]))
-        stack.callback(service.stop)
+        gateway = await stack.enter_async_context(running_gateway(run, service.samplers, listener, routes=[api]))
+        stack.callback(service.stop)  # It runs before the gateway stops, which waits for open requests.
         await stack.enter_async_context(background_task(gateway.episodes.expire(config.expire_after)))
         on_ready(gateway.url)
         try:
             await service.sweep(config.expire_after)
         finally:
-            if saves := service.saves_under_way():
-                await finish_saves(saves, unless=[stop_at_once.wait(), *workers.ranks_lost()])
-                await asyncio.sleep(0.2)  # For the clients that wait to get their paths.
+            saves = service.saves_under_way()
+            if saves:
+                await finish_saves(saves, unless=[stop_at_once.wait(), *service.workers.ranks_lost()])
+                await asyncio.sleep(0.2)  # This lets the clients that are waiting get their paths.
+
+
+@asynccontextmanager
+async def _running_service(
+    config: TinkerConfig, engine: Engine, run: RunFolder, files: ModelFiles, model: ChatModel
+) -> AsyncIterator[TinkerService]:
+    """Run the engines and the trainer's ranks for the length of the block, and yield the service on top of them."""
+    policy = run.policy()
+    local_replicas = 0 if engine.url else engine.replicas
+    env = torch_environment(config.trainer.ranks + local_replicas)
+    async with AsyncExitStack() as stack:
+        place_engines = partial(local_engines, engine, files, policy, seed=secrets.randbits(32), env=env)
+        pool = await stack.enter_async_context(engine_pool(engine, place_engines, None))
+        workers = await stack.enter_async_context(
+            local_workers(TINKER_WORKER_MODULE, config.trainer, files.folder, policy, env)
+        )
+        fingerprint = await asyncio.to_thread(files.fingerprint)
+        router = await stack.enter_async_context(pool_router(pool))
+        note_engines(policy, router.states, keeps_kv=False)
+
+        remove_drafts(run.weights)
+        checkpoints = TinkerCheckpoints(run.weights)
+        short_name = Path(config.model).name if Path(config.model).is_absolute() else config.model
+        base_policy = TokenPolicy(
+            id=BASE_POLICY_ID, name=short_name, model=model, context_length=router.context_length, engines=router
+        )
+        samplers = await stack.enter_async_context(aclosing(Samplers(base_policy, pool, checkpoints)))
+        base = BaseModelInfo(
+            name=config.model,
+            aliases=frozenset({short_name, config.model}),
+            fingerprint=fingerprint,
+            limits=TokenLimits(vocabulary=files.text_config["vocab_size"], context=router.context_length),
+            max_rank=config.max_rank,
+        )
+        yield TinkerService(
+            base=base, workers=workers, samplers=samplers, checkpoints=checkpoints, scratch=run.scratch / "samplers"
+        )

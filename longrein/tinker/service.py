@@ -15,7 +15,15 @@ from tinker.proto import tinker_public_pb2 as pb
 from longrein.runtime.files import remove
 from longrein.telemetry.logs import log, warn_once
 from longrein.tinker import wire
-from longrein.tinker.checkpoints import AdapterSpec, Checkpoint, Checkpoints, Kind, ModelRecord, expiry, now
+from longrein.tinker.checkpoints import (
+    AdapterSpec,
+    CheckpointKind,
+    ModelRecord,
+    TinkerCheckpoint,
+    TinkerCheckpoints,
+    expiry,
+    now,
+)
 from longrein.tinker.protocol import (
     AdamStep,
     ComputeLoss,
@@ -27,237 +35,310 @@ from longrein.tinker.protocol import (
 )
 from longrein.tinker.samplers import Samplers
 from longrein.tinker.sampling import sample
-from longrein.tinker.sessions import Model, Result, Session
+from longrein.tinker.sessions import ClientModel, FutureResult, TinkerSession
 from longrein.trainer.worker_group import WorkerGroup
 from longrein.types.errors import LongreinError, RequestError
 
 _UNNAMED_KEPT = 32
+"""How many unnamed sampler weights a session keeps."""
 _SWEEP_SECONDS = 30
 
 
-@dataclass(frozen=True)
-class Base:
+@dataclass(frozen=True, kw_only=True)
+class BaseModelInfo:
+    """The one base model that the server has, on which all clients' adapters sit."""
+
     name: str
-    """Its hub name or its folder, either of which a client can load the tokenizer from."""
+    """Its hub name or its folder, from either of which a client can load the tokenizer."""
     aliases: frozenset[str]
+    """Every name by which a client may ask for it."""
     fingerprint: str
-    limits: wire.Limits
+    limits: wire.TokenLimits
     max_rank: int
 
-    def check(self, name: str | None) -> None:
+    def check_name(self, name: str | None) -> None:
+        """Refuse a request that names another base model."""
         if name is not None and name not in self.aliases:
             raise RequestError(f"This server has the base model {self.name!r}, and not {name[:200]!r}.")
 
 
-@dataclass
-class Service:
-    base: Base
+@dataclass(kw_only=True)
+class TinkerService:
+    """The server's state, with a method for each kind of request.
+
+    Training goes to the trainer's ranks through `workers`, and sampling to the engines through `samplers`. Adapters
+    pass from the one to the other as files. The methods know nothing of HTTP, or of the order of a model's requests:
+    `routes.py` sees to both.
+    """
+
+    base: BaseModelInfo
     workers: WorkerGroup
     samplers: Samplers
-    saved: Checkpoints
+    checkpoints: TinkerCheckpoints
     scratch: Path
-    sessions: dict[str, Session] = field(default_factory=dict)
+    """Where each session has a folder for its unnamed sampler weights."""
+    sessions: dict[str, TinkerSession] = field(default_factory=dict)
 
-    def session(self, any_id: str) -> Session:
-        """The id of each of its models, samplers and requests starts with its own."""
-        if (session := self.sessions.get(any_id.partition(":")[0])) is None:
+    def session(self, any_id: str) -> TinkerSession:
+        """Find a session by its id or that of one of its models, samplers or requests, and note that it is alive."""
+        session = self.sessions.get(any_id.partition(":")[0])
+        if session is None:
             raise RequestError(
                 "This session has ended, or the server has been restarted. Make a new ServiceClient, and go on from "
                 "a checkpoint with create_training_client_from_state_with_optimizer.",
                 status=404,
             )
-        session.seen = time.monotonic()
+        session.last_seen = time.monotonic()
         return session
 
-    def model(self, model_id: str) -> Model:
-        if (model := self.session(model_id).models.get(model_id)) is None:
+    def model(self, model_id: str) -> ClientModel:
+        """Find a model that is loaded."""
+        model = self.session(model_id).models.get(model_id)
+        if model is None:
             raise RequestError(f"The model {model_id} is not loaded.", status=404)
         return model
 
-    async def create(self, request: types.CreateModelRequest) -> Result:
-        if (lora := request.lora_config) is None:
+    async def create_model(self, request: types.CreateModelRequest) -> FutureResult:
+        """Make a model with a new adapter."""
+        lora = request.lora_config
+        if lora is None:
             raise RequestError("This server trains only LoRA adapters. Use create_lora_training_client.")
-        shape = AdapterSpec(lora.rank, lora.train_attn, lora.train_mlp, lora.train_unembed)
-        return await self._open(request, shape, secrets.randbits(63) if lora.seed is None else lora.seed % 2**63)
+        spec = AdapterSpec(
+            rank=lora.rank, train_attn=lora.train_attn, train_mlp=lora.train_mlp, train_unembed=lora.train_unembed
+        )
+        seed = secrets.randbits(63) if lora.seed is None else lora.seed % 2**63
+        return await self._add_model(request, spec, seed=seed)
 
-    async def load(self, request: types.LoadWeightsRequest) -> Result:
-        record = self.saved.model((await self.saved.verified(request.path, "weights")).model)
-        if record.base != self.base.fingerprint:
+    async def load_model(self, request: types.LoadWeightsRequest) -> FutureResult:
+        """Make a model whose adapter, and optionally whose optimizer, come from a checkpoint."""
+        checkpoint = await self.checkpoints.verified(request.path, "weights")
+        record = self.checkpoints.model(checkpoint.model_id)
+        if record.base_fingerprint != self.base.fingerprint:
             raise RequestError(f"{self.base.name} has changed since {request.path} was trained on it. Put it back.")
-        return await self._open(request, record.shape, 0, self.saved.folder(request.path), request.optimizer)
+        folder = self.checkpoints.folder(request.path)
+        return await self._add_model(request, record.spec, checkpoint=folder, with_optimizer=request.optimizer)
 
-    async def unload(self, model_id: str) -> Result:
-        """What it has been asked already is done first."""
-        session, order = self.session(model_id), self.model(model_id).order
-        del session.models[model_id]
-        async with order.turn(order.after_those_ready):
+    async def unload_model(self, model_id: str) -> FutureResult:
+        """Free a model, once it has done what it has been asked already."""
+        sequencer = self.model(model_id).sequencer
+        del self.session(model_id).models[model_id]
+        async with sequencer.turn(sequencer.first_missing):
             await self.workers.call(UnloadAdapter(model_id=model_id), NoneType)
         return {"model_id": model_id}
 
-    async def forward_backward(self, model: ModelRecord, request: pb.ForwardBackwardRequest) -> Result:
-        settings = wire.read_loss(request)
+    async def forward_backward(self, model: ModelRecord, request: pb.ForwardBackwardRequest) -> FutureResult:
+        """Compute a loss on a batch, and accumulate its gradient unless the request is `forward_only`."""
+        loss_fn_config = wire.read_loss_config(request)
         data = await asyncio.to_thread(wire.read_data, request, self.base.limits)
         compute = ComputeLoss(
             model_id=model.id,
             data=data,
             loss_fn=request.loss_fn,
-            loss_fn_config=settings,
+            loss_fn_config=loss_fn_config,
             backward=not request.forward_only,
         )
         result = await self.workers.call(compute, LossResult)
         return wire.write_output(result.logprobs, result.loss)
 
-    async def optim_step(self, model: ModelRecord, request: types.OptimStepRequest) -> Result:
-        if not isinstance(request.optim_params, types.AdamParams):
+    async def optim_step(self, model: ModelRecord, request: types.OptimStepRequest) -> FutureResult:
+        """Apply the accumulated gradient with AdamW."""
+        adam = request.optim_params
+        if not isinstance(adam, types.AdamParams):
             raise RequestError("This server's only optimizer is AdamW. Pass AdamParams.")
-        for key, value in (adam := request.optim_params.model_dump()).items():
-            if not 0 <= value < (1 if key.startswith("beta") else math.inf) or (key, value) == ("eps", 0):
-                raise RequestError(f"{key} cannot be {value}. None is negative, betas are below 1, and eps is above 0.")
+        _check_adam(adam)
         step = AdamStep(
             model_id=model.id,
-            learning_rate=adam["learning_rate"],
-            betas=(adam["beta1"], adam["beta2"]),
-            eps=adam["eps"],
-            weight_decay=adam["weight_decay"],
-            max_grad_norm=adam["grad_clip_norm"] or math.inf,
+            learning_rate=adam.learning_rate,
+            betas=(adam.beta1, adam.beta2),
+            eps=adam.eps,
+            weight_decay=adam.weight_decay,
+            max_grad_norm=adam.grad_clip_norm or math.inf,
         )
         return {"metrics": {"grad_norm": await self.workers.call(step, float)}}
 
-    async def save_weights(self, model: ModelRecord, request: types.SaveWeightsRequest) -> Result:
-        checkpoint = _checkpoint(model, "weights", request)
-        async with self.saved.saving(checkpoint, request.overwrite) as folder:
+    async def save_weights(self, model: ModelRecord, request: types.SaveWeightsRequest) -> FutureResult:
+        """Save the adapter with its optimizer. This is the SDK's `save_state`."""
+        checkpoint = _new_checkpoint(model, "weights", request)
+        async with self.checkpoints.saving(checkpoint, overwrite=request.overwrite) as folder:
             await self.workers.call(SaveAdapter(model_id=model.id, folder=folder), NoneType)
         return {"path": checkpoint.path}
 
-    async def save_for_sampler(self, model: ModelRecord, request: types.SaveWeightsForSamplerRequest) -> Result:
-        if request.path is not None:
-            async with self.saved.saving(checkpoint := _checkpoint(model, "sampler_weights", request)) as folder:
-                await self._export(model, folder, checkpoint.path)
-            return {"path": checkpoint.path}
-        # A model's inflight samplers all have one path, which each such save gives new weights.
-        path = f"tinker://{model.id}/unnamed/{'inflight' if request.kind == 'inflight' else request.seq_id}"
-        session = self.session(model.id)
-        (folder := self.scratch / session.id / secrets.token_hex(8)).mkdir(parents=True)
-        await self._export(model, folder, path)
-        if path in session.unnamed:  # Replies that are under way may still need it.
-            session.unnamed[secrets.token_hex(8)] = session.unnamed.pop(path)
-        session.unnamed[path] = folder
-        for old in list(session.unnamed)[:-_UNNAMED_KEPT]:
-            remove(session.unnamed.pop(old))
-        return self._add_sampler(session, request.sampling_session_seq_id, path)
+    async def save_for_sampler(self, model: ModelRecord, request: types.SaveWeightsForSamplerRequest) -> FutureResult:
+        """Export the adapter for sampling: as a checkpoint if it is given a name, and else for a new sampler."""
+        if request.path is None:
+            return await self._save_unnamed(model, request)
+        checkpoint = _new_checkpoint(model, "sampler_weights", request)
+        async with self.checkpoints.saving(checkpoint) as folder:
+            await self._export(model, folder, checkpoint.path)
+        return {"path": checkpoint.path}
 
-    async def open_sampler(self, request: types.CreateSamplingSessionRequest) -> Result:
-        self.base.check(request.base_model)
+    async def open_sampler(self, request: types.CreateSamplingSessionRequest) -> FutureResult:
+        """Make a sampler for a checkpoint, or for the base model."""
+        self.base.check_name(request.base_model)
         if request.model_path is not None:
-            await self.saved.verified(request.model_path, "sampler_weights")
-        return self._add_sampler(self.session(request.session_id), request.sampling_session_seq_id, request.model_path)
+            await self.checkpoints.verified(request.model_path, "sampler_weights")
+        return _add_sampler(self.session(request.session_id), request.sampling_session_seq_id, request.model_path)
 
-    def sampled_by(self, sampler_id: str) -> str | None:
-        if sampler_id not in (samplers := self.session(sampler_id).samplers):
+    def sampler_path(self, sampler_id: str) -> str | None:
+        """Return the `tinker://` path that a sampler uses, or None if it uses the base model."""
+        paths = self.session(sampler_id).sampler_paths
+        if sampler_id not in paths:
             raise RequestError(f"This server has no sampler {sampler_id}.", status=404)
-        return samplers[sampler_id]
+        return paths[sampler_id]
 
-    async def sample(self, request: types.SampleRequest) -> Result:
-        sampler_id, folder = request.sampling_session_id or "", None
-        unnamed, path = self.session(sampler_id).unnamed, self.sampled_by(sampler_id)
-        if path in unnamed:
-            folder = unnamed[path] = unnamed.pop(path)
-        elif path is not None and "/unnamed/" in path:
-            raise RequestError(
-                f"These weights are gone: a session keeps the {_UNNAMED_KEPT} unnamed ones that it used last. "
-                "Save with save_weights_for_sampler(name) to keep them."
-            )
-        elif path is not None:
-            folder = self.saved.folder(self.saved.find(path).path)
-        return await sample(request, folder, self.samplers, self.workers, self.base.limits)
+    async def sample(self, request: types.SampleRequest) -> FutureResult:
+        """Sample replies to a prompt."""
+        folder = self._adapter_folder(request.sampling_session_id or "")
+        return await sample(
+            request, adapter_folder=folder, samplers=self.samplers, workers=self.workers, limits=self.base.limits
+        )
 
-    async def end(self, session: Session) -> None:
-        """Its models first do what they have been asked, such as a last save that the client did not wait for."""
-        await session.settled(":create:")
+    async def end_session(self, session: TinkerSession) -> None:
+        """End a session. Its models first do what they were asked, such as a save that the client did not wait for."""
+        await session.wait_for_loads_and_unloads()
         for model_id in session.models:
-            session.submit(f"{model_id}:unload", partial(self.unload, model_id))
-        await session.settled(":unload")
+            session.submit(f"{model_id}:unload", partial(self.unload_model, model_id), loads_or_unloads=True)
+        await session.wait_for_loads_and_unloads()
         self.sessions.pop(session.id, None)
         session.cancel()
         remove(self.scratch / session.id)
 
-    def saves_under_way(self) -> list[asyncio.Task[Result]]:
-        """The requests to save that are running, or that wait only for earlier requests which have come."""
-        return [
-            session.requests[f"{model_id}:{number}"]
-            for session in self.sessions.values()
-            for model_id, model in session.models.items()
-            for number in model.saves
-            if number < model.order.after_those_ready
-        ]
+    def saves_under_way(self) -> list[asyncio.Task[FutureResult]]:
+        """Return the requests to save that are running, or that wait only for requests which have arrived."""
+        saves = []
+        for session in self.sessions.values():
+            for model_id, model in session.models.items():
+                for seq_id in model.pending_saves:
+                    if seq_id < model.sequencer.first_missing:
+                        saves.append(session.requests[f"{model_id}:{seq_id}"])
+        return saves
 
     def stop(self) -> None:
-        while self.sessions:
-            self.sessions.popitem()[1].cancel()
+        """Drop every session, and cancel its requests."""
+        for session in self.sessions.values():
+            session.cancel()
+        self.sessions.clear()
 
     async def sweep(self, idle_seconds: float) -> None:
-        """Until it is cancelled, ends the sessions of clients that are gone, and deletes checkpoints that expire."""
+        """Until cancelled, delete the checkpoints that expire, and end the sessions of clients that are gone."""
         while True:
-            try:
-                for checkpoint in await asyncio.to_thread(self.saved.listed):
-                    if checkpoint.expires is not None and checkpoint.expires < now():
-                        self.saved.delete(checkpoint.path)
-            except (LongreinError, OSError) as error:
-                warn_once(f"Checkpoints whose time is up were not deleted. {error}")
+            await self._delete_expired_checkpoints()
             await asyncio.sleep(min(_SWEEP_SECONDS, idle_seconds))
             for session in list(self.sessions.values()):
                 for model in session.models.values():
-                    model.order.pass_over_gap()
-                if time.monotonic() - session.seen > idle_seconds:
+                    model.sequencer.skip_lost_request()
+                if time.monotonic() - session.last_seen > idle_seconds:
                     log.info(f"Session {session.id} has been silent for {idle_seconds:g} s, and ends.")
-                    await self.end(session)
+                    await self.end_session(session)
 
-    async def _open(
+    async def _delete_expired_checkpoints(self) -> None:
+        try:
+            for checkpoint in await asyncio.to_thread(self.checkpoints.listed):
+                if checkpoint.expires is not None and checkpoint.expires < now():
+                    self.checkpoints.delete(checkpoint.path)
+        except (LongreinError, OSError) as error:
+            warn_once(f"Checkpoints whose time is up were not deleted. {error}")
+
+    async def _add_model(
         self,
         request: types.CreateModelRequest | types.LoadWeightsRequest,
-        shape: AdapterSpec,
-        seed: int,
-        state: Path | None = None,
+        spec: AdapterSpec,
+        *,
+        seed: int = 0,
+        checkpoint: Path | None = None,
         with_optimizer: bool = False,
-    ) -> Result:
-        self.base.check(request.base_model)
+    ) -> FutureResult:
+        self.base.check_name(request.base_model)
         if request.optimizer_config is not None and request.optimizer_config.type != "adamw":
             raise RequestError(f"This server's only optimizer is AdamW, and not {request.optimizer_config.type}.")
-        if not 0 < shape.rank <= self.base.max_rank:
+        if not 0 < spec.rank <= self.base.max_rank:
             raise RequestError(f"The rank must be from 1 to {self.base.max_rank}, which is the server's max_rank.")
         session = self.session(request.session_id)
         model_id = f"{session.id}:train:{request.model_seq_id}"  # The SDK takes this form for granted.
         if model_id in session.models:
             return {"model_id": model_id}
-        await self.workers.call(
-            CreateAdapter(model_id=model_id, spec=shape, seed=seed, checkpoint=state, with_optimizer=with_optimizer),
-            NoneType,
+
+        create = CreateAdapter(
+            model_id=model_id, spec=spec, seed=seed, checkpoint=checkpoint, with_optimizer=with_optimizer
         )
-        session.models[model_id] = Model(
-            ModelRecord(model_id, shape, self.base.fingerprint, now(), request.user_metadata)
+        await self.workers.call(create, NoneType)
+        record = ModelRecord(
+            id=model_id,
+            spec=spec,
+            base_fingerprint=self.base.fingerprint,
+            created=now(),
+            user_metadata=request.user_metadata,
         )
-        self.saved.add_model(session.models[model_id].record)
-        log.info(f"Model {model_id} has an adapter of rank {shape.rank}.")
+        session.models[model_id] = ClientModel(record=record)
+        self.checkpoints.add_model(record)
+        log.info(f"Model {model_id} has an adapter of rank {spec.rank}.")
         return {"model_id": model_id}
 
+    async def _save_unnamed(self, model: ModelRecord, request: types.SaveWeightsForSamplerRequest) -> FutureResult:
+        # A model's inflight samplers all have one path, to which each such save gives new weights.
+        name = "inflight" if request.kind == "inflight" else request.seq_id
+        path = f"tinker://{model.id}/unnamed/{name}"
+        session = self.session(model.id)
+        folder = self.scratch / session.id / secrets.token_hex(8)
+        folder.mkdir(parents=True)
+        await self._export(model, folder, path)
+
+        unnamed = session.unnamed_weights
+        if path in unnamed:  # Replies that are under way may still need the old weights, so they stay for a time.
+            unnamed[secrets.token_hex(8)] = unnamed.pop(path)
+        unnamed[path] = folder
+        for old_path in list(unnamed)[:-_UNNAMED_KEPT]:
+            remove(unnamed.pop(old_path))
+        return _add_sampler(session, request.sampling_session_seq_id, path)
+
+    def _adapter_folder(self, sampler_id: str) -> Path | None:
+        """Return the folder of a sampler's adapter, or None if it uses the base model."""
+        path = self.sampler_path(sampler_id)
+        if path is None:
+            return None
+        unnamed = self.session(sampler_id).unnamed_weights
+        if path in unnamed:
+            unnamed[path] = unnamed.pop(path)  # It is now the most recently used.
+            return unnamed[path]
+        if "/unnamed/" in path:
+            raise RequestError(
+                f"These weights are gone: a session keeps the {_UNNAMED_KEPT} unnamed ones that it used last. "
+                "Save with save_weights_for_sampler(name) to keep them."
+            )
+        return self.checkpoints.folder(self.checkpoints.find(path).path)
+
     async def _export(self, model: ModelRecord, folder: Path, path: str) -> None:
-        await self.workers.call(
-            ExportAdapter(
-                model_id=model.id,
-                folder=folder,
-                tinker_path=path,
-                base_name=self.base.name,
-                base_fingerprint=self.base.fingerprint,
-            ),
-            NoneType,
+        export = ExportAdapter(
+            model_id=model.id,
+            folder=folder,
+            tinker_path=path,
+            base_name=self.base.name,
+            base_fingerprint=self.base.fingerprint,
         )
-
-    def _add_sampler(self, session: Session, number: int | None, path: str | None) -> Result:
-        session.samplers[sampler_id := f"{session.id}:sample:{number}"] = path
-        return {"sampling_session_id": sampler_id}
+        await self.workers.call(export, NoneType)
 
 
-def _checkpoint(
-    model: ModelRecord, kind: Kind, request: types.SaveWeightsRequest | types.SaveWeightsForSamplerRequest
-) -> Checkpoint:
-    return Checkpoint(model.id, kind, request.path or "", now(), expiry(request.ttl_seconds), request.user_metadata)
+def _check_adam(adam: types.AdamParams) -> None:
+    for key, value in adam.model_dump().items():
+        upper_bound = 1 if key in ("beta1", "beta2") else math.inf
+        if not 0 <= value < upper_bound or (key == "eps" and value == 0):
+            raise RequestError(f"{key} cannot be {value}. None is negative, betas are below 1, and eps is above 0.")
+
+
+def _add_sampler(session: TinkerSession, seq_id: int | None, path: str | None) -> FutureResult:
+    sampler_id = f"{session.id}:sample:{seq_id}"
+    session.sampler_paths[sampler_id] = path
+    return {"sampling_session_id": sampler_id}
+
+
+def _new_checkpoint(
+    model: ModelRecord, kind: CheckpointKind, request: types.SaveWeightsRequest | types.SaveWeightsForSamplerRequest
+) -> TinkerCheckpoint:
+    return TinkerCheckpoint(
+        model_id=model.id,
+        kind=kind,
+        name=request.path or "",
+        time=now(),
+        expires=expiry(request.ttl_seconds),
+        user_metadata=request.user_metadata,
+    )

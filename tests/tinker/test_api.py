@@ -19,6 +19,7 @@ from longrein.runtime.run_folder import RunFolder
 from longrein.tinker import sessions
 from longrein.tinker.serve import TinkerConfig
 from longrein.types.errors import RequestError
+from tests.support.folders import change_a_byte
 from tests.support.models import reference_logprobs, reference_model
 from tests.support.tinker_server import datum, same, tinker_server
 
@@ -292,6 +293,19 @@ def test_checkpoints_are_listed_kept_apart_and_deleted(server, service, new):
     assert not any(server.folder(sampler).parent.iterdir())
 
 
+def test_damage_to_a_save_is_named(server, service, new):
+    client = new()
+    loaders = {
+        client.save_state("damaged").result().path: service.create_training_client_from_state,
+        saved(client, "damaged"): service.create_sampling_client,
+    }
+    for path, load in loaders.items():
+        file = min(server.folder(path).rglob("*.safetensors"))
+        change_a_byte(file)
+        with pytest.raises(tinker.TinkerError, match=f"{file.name}: it does not match its checksum"):
+            load(path).result()
+
+
 def test_no_name_leaves_the_run_folder(server, service, new, tmp_path):
     client = new()
     before = set(server.run.parent.rglob("*"))
@@ -411,7 +425,7 @@ def test_closing_finishes_what_was_asked_and_frees_the_rest(server):
 
 
 async def test_a_request_that_never_comes_holds_up_the_later_ones_only_for_a_time(monkeypatch):
-    order, done = sessions.Order(), []
+    order, done = sessions.RequestSequencer(), []
 
     async def request(number):
         async with order.turn(number):
@@ -419,11 +433,11 @@ async def test_a_request_that_never_comes_holds_up_the_later_ones_only_for_a_tim
 
     waiting = asyncio.gather(*map(request, (4, 3, 1)))
     await asyncio.sleep(0)
-    order.pass_over_gap()
+    order.skip_lost_request()
     await asyncio.sleep(0.01)
     assert done == [1]
     monkeypatch.setattr(sessions, "GAP_SECONDS", 0)
-    order.pass_over_gap()
+    order.skip_lost_request()
     await waiting
     for late in (2, 3):
         with pytest.raises(RequestError, match="has had its turn"):

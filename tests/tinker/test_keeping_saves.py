@@ -1,4 +1,4 @@
-"""A client's save is finished when the server is stopped, and is checked when it is loaded."""
+"""A client's save is finished when the server is stopped."""
 
 import asyncio
 from contextlib import suppress
@@ -8,7 +8,6 @@ import pytest
 import tinker
 
 from tests.support.commands import REPOSITORY
-from tests.support.folders import change_a_byte
 from tests.support.gateway import until
 from tests.support.tinker_server import tinker_server
 
@@ -21,19 +20,12 @@ def send_to_all(processes, order):
             order(process)
 
 
-def test_damage_to_a_save_is_named_and_sigterm_finishes_the_one_under_way(tmp_path):
+@pytest.mark.slow
+def test_sigterm_finishes_the_save_that_is_under_way(tmp_path):
     with tinker_server(MODEL, tmp_path / "run", env={"CUDA_VISIBLE_DEVICES": ""}) as server:
         service = tinker.ServiceClient()
         client = service.create_lora_training_client(server.model, 4).result()
         state = client.save_state("first").result().path
-        sampler = client.save_weights_for_sampler("first").result().path
-        for path, load in (
-            (state, service.create_training_client_from_state),
-            (sampler, service.create_sampling_client),
-        ):
-            change_a_byte(file := min(server.folder(path).rglob("*.safetensors")))
-            with pytest.raises(tinker.TinkerError, match=f"{file.name}: it does not match its checksum"):
-                load(path).result()
 
         children, saves = psutil.Process(server.process.process.pid).children(), server.folder(state).parent
         send_to_all(children, psutil.Process.suspend)

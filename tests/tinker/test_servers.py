@@ -14,7 +14,6 @@ from tests.support.gateway import until
 from tests.support.models import reference_logprobs
 from tests.support.tinker_server import datum, same, tinker_server
 
-pytestmark = pytest.mark.real(area="tinker")
 PROMPT = list(range(10, 30))
 SGLANG = 'engine={kind="sglang", args=["--lora-backend", "torch_native"], env={CPU_NO_PINNING="1"}}'
 
@@ -42,6 +41,7 @@ def assert_many_adapters_share_the_engines(server, service):
         assert_sampled_exactly(server, service, paths)
 
 
+@pytest.mark.real(area="tinker")
 def test_what_was_saved_outlives_a_kill_and_goes_on_with_any_ranks_or_engines(
     tiny_model, tmp_path, sglang_env, offline
 ):
@@ -77,6 +77,7 @@ def test_what_was_saved_outlives_a_kill_and_goes_on_with_any_ranks_or_engines(
     longrein("audit", run)
 
 
+@pytest.mark.slow
 async def test_a_vanished_clients_session_and_a_checkpoint_whose_time_is_up_are_cleared(tiny_model, tmp_path, offline):
     offline()
     script = f"""import os, tinker
