@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from longrein.cli.output import counted
 from longrein.diagnostics.audit import Audit
-from longrein.diagnostics.branches import Branch
+from longrein.diagnostics.branches import BranchPoint
 from longrein.diagnostics.harness_report import HarnessReport
 from longrein.telemetry.console import by_policy
 from longrein.telemetry.metrics import Metrics, by_owner
@@ -128,7 +128,7 @@ def harness_text(report: HarnessReport) -> str:
     return "\n".join([*lines, "The check FAILED."])
 
 
-def _branch_lines(branches: list[Branch]) -> list[str]:
+def _branch_lines(branches: list[BranchPoint]) -> list[str]:
     by_cause = defaultdict(list)
     for branch in branches:
         by_cause[branch.cause].append(branch)

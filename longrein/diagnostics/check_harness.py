@@ -29,16 +29,20 @@ from longrein.types.episodes import EpisodeRecord
 _LIMITS = RolloutConfig(max_turns=30, timeout=300, retries=0)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class HarnessCheckResult:
+    """The episode that a harness ran against the scripted model."""
+
     model: ChatModel
     episode: EpisodeRecord
     tree: TokenTree
     routes: dict[str, int]
-    """How often it called each."""
+    """How often the harness called each of the gateway's routes."""
 
 
-class _WroteTheFile:
+class _FileVerifier:
+    """A verifier that checks whether the scripted tool call wrote its file."""
+
     async def score(self, attempt: Attempt) -> Score:
         if attempt.sandbox is None:  # It ran here, in the scratch folder.
             return Score(float(Path(scripted_model.FILE).exists()))
@@ -47,34 +51,37 @@ class _WroteTheFile:
 
 
 async def check_harness(config: HarnessConfig, replies: Sequence[str]) -> HarnessCheckResult:
+    """Run one episode in a temporary folder. The model gives `replies`, or else a script that suits the harness."""
     with temporary_folder() as scratch, ExitStack() as stack:
         if not isinstance(config.harness, Harness):  # A function writes where it runs.
             stack.enter_context(chdir(scratch))
         files = ModelFiles(scripted_model.write_model(Path(scratch, "model")))
         model = ChatModel.load(files)
         script = scripted_model.ScriptedModel(model, replies or scripted_model.script_for(config.harness.kind))
-        return await rehearse(
-            config, files, model, ScriptedEngine(script, model.vocabulary.decode), Path(scratch, "run")
-        )
+        engine = ScriptedEngine(script, model.vocabulary.decode)
+        return await run_scripted_episode(config, files, model, engine, Path(scratch, "run"))
 
 
-async def rehearse(
+async def run_scripted_episode(
     config: HarnessConfig, files: ModelFiles, model: ChatModel, engine: ScriptedEngine, run_dir: Path
 ) -> HarnessCheckResult:
-    run, task = RunFolder(run_dir), Task("check", scripted_model.PROMPT, _WroteTheFile())
+    """Run one episode of a harness through a real gateway, with a scripted engine behind it."""
+    run = RunFolder(run_dir)
+    task = Task("check", scripted_model.PROMPT, _FileVerifier())
     async with AsyncExitStack() as stack:
         sandboxes = await prepare_harness(config.harness, config.sandbox, [task])
-        engine_port, port = (stack.enter_context(listen("127.0.0.1", 0)) for _ in range(2))
-        await stack.enter_async_context(serving(engine.create_app(), engine_port))
-        router = await Router.attach(
-            await stack.enter_async_context(engine_session()), "", sglang=[url_of(engine_port)]
-        )
+        engine_listener = stack.enter_context(listen("127.0.0.1", 0))
+        gateway_listener = stack.enter_context(listen("127.0.0.1", 0))
+        await stack.enter_async_context(serving(engine.create_app(), engine_listener))
+        session = await stack.enter_async_context(engine_session())
+        router = await Router.attach(session, "", sglang=[url_of(engine_listener)])
         manifest = RunManifest.for_server("eval", "scripted", files, model, config.history)
         await stack.enter_async_context(Run.open(run, manifest))
-        gateway = await stack.enter_async_context(running_gateway(run, one_policy(run, model, router), port))
+        gateway = await stack.enter_async_context(
+            running_gateway(run, one_policy(run, model, router), gateway_listener)
+        )
         runner = await stack.enter_async_context(local_runner(config.harness, sandboxes, _LIMITS, gateway, run))
         await runner.run(task, temperature=1.0, group="check")
         [episode] = await gateway.episodes.writer.read(lambda stored: list(stored.episodes()))
-        return HarnessCheckResult(
-            model, episode, await gateway.episodes.tree(episode.id), gateway.metrics.requests_by_route()
-        )
+        tree = await gateway.episodes.tree(episode.id)
+        return HarnessCheckResult(model=model, episode=episode, tree=tree, routes=gateway.metrics.requests_by_route())

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
@@ -15,26 +15,34 @@ from longrein.trajectories.reader import Trajectories
 from longrein.trajectories.tree import TokenTree
 from longrein.types.episodes import EpisodeRecord, Outcome
 from longrein.types.errors import LongreinError
-from longrein.types.turns import DEFAULT_POLICY
+from longrein.types.turns import DEFAULT_POLICY, Turn
 
 FORMAT = 1
+_PARQUET_BATCH_ROWS = 256
 _Episodes = Iterator[tuple[EpisodeRecord, TokenTree]]
+_ExportedRows = Iterator[dict[str, Any]]
 
 
 class ExportFormat(StrEnum):
+    """What an export of episodes has a row for."""
+
     JSONL = "jsonl"
+    """Each episode, whole."""
     PARQUET = "parquet"
+    """Each token sequence, with its loss mask and logprobs."""
     SFT = "sft"
+    """Each conversation, as chat messages."""
 
     @property
     def file_name(self) -> str:
+        """The default name of the output."""
         return {"jsonl": "episodes.jsonl", "parquet": "sequences.parquet", "sft": "sft.jsonl"}[self]
 
 
 def export(
     run: RunFolder, kind: ExportFormat, output: Path, min_reward: float | None = None, policy: str | None = None
 ) -> int:
-    """Returns how many rows it wrote. With `policy`, they are of that one of the `[policies]`."""
+    """Write a run's episodes to a file, and return the number of rows. `policy` keeps one of the `[policies]`."""
     if output.is_dir():
         raise LongreinError(f"{output} is a folder. Name a file, such as {output / kind.file_name}.")
     try:
@@ -42,25 +50,36 @@ def export(
         with Trajectories.in_folder(run.trajectories) as stored, atomically(output, private=True) as draft:
             episodes = ((episode, stored.tree(episode.id)) for episode in stored.episodes())
             if kind == ExportFormat.PARQUET:
-                return _write_parquet(_sequences(episodes, policy, min_reward), draft, named=run.names_policies)
-            return _write_lines((_chats if kind == ExportFormat.SFT else _whole)(episodes, policy, min_reward), draft)
+                rows = _sequence_rows(episodes, policy, min_reward)
+                return _write_parquet(rows, draft, with_policy=run.names_policies)
+            if kind == ExportFormat.SFT:
+                return _write_lines(_chat_rows(episodes, policy, min_reward), draft)
+            return _write_lines(_episode_rows(episodes, policy, min_reward), draft)
     except OSError as error:
         raise LongreinError(f"Cannot write {output}: {error.strerror or error}.") from error
 
 
 def _reaches(outcome: Outcome, min_reward: float | None) -> bool:
-    rewards = outcome.turn_rewards.values() if outcome.reward is None else [outcome.reward]
-    return min_reward is None or any(reward >= min_reward for reward in rewards)
+    """Say whether an episode's reward is high enough. If only its turns have rewards, any of those will do."""
+    if min_reward is None:
+        return True
+    if outcome.reward is None:
+        return any(reward >= min_reward for reward in outcome.turn_rewards.values())
+    return outcome.reward >= min_reward
 
 
-def _whole(episodes: _Episodes, policy: str | None, min_reward: float | None) -> Iterator[dict[str, Any]]:
+def _episode_rows(episodes: _Episodes, policy: str | None, min_reward: float | None) -> _ExportedRows:
     for episode, tree in episodes:
-        outcome = tree.outcome_for(policy, episode.outcome) if policy else episode.outcome
-        if (not policy or tree.turns_of(policy)) and _reaches(outcome, min_reward):
+        outcome = episode.outcome
+        if policy is not None:
+            if not tree.turns_of(policy):
+                continue
+            outcome = tree.outcome_for(policy, outcome)
+        if _reaches(outcome, min_reward):
             yield {"format": FORMAT, **episode.summary(), **tree.describe(episode)}
 
 
-def _sequences(episodes: _Episodes, policy: str | None, min_reward: float | None) -> Iterator[dict[str, Any]]:
+def _sequence_rows(episodes: _Episodes, policy: str | None, min_reward: float | None) -> _ExportedRows:
     for episode, tree in episodes:
         for sequence in tree.sequences(trained=not episode.settings.evaluation):
             outcome = tree.outcome_for(sequence.policy, episode.outcome)
@@ -68,37 +87,66 @@ def _sequences(episodes: _Episodes, policy: str | None, min_reward: float | None
                 yield {**episode.summary(), "episode": episode.id, "reward": outcome.reward, **vars(sequence)}
 
 
-def _chats(episodes: _Episodes, policy: str | None, min_reward: float | None) -> Iterator[dict[str, Any]]:
-    """Each conversation that no other one continues. Held-out and failed episodes are no examples to learn from."""
+def _chat_rows(episodes: _Episodes, policy: str | None, min_reward: float | None) -> _ExportedRows:
+    """Yield each conversation that no other continues. Held-out and failed episodes are no examples to learn from."""
     for episode, tree in episodes:
         if episode.settings.evaluation or episode.status == "failed":
             continue
-        for branch in (branch for branch in tree.branches() if policy in (None, branch[0].policy)):
-            outcome = tree.outcome_for(branch[0].policy, episode.outcome)
-            whose = {} if branch[0].policy == DEFAULT_POLICY else {"policy": branch[0].policy}
-            usable = (turn for turn in reversed(branch) if turn.delivered and not (turn.request.raw or turn.side))
-            for last in usable:
-                reward = outcome.turn_rewards.get(last.number) if outcome.reward is None else outcome.reward
-                if min_reward is None or (reward is not None and reward >= min_reward):
-                    asked = tree.conversation(last)
-                    chat = {"messages": [message.as_chat() for message in (*asked.messages, last.reply)]}
-                    tools = {"tools": found} if (found := json.loads(asked.template_args.tools)) else {}
-                    if arguments := json.loads(asked.template_args.template_kwargs):
-                        chat["chat_template_kwargs"] = arguments
-                    yield {**chat, **tools, "episode": episode.id, "reward": reward, **whose}
-                    break
+        for branch in tree.branches():
+            if policy not in (None, branch[0].policy):
+                continue
+            row = _chat_row(episode, tree, branch, min_reward)
+            if row is not None:
+                yield row
 
 
-def _write_lines(rows: Iterator[dict[str, Any]], path: Path) -> int:
+def _chat_row(
+    episode: EpisodeRecord, tree: TokenTree, branch: Sequence[Turn], min_reward: float | None
+) -> dict[str, Any] | None:
+    """Return a branch's conversation up to its last chat reply that was delivered and has a high enough reward."""
+    policy = branch[0].policy
+    outcome = tree.outcome_for(policy, episode.outcome)
+    for turn in reversed(branch):
+        if not turn.delivered or turn.request.raw or turn.side:
+            continue
+        reward = outcome.turn_rewards.get(turn.number) if outcome.reward is None else outcome.reward
+        if min_reward is not None and (reward is None or reward < min_reward):
+            continue
+
+        request = tree.conversation(turn)
+        row: dict[str, Any] = {"messages": [message.as_chat() for message in (*request.messages, turn.reply)]}
+        template_kwargs = json.loads(request.template_args.template_kwargs)
+        if template_kwargs:
+            row["chat_template_kwargs"] = template_kwargs
+        tools = json.loads(request.template_args.tools)
+        if tools:
+            row["tools"] = tools
+        row["episode"] = episode.id
+        row["reward"] = reward
+        if policy != DEFAULT_POLICY:
+            row["policy"] = policy
+        return row
+    return None
+
+
+def _write_lines(rows: _ExportedRows, path: Path) -> int:
+    count = 0
     with path.open("wb") as file:
-        return sum(bool(file.write(msgspec.json.encode(row) + b"\n")) for row in rows)
+        for row in rows:
+            file.write(msgspec.json.encode(row) + b"\n")
+            count += 1
+    return count
 
 
-def _write_parquet(rows: Iterator[dict[str, Any]], path: Path, *, named: bool) -> int:
+def _write_parquet(rows: _ExportedRows, path: Path, *, with_policy: bool) -> int:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    columns = dict.fromkeys(("episode", "task", "group", "status"), pa.string()) | {
+    columns = {
+        "episode": pa.string(),
+        "task": pa.string(),
+        "group": pa.string(),
+        "status": pa.string(),
         "evaluation": pa.bool_(),
         "reward": pa.float64(),
         "token_ids": pa.list_(pa.int32()),
@@ -106,10 +154,12 @@ def _write_parquet(rows: Iterator[dict[str, Any]], path: Path, *, named: bool) -
         "logprobs": pa.list_(pa.float64()),
         "versions": pa.list_(pa.int32()),
     }
-    columns |= {"policy": pa.string()} if named else {}
-    schema, count = pa.schema(columns, {"longrein_format": str(FORMAT)}), 0
+    if with_policy:
+        columns["policy"] = pa.string()
+    schema = pa.schema(columns, {"longrein_format": str(FORMAT)})
+    count = 0
     with pq.ParquetWriter(path, schema, compression="zstd") as writer:
-        while batch := list(itertools.islice(rows, 256)):
+        while batch := list(itertools.islice(rows, _PARQUET_BATCH_ROWS)):
             writer.write_table(pa.Table.from_pylist(batch, schema))
             count += len(batch)
     return count

@@ -1,4 +1,4 @@
-"""Promise 2, checked from outside: a stored prompt against transformers' own rendering of its request."""
+"""Checking that the model saw what the harness sent, by rendering each stored request with transformers."""
 
 import json
 import re
@@ -17,31 +17,32 @@ from longrein.types.turns import Turn
 # transformers takes no function as a variable, so the episode's date goes in as a macro.
 _STOPPED_CLOCK = "{% macro strftime_now(pattern) %}{{ dates_then[pattern] }}{% endmacro %}\n"
 _DATE_PATTERN = re.compile(r"""strftime_now\(\s*["']([^"']*)""")
+_SHOWN_CHARACTERS = 60
+_LONGEST_CONTROL_TOKEN = 100
 
 
 def wrong_prompts(
     model: ChatModel, episode: EpisodeRecord, tree: TokenTree, policy: str | None = None
 ) -> Iterator[tuple[Turn, str]]:
-    """Each turn whose prompt is not what the harness sent, with the text where they part."""
-    history, vocabulary = History("sent"), model.vocabulary
+    """Yield each turn whose prompt is not what the harness sent, with a description of the first difference."""
+    history = History("sent")
+    vocabulary = model.vocabulary
     for turn in tree.turns_of(policy):
         if turn.request.raw or turn.hosted:
             continue
         node = history.find(tree.conversation(turn))
         history.record(node, turn)
+        expected = _render(model, node, episode.opened)
         # A prefill is the start of the reply, which `tool_choice` asked for.
-        prompt = tree.prompt(turn)[: turn.prompt_length - len(turn.prefill)]
-        expected, actual = _render(model, node, episode.opened), vocabulary.decode(prompt)
-        own = [vocabulary.decode(step.sampled_turn.body) for step in node.since() if step.sampled_turn is not None]
-        # Some tokenizers normalise text or add spaces, and then no ids at all decode to the rendering itself.
-        problem = _difference(model, expected, actual, own) and _difference(
-            model,
-            vocabulary.decode(vocabulary.tokenizer.encode(expected, add_special_tokens=False).ids),
-            actual,
-            own,
-        )
-        if problem:
-            yield turn, problem
+        actual = vocabulary.decode(tree.prompt(turn)[: turn.prompt_length - len(turn.prefill)])
+        sampled = [vocabulary.decode(step.sampled_turn.body) for step in node.since() if step.sampled_turn is not None]
+        if _first_difference(model, expected, actual, sampled) is None:
+            continue
+        # Some tokenizers normalize text or add spaces, and then no ids at all decode to the rendering itself.
+        normalized = vocabulary.decode(vocabulary.tokenizer.encode(expected, add_special_tokens=False).ids)
+        difference = _first_difference(model, normalized, actual, sampled)
+        if difference is not None:
+            yield turn, difference
 
 
 def _render(model: ChatModel, node: HistoryNode, moment: float) -> str:
@@ -59,34 +60,51 @@ def _render(model: ChatModel, node: HistoryNode, moment: float) -> str:
     return str(rendered[0][0])
 
 
-def _difference(model: ChatModel, expected: str, actual: str, own: list[str]) -> str | None:
-    """The two may differ only inside the model's own turns, which `actual` must then have as they were sampled."""
-    at_expected = at_actual = 0
-    waiting = iter(own)
-    while expected[at_expected:] != actual[at_actual:]:
-        same = shared_length(expected[at_expected:], actual[at_actual:])
-        # The two may part inside a control token that begins alike in both.
-        controls = model.vocabulary.control_pattern.finditer(actual, at_actual, at_actual + same + 100)
-        same = next((m.start() - at_actual for m in controls if m.start() < at_actual + same < m.end()), same)
-        at_expected, at_actual = at_expected + same, at_actual + same
-        end = next((end for text in waiting if (end := _end_of(model, text, actual, at_actual)) is not None), None)
-        if end is not None:
-            # An own turn may hold enders of its own, between its parts.
-            inner = len(model.end_of_turn_pattern.findall(actual, at_actual, end))
-            enders = [match.start() for match in model.end_of_turn_pattern.finditer(expected, at_expected)]
-            if len(enders) > inner:
-                at_expected, at_actual = enders[inner], end
+def _first_difference(model: ChatModel, expected: str, actual: str, sampled_turns: list[str]) -> str | None:
+    """Describe the first difference between a rendering and a prompt that is not allowed, if there is one.
+
+    They may differ only inside the model's own turns, which `actual` must then have exactly as they were sampled.
+    After each such turn, the comparison goes on from its end-of-turn token.
+    """
+    expected_at = 0
+    actual_at = 0
+    unmatched_turns = iter(sampled_turns)
+    while expected[expected_at:] != actual[actual_at:]:
+        shared = shared_length(expected[expected_at:], actual[actual_at:])
+        shared = _start_of_control_token(model, actual, actual_at, actual_at + shared) - actual_at
+        expected_at += shared
+        actual_at += shared
+
+        actual_end = _end_of_sampled_turn(model, unmatched_turns, actual, actual_at)
+        if actual_end is not None:
+            # A sampled turn may hold end-of-turn tokens between its parts, and those are passed over.
+            inner_ends = len(model.end_of_turn_pattern.findall(actual, actual_at, actual_end))
+            expected_ends = [match.start() for match in model.end_of_turn_pattern.finditer(expected, expected_at)]
+            if len(expected_ends) > inner_ends:
+                expected_at = expected_ends[inner_ends]
+                actual_at = actual_end
                 continue
-        want, got = expected[at_expected : at_expected + 60], actual[at_actual : at_actual + 60]
-        return f"at character {at_actual} the template gives {want!r}, but the model saw {got!r}"
+        rendered = expected[expected_at : expected_at + _SHOWN_CHARACTERS]
+        seen = actual[actual_at : actual_at + _SHOWN_CHARACTERS]
+        return f"at character {actual_at} the template gives {rendered!r}, but the model saw {seen!r}"
     return None
 
 
-def _end_of(model: ChatModel, sampled: str, prompt: str, inside: int) -> int | None:
-    """Where a sampled turn ends, if the prompt has it around an offset and followed by an ender."""
-    start = prompt.find(sampled, max(0, inside - len(sampled)), inside + len(sampled))
-    while start >= 0:
-        if model.end_of_turn_pattern.match(prompt, start + len(sampled)):
-            return start + len(sampled)
-        start = prompt.find(sampled, start + 1, inside + len(sampled))
+def _start_of_control_token(model: ChatModel, text: str, search_from: int, offset: int) -> int:
+    """Move an offset that is inside a control token to that token's start. Two different ones may begin alike."""
+    for match in model.vocabulary.control_pattern.finditer(text, search_from, offset + _LONGEST_CONTROL_TOKEN):
+        if match.start() < offset < match.end():
+            return match.start()
+    return offset
+
+
+def _end_of_sampled_turn(model: ChatModel, sampled_turns: Iterator[str], prompt: str, offset: int) -> int | None:
+    """Take turns until one lies around the offset and is followed by an end-of-turn token. Return where it ends."""
+    for sampled in sampled_turns:
+        start = prompt.find(sampled, max(0, offset - len(sampled)), offset + len(sampled))
+        while start >= 0:
+            end = start + len(sampled)
+            if model.end_of_turn_pattern.match(prompt, end):
+                return end
+            start = prompt.find(sampled, start + 1, offset + len(sampled))
     return None

@@ -1,6 +1,5 @@
-"""Promise 1, checked from outside: stored logprobs against a plain transformers forward pass."""
+"""Scoring stored turns again with a plain transformers forward pass, which shares no code with the trainer."""
 
-import itertools
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -18,61 +17,82 @@ from longrein.types.turns import Ids, Turn
 from longrein.weights.folders import WEIGHTS_FILE, base_of, write_version
 from longrein.weights.store import SCHEME, WeightStore
 
+_ADAPTER_NAME = "audited"
+
 
 def rescore(
-    policy: PolicyFolder, turns: Sequence[tuple[Turn, Ids]], versions: Sequence[set[int]], exact: bool
+    policy: PolicyFolder, turns: Sequence[tuple[Turn, Ids]], versions: Sequence[set[int]], *, fp32: bool
 ) -> list[dict[int, Logprobs]]:
-    """Score each turn's sampled tokens under the versions that are wanted for it. Each version is built once."""
+    """Score each turn's sampled tokens under the versions that are wanted for it. Each version is built once.
+
+    Unless `fp32` is set, a GPU computes in bf16.
+    """
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    dtype = torch.float32 if exact or device == "cpu" else torch.bfloat16
-    wanted = defaultdict[tuple[str | None, int], list[int]](list)
+    dtype = torch.float32 if fp32 or device == "cpu" else torch.bfloat16
+    turns_by_version: defaultdict[int, list[int]] = defaultdict(list)
+    turns_by_sampler: defaultdict[str, list[int]] = defaultdict(list)
     for index, (turn, _) in enumerate(turns):
         for version in versions[index]:
-            wanted[turn.policy if turn.policy.startswith(SCHEME) else None, version].append(index)
-    own_versions = sorted(version for sampler, version in wanted if sampler is None)
-    samplers = sorted({sampler for sampler, _ in wanted if sampler})
+            if turn.policy.startswith(SCHEME):
+                turns_by_sampler[turn.policy].append(index)
+            else:
+                turns_by_version[version].append(index)
 
     scores: list[dict[int, Logprobs]] = [{} for _ in turns]
-    own = ((None, *each) for each in _models(policy, own_versions, dtype)) if own_versions else ()
-    for sampler, version, model in itertools.chain(own, _samplers(policy, samplers, dtype)):
+
+    def score(model: Any, version: int, indices: list[int]) -> None:
         model.to(device)
-        for index in wanted[sampler, version]:
-            scores[index][version] = _logprobs(model, *turns[index])
-        del model
+        for index in indices:
+            turn, ids = turns[index]
+            scores[index][version] = _logprobs(model, turn, ids)
+
+    for version, model in _version_models(policy, sorted(turns_by_version), dtype):
+        score(model, version, turns_by_version[version])
+        del model  # The next one is loaded before this name is bound again.
+    for path, model in _tinker_models(policy, sorted(turns_by_sampler), dtype):
+        score(model, 0, turns_by_sampler[path])
     return scores
 
 
-def _models(policy: PolicyFolder, versions: list[int], dtype: torch.dtype) -> Iterator[tuple[int, Any]]:
+def _version_models(policy: PolicyFolder, versions: list[int], dtype: torch.dtype) -> Iterator[tuple[int, Any]]:
+    """Yield each of the policy's versions as a transformers model, which is valid until the next is asked for."""
+    if not versions:
+        return
     store = WeightStore.of(policy)
-    if not store.numbers():
+    if not store.numbers():  # The run trained nothing, so its only version is the model that it was given.
         yield 0, load_model(ModelFiles.find(policy.record().model, weights=True).folder, dtype)
         return
+    adapter = store.adapter()
     with temporary_folder() as scratch:
-        folder, replica = scratch / "weights", None
-        if adapter := store.adapter():
+        folder = scratch / "weights"
+        if adapter is not None:
             model = load_model(base_of(policy, adapter), dtype)
             for version in versions:
                 write_version(policy, version, folder)
-                model.load_adapter(str(folder), "audited")
+                model.load_adapter(str(folder), _ADAPTER_NAME)
                 yield version, model
-                model.delete_adapter("audited")
-            return
-        ModelFiles(policy.tokenizer).copy_without_weights(folder)
-        for version in versions:
-            replica = store.materialize(version, folder / WEIGHTS_FILE, replica)
-            yield version, load_model(folder, dtype)
+                model.delete_adapter(_ADAPTER_NAME)
+        else:
+            ModelFiles(policy.tokenizer).copy_without_weights(folder)
+            checkpoint = None
+            for version in versions:
+                checkpoint = store.materialize(version, folder / WEIGHTS_FILE, checkpoint)
+                yield version, load_model(folder, dtype)
 
 
-def _samplers(policy: PolicyFolder, paths: list[str], dtype: torch.dtype) -> Iterator[tuple[str | None, int, Any]]:
-    """A Tinker server's. The folder of each is a peft adapter, whose one version is 0."""
-    stores = [WeightStore(policy.run.weights, path) for path in paths]
-    if stores and (adapter := stores[0].adapter()):
-        model = load_model(base_of(policy, adapter), dtype)
-        for store in stores:
-            with warnings.catch_warnings(action="ignore"):  # peft warns of an adapter on a head that is tied.
-                model.load_adapter(str(store.folder), "audited")
-            yield store.policy, 0, model
-            model.delete_adapter("audited")
+def _tinker_models(policy: PolicyFolder, paths: list[str], dtype: torch.dtype) -> Iterator[tuple[str, Any]]:
+    """Yield the model of each `tinker://` path. Its folder is a peft adapter, whose one version is 0."""
+    if not paths:
+        return
+    adapter = WeightStore(policy.run.weights, paths[0]).adapter()
+    if adapter is None:
+        return
+    model = load_model(base_of(policy, adapter), dtype)
+    for path in paths:
+        with warnings.catch_warnings(action="ignore"):  # peft warns of an adapter on a head that is tied.
+            model.load_adapter(str(WeightStore(policy.run.weights, path).folder), _ADAPTER_NAME)
+        yield path, model
+        model.delete_adapter(_ADAPTER_NAME)
 
 
 @torch.inference_mode()
@@ -80,4 +100,5 @@ def _logprobs(model: Any, turn: Turn, ids: Ids) -> Logprobs:
     tokens = torch.tensor(ids, dtype=torch.long, device=model.device)
     logits = model(input_ids=tokens[None, :-1], logits_to_keep=len(turn.sampled), use_cache=False).logits[0]
     logprobs = (logits.float() / turn.sampling.scoring_temperature).log_softmax(-1)
-    return np.asarray(logprobs.gather(1, tokens[turn.prompt_length :, None])[:, 0].cpu(), np.float64)
+    sampled = tokens[turn.prompt_length :]
+    return np.asarray(logprobs.gather(1, sampled[:, None])[:, 0].cpu(), np.float64)

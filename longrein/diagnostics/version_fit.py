@@ -1,8 +1,8 @@
 """Whether stored logprobs fit the weight version that they are recorded under better than they fit another.
 
 A few steps move logprobs by less than a 16-bit engine's rounding does, so no fixed tolerance can show that such an
-engine held the wrong version. But its rounding favours neither of two versions, so over many tokens the one that it
-held is the closer.
+engine held the wrong version. But its rounding favors neither of two versions, so over many tokens the one that it
+held is the closer. This is a paired test on the absolute errors.
 """
 
 import math
@@ -14,52 +14,58 @@ import numpy as np
 from numpy.typing import NDArray
 
 Logprobs = NDArray[np.float64]
-Verdict = Literal["recorded", "other", "unclear"]
+BetterFit = Literal["recorded", "other", "unclear"]
 _STANDARD_ERRORS = 4
-_LEAST_TOKENS = 20
-"""With fewer, their spread says too little of the noise."""
-_LEAST_GAIN = 0.1
+_MIN_TOKENS = 20
+"""The fewest tokens whose spread says enough of the noise."""
+_MIN_GAIN = 0.1
 """The share of the error that the other version must explain. Rounding is alike in contexts that are alike, so a
 smaller gain can be chance however many tokens show it."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Comparison:
-    """For the same tokens, how far the stored logprobs are from those of the recorded version and of another."""
+    """How far some tokens' stored logprobs are from those of the recorded version, and from those of another."""
 
     recorded_errors: Logprobs
     other_errors: Logprobs
 
     @classmethod
     def of(cls, stored: Logprobs, recorded: Logprobs, other: Logprobs) -> Self:
+        """Compare stored logprobs with the same tokens' logprobs under each of the two versions."""
         # The episodes of a group often open with the same tokens. Those have the same noise, and so count once.
         _, distinct = np.unique(stored, return_index=True)
-        return cls(np.abs(stored - recorded)[distinct], np.abs(stored - other)[distinct])
+        return cls(recorded_errors=np.abs(stored - recorded)[distinct], other_errors=np.abs(stored - other)[distinct])
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
+        """Pool the tokens of several comparisons."""
         return cls(
-            np.concatenate([part.recorded_errors for part in parts]),
-            np.concatenate([part.other_errors for part in parts]),
+            recorded_errors=np.concatenate([part.recorded_errors for part in parts]),
+            other_errors=np.concatenate([part.other_errors for part in parts]),
         )
 
     @property
     def tolerance(self) -> float:
         """How far noise alone could set the two mean errors apart, as measured on these tokens."""
         gains = self.recorded_errors - self.other_errors
-        if len(gains) < _LEAST_TOKENS:
+        if len(gains) < _MIN_TOKENS:
             return math.inf
         return _STANDARD_ERRORS * float(gains.std(ddof=1)) / math.sqrt(len(gains))
 
     @property
-    def verdict(self) -> Verdict:
+    def verdict(self) -> BetterFit:
         """Which of the two versions the engine held, as far as these tokens can tell."""
-        recorded, other = self.recorded_errors.mean(), self.other_errors.mean()
-        if recorded - other > max(self.tolerance, _LEAST_GAIN * recorded):
+        recorded_error = self.recorded_errors.mean()
+        other_error = self.other_errors.mean()
+        if recorded_error - other_error > max(self.tolerance, _MIN_GAIN * recorded_error):
             return "other"
-        return "recorded" if other - recorded > self.tolerance else "unclear"
+        if other_error - recorded_error > self.tolerance:
+            return "recorded"
+        return "unclear"
 
     def describe(self) -> str:
+        """Give the figures behind the verdict, as a clause."""
         return (
             f"over {len(self.recorded_errors):,} tokens the mean difference is {self.other_errors.mean():.2g} against "
             f"{self.recorded_errors.mean():.2g}, and noise explains a gap of {self.tolerance:.2g}"

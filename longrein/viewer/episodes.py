@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from longrein.diagnostics.branches import Branch, branches_of
+from longrein.diagnostics.branches import BranchPoint, branches_of
 from longrein.models.files import ModelFiles
 from longrein.runtime.run_folder import RunFolder
 from longrein.tokenizer_alignment.chat_model import ChatModel
@@ -158,7 +158,7 @@ def _as_text(run: RunFolder, tree: TokenTree, turns: list[Turn]) -> Iterator[_Co
         start = turn.length
 
 
-def _forks(run: RunFolder, tree: TokenTree) -> Iterator[Branch]:
+def _forks(run: RunFolder, tree: TokenTree) -> Iterator[BranchPoint]:
     for policy in sorted({turn.policy for turn in tree.turns if not turn.hosted}):
         yield from branches_of(_model(run, policy), tree, History(run.record().history), policy)
 

@@ -1,12 +1,14 @@
 """The reasoning alone. benchmarks/explain.py follows the advice on real runs."""
 
+import json
+
 import pytest
 import tomli_w
 
 from longrein.config.loading import load_config
 from longrein.diagnostics.explain import explain
 from longrein.orchestrator.config import RunConfig
-from longrein.runtime.run_folder import RunFolder, RunRecord
+from longrein.runtime.run_folder import PolicyFolder, RunFolder, RunRecord
 from longrein.telemetry.metrics import MetricsFile
 from tests.support.commands import longrein
 
@@ -35,9 +37,13 @@ TWO |= {"policy/a/train/updates": 1, "policy/b/train/updates": 1}
 
 def run_with(folder, changes, *overrides, steps=9):
     run = RunFolder(folder)
-    run.write_record(RunRecord("train", "model", "", "sent"))
+    record = RunRecord(command="train", model="model", chat_template="", history="sent")
+    run.write_record(record)
     run.config.write_text('run_dir = "."\nmodel = "model"')
-    run.config.write_text(tomli_w.dumps(load_config(run.config, overrides, RunConfig).as_table()))
+    config = load_config(run.config, overrides, RunConfig)
+    run.config.write_text(tomli_w.dumps(config.as_table()))
+    for name in config.policies or ():
+        PolicyFolder(run=run, id=name, named=True).write_record(record)
     for step in range(1, steps + 1):
         MetricsFile(run.metrics).append(step, HEALTHY | (changes(step) if callable(changes) else changes))
     return run
@@ -75,7 +81,7 @@ def run_with(folder, changes, *overrides, steps=9):
 )
 def test_it_names_the_stage_and_its_advice_is_a_valid_config(tmp_path, changes, settings, stage, first):
     found = explain(run := run_with(tmp_path, changes, *settings), 20)
-    assert (found.stage, " ".join(found.advice[0].overrides), found.trouble) == (stage, first, [])
+    assert (found.stage, " ".join(found.advice[0].overrides), found.warnings) == (stage, first, [])
     for advice in filter(lambda advice: advice.overrides, found.advice):
         assert load_config(run.config, advice.overrides, RunConfig) != load_config(run.config, [], RunConfig)
 
@@ -94,8 +100,8 @@ def test_it_names_the_stage_and_its_advice_is_a_valid_config(tmp_path, changes, 
     ],
 )
 def test_it_flags_trouble_with_learning(tmp_path, changes, kind, words):
-    [trouble] = explain(run_with(tmp_path, changes), 20).trouble
-    assert trouble.kind == kind and words in trouble.finding
+    [warning] = explain(run_with(tmp_path, changes), 20).warnings
+    assert warning.kind == kind and words in warning.finding
 
 
 def test_a_lesser_wait_gets_its_advice_second_with_the_most_that_it_can_save(tmp_path):
@@ -114,6 +120,13 @@ def test_it_adds_no_ranks_or_engines_to_cpus_that_are_full(tmp_path, changes):
 def test_only_the_latest_steps_count(tmp_path):
     run = run_with(tmp_path, lambda step: {"time/wait": 0} if step > 6 else {})
     assert (explain(run, 20).stage, explain(run, 3).stage) == ("engine", "trainer")
+
+
+def test_the_json_report_keeps_its_keys(tmp_path):
+    report = json.loads(longrein("explain", run_with(tmp_path, {"train/truncated": 0.3}).path, "--json").stdout)
+    assert list(report) == ["first_step", "last_step", "step_seconds", "episode_seconds", "stage", "advice", "trouble"]
+    assert report["advice"][0]["overrides"] == ["rollout.concurrency=128"]
+    assert [warning["kind"] for warning in report["trouble"]] == ["truncation"]
 
 
 def test_a_run_with_no_step_points_to_status(tmp_path):

@@ -7,7 +7,7 @@ import re
 
 import pytest
 
-from longrein.diagnostics.check_harness import rehearse
+from longrein.diagnostics.check_harness import run_scripted_episode
 from longrein.diagnostics.harness_report import harness_report
 from longrein.models.files import ModelFiles
 from longrein.orchestrator.partial_configs import load_harness
@@ -44,7 +44,7 @@ def play(qwen, docker_daemon, tmp_path_factory):
         config = load_harness(source, ["sandbox.kind=docker", f"sandbox.image={IMAGE}", *overrides])
         script = script or ScriptedModel(model, scripted_model.script_for(name))
         prepare(engine := HookedEngine(script, model.vocabulary.decode, **{"context_length": 131072} | engine_settings))
-        seen = await rehearse(config, files, model, engine, tmp_path_factory.mktemp("run"))
+        seen = await run_scripted_episode(config, files, model, engine, tmp_path_factory.mktemp("run"))
         report = harness_report(model, seen.episode, seen.tree, seen.routes, config.history, scripted_model.PROMPT)
         assert report.passed and report.turns > 1, (report.problems, report.logs)  # Promise 2 is among those.
         assert all(exchange.finished for exchange in engine.log) and all(turn.delivered for turn in seen.tree.turns)

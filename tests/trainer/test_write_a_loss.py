@@ -49,7 +49,7 @@ def test_the_loss_caps_only_the_bad_tokens():
 def test_the_check_prints_what_the_page_shows(tmp_path, monkeypatch, capsys):
     monkeypatch.syspath_prepend(tmp_path)
     runpy.run_path("try_tapered.py")
-    assert capsys.readouterr().out == blocks("text")[1]
+    assert capsys.readouterr().out == blocks("text")[0]
 
 
 def test_the_survey_drops_a_whole_episode():

@@ -1,6 +1,5 @@
 """`longrein explain`."""
 
-import dataclasses
 import textwrap
 from typing import TYPE_CHECKING, Annotated
 
@@ -35,12 +34,14 @@ def explain(
     as_json: AsJson = False,
 ) -> None:
     """Say where a run's time goes, which stage limits it, what to change, and what keeps it from learning."""
+    import msgspec
+
     from longrein.diagnostics.explain import explain
     from longrein.runtime.run_folder import RunFolder
 
     explanation = explain(RunFolder.existing(run_dir), last)
     if as_json:
-        print_json(dataclasses.asdict(explanation))
+        print_json(msgspec.to_builtins(explanation))
     else:
         print(_explanation_text(explanation))
 
@@ -59,8 +60,8 @@ def _explanation_text(explanation: "Explanation") -> str:
         if advice.overrides:
             lines.append(f"    {' '.join(advice.overrides)}")
     if explanation.last_step:
-        lines += ["", "Trouble with learning:" if explanation.trouble else "Nothing points to trouble with learning."]
-    lines += [_bullet(f"{warning.finding} {warning.fix}") for warning in explanation.trouble]
+        lines += ["", "Trouble with learning:" if explanation.warnings else "Nothing points to trouble with learning."]
+    lines += [_bullet(f"{warning.finding} {warning.fix}") for warning in explanation.warnings]
     return "\n".join(lines)
 
 
