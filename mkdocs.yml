@@ -65,7 +65,7 @@ nav:
   - Tasks and rewards:
       [tasks.md, rows.md, rewards.md, evaluation.md, environments.md, swebench.md, terminal-bench.md, kernelbench.md]
   - Agents: [harnesses.md, own-harness.md, sandboxes.md, gateway.md, protocols.md, settings.md, tokens.md, models.md]
-  - Training: [algorithms.md, trainer.md, megatron.md, offline.md, online.md, policies.md, tinker.md]
+  - Training: [algorithms.md, write-a-loss.md, trainer.md, megatron.md, offline.md, online.md, policies.md, tinker.md]
   - Operating:
       - engines.md
       - weight-sync.md
