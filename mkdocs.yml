@@ -80,7 +80,7 @@ nav:
       - debugging.md
       - faults.md
       - security.md
-  - Inside: [architecture.md, extending.md, write-a-sandbox-provider.md, benchmarks.md, development.md]
+  - Inside: [architecture.md, extending.md, write-a-backend.md, write-a-sandbox-provider.md, benchmarks.md, development.md]
   - Reference:
       - reference/index.md
       - reference/config.md

@@ -8,11 +8,9 @@ import torch
 
 from benchmarks.support.models import GPU, SHAPE_1B, SMALL, apart, random_llama
 from benchmarks.support.report import Report
-from benchmarks.training import batch_of, rollouts
-from longrein.trainer.backends.parallel_dims import ParallelDims, join
+from benchmarks.training import batch_of, negative_logprobs, rollouts, start_backend
 from longrein.trainer.config import BackendConfig
 from longrein.trainer.packing import TreePacker
-from longrein.trainer.worker import policy_of
 
 BUDGET = 16_384 if GPU else 4096
 BACKENDS = ("fsdp", "megatron")
@@ -28,17 +26,15 @@ def operations(batch, shape):
     width, heads, shared = shape["hidden_size"], shape["num_attention_heads"], shape["num_key_value_heads"]
     weights = width * (2 * 64 * (heads + shared) + 3 * shape["intermediate_size"])
     layer = sum(6 * weights * len(tree) + 12 * 64 * heads * int((tree.depths + 1).sum()) for tree in trees)
-    return shape["num_hidden_layers"] * layer + 6 * width * shape["vocab_size"] * len(batch.targets)
+    return shape["num_hidden_layers"] * layer + 6 * width * shape["vocab_size"] * len(batch.tokens)
 
 
 def update_seconds(folder, backend, batch):
-    config, times = BackendConfig(backend=backend, micro_batch_tokens=BUDGET), []
-    policy = policy_of(
-        folder, config, ParallelDims(config, join(f"file://{tempfile.mkdtemp(dir=folder)}/meet", 0, 1, 0))
-    )
+    policy = start_backend(BackendConfig(backend=backend, micro_batch_tokens=BUDGET)).load_model(folder)
+    times = []
     for _ in range(7):
         started = time.perf_counter()
-        output = policy.forward_backward(batch, lambda logprobs, *_: -logprobs.sum())
+        output = policy.forward_backward(batch, negative_logprobs)
         policy.optim_step(1e-6)
         if GPU:
             torch.cuda.synchronize()

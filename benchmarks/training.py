@@ -13,12 +13,11 @@ from benchmarks.support.memory import peak, resident
 from benchmarks.support.models import GPU, SHAPE_1B, SMALL, apart, random_llama
 from benchmarks.support.report import Report
 from longrein.models.files import ModelFiles
-from longrein.trainer.backends.fsdp import FsdpBackend
-from longrein.trainer.backends.logprobs import token_scores
-from longrein.trainer.backends.parallel_dims import ParallelDims, join
+from longrein.trainer.backends.base import RankContext
+from longrein.trainer.backends.torch_common.logprobs import token_scores
+from longrein.trainer.batch import Batch, Cotangents, Sample
 from longrein.trainer.config import BackendConfig
 from longrein.trainer.packing import TreePacker
-from longrein.trainer.targets import Batch, LossInputs, Sample
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROLLOUTS, TURNS, PROMPT, SAMPLED, OBSERVED = 8, 10, 1000, 30, 30
@@ -33,32 +32,45 @@ def rollouts(count):
 def batch_of(episodes, turns=range(TURNS)):
     """A turn is an observation and then a reply."""
     ends = [PROMPT + (turn + 1) * (SAMPLED + OBSERVED) for turn in turns]
-    sampled = torch.cat([torch.arange(end - SAMPLED, end) for end in ends])
-    places = torch.arange(len(episodes) * len(sampled)).view(len(episodes), -1)
-    samples = [Sample(ids[: ends[-1] - 1], sampled - 1, own) for ids, own in zip(episodes, places, strict=True)]
-    tokens = torch.cat([torch.tensor(ids).long()[sampled] for ids in episodes])
-    return Batch(samples, LossInputs(tokens, torch.ones(len(tokens)), places.ravel() // len(sampled)))
+    sampled = np.concatenate([np.arange(end - SAMPLED, end) for end in ends])
+    indices = np.arange(len(episodes) * len(sampled)).reshape(len(episodes), -1)
+    samples = [
+        Sample(ids=ids[: ends[-1] - 1], positions=sampled - 1, target_index=index)
+        for ids, index in zip(episodes, indices, strict=True)
+    ]
+    tokens = np.concatenate([ids[sampled] for ids in episodes]).astype(np.int64)
+    return Batch(samples=samples, tokens=tokens, temperatures=np.ones(len(tokens), np.float32))
 
 
 def lone_token():
-    zero = torch.zeros(1, dtype=torch.long)
-    return Batch([Sample(np.zeros(1, "<i4"), zero, zero)], LossInputs(zero, torch.ones(1), zero))
+    zero = np.zeros(1, np.int64)
+    sample = Sample(ids=np.zeros(1, "<i4"), positions=zero, target_index=zero)
+    return Batch(samples=[sample], tokens=zero, temperatures=np.ones(1, np.float32))
+
+
+def negative_logprobs(target_index, logprobs, entropies):
+    """The gradient of the sum of the negative logprobs."""
+    return Cotangents(scores=-np.ones_like(logprobs))
+
+
+def start_backend(config):
+    """Start the config's backend on one rank, in this process."""
+    return config.backend.build(config, RankContext(rendezvous=f"file://{tempfile.mkdtemp()}/rendezvous"))
 
 
 def timed(policy, batches):
     started = time.perf_counter()
     for batch in batches:  # Each ends by copying its scores to the host, so a GPU has finished.
-        policy.forward_backward(batch, lambda logprobs, *_: -logprobs.sum())
+        policy.forward_backward(batch, negative_logprobs)
     return time.perf_counter() - started
 
 
 def policies(folder, budget):
     """One that trains on trees, and one that takes a sequence at a time through the model's own causal attention."""
-    config = BackendConfig(micro_batch_tokens=budget)
-    world = ParallelDims(config, join(f"file://{tempfile.mkdtemp()}/meet", 0, 1, 0))
-    yield FsdpBackend(folder, config, world)
-    with patch("longrein.trainer.backends.fsdp.tree_obstacle", return_value="It is the baseline"):
-        yield FsdpBackend(folder, config, world)
+    backend = start_backend(BackendConfig(micro_batch_tokens=budget))
+    yield backend.load_model(folder)
+    with patch("longrein.trainer.backends.fsdp.model.tree_unsupported_reason", return_value="It is the baseline"):
+        yield backend.load_model(folder)
 
 
 def speed(folder):

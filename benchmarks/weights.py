@@ -25,10 +25,9 @@ from longrein.runtime.files import atomically
 from longrein.runtime.run_folder import RunFolder
 from longrein.testing.single_rank import single_rank_publisher
 from longrein.tokenizer_alignment.chat_model import read_tokenizer
-from longrein.trainer.backends.fsdp import FsdpBackend
-from longrein.trainer.backends.parallel_dims import ParallelDims, join
+from longrein.trainer.backends.base import RankContext
+from longrein.trainer.batch import Batch, Cotangents, Sample
 from longrein.trainer.config import BackendConfig
-from longrein.trainer.targets import Batch, LossInputs, Sample
 from longrein.weights.store import WeightStore
 from tests.support.commands import REPOSITORY, read_lines
 from tests.support.engines import assert_engine_holds
@@ -44,24 +43,23 @@ class Training:
 
     def __init__(self, files, scratch):
         config, tokenizer = BackendConfig(), read_tokenizer(files)
-        self.policy = FsdpBackend(files.folder, config, ParallelDims(config, join(f"file://{scratch}/meet", 0, 1, 0)))
+        self.policy = config.backend.build(config, RankContext(rendezvous=f"file://{scratch}/meet")).load_model(
+            files.folder
+        )
         chats = read_lines(REPOSITORY / "examples/offline/chats.jsonl")
         self._texts = [tokenizer.encode(f"{chat['prompt']}\n{chat['completion']}").ids for chat in chats]
         self._rng = random.Random(0)
 
     def step(self, rate):
         texts = self._rng.sample(self._texts, 2)
-        places = torch.arange(16).view(2, 8)
         samples = [
-            Sample(np.array(ids[:-1], "<i4"), torch.arange(len(ids) - 9, len(ids) - 1), own)
-            for ids, own in zip(texts, places, strict=True)
+            Sample(ids=np.array(ids[:-1], "<i4"), positions=np.arange(len(ids) - 9, len(ids) - 1), target_index=index)
+            for ids, index in zip(texts, np.arange(16).reshape(2, 8), strict=True)
         ]
-        batch = Batch(
-            samples, LossInputs(torch.tensor(texts[0][-8:] + texts[1][-8:]), torch.ones(16), places.ravel() // 8)
-        )
-        self.policy.forward_backward(
-            batch, lambda logprobs, _, targets: (logprobs * (targets.episodes - 0.5)).sum() / 8
-        )
+        tokens = np.array(texts[0][-8:] + texts[1][-8:])
+        batch = Batch(samples=samples, tokens=tokens, temperatures=np.ones(16, np.float32))
+        slopes = np.repeat(np.float32([-0.5, 0.5]), 8) / 8
+        self.policy.forward_backward(batch, lambda index, *_: Cotangents(scores=slopes[index]))
         self.policy.optim_step(rate)
 
     def state(self):

@@ -17,14 +17,16 @@ _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", TOOL_USE_
 
 @dataclass(frozen=True)
 class ModelFiles:
+    """The folder of a Hugging Face model, on this machine."""
+
     folder: Path
 
     @classmethod
     def find(cls, name: str, *, weights: bool) -> "ModelFiles":
-        """A folder, or a hub name. Weights are fetched only if asked for."""
+        """Find a model by its folder or its hub name. Weights are fetched only if asked for."""
         folder = Path(name).expanduser()
         if not folder.is_dir():
-            folder = _download(name, weights)
+            folder = _download(name, weights=weights)
         if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
             raise LongreinError(f"{name} is a LoRA adapter. `longrein export RUN_DIR --format model` merges it.")
         if not (folder / "config.json").is_file():
@@ -34,7 +36,7 @@ class ModelFiles:
         return cls(folder.resolve())
 
     def read_json(self, name: str) -> dict[str, Any]:
-        """The file's object, or an empty one if the model has no such file."""
+        """Return the file's object, or an empty one if the model has no such file."""
         path = self.folder / name
         try:
             return dict(json.loads(read_text(path, "model file"))) if path.exists() else {}
@@ -43,19 +45,24 @@ class ModelFiles:
 
     @property
     def text_config(self) -> dict[str, Any]:
+        """The model's config.json, with the keys of any nested language model laid over it."""
         config = self.read_json("config.json")
         return {**config, **(config.get("text_config") or {})}
 
     @property
     def eos_ids(self) -> set[int]:
+        """Every token id that either of the model's configs names as the end of a sequence."""
         ids: set[int] = set()
         for source in (self.text_config, self.read_json("generation_config.json")):
             value = source.get("eos_token_id")
-            ids.update([] if value is None else value if isinstance(value, list) else [value])
+            if isinstance(value, list):
+                ids.update(value)
+            elif value is not None:
+                ids.add(value)
         return ids
 
     def fingerprint(self) -> str:
-        """Of the weights' files."""
+        """Return a hash of the weights' files."""
         digest = xxhash.xxh3_128()
         for path in sorted(self.folder.glob("*.safetensors")):
             with path.open("rb") as file:
@@ -64,6 +71,7 @@ class ModelFiles:
         return digest.hexdigest()
 
     def copy_without_weights(self, target: Path) -> None:
+        """Copy the configs, the tokenizer and the chat templates to another folder."""
         target.mkdir(parents=True, exist_ok=True)
         for pattern in _SMALL_FILES:
             for path in self.folder.glob(pattern):
@@ -73,7 +81,7 @@ class ModelFiles:
                     shutil.copyfile(path, copy)
 
 
-def _download(name: str, weights: bool) -> Path:
+def _download(name: str, *, weights: bool) -> Path:
     if name.startswith((".", "/", "~")):
         raise LongreinError(f"The model folder {name} does not exist.")
     from longrein.models.hub import download  # The hub's client is slow to import, and a folder needs none of it.

@@ -58,7 +58,8 @@ def download(name: str, *, weights: bool) -> Path:
             f"The download of {name} from {constants.ENDPOINT} failed ({_first_line(error)}). Run the same command "
             "again, which keeps the files that are whole."
         ) from error
-    if weights and (missing := _missing_shard(folder)):
+    missing = _missing_shard(folder) if weights else None
+    if missing:
         raise LongreinError(f"{constants.ENDPOINT} does not have {missing}, which {name}'s index of weights lists.")
     return folder
 
@@ -110,7 +111,7 @@ def _missing_shard(folder: Path) -> str | None:
 
 
 def _is_absent(error: BaseException | None) -> bool:
-    """Whether the answer was 404. A mirror's may lack the header by which the hub's client knows a missing file."""
+    """Return whether the answer was 404. A mirror's may lack the header that marks a missing file for the client."""
     while error is not None and not isinstance(error, HfHubHTTPError):
         error = error.__cause__
     return error is not None and error.response.status_code == 404
@@ -146,7 +147,7 @@ class _Repository:
         return paths
 
     def _bytes_to_fetch(self, file: str) -> int | None:
-        """0 for a file that is in the cache, and None for one that the model does not have."""
+        """Return the bytes to fetch: 0 for a file in the cache, and None for one that the model does not have."""
         cached = hub.try_to_load_from_cache(self._name, file, revision=self._commit)
         if cached is not None:  # The cache remembers absent files too.
             return 0 if isinstance(cached, str) else None
@@ -170,7 +171,7 @@ class _Progress:
         self._lock = threading.Lock()
 
     def bar_class(self) -> Any:
-        """What the hub's client takes in place of tqdm."""
+        """Return what the hub's client takes in place of tqdm."""
         advance = self._advance
 
         class Bar:

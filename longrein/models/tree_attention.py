@@ -11,30 +11,32 @@ from longrein.types.errors import LongreinError
 
 
 def load_model(folder: Path, dtype: torch.dtype | str, *, scalar: bool = False) -> Any:
-    """With `scalar`, the head gives one number. It starts at zero unless the folder has such a head."""
+    """Load a model. With `scalar`, its head gives one number, and starts at zero unless the folder has such a head."""
     logging.disable_progress_bar()
-    kind, config = _architecture(folder, scalar)
-    model, report = kind.from_pretrained(folder, config=config, dtype=dtype, output_loading_info=True)
+    auto_class, config = _architecture(folder, scalar=scalar)
+    model, report = auto_class.from_pretrained(folder, config=config, dtype=dtype, output_loading_info=True)
     if scalar and "score.weight" in report["missing_keys"]:
         torch.nn.init.zeros_(model.score.weight)
-    if missing := sorted(set(report["missing_keys"]) - {"score.weight"}):
+    missing = sorted(set(report["missing_keys"]) - {"score.weight"})
+    if missing:
         raise LongreinError(f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}.")
     return _exact(model)
 
 
 def empty_model(folder: Path, *, scalar: bool = False) -> Any:
-    kind, config = _architecture(folder, scalar)
+    """Build the same model as `load_model` does, on the meta device, with shapes and no data."""
+    auto_class, config = _architecture(folder, scalar=scalar)
     with torch.device("meta"):
-        return _exact(kind.from_config(config))
+        return _exact(auto_class.from_config(config))
 
 
-def _architecture(folder: Path, scalar: bool) -> tuple[Any, Any]:
+def _architecture(folder: Path, *, scalar: bool) -> tuple[Any, Any]:
     config = AutoConfig.from_pretrained(folder, **({"num_labels": 1} if scalar else {}))
-    kind: Any = AutoModelForSequenceClassification if scalar else AutoModelForCausalLM
-    if type(config) not in kind._model_mapping:
+    auto_class: Any = AutoModelForSequenceClassification if scalar else AutoModelForCausalLM
+    if type(config) not in auto_class._model_mapping:
         purpose = "a critic or a reward model" if scalar else "a language model"
         raise LongreinError(f"transformers has no class that makes {purpose} of {folder}, a {config.model_type}.")
-    return kind, config
+    return auto_class, config
 
 
 def _exact(model: Any) -> Any:
@@ -44,9 +46,10 @@ def _exact(model: Any) -> Any:
 
 
 def tree_unsupported_reason(model: Any) -> str | None:
-    """Why the model cannot take a tree attention mask, if it cannot."""
+    """Explain why the model cannot take a tree attention mask, if it cannot."""
     kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
-    if other := kinds - {"full_attention", "sliding_attention"}:
+    other = kinds - {"full_attention", "sliding_attention"}
+    if other:
         return f"This model has {', '.join(sorted(other))} layers, which take no tree mask"
     if not model._supports_attention_backend:
         return f"{type(model).__name__} takes no tree mask"
@@ -54,8 +57,11 @@ def tree_unsupported_reason(model: Any) -> str | None:
 
 
 def window_of(config: Any, layer: int) -> int | None:
+    """Return the size of a layer's sliding window, or None if the layer attends to everything before."""
     kinds = getattr(config, "layer_types", None)
-    return None if kinds and kinds[layer] != "sliding_attention" else getattr(config, "sliding_window", None)
+    if kinds and kinds[layer] != "sliding_attention":
+        return None
+    return getattr(config, "sliding_window", None)
 
 
 def tree_mask(
@@ -65,14 +71,15 @@ def tree_mask(
     key_positions: torch.Tensor,  # [keys]
     dtype: torch.dtype,
 ) -> torch.Tensor | dict[str, torch.Tensor]:
-    """The model's `attention_mask` argument, with its sliding window applied along each branch."""
+    """Make the model's `attention_mask` argument, with its sliding window applied along each branch."""
 
     def additive(allowed: torch.Tensor) -> torch.Tensor:
         mask = torch.zeros(allowed.shape, dtype=dtype, device=allowed.device)
         return mask.masked_fill_(~allowed, torch.finfo(dtype).min)[None, None]
 
     config = model.config.get_text_config()
-    window, kinds = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
+    window = getattr(config, "sliding_window", None)
+    kinds = getattr(config, "layer_types", None)
     if not window or (kinds and "sliding_attention" not in kinds):
         return additive(ancestors)
     sliding = additive(ancestors & (query_positions[:, None] - key_positions[None, :] < window))

@@ -268,6 +268,9 @@ class RunConfig(LoopConfig):
             )
         if self.cluster and "CUDA_VISIBLE_DEVICES" in self.engine.env | self.trainer.env:
             raise ValueError("on a [cluster], Ray deals out the GPUs. Remove CUDA_VISIBLE_DEVICES")
+        trainers = [policy.trainer for policy in self.policies_by_id.values() if policy.trainer]
+        if self.cluster and any(trainer.processes != trainer.ranks for trainer in trainers):
+            raise ValueError("a [cluster] starts a process for each rank, which this trainer.backend does not want")
         if self.harness and self.online and not self.eval:
             raise ValueError("with [online] the agents run elsewhere, so a [harness] is only for [eval.tasks]")
         return self

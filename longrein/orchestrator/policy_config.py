@@ -10,6 +10,7 @@ from pydantic import model_validator
 from longrein.config.base import Config, ConfigPath, ModelName, RunIdentity, ScoreNeutral, TemplateArguments, table_of
 from longrein.engines.config import Engine, HostedEngine
 from longrein.trainer.algorithms.recipe import Recipe, merged
+from longrein.trainer.backends.base import advice_for
 from longrein.trainer.config import TrainerConfig
 from longrein.types.turns import PolicyId
 
@@ -63,8 +64,8 @@ class PolicyConfig(Config):
         """Raise `ValueError` if the engine's settings do not go with the trainer's or with an adapter."""
         engine = self.engine
         trainer = self.trainer
-        if engine.colocate and trainer and trainer.backend == "megatron":
-            raise ValueError('engine.colocate needs trainer.backend = "fsdp", which can wait in the host\'s memory')
+        if engine.colocate and trainer and "cpu_offload" not in trainer.backend.supported_settings:
+            raise ValueError(f"engine.colocate needs {advice_for('cpu_offload')}, which can wait in the host's memory")
         if not self.adapter and not (trainer and trainer.lora):
             return
         if engine.kv == "keep":

@@ -1,7 +1,6 @@
 """Checking that a model, and any teacher, can be trained as the config says, and fetching their weights."""
 
 from longrein.models.files import ModelFiles
-from longrein.runtime.extras import require
 from longrein.tokenizer_alignment.chat_model import read_tokenizer
 from longrein.trainer.algorithms.recipe import Experts
 from longrein.trainer.config import BackendConfig, TrainerConfig
@@ -12,8 +11,7 @@ from longrein.weights.dequantize import dequantized
 
 def fetch_trainable(name: str, config: BackendConfig, *, teaches: bool = False) -> ModelFiles:
     """Fetch a model's weights in bf16. A layout that cannot split the model is refused before the download."""
-    if config.backend == "megatron":
-        require("mbridge", "megatron", "The Megatron backend")
+    config.backend.check_installed()
     check_trainable(name, config, teaches=teaches)
     return dequantized(ModelFiles.find(name, weights=True))
 

@@ -78,6 +78,7 @@ SECTIONS: dict[str, dict[str, str]] = {
         "experts/load_max": "The busiest expert's load over the mean, averaged over layers",
         "experts/idle_share": "Of the experts, those that no trained token went to",
         "experts/rerouted_share": "Of the routers' choices, those that replay changed",
+        "aux_loss/router_balance": "The load-balancing loss, which `train/loss` leaves out",
         "weights/version": "The version that the step published",
         "weights/delta_bytes": "The size of its delta",
         "weights/pause_seconds": "An engine's longest pause for an update, since the line before",

@@ -2,26 +2,10 @@
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, TypeVar
 
 from longrein.weights.local_checkpoint import NamedTensor
-from longrein.weights.publisher import PublisherContext, StorePublisher
+from longrein.weights.publisher import PublisherContext, SingleRank, StorePublisher
 from longrein.weights.store import WeightStore
-
-T = TypeVar("T")
-
-
-class SingleRank:
-    """The `ObjectCollectives` of a rank that is alone."""
-
-    rank = 0
-    size = 1
-
-    def gather(self, value: T, kind: Any) -> list[T]:
-        return [value]
-
-    def share(self, value: T, kind: Any) -> T:
-        return value
 
 
 def single_rank_publisher(

@@ -12,8 +12,10 @@ from torch import Tensor
 
 from longrein.tinker.protocol import ComputeLoss, Datum, LossResult
 from longrein.trainer.algorithms.losses import CISPO, GSPO, PPO, ratio
-from longrein.trainer.backends.base import TrainBackend
-from longrein.trainer.targets import Batch, LossInputs, Sample
+from longrein.trainer.backends.base import TrainModel
+from longrein.trainer.batch import Sample
+from longrein.trainer.targets import LossBatch, LossInputs
+from longrein.trainer.torch_loss import accumulate_gradient, loss_value
 from longrein.types.turns import common_prefix
 
 LossConfig = Mapping[str, float]
@@ -75,7 +77,7 @@ LOSSES = {
 }
 
 
-def run_loss(policy: TrainBackend, request: ComputeLoss) -> LossResult:
+def run_loss(policy: TrainModel, request: ComputeLoss) -> LossResult:
     """Each datum's logprobs, and the loss."""
     data, name, settings, backward = request.data, request.loss_fn, request.loss_fn_config, request.backward
 
@@ -83,20 +85,22 @@ def run_loss(policy: TrainBackend, request: ComputeLoss) -> LossResult:
         return (targets.weights * LOSSES[name].per_target(logprobs, targets, settings)).sum()
 
     batch, places = batch_of(data)
-    output = policy.forward(batch) if name == "gspo" or not backward else None
+    output = policy.forward(batch.for_backend()) if name == "gspo" or not backward else None
     if name == "gspo" and output is not None:  # The marks go from the mask to each datum's mean log ratio under it.
         targets, mask = batch.targets, batch.targets.marks
-        moved = targets.episode_sum(mask * (output.scores - targets.anchors)) / targets.episode_sum(mask).clamp(min=1)
+        moved = targets.episode_sum(mask * (torch.from_numpy(output.scores) - targets.anchors)) / targets.episode_sum(
+            mask
+        ).clamp(min=1)
         batch = replace(batch, targets=replace(targets, marks=moved))
     if backward or output is None:
-        output = policy.forward_backward(batch, loss)
+        output = accumulate_gradient(policy, batch, loss)
     return LossResult(
-        logprobs=[output.scores.numpy()[each] for each in places],
-        loss=float(loss(output.scores, output.entropies, batch.targets)),
+        logprobs=[output.scores[each] for each in places],
+        loss=loss_value(loss, output, batch),
     )
 
 
-def batch_of(data: Sequence[Datum]) -> tuple[Batch, list[NDArray[np.int64]]]:
+def batch_of(data: Sequence[Datum]) -> tuple[LossBatch, list[NDArray[np.int64]]]:
     """Also gives, in the shape of each datum's targets, where their logprobs will be.
 
     A client gets a prompt's logprobs too. Where those take no part in the loss, datums with one prompt share them.
@@ -111,11 +115,13 @@ def batch_of(data: Sequence[Datum]) -> tuple[Batch, list[NDArray[np.int64]]]:
             own[:shared] = (row["weights"][:shared] != 0) | (row["marks"][:shared] != 0)
             place[:shared] = places[before].ravel()[:shared]
         place[own] = np.arange(count, count := count + int(own.sum()))
-        samples.append(Sample(data[number].ids, torch.tensor(row["positions"][own]), torch.tensor(place[own])))
+        samples.append(Sample(ids=data[number].ids, positions=row["positions"][own], target_index=place[own]))
         kept.append({name: column[own] for name, column in row.items() if name not in ("key", "positions")})
         places[number], before = place.reshape(shape), number
     columns = {name: torch.from_numpy(np.concatenate([each[name] for each in kept])) for name in kept[0]}
-    return Batch(samples, LossInputs(**columns, temperatures=torch.ones(count))), [places[n] for n in range(len(data))]
+    return LossBatch(samples, LossInputs(**columns, temperatures=torch.ones(count))), [
+        places[n] for n in range(len(data))
+    ]
 
 
 def _columns(datum: Datum, number: int) -> dict[str, NDArray[Any]]:

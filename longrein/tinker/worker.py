@@ -1,14 +1,10 @@
 """One rank of the Tinker server's trainer: the base model, and each client's adapter on it."""
 
-import functools
 import json
 import math
 import traceback
 from pathlib import Path
-from typing import Any, assert_never
-
-import safetensors.torch
-from torch import Tensor
+from typing import assert_never
 
 from longrein.tinker.checkpoints import AdapterSpec
 from longrein.tinker.losses import batch_of, run_loss
@@ -23,8 +19,8 @@ from longrein.tinker.protocol import (
     TinkerRankRequest,
     UnloadAdapter,
 )
-from longrein.trainer.backends.parallel_dims import ParallelDims, join
-from longrein.trainer.backends.shared_base import AdapterPolicy, SharedBase
+from longrein.trainer.backends.base import RankContext
+from longrein.trainer.backends.shared_base import SharedBaseAdapter
 from longrein.trainer.config import BackendConfig, Lora
 from longrein.trainer.rank_server import serve_rank
 from longrein.trainer.rpc import StartRequest
@@ -43,9 +39,9 @@ class TinkerWorker:
         self.warnings: list[str] = []
         self._rank = start.rank
         self._config = BackendConfig.model_validate_json(start.config)
-        device = join(start.rendezvous, start.rank, self._config.ranks, start.gpu)
-        self._base = SharedBase(start.job, self._config, ParallelDims(self._config, device))
-        self._adapters: dict[str, AdapterPolicy] = {}
+        context = RankContext(rank=start.rank, rendezvous=start.rendezvous, gpu=start.gpu)
+        self._base = self._config.backend.build(self._config, context).load_shared_base(start.job)
+        self._adapters: dict[str, SharedBaseAdapter] = {}
 
     def handle(self, request: TinkerRankRequest) -> object:
         """Answer one request. Its class says what the result is."""
@@ -56,7 +52,7 @@ class TinkerWorker:
         except LongreinError as error:
             raise Fault(str(error)) from error
         except Exception as error:  # Such as too little memory for one client's batch.
-            if self._config.ranks > 1:  # The other ranks may be waiting in a collective.
+            if self._config.processes > 1:  # The other ranks may be waiting in a collective.
                 raise
             traceback.print_exc()
             raise Fault(f"The trainer failed: {type(error).__name__}: {error}") from error
@@ -81,31 +77,30 @@ class TinkerWorker:
                 assert_never(request)
         return None
 
-    def _adapter(self, model_id: str) -> AdapterPolicy:
+    def _adapter(self, model_id: str) -> SharedBaseAdapter:
         if model_id not in self._adapters:
             raise RequestError(f"The model {model_id} has been unloaded.")
         return self._adapters[model_id]
 
     def _create(self, request: CreateAdapter) -> None:
         lora = Lora(rank=request.spec.rank, modules=self._modules_to_adapt(request.spec))
-        adapter = AdapterPolicy(self._base, lora, self._config, request.seed)
+        adapter = self._base.new_adapter(lora, request.seed)
         if request.checkpoint is not None:
             adapter.load(request.checkpoint)
             if not request.with_optimizer:
-                adapter.optimizer.restart()
+                adapter.reset_optimizer()
         self._adapters[request.model_id] = adapter
 
     def _modules_to_adapt(self, spec: AdapterSpec) -> list[str]:
         """Turn Tinker's three switches into the last names of linear layers."""
-        base = self._base
-        attention = {name.rpartition(".")[2] for name in base.adaptable.layers if "attn" in name or "attention" in name}
+        adaptable = self._base.modules
         modules: list[str] = []
         if spec.train_attn:
-            modules += base.modules & attention
+            modules += adaptable.attention
         if spec.train_mlp:
-            modules += base.modules - attention
+            modules += adaptable.mlp
         if spec.train_unembed:
-            modules.append(base.head.rpartition(".")[2])
+            modules.append(adaptable.head)
         if not modules:
             raise RequestError("That would train no layer of this model. Set train_attn=True.")
         return modules
@@ -114,7 +109,9 @@ class TinkerWorker:
         adapter = self._adapter(request.model_id)
         if not adapter.has_gradient:  # The pass before may have been refused, and momentum alone must move nothing.
             return 0.0
-        adapter.optimizer.tune(request.betas, request.eps, request.weight_decay, request.max_grad_norm)
+        adapter.configure_optimizer(
+            betas=request.betas, eps=request.eps, weight_decay=request.weight_decay, max_grad_norm=request.max_grad_norm
+        )
         grad_norm = adapter.optim_step(request.learning_rate)
         if not math.isfinite(grad_norm):
             raise RequestError("The gradient is not finite, so it is dropped, and the weights are as they were.")
@@ -127,29 +124,19 @@ class TinkerWorker:
         store = WeightStore(request.folder.parent, request.folder.name)
         snapshot = store.snapshot(0)
         write_snapshot(snapshot, EXPORT.apply(adapter.export_weights()))
-        store.describe_adapter(LoRAMetadata(config=adapter.adapter, base=request.base_fingerprint))
+        store.describe_adapter(LoRAMetadata(config=adapter.adapter_config, base=request.base_fingerprint))
         checksum = LocalCheckpoint(snapshot).checksum
         store.add(Version(policy=request.tinker_path, number=0, parent=None, checksum=checksum, step=0))
         (request.folder / ADAPTER_FILE).symlink_to(snapshot.name)
-        peft_config = adapter.adapter | {"base_model_name_or_path": request.base_name}
+        peft_config = adapter.adapter_config | {"base_model_name_or_path": request.base_name}
         (request.folder / ADAPTER_CONFIG).write_text(json.dumps(peft_config, indent=2))
 
     def _score(self, request: ScoreTokens) -> Float32Array:
         batch, [target_index] = batch_of([request.datum])
         folder = request.adapter_folder
-        if folder is None:
-            return self._base.forward(batch).scores.numpy()[target_index]
-        if not folder.exists():
+        if folder is not None and not folder.exists():
             raise RequestError("These sampler weights have been deleted.")
-        peft_config, tensors = self._read_adapter(folder, modified=folder.stat().st_mtime_ns)
-        return self._base.run(batch, None, peft_config, tensors).scores.numpy()[target_index]
-
-    @functools.lru_cache(1)  # noqa: B019  # There is one instance, which lives as long as the process.
-    def _read_adapter(self, folder: Path, *, modified: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """Read peft's config and tensors. `modified` keeps a folder that was saved anew from hitting the cache."""
-        tensors = safetensors.torch.load_file(folder / ADAPTER_FILE)
-        on_device = {name: tensor.to(self._base.world.device, self._base.dtype) for name, tensor in tensors.items()}
-        return json.loads((folder / ADAPTER_CONFIG).read_text()), on_device
+        return self._base.forward(batch.for_backend(), folder).scores[target_index]
 
 
 if __name__ == "__main__":

@@ -7,83 +7,129 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from longrein.config.base import Config, MayHoldKeys, RunIdentity, optional_table
 from longrein.engines.weight_sync.base import WeightSync
-from longrein.trainer import layouts
 from longrein.trainer.algorithms.recipe import Recipe
+from longrein.trainer.backends.base import OPTIONAL_SETTINGS, Backend, advice_for
+from longrein.trainer.layouts import ParallelLayout, check_layout
 
 
 class Lora(Config):
+    """A low-rank adapter, which is trained in place of the model's own weights."""
+
     rank: PositiveInt = 32
+    """The inner size of the two matrices that the adapter adds to each layer."""
     alpha: PositiveInt = 32
+    """The adapter's output is multiplied by `alpha / rank`."""
     modules: list[str] | None = Field(None, min_length=1)
-    """The last names of the linear layers to adapt. By default all but the head, or in a MoE only attention."""
+    """The last names of the linear layers to adapt, such as "q_proj". By default these are all but the head, or in a
+    mixture of experts only those of attention."""
 
 
 class BackendConfig(Config):
-    """What every loop has: the layout, the optimizer and the checkpoints."""
+    """The keys of `[trainer]` that every kind of training has: the backend, its layout, the optimizer and checkpoints.
 
-    backend: Literal["fsdp", "megatron"] = "fsdp"
+    The keys from `ranks` to `lora` mean the same on every backend, but not every backend has them all. One that the
+    chosen backend lacks must stay at its default.
+    """
+
+    backend: Backend = optional_table()
+    """What holds the model and computes its gradient. Give its kind, or a table with `kind` and its own options."""
     ranks: PositiveInt = 1
-    """Processes that share the model, each with a GPU of its own if there are any."""
+    """The devices that share the model. The built-in backends run a process for each, on a GPU if there are any."""
     tensor_parallel: PositiveInt = 1
-    """Ranks that split each layer."""
+    """How many ranks split each layer."""
     context_parallel: PositiveInt = 1
-    """Ranks that split each micro-batch's tokens."""
+    """How many ranks split each micro-batch's tokens."""
     pipeline_parallel: PositiveInt = 1
-    """Stages that the layers are divided into. With Megatron only."""
+    """How many stages the layers are divided into."""
     expert_parallel: PositiveInt = 1
-    """Ranks of a stage that divide its experts among them. With Megatron only."""
-    env: MayHoldKeys[dict[str, str]] = {}
-    """Added to their environment, such as CUDA_VISIBLE_DEVICES."""
+    """How many ranks of a stage divide its experts among them."""
     precision: Literal["bf16", "fp32"] | None = None
-    """Of the arithmetic. By default bf16 on a GPU and fp32 on a CPU."""
+    """The precision of the arithmetic. By default it is bf16 on a GPU and fp32 on a CPU."""
     activation_checkpointing: bool = False
+    """Whether each layer is computed again in the backward pass, which saves memory and costs time."""
     cpu_offload: bool = False
-    """Whether weights, gradients and the optimizer wait in the host's memory."""
+    """Whether weights, gradients and the optimizer wait in the host's memory while they are not in use."""
     micro_batch_tokens: PositiveInt = 4096
-    """Tokens in one forward pass. A longer sequence gets a pass to itself."""
+    """The most tokens in one forward pass. A longer sequence gets a pass to itself."""
     lora: RunIdentity[Lora | None] = None
+    """The adapter to train. Without one, all the model's weights are trained."""
+    env: MayHoldKeys[dict[str, str]] = {}
+    """Variables that are added to the environment of the trainer's processes, such as CUDA_VISIBLE_DEVICES."""
     learning_rate: PositiveFloat = 1e-6
+    """AdamW's learning rate, after any warm-up and before any decay."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate decays after the warm-up. A decay would reach 0 just after the last step."""
     warmup_steps: NonNegativeInt = 0
+    """The steps over which the learning rate rises in a straight line to its full value."""
     betas: tuple[float, float] = (0.9, 0.999)
+    """The decay rates of AdamW's averages of the gradient and of its square."""
     weight_decay: NonNegativeFloat = 0.0
+    """AdamW's weight decay, which applies to every trained tensor."""
     max_grad_norm: PositiveFloat = 1.0
+    """A gradient with a larger norm is scaled down to this one."""
     checkpoint_every: PositiveInt = 10
-    """Steps between checkpoints. The last step always has one. With `[online]`, the default is 1."""
+    """The steps between checkpoints. The last step always has one. With `[online]`, the default is 1."""
     keep_checkpoints: PositiveInt = 2
-    """The newest ones. That of the best evaluation is kept besides."""
+    """How many of the newest checkpoints are kept. That of the best evaluation is kept besides."""
     weight_sync: WeightSync = optional_table()
     """How each new version of the weights gets to the engines. By default, as a file of the elements that changed."""
     snapshot_every: PositiveInt = 50
-    """Steps between full copies of the weights, from which a new engine catches up."""
+    """The steps between full copies of the weights, from which a new engine catches up."""
     keep_snapshots: PositiveInt = 2
-    """Versions from before these are deleted, but for those of the checkpoints that are kept."""
+    """How many such copies are kept. Older versions are deleted, but for those of the checkpoints that are kept."""
     profile_steps: list[PositiveInt] = []
-    """Steps of which each rank writes the torch profiler's trace, into the run's `profiles/`."""
+    """The steps of which each rank writes the torch profiler's trace, into the run's `profiles/`."""
 
     @model_validator(mode="after")
     def _check_values(self) -> Self:
-        if self.backend == "fsdp" and self.pipeline_parallel * self.expert_parallel > 1:
-            raise ValueError('pipeline_parallel and expert_parallel need backend = "megatron"')
-        if self.backend == "megatron" and self.cpu_offload:
-            raise ValueError('cpu_offload needs backend = "fsdp"')
+        for key in OPTIONAL_SETTINGS:
+            is_default = getattr(self, key) == BackendConfig.model_fields[key].default
+            if not is_default and key not in self.backend.supported_settings:
+                raise ValueError(f"{key} needs {advice_for(key)}")
         if not all(0 <= beta < 1 for beta in self.betas):
             raise ValueError("betas must be at least 0 and below 1")
         return self
 
-    def check_layout(self, model: dict[str, Any]) -> None:
-        """`model` is its config.json."""
-        layouts.check_layout(
-            layouts.Layout(*(getattr(self, key) for key in layouts.Layout._fields)), self.backend, model
+    @property
+    def layout(self) -> ParallelLayout:
+        """The keys that divide the model among the ranks."""
+        return ParallelLayout(
+            ranks=self.ranks,
+            tensor_parallel=self.tensor_parallel,
+            context_parallel=self.context_parallel,
+            pipeline_parallel=self.pipeline_parallel,
+            expert_parallel=self.expert_parallel,
         )
 
-    def rate_share(self, step: int, steps: int) -> float:
-        """Of the learning rate, at a step counted from 1. A decay would reach 0 just after the last."""
+    @property
+    def processes(self) -> int:
+        """The number of processes to start for the trainer."""
+        return self.backend.process_count(self.layout)
+
+    def layout_unsupported_reason(self, layout: ParallelLayout, model_config: dict[str, Any]) -> str | None:
+        """Explain why the backend cannot train a model in this layout, or return None if it can."""
+        for key, size in vars(layout).items():
+            if size > 1 and key not in self.backend.supported_settings:
+                return f"The backend has no trainer.{key}"
+        return self.backend.layout_unsupported_reason(layout, model_config)
+
+    def check_layout(self, model_config: dict[str, Any]) -> None:
+        """Refuse the layout if it cannot divide the model that has this config.json."""
+        check_layout(self.layout, lambda layout: self.layout_unsupported_reason(layout, model_config))
+
+    def lr_scale(self, step: int, steps: int) -> float:
+        """Return the schedule's multiplier for the learning rate at a step, which is counted from 1."""
         if step <= self.warmup_steps:
             return step / self.warmup_steps
-        done = (step - self.warmup_steps - 1) / (steps - self.warmup_steps)
-        return {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[self.schedule]
+        progress = (step - self.warmup_steps - 1) / (steps - self.warmup_steps)
+        match self.schedule:
+            case "constant":
+                return 1
+            case "linear":
+                return 1 - progress
+            case "cosine":
+                return (1 + math.cos(math.pi * progress)) / 2
 
 
 class TrainerConfig(BackendConfig, Recipe):
-    """For learning from episodes."""
+    """The `[trainer]` table of a run that learns from episodes: the backend's keys, and those of the RL recipe."""

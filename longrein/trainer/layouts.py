@@ -1,67 +1,115 @@
-"""Which ways of dividing the trainer's ranks a model allows. This imports no torch."""
+"""How the trainer's ranks divide a model, and the rules that any backend's layout must keep. This imports no torch."""
 
 import itertools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
 from longrein.types.errors import LongreinError
 
-_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
-_OFFERED = 3
+_EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
+"""The names under which a config.json gives the number of experts in a layer."""
+_LAYOUTS_OFFERED = 3
 
 
-class Layout(NamedTuple):
-    ranks: int
-    tensor_parallel: int
-    context_parallel: int
-    pipeline_parallel: int
-    expert_parallel: int
+@dataclass(frozen=True, kw_only=True)
+class ParallelLayout:
+    """The keys of `[trainer]` that divide a model among ranks. What they leave over is data parallelism."""
+
+    ranks: int = 1
+    """The devices that share the model."""
+    tensor_parallel: int = 1
+    """The ranks that split each layer."""
+    context_parallel: int = 1
+    """The ranks that split each micro-batch's tokens."""
+    pipeline_parallel: int = 1
+    """The stages that the layers are divided into."""
+    expert_parallel: int = 1
+    """The ranks of a stage that divide its experts among them."""
+
+    @property
+    def model_parallel(self) -> int:
+        """The number of ranks that work on one micro-batch together."""
+        return self.tensor_parallel * self.context_parallel * self.pipeline_parallel
 
 
-def experts_of(model: dict[str, Any]) -> int:
-    """In each layer that has any. `model` is its config.json."""
-    return next((model[key] for key in _EXPERTS if model.get(key)), 0)
+def experts_of(model_config: dict[str, Any]) -> int:
+    """Return how many experts each sparse layer has, by the model's config.json. A dense model has 0."""
+    return next((model_config[key] for key in _EXPERT_COUNT_KEYS if model_config.get(key)), 0)
 
 
-def check_layout(layout: Layout, backend: str, model: dict[str, Any]) -> None:
-    if (why := obstacle(layout, backend, model)) is None:
-        return
-    sizes = [size for size in range(1, layout.ranks + 1) if layout.ranks % size == 0]
-    megatron = sizes if backend == "megatron" else [1]
-    others = [Layout(layout.ranks, *each) for each in itertools.product(sizes, sizes, megatron, megatron)]
-    unit = math.lcm(layout.tensor_parallel * layout.context_parallel, layout.expert_parallel) * layout.pipeline_parallel
-    others += [
-        layout._replace(ranks=unit * count) for count in {max(1, layout.ranks // unit), -(-layout.ranks // unit)}
-    ]
+def uneven_split(layout: ParallelLayout, model_config: dict[str, Any], *, expert_parts: int) -> str | None:
+    """Explain which of a transformer's sizes the layout cannot divide, if any.
 
-    def distance(other: Layout) -> tuple[float, int]:
-        return sum(abs(math.log(a / b)) for a, b in zip(other, layout, strict=True)), -other.ranks
-
-    nearest = sorted((other for other in others if not obstacle(other, backend, model)), key=distance)[:_OFFERED]
-    lines = (
-        " ".join(
-            f"trainer.{key}={new}" for key, new, old in zip(layout._fields, other, layout, strict=True) if new != old
-        )
-        for other in nearest
-    )
-    raise LongreinError(f"{why}. The nearest layouts that work:\n" + "\n".join(f"  {line}" for line in lines))
-
-
-def obstacle(layout: Layout, backend: str, model: dict[str, Any]) -> str | None:
-    ranks, tensor, context, stages, expert = layout
-    for name, size in {"tensor_parallel times context_parallel": tensor * context, "expert_parallel": expert}.items():
-        if ranks % (size * stages):
-            name += " times pipeline_parallel" * (stages > 1)
-            return f"trainer.ranks is {ranks}, and must be a multiple of {name}, which is {size * stages}"
-    if expert > 1 and not experts_of(model):
+    `expert_parts` is the number of ranks among which the backend would divide a layer's experts.
+    """
+    tensor = layout.tensor_parallel
+    stages = layout.pipeline_parallel
+    group_sizes = {
+        "tensor_parallel times context_parallel": tensor * layout.context_parallel,
+        "expert_parallel": layout.expert_parallel,
+    }
+    for name, size in group_sizes.items():
+        if layout.ranks % (size * stages):
+            product = f"{name} times pipeline_parallel" if stages > 1 else name
+            return f"trainer.ranks is {layout.ranks}, and must be a multiple of {product}, which is {size * stages}"
+    if layout.expert_parallel > 1 and not experts_of(model_config):
         return "The model has no experts for trainer.expert_parallel to divide"
-    ways = {"num_attention_heads": tensor * context, "num_key_value_heads": tensor, "intermediate_size": tensor}
-    ways |= dict.fromkeys(_EXPERTS, expert if backend == "megatron" else tensor)
-    if model.get("n_shared_experts") or model.get("shared_expert_intermediate_size"):
-        ways |= {"moe_intermediate_size": tensor, "shared_expert_intermediate_size": tensor}
-    for key, parts in ways.items():
-        if isinstance(whole := model.get(key), int) and whole % parts:
-            return f"The model's {key} is {whole}, which cannot be split {parts} ways"
-    if math.ceil((layers := model.get("num_hidden_layers", stages)) / stages) * (stages - 1) >= layers:
+
+    parts_by_key = {
+        "num_attention_heads": tensor * layout.context_parallel,
+        "num_key_value_heads": tensor,
+        "intermediate_size": tensor,
+        **dict.fromkeys(_EXPERT_COUNT_KEYS, expert_parts),
+    }
+    if model_config.get("n_shared_experts") or model_config.get("shared_expert_intermediate_size"):
+        parts_by_key["moe_intermediate_size"] = tensor
+        parts_by_key["shared_expert_intermediate_size"] = tensor
+    for key, parts in parts_by_key.items():
+        count = model_config.get(key)
+        if isinstance(count, int) and count % parts:
+            return f"The model's {key} is {count}, which cannot be split {parts} ways"
+
+    layers = model_config.get("num_hidden_layers", stages)
+    if math.ceil(layers / stages) * (stages - 1) >= layers:
         return f"The model's {layers} layers cannot fill {stages} stages, of which only the last may be shorter"
     return None
+
+
+def check_layout(layout: ParallelLayout, unsupported_reason: Callable[[ParallelLayout], str | None]) -> None:
+    """Refuse a layout that cannot work, and name the overrides that give the nearest ones that can."""
+    reason = unsupported_reason(layout)
+    if reason is None:
+        return
+
+    def distance(other: ParallelLayout) -> tuple[float, int]:
+        ratios = [new / old for new, old in zip(vars(other).values(), vars(layout).values(), strict=True)]
+        return sum(abs(math.log(ratio)) for ratio in ratios), -other.ranks
+
+    working = [other for other in _alternatives(layout) if unsupported_reason(other) is None]
+    if not working:
+        raise LongreinError(f"{reason}.")
+    lines = [f"{reason}. The nearest layouts that work:"]
+    for other in sorted(working, key=distance)[:_LAYOUTS_OFFERED]:
+        changes = [f"trainer.{key}={size}" for key, size in vars(other).items() if size != getattr(layout, key)]
+        lines.append("  " + " ".join(changes))
+    raise LongreinError("\n".join(lines))
+
+
+def _alternatives(layout: ParallelLayout) -> Iterator[ParallelLayout]:
+    """Yield every other way to divide the same ranks, and the same division of the nearest numbers of ranks."""
+    divisors = [size for size in range(1, layout.ranks + 1) if layout.ranks % size == 0]
+    for tensor, context, stages, expert in itertools.product(divisors, repeat=4):
+        if layout.ranks % (tensor * context * stages) == 0:
+            yield ParallelLayout(
+                ranks=layout.ranks,
+                tensor_parallel=tensor,
+                context_parallel=context,
+                pipeline_parallel=stages,
+                expert_parallel=expert,
+            )
+    stage_size = math.lcm(layout.tensor_parallel * layout.context_parallel, layout.expert_parallel)
+    unit = stage_size * layout.pipeline_parallel
+    for count in {max(1, layout.ranks // unit), math.ceil(layout.ranks / unit)}:
+        yield replace(layout, ranks=unit * count)

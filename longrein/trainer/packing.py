@@ -3,125 +3,174 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
-from longrein.trainer.targets import Sample
-from longrein.types.inputs import concatenate_inputs
+from longrein.trainer.batch import Int64s, Sample
+from longrein.types.inputs import PrefixKeys, concatenate_inputs
 from longrein.types.media import MediaSpan
-from longrein.types.turns import RoutedExperts, common_prefix
+from longrein.types.turns import ExpertIds, RoutedExperts, common_prefix
 
 _PASS_COST = 1 / 16
-"""What a pass costs however few tokens it has, as a share of the budget."""
+"""What a forward pass costs however few tokens it has, as a share of the budget."""
 _CAPS_TRIED = 24
+"""How many limits on a tree's size are tried, to find the one that gives the ranks the most even work."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class _RoutedSpan:
+    """The part of one sample's routed experts that belongs to the nodes which it added to a tree."""
+
+    experts: RoutedExperts
+    start: int
+    end: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class PackedTree:
-    """A micro-batch. Its nodes are in depth-first order, so a node's descendants follow it directly."""
+    """One micro-batch: a prefix tree in which each node is a token.
 
-    tokens: Tensor  # [nodes]
-    depths: Tensor  # [nodes]
-    ends: Tensor  # [nodes]: one past the node's last descendant
-    positions: Tensor  # [targets]: the node that predicts each
-    places: Tensor  # [targets]: where each is in the batch
-    routed: Sequence[tuple[RoutedExperts, int, int]] = ()
-    """The spans of its samples that the nodes are, if their experts are to be replayed."""
+    The nodes are in depth-first order, so a node's descendants follow it directly. Node `k` is therefore an ancestor
+    of node `q`, or is `q`, exactly if `k <= q < ends[k]`. That is the attention mask.
+    """
+
+    tokens: Int64s
+    """The token id of each node."""
+    depths: Int64s
+    """Each node's position in its own sequence."""
+    ends: Int64s
+    """For each node, the index after that of its last descendant."""
+    positions: Int64s
+    """For each of the tree's targets, the node that predicts it."""
+    target_index: Int64s
+    """For each of the tree's targets, its index in the batch's arrays."""
     media: tuple[MediaSpan, ...] = ()
     """The media, with positions that count nodes. The nodes of a span are together, and in one tree."""
+    routed_spans: Sequence[_RoutedSpan] = ()
+    """Where the nodes' experts are recorded, if they are to be replayed. They are large, so they are not copied."""
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def padded(self, multiple: int) -> "PackedTree":
-        """With lone nodes at the end, which nothing reads."""
-        extra = torch.arange(len(self), len(self) + -len(self) % multiple)
-        tokens, depths = (torch.cat([each, torch.zeros_like(extra)]) for each in (self.tokens, self.depths))
-        return replace(self, tokens=tokens, depths=depths, ends=torch.cat([self.ends, extra + 1]))
+        """Return the tree with lone nodes at its end, which nothing reads, so that its length is such a multiple."""
+        padding = -len(self) % multiple
+        return replace(
+            self,
+            tokens=np.pad(self.tokens, (0, padding)),
+            depths=np.pad(self.depths, (0, padding)),
+            ends=np.concatenate([self.ends, len(self) + 1 + np.arange(padding)]),
+        )
 
-    def routes(self) -> Tensor:
-        """[nodes, layers * experts chosen in each], with -1 for the padding."""
-        routes = torch.from_numpy(np.concatenate([path.between(*span) for path, *span in self.routed]))
-        return torch.nn.functional.pad(routes, (0, 0, 0, len(self) - len(routes)), value=-1)
+    def routed_experts(self) -> ExpertIds:
+        """Return the experts to replay, as [nodes, layers * experts chosen in each], with -1 for the padding."""
+        experts = np.concatenate([span.experts.between(span.start, span.end) for span in self.routed_spans])
+        return np.pad(experts, ((0, len(self) - len(experts)), (0, 0)), constant_values=-1)
 
 
 class TreePacker:
-    """A batch's samples in sorted order, where one shares no more with any earlier one than with the one before."""
+    """A batch's samples, ready to be cut into prefix trees.
+
+    The samples are sorted, so that none shares more with any earlier one than with the one just before it. A tree is
+    then a run of neighboring samples, and each cut between two runs computes their shared prefix once more.
+    """
 
     def __init__(self, samples: Sequence[Sample]) -> None:
-        keys = [_keys(sample) for sample in samples]
+        keys = [_node_keys(sample) for sample in samples]
         if len({sample_keys.dtype for sample_keys in keys}) > 1:  # They are sorted as bytes, so need one width.
             keys = [sample_keys.astype("<i8") for sample_keys in keys]
-        keyed = sorted(zip(keys, samples, strict=True), key=lambda pair: pair[0].tobytes())
-        self._samples = [sample for _, sample in keyed]
-        self._lengths = np.array([len(sample.ids) for sample in self._samples])
-        shared = [common_prefix(a, b) for (a, _), (b, _) in itertools.pairwise(keyed)]
+        order = sorted(range(len(samples)), key=lambda index: keys[index].tobytes())
+        self._samples = [samples[index] for index in order]
+        lengths = np.array([len(sample.ids) for sample in self._samples])
+
+        shared = [common_prefix(keys[before], keys[after]) for before, after in itertools.pairwise(order)]
         self._shared = np.array([0, *shared, 0])
-        self._totals = np.concatenate([[0], np.cumsum(self._lengths - self._shared[:-1])])
-        """The nodes of the samples before each."""
-        self._leaves = np.flatnonzero(self._shared[1:] < self._lengths) + 1
+        """How many tokens each sample shares with the one before it, and a 0 for the end."""
+        self._nodes_before = np.concatenate([[0], np.cumsum(lengths - self._shared[:-1])])
+        """How many nodes the samples before each one have, in a tree that is never cut."""
+        self._possible_cuts = np.flatnonzero(self._shared[1:] < lengths) + 1
         """Where a tree may end: after a sample that the next does not extend."""
 
     def __len__(self) -> int:
-        """The nodes, if it is never cut."""
-        return int(self._totals[-1])
+        """Return the number of nodes in one tree of all the samples."""
+        return int(self._nodes_before[-1])
 
     def sequences(self) -> list[PackedTree]:
-        """Trees with no fork, for a model that takes no mask."""
-        return self._trees(np.array([0, *self._leaves]))
+        """Pack into trees with no fork, for a model that takes no attention mask."""
+        return self._trees_between(np.array([0, *self._possible_cuts]))
 
     def trees(self, budget: int, ranks: int) -> list[PackedTree]:
-        """Of at most `budget` nodes, unless one sequence is longer. Ranks take them in turn, in step."""
+        """Pack into trees of at most `budget` nodes, unless one sequence is longer.
 
-        def cost(cuts: NDArray[np.int64]) -> float:
-            sizes = np.diff(self._totals[cuts]) + self._shared[cuts[:-1]]
-            return float((np.sort(sizes)[::-1][::ranks] + _PASS_COST * top).sum())
+        So many `ranks` take the trees in turn and wait for each other, so smaller trees can finish sooner.
+        """
+        largest = min(budget, len(self))
 
-        top = min(budget, len(self))
-        caps = np.geomspace(top, top / (2 * ranks), _CAPS_TRIED).round()
-        return self._trees(min((self._cuts(cap) for cap in caps), key=cost))
+        def duration(cuts: Int64s) -> float:
+            sizes = np.diff(self._nodes_before[cuts]) + self._shared[cuts[:-1]]
+            largest_of_each_round = np.sort(sizes)[::-1][::ranks]
+            return float((largest_of_each_round + _PASS_COST * largest).sum())
 
-    def _cuts(self, cap: float) -> NDArray[np.int64]:
-        """Each cut computes a shared prefix once more, so it goes where that costs least for what the tree holds."""
-        cuts, totals = [0], self._totals[self._leaves]
-        while (start := cuts[-1]) < len(self._samples):
-            first = np.searchsorted(self._leaves, start, "right")
-            last = np.searchsorted(totals, self._totals[start] + cap - self._shared[start], "right")
-            ends = self._leaves[first : max(last, first + 1)]
-            waste = (self._shared[ends] + _PASS_COST * cap) / (self._totals[ends] - self._totals[start])
-            cuts.append(int(ends[waste.argmin()]))
+        caps = np.geomspace(largest, largest / (2 * ranks), _CAPS_TRIED).round()
+        return self._trees_between(min(map(self._cuts, caps), key=duration))
+
+    def _cuts(self, cap: float) -> Int64s:
+        """Choose where trees of at most `cap` nodes end: each where the cut costs least for what the tree holds."""
+        nodes_before_cut = self._nodes_before[self._possible_cuts]
+        cuts = [0]
+        while cuts[-1] < len(self._samples):
+            start = cuts[-1]
+            limit = self._nodes_before[start] + cap - self._shared[start]
+            first = np.searchsorted(self._possible_cuts, start, "right")
+            last = np.searchsorted(nodes_before_cut, limit, "right")
+            candidates = self._possible_cuts[first : max(last, first + 1)]
+            cost = self._shared[candidates] + _PASS_COST * cap
+            new_nodes = self._nodes_before[candidates] - self._nodes_before[start]
+            cuts.append(int(candidates[(cost / new_nodes).argmin()]))
         return np.array(cuts)
 
-    def _trees(self, cuts: NDArray[np.int64]) -> list[PackedTree]:
-        """The largest first, so that those which run side by side are alike."""
-        return sorted(itertools.starmap(self._tree, itertools.pairwise(cuts.tolist())), key=len, reverse=True)
+    def _trees_between(self, cuts: Int64s) -> list[PackedTree]:
+        """Build the trees, the largest first, so that those which run side by side are alike."""
+        trees = [self._tree(start, end) for start, end in itertools.pairwise(cuts.tolist())]
+        return sorted(trees, key=len, reverse=True)
 
-    def _tree(self, first: int, last: int) -> PackedTree:
-        members = list(zip(self._samples[first:last], [0, *self._shared[first + 1 : last].tolist()], strict=True))
+    def _tree(self, start: int, end: int) -> PackedTree:
+        samples = self._samples[start:end]
+        shared_lengths = [0, *self._shared[start + 1 : end].tolist()]
+        members = list(zip(samples, shared_lengths, strict=True))
         nodes = concatenate_inputs([sample.model_input.between(shared, len(sample.ids)) for sample, shared in members])
-        tokens = torch.from_numpy(nodes.ids).long()
-        depths, ends = torch.empty_like(tokens), torch.empty_like(tokens)
-        path, size, positions = torch.empty(0, dtype=torch.long), 0, []
+
+        depths = np.empty(len(nodes), np.int64)
+        ends = np.empty(len(nodes), np.int64)
+        positions = []
+        routed_spans = []
+        path = np.empty(0, np.int64)  # The node of each token of the sample.
+        node_count = 0
         for sample, shared in members:
-            start, size = size, size + len(sample.ids) - shared
-            path = torch.cat([path[:shared], torch.arange(start, size)])
-            depths[start:size] = torch.arange(shared, len(path))
-            ends[path] = size
+            new_nodes = node_count + np.arange(len(sample.ids) - shared)
+            node_count += len(new_nodes)
+            path = np.concatenate([path[:shared], new_nodes])
+            depths[new_nodes] = np.arange(shared, len(path))
+            ends[path] = node_count
             positions.append(path[sample.positions])
-        places = torch.cat([sample.places for sample, _ in members])
-        routed = [(sample.routes, shared, len(sample.ids)) for sample, shared in members if sample.routes]
-        return PackedTree(tokens, depths, ends, torch.cat(positions), places, routed, nodes.media)
+            if sample.routed_experts is not None:
+                routed_spans.append(_RoutedSpan(experts=sample.routed_experts, start=shared, end=len(sample.ids)))
+        return PackedTree(
+            tokens=nodes.ids.astype(np.int64),
+            depths=depths,
+            ends=ends,
+            positions=np.concatenate(positions),
+            target_index=np.concatenate([sample.target_index for sample in samples]),
+            media=nodes.media,
+            routed_spans=routed_spans,
+        )
 
 
-def _keys(sample: Sample) -> NDArray[Any]:
-    """What two samples must agree on to share a node: its prefix key, mixed with any experts that it replays."""
+def _node_keys(sample: Sample) -> PrefixKeys:
+    """Return what two samples must agree on to share a node: its prefix key, mixed with any experts to replay."""
     keys = sample.model_input.prefix_keys()
-    if sample.routes is None:
+    if sample.routed_experts is None:
         return keys
-    routes = sample.routes.between(0, len(sample.ids))
-    factors = np.random.default_rng(0).integers(2**63, size=routes.shape[1])
-    return np.asarray(keys + np.einsum("ij,j", routes, factors))
+    experts = sample.routed_experts.between(0, len(sample.ids))
+    multipliers = np.random.default_rng(0).integers(2**63, size=experts.shape[1])
+    return np.asarray(keys + np.einsum("ij,j", experts, multipliers))

@@ -5,9 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from longrein.types.inputs import ModelInput
-from longrein.types.media import MediaSpan
-from longrein.types.turns import Ids, RoutedExperts
+from longrein.trainer.batch import Batch, RouterBalance, Sample
 
 _UNUSED = torch.empty(0)
 
@@ -52,9 +50,6 @@ class LossInputs:
     def __getitem__(self, which: Tensor) -> "LossInputs":
         return LossInputs(**{name: values[which] if len(values) else values for name, values in vars(self).items()})
 
-    def to(self, device: torch.device) -> "LossInputs":
-        return LossInputs(**{name: values.to(device) for name, values in vars(self).items()})
-
     def episode_sum(self, values: Tensor) -> Tensor:
         """For each target, the sum of [targets] values over its episode, whatever branches that has."""
         return sums_by(self.episodes, values)[self.episodes]
@@ -64,46 +59,50 @@ class LossInputs:
 
 
 @dataclass(frozen=True)
-class Sample:
-    """One branch of an episode, up to the token that predicts its last target."""
+class LossBatch:
+    """A batch as an objective holds it: the samples, and all that its loss needs to know of each target."""
 
-    ids: Ids
-    positions: Tensor
-    """In `ids`, the token that predicts each of its targets."""
-    places: Tensor
-    """Where each of them is in the batch's targets."""
-    routes: RoutedExperts | None = None
-    """For each of `ids`, the experts to replay."""
-    media: tuple[MediaSpan, ...] = ()
-
-    @property
-    def model_input(self) -> ModelInput:
-        """The ids with the media that their placeholders stand for."""
-        return ModelInput(self.ids, self.media)
-
-
-@dataclass(frozen=True)
-class Batch:
     samples: list[Sample]
     targets: LossInputs
-    prices: Tensor | None = None
-    """[layers, experts]: what the loss charges for a router's probability of each, times a target's weight."""
+    aux_loss_weights: Tensor | None = None
+    """The coefficients of the load-balancing loss, with the shape [layers, experts]. See `RouterBalance`."""
 
-    def unrouted(self) -> "Batch":
-        """For a model that is not the one that sampled it."""
-        return Batch([replace(sample, routes=None) for sample in self.samples], self.targets)
+    def for_backend(self) -> Batch:
+        """Return the part that a backend needs, as NumPy arrays."""
+        balance = None
+        if self.aux_loss_weights is not None:
+            balance = RouterBalance(
+                target_weights=self.targets.weights.float().numpy(), coefficients=self.aux_loss_weights.numpy()
+            )
+        return Batch(
+            samples=self.samples,
+            tokens=self.targets.tokens.numpy(),
+            temperatures=self.targets.temperatures.numpy(),
+            router_balance=balance,
+        )
 
-    def select(self, keep: Tensor) -> "Batch":
-        """With the targets for which `keep` is true, and only the tokens that lead to those."""
-        places, samples = keep.cumsum(0) - 1, []
+    def unrouted(self) -> "LossBatch":
+        """Return the batch without the experts to replay, for a model that is not the one that sampled it."""
+        return LossBatch([replace(sample, routed_experts=None) for sample in self.samples], self.targets)
+
+    def select(self, keep: Tensor) -> "LossBatch":
+        """Return the targets for which `keep` is true, with only the tokens that lead to those."""
+        is_kept = keep.numpy()
+        new_index = is_kept.cumsum() - 1
+        samples = []
         for sample in self.samples:
-            if (kept := keep[sample.places]).any():
-                positions = sample.positions[kept]
-                cut = sample.model_input.between(0, int(positions.max()) + 1)
-                samples.append(Sample(cut.ids, positions, places[sample.places[kept]], sample.routes, cut.media))
-        return Batch(samples, self.targets[keep])
+            kept = is_kept[sample.target_index]
+            if not kept.any():
+                continue
+            positions = sample.positions[kept]
+            context = sample.model_input.between(0, int(positions.max()) + 1)
+            target_index = new_index[sample.target_index[kept]]
+            samples.append(
+                replace(sample, ids=context.ids, media=context.media, positions=positions, target_index=target_index)
+            )
+        return LossBatch(samples, self.targets[keep])
 
 
 def sums_by(labels: Tensor, values: Tensor, count: int = 0) -> Tensor:
-    """[labels]: the sum of the values that have each label."""
+    """Sum the values that have each label, for at least `count` labels."""
     return labels.bincount(values.double(), count).to(values.dtype)

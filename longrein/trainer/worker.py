@@ -1,10 +1,9 @@
 """One rank of a training run: it holds the objective, and publishes, saves and restores what that trains."""
 
-import functools
 import math
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, assert_never
@@ -18,11 +17,8 @@ from longrein.models.files import ModelFiles
 from longrein.runtime.files import read_record, write_record
 from longrein.telemetry.metrics import Metrics
 from longrein.trainer import rpc
-from longrein.trainer.backends.base import Head, TrainBackend
-from longrein.trainer.backends.collectives import TorchCollectives
-from longrein.trainer.backends.fsdp import FsdpBackend
-from longrein.trainer.backends.parallel_dims import ParallelDims, join
-from longrein.trainer.config import BackendConfig, TrainerConfig
+from longrein.trainer.backends.base import BackendRuntime, RankContext
+from longrein.trainer.config import TrainerConfig
 from longrein.trainer.objectives.base import ObjectiveContext, find_objective
 from longrein.trainer.profiles import profiled
 from longrein.trainer.protocol import (
@@ -48,37 +44,31 @@ _MUCH_RECOMPUTED = 3
 """How many times its tree's tokens a step may compute before the user is warned."""
 
 
-def policy_of(
-    model: Path, config: BackendConfig, world: ParallelDims, head: Head = "tokens", *, frozen: bool = False
-) -> TrainBackend:
-    """Load a model onto the backend that the config names."""
-    if config.backend == "fsdp":
-        return FsdpBackend(model, config, world, head, frozen=frozen)
-    from longrein.trainer.backends.megatron.backend import MegatronBackend
-
-    return MegatronBackend(model, config, world, head, frozen=frozen)
-
-
 def start_train_worker(request: StartRequest[TrainJob]) -> "TrainWorker":
     """Join the other ranks, and load the job's models and checkpoint."""
     with _errors_name_the_policy(request.job):
         config = TrainerConfig.model_validate_json(request.config)
-        device = join(request.rendezvous, request.rank, config.ranks, request.gpu)
-        if request.job.colocated and device.type == "cuda":
-            config = config.model_copy(update={"cpu_offload": True})
-        return TrainWorker(request.job, config, ParallelDims(config, device), request.rank)
+        context = RankContext(
+            rank=request.rank,
+            rendezvous=request.rendezvous,
+            gpu=request.gpu,
+            seed=request.job.seed,
+            colocated=request.job.colocated,
+        )
+        return TrainWorker(request.job, config, config.backend.build(config, context), request.rank)
 
 
 class TrainWorker:
     """The `RankWorker` of a training run. It knows nothing of what its objective minimizes."""
 
-    def __init__(self, job: TrainJob, config: TrainerConfig, world: ParallelDims, rank: int) -> None:
+    def __init__(self, job: TrainJob, config: TrainerConfig, backend: BackendRuntime, rank: int) -> None:
         self._job = job
         self._config = config
-        self._world = world
+        self._backend = backend
+        self._checkpoint_waiter = ThreadPoolExecutor(1)
         self._rank = rank
         self._store = WeightStore.of(job.folder)
-        self.warnings: list[str] = []
+        self.warnings = list(backend.warnings)
 
         last_profiled = max(config.profile_steps, default=0)
         if last_profiled > job.steps:
@@ -87,12 +77,11 @@ class TrainWorker:
             )
 
         self._seed(0)
-        load_model = functools.partial(policy_of, config=config, world=world)
-        context = ObjectiveContext(job=job, config=config, load_model=load_model, warn=self.warnings.append)
+        context = ObjectiveContext(job=job, config=config, load_model=backend.load_model, warn=self.warnings.append)
         self._objective = find_objective(job.objective)(context)
-        obstacle = self._objective.policy.obstacle
-        if obstacle is not None:
-            self.warnings.append(f"{obstacle}, so it trains one sequence at a time and shares no prefix.")
+        reason = self._objective.policy.tree_unsupported_reason
+        if reason is not None:
+            self.warnings.append(f"{reason}, so it trains one sequence at a time and shares no prefix.")
         if job.checkpoint is not None:
             self._restore(Path(job.checkpoint))
         self._publisher = self._start_publisher()
@@ -127,7 +116,7 @@ class TrainWorker:
         with profiling:
             started = time.monotonic()
             self._seed(request.step)
-            lr_scale = self._config.rate_share(request.step, self._job.steps)
+            lr_scale = self._config.lr_scale(request.step, self._job.steps)
             report = self._objective.step(self._decode(request.data), lr_scale)
             self._release_gpu_memory()
             seconds = time.monotonic() - started
@@ -166,26 +155,26 @@ class TrainWorker:
             scratch=self._job.folder.scratch,
             snapshot_every=self._config.snapshot_every,
             export_weights=policy.export_weights,
-            collectives=TorchCollectives(),
+            collectives=self._backend.collectives,
         )
         publisher = self._config.weight_sync.publisher(context)
         adapter = None
-        if policy.adapter is not None and self._rank == 0:
-            adapter = LoRAMetadata(policy.adapter, ModelFiles(Path(self._job.model)).fingerprint())
+        if policy.adapter_config is not None and self._rank == 0:
+            adapter = LoRAMetadata(policy.adapter_config, ModelFiles(Path(self._job.model)).fingerprint())
         publisher.start(self._job.version, adapter)
         return publisher
 
     def _save(self, folder: Path) -> Future[None]:
         folder.mkdir(parents=True, exist_ok=True)
         if self._rank == 0:
-            write_record(folder / _STATE_FILE, {**self._objective.state(), "backend": self._config.backend})
+            write_record(folder / _STATE_FILE, {**self._objective.state(), "backend": self._config.backend.name})
         writes = [model.save(folder / name) for name, model in self._objective.trained_models().items()]
 
         def wait_for_writes() -> None:
             for write in writes:
                 write.result()
 
-        return self._world.writing.submit(wait_for_writes)
+        return self._checkpoint_waiter.submit(wait_for_writes)
 
     def _restore(self, folder: Path) -> None:
         try:
@@ -196,7 +185,7 @@ class TrainWorker:
             raise LongreinError(
                 f"Cannot read the checkpoint {folder}: {error}. Move it away to resume from the one before."
             ) from error
-        if backend != self._config.backend:
+        if backend != self._config.backend.name:
             raise LongreinError(
                 f'This run\'s checkpoint needs trainer.backend = "{backend}". To change the backend, start a new '
                 "run from the model that `longrein export` gives."
@@ -215,7 +204,7 @@ class TrainWorker:
     def _release_gpu_memory(self) -> None:
         """Give cached GPU memory back, if an engine shares the GPUs."""
         if self._job.colocated:
-            torch.cuda.empty_cache()
+            self._backend.release_memory()
 
 
 @contextmanager

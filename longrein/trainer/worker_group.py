@@ -95,7 +95,7 @@ def start_requests(
     table = msgspec.json.encode(table_of(config)).decode()
     return [
         StartRequest(job=job, config=table, rank=rank, rendezvous=rendezvous, gpu=0 if own_gpus else rank)
-        for rank in range(config.ranks)
+        for rank in range(config.processes)
     ]
 
 
@@ -157,7 +157,7 @@ async def local_workers(
     env = {"GLOO_SOCKET_IFNAME": "lo", **env, **config.env}  # Gloo has no keys, so it stays on loopback.
     async with AsyncExitStack() as stack:
         transports = []
-        for rank in range(config.ranks):
+        for rank in range(config.processes):
             process = rank_process(module, folder.logs / f"trainer-{rank}.log", env)
             transports.append(await stack.enter_async_context(process))
         workers = WorkerGroup(transports)

@@ -45,6 +45,19 @@ class ObjectCollectives(Protocol):
         """Give every rank the value of rank 0."""
 
 
+class SingleRank:
+    """The `ObjectCollectives` of a trainer that has only one process."""
+
+    rank = 0
+    size = 1
+
+    def gather(self, value: T, kind: Any) -> list[T]:
+        return [value]
+
+    def share(self, value: T, kind: Any) -> T:
+        return value
+
+
 @dataclass(frozen=True, kw_only=True)
 class PublisherContext:
     """What the trainer's half of a weight transport is made from, on one rank."""

@@ -5,7 +5,6 @@ import random
 import msgspec
 import numpy as np
 import pytest
-import torch
 import xxhash
 
 from longrein.engines.apis import CLIENTS
@@ -16,8 +15,8 @@ from longrein.engines.clients.base import engine_session
 from longrein.engines.generation import GenerateRequest
 from longrein.runtime.http import listen, serving, url_of
 from longrein.testing.scripted_engine import ScriptedEngine
+from longrein.trainer.batch import Sample
 from longrein.trainer.packing import TreePacker
-from longrein.trainer.targets import Sample
 from longrein.trajectories.tree import TokenTree
 from longrein.trajectories.writer import TrajectoryWriter
 from longrein.types.errors import LongreinError
@@ -60,8 +59,8 @@ PAIRS = pytest.mark.parametrize(
 
 
 def sample_of(model_input, number):
-    last = torch.tensor([len(model_input) - 1])
-    return Sample(model_input.ids, last, torch.tensor([number]), media=model_input.media)
+    last = np.array([len(model_input) - 1])
+    return Sample(ids=model_input.ids, positions=last, target_index=np.array([number]), media=model_input.media)
 
 
 def add_turn(tree, prompt, sampled=(7,)):
@@ -156,7 +155,7 @@ def test_a_micro_batch_is_never_cut_inside_a_span(seed):
             path = [entry for entry in path if entry[0] < depth] + [(depth, piece)]
             node += spans[node].length if node in spans else 1
             ends_at[node - 1] = [piece for _, piece in path]
-        for number, position in zip(tree.places.tolist(), tree.positions.tolist(), strict=True):
+        for number, position in zip(tree.target_index.tolist(), tree.positions.tolist(), strict=True):
             contexts[number] = ends_at[position]
     assert contexts == dict(enumerate(lists))
 

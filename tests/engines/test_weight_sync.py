@@ -10,10 +10,10 @@ import longrein
 from longrein.engines.config import BuiltinEngine
 from longrein.engines.weight_sync.delta import DeltaWeightSync
 from longrein.models.files import ModelFiles
-from longrein.testing.single_rank import SingleRank
 from longrein.trainer.config import TrainerConfig
 from longrein.weights.export import Bf16Export
 from longrein.weights.local_checkpoint import LocalCheckpoint
+from longrein.weights.publisher import SingleRank
 from longrein.weights.store import WeightStore
 from tests.support.engine_pool import NudgingTrainer, assert_all_hold, in_process_engines, running_pool
 from tests.support.engines import named_tensors, read_weights

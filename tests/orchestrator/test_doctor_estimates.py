@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import peft
 import psutil
 import pytest
 import torch
@@ -14,9 +15,10 @@ from transformers import AutoConfig
 from longrein.diagnostics.doctor.memory import Workload
 from longrein.diagnostics.doctor.shapes import COUNTED, Shape
 from longrein.engines.config import SGLangEngine
+from longrein.models.adapters.base import model_adapter_for
 from longrein.models.files import ModelFiles
 from longrein.models.tree_attention import empty_model
-from longrein.trainer.backends.lora import add_adapter
+from longrein.trainer.backends.torch_common.adapter_config import adapter_config_for
 from longrein.trainer.config import Lora
 from tests.support.commands import in_background, longrein
 from tests.support.models import reference_model, write_model
@@ -40,7 +42,8 @@ def test_parameters_are_counted_as_transformers_builds_them(tmp_path, kind, tied
 )
 def test_an_adapter_is_counted_as_peft_builds_it(tmp_path, kind, modules):
     shape, model = at_full_width(tmp_path, kind)
-    add_adapter(model, lora := Lora(rank=8, modules=modules), "tokens")
+    lora = Lora(rank=8, modules=modules)
+    peft.inject_adapter_in_model(peft.LoraConfig(**adapter_config_for(model_adapter_for(model), lora, "tokens")), model)
     assert shape.trained(lora) == model.num_parameters(only_trainable=True)
 
 

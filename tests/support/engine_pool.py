@@ -8,8 +8,7 @@ from longrein.engines.clients.sglang import SGLangClient
 from longrein.engines.pool import EnginePool
 from longrein.runtime.processes import background_task
 from longrein.testing.in_process_engine import InProcessEngine
-from longrein.testing.single_rank import SingleRank
-from longrein.weights.publisher import PublisherContext
+from longrein.weights.publisher import PublisherContext, SingleRank
 from longrein.weights.store import WeightStore
 from tests.support.engines import assert_engine_holds, named_tensors, nudged
 

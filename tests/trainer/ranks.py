@@ -1,29 +1,27 @@
-"""A world of trainer ranks for the tests. Each runs one function of this module on every case."""
+"""A world of trainer ranks for the tests. Each rank runs one function for every case, on its backend's runtime."""
 
+import copy
 import os
 import pickle
 import subprocess
 import sys
 import tempfile
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 
-from longrein.trainer.backends.collectives import TorchCollectives
-from longrein.trainer.backends.fsdp import FsdpBackend
-from longrein.trainer.backends.parallel_dims import ParallelDims, join
-from longrein.trainer.backends.scorer import Scorer
-from longrein.trainer.backends.shared_base import AdapterPolicy, SharedBase
-from longrein.trainer.backends.tensors import named
+from longrein.models.lora import peft_name
+from longrein.trainer.backends.base import RankContext
+from longrein.trainer.backends.torch_common.tensors import named
+from longrein.trainer.batch import Cotangents
 from longrein.trainer.config import Lora, TrainerConfig
 from longrein.trainer.objectives.experience import experience_of
 from longrein.trainer.objectives.policy_gradient import PolicyGradient
-from longrein.trainer.worker import policy_of
 from longrein.types.errors import LongreinError
 from longrein.weights.publisher import PublisherContext, StorePublisher
 from longrein.weights.store import WeightStore
@@ -31,14 +29,13 @@ from tests.support.commands import REPOSITORY
 from tests.trainer.episodes import as_played
 
 
-def each_layout(layouts, area):
-    """Their names as parameters. More ranks than two are slow on two cores, so those are real tests of the area."""
-    slow = pytest.mark.real(area=area)
-    return [pytest.param(name, marks=slow if layout.get("ranks", 1) > 2 else ()) for name, layout in layouts.items()]
+def slow_unless(is_default, *values):
+    """Make a parameter that only the slow tier runs, unless it is one of the default cases."""
+    return pytest.param(*values, marks=() if is_default else pytest.mark.slow)
 
 
-def on_ranks(layout, cases, gpu=False):
-    """`layout` has keys of [trainer], and each case is a function, or the name of one here, and its arguments."""
+def on_ranks(layout, cases, *, gpu=False):
+    """Return each case's result. `layout` has keys of [trainer], and a case is a function and its arguments."""
     env = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     env |= {"NVIDIA_TF32_OVERRIDE": "0"} if gpu else {"CUDA_VISIBLE_DEVICES": ""}
     with tempfile.TemporaryDirectory() as scratch:
@@ -53,150 +50,180 @@ def on_ranks(layout, cases, gpu=False):
         return pickle.loads(Path(scratch, "results").read_bytes())
 
 
-def learner_for(world, layout, model, table):
-    config = TrainerConfig.model_validate(layout | table)
+def on_ranks_by_name(layout, cases):
+    """Run a dict of cases, and return their results under the same keys."""
+    return dict(zip(cases, on_ranks(layout, list(cases.values())), strict=True))
+
+
+def configured(runtime, layout, table):
+    """Return the same ranks under more keys of [trainer]. A process can join the others only once."""
+    runtime = copy.copy(runtime)
+    runtime.config = TrainerConfig.model_validate(layout | table)
+    return runtime
+
+
+def algorithm_for(runtime, layout, model, table):
+    runtime = configured(runtime, layout, table)
+    config = runtime.config
     torch.manual_seed(0)
     teacher = Path(config.teacher.model) if config.teacher else None
-    return PolicyGradient.load(config, partial(policy_of, config=config, world=world), model, teacher)
+    return PolicyGradient.load(config, runtime.load_model, model, teacher)
 
 
-def whole(tensors):
+def batch_of(groups):
+    return experience_of(*as_played(groups)).batch.for_backend()
+
+
+def sum_of_scores(target_index, scores, entropies):
+    return Cotangents(scores=np.ones_like(scores))
+
+
+def gathered(tensors):
     return {name: tensor.detach().full_tensor().cpu() for name, tensor in tensors.items()}
 
 
-def gradients(world, layout, model, table, groups, original=None):
-    """Of each update of a step, with the weights held still.
+def gradients(runtime, layout, model, table, groups, original=None):
+    """Return the gradient of each update of a step on FSDP, with the weights held still.
 
     With `original`, it is as if training had begun there: that is the reference, and no head or adapter is at zero.
     """
-    config, found = TrainerConfig.model_validate(layout | table), []
-    with patch("longrein.trainer.backends.fsdp.Scorer", woken if original else Scorer):
-        learner = learner_for(world, layout, model, table)
-    if original and learner.reference and not config.lora:
-        learner.reference = FsdpBackend(original, config, world, frozen=True).forward
-    for name, policy in {"": learner.policy, "critic ": learner.critic}.items():
+    from longrein.trainer.backends.fsdp.scorer import Scorer
+
+    def scorer_with_no_zeros(model, head):
+        for name, parameter in model.named_parameters():
+            if "lora_B" in name or name == "score.weight":
+                generator = torch.Generator().manual_seed(sum(name.encode()))
+                parameter.data.copy_(torch.randn(parameter.shape, generator=generator) / 50)
+        return Scorer(model, head)
+
+    with patch("longrein.trainer.backends.fsdp.model.Scorer", scorer_with_no_zeros if original else Scorer):
+        algorithm = algorithm_for(runtime, layout, model, table)
+    if original and algorithm.reference and not algorithm.config.lora:
+        algorithm.reference = configured(runtime, layout, table).load_model(original, frozen=True).forward
+    updates = []
+    for prefix, policy in {"": algorithm.policy, "critic ": algorithm.critic}.items():
         if policy is not None:
-            policy.optim_step = lambda _, name=name, policy=policy: take_gradient(policy, name, found)
+            policy.optim_step = lambda _, prefix=prefix, policy=policy: take_gradient(policy, prefix, updates)
     torch.manual_seed(1)
-    metrics = learner.step(experience_of(*as_played(groups)), 1.0).metrics
-    return {"gradients": found, "metrics": metrics, "obstacle": learner.policy.obstacle}
+    metrics = algorithm.step(experience_of(*as_played(groups)), 1.0).metrics
+    return {"gradients": updates, "metrics": metrics, "no tree": algorithm.policy.tree_unsupported_reason}
 
 
-def woken(model, head):
-    generator = torch.Generator().manual_seed(0)
-    for name, parameter in model.named_parameters():
-        if "lora_B" in name or name == "score.weight":
-            parameter.data.copy_(torch.randn(parameter.shape, generator=generator) / 50)
-    return Scorer(model, head)
+def take_gradient(policy, prefix, updates):
+    updates.append(gathered({prefix + name: parameter.grad for name, parameter in policy.trained.items()}))
+    for parameter in policy.trained.values():
+        parameter.grad = None
+    return 1.0
 
 
-def steps(world, layout, model, table, groups, load=None, save=None):
-    """Two steps. It saves between them, or it loads such a checkpoint in place of the first."""
-    learner, experience = learner_for(world, layout, model, table), experience_of(*as_played(groups))
-    exported = {"first": bits_of(learner.policy)}
+def steps(runtime, layout, model, table, groups, load=None, save=None):
+    """Take two steps, and save between them. Or load such a checkpoint in place of the first."""
+    algorithm = algorithm_for(runtime, layout, model, table)
+    experience = experience_of(*as_played(groups))
+    exported = {"first": bits_of(algorithm.policy)}
     if load:
-        learner.policy.load(load)
+        algorithm.policy.load(load)
     else:
-        learner.step(experience, 1.0)
-    writing = save and learner.policy.save(save)
-    exported["middle"] = bits_of(learner.policy)
-    metrics = learner.step(experience, 1.0).metrics
+        algorithm.step(experience, 1.0)
+    writing = save and algorithm.policy.save(save)
+    exported["middle"] = bits_of(algorithm.policy)
+    metrics = algorithm.step(experience, 1.0).metrics
     if writing:
         writing.result()
-    return exported | {"last": bits_of(learner.policy), "metrics": metrics, "folder": save}
+    return exported | {"last": bits_of(algorithm.policy), "metrics": metrics, "folder": save}
 
 
-def publisher_in(folder, export_weights):
+def publisher_in(runtime, folder, export_weights):
     context = PublisherContext(
         store=WeightStore(folder / "weights"),
         scratch=folder,
         snapshot_every=50,
         export_weights=export_weights,
-        collectives=TorchCollectives(),
+        collectives=runtime.collectives,
     )
     return StorePublisher(context)
 
 
-def publishes(world, layout, model, table, groups, folder):
+def publishes(runtime, layout, model, table, groups, folder):
     """Publish version 0, take a step and publish version 1. Then resume from a checkpoint, as new ranks would."""
-
-    def publisher_of(learner):
-        return publisher_in(folder, learner.policy.export_weights)
-
-    learner = learner_for(world, layout, model, table)
-    publisher = publisher_of(learner)
+    algorithm = algorithm_for(runtime, layout, model, table)
+    publisher = publisher_in(runtime, folder, algorithm.policy.export_weights)
     publisher.start(0)
-    metrics = learner.step(experience_of(*as_played(groups)), 1.0).metrics
+    metrics = algorithm.step(experience_of(*as_played(groups)), 1.0).metrics
     publisher.publish(1)
-    learner.policy.save(folder / "checkpoint").result()
+    algorithm.policy.save(folder / "checkpoint").result()
 
-    resumed = learner_for(world, layout, model, table)
+    resumed = algorithm_for(runtime, layout, model, table)
     resumed.policy.load(folder / "checkpoint")
     return {
         "metrics": metrics,
-        "trained": whole(learner.policy.trained),
-        "adapter": learner.policy.adapter,
-        "resumed": publisher_of(resumed).start(1),
+        "trained": gathered(algorithm.policy.trained),
+        "adapter": algorithm.policy.adapter_config,
+        "resumed": publisher_in(runtime, folder, resumed.policy.export_weights).start(1),
     }
 
 
-def disagrees(world, layout, exports, folder):
+def disagrees(runtime, layout, exports, folder):
     """Start a publisher on each rank's own list of (name, size). Returns every rank's error."""
     tensors = [named(name, torch.zeros(size)) for name, size in exports[dist.get_rank()]]
     message = None
     try:
-        publisher_in(folder, lambda: tensors).start(0)
+        publisher_in(runtime, folder, lambda: tensors).start(0)
     except LongreinError as error:
         message = str(error)
-    return TorchCollectives().gather(message, str | None)
+    return runtime.collectives.gather(message, str | None)
 
 
-def adapters(world, layout, model, groups, save):
-    """Two on one base take a step in turns, and a pass fails between. Gives what each holds, and its next gradient."""
-    config, batch = (
-        TrainerConfig.model_validate(layout | {"micro_batch_tokens": 200}),
-        experience_of(*as_played(groups)).batch,
-    )
-    base, settings = SharedBase(model, config, world), [Lora(rank=2), Lora(rank=3, modules=["v_proj", "lm_head"])]
-    policies, found = [AdapterPolicy(base, each, config, 0) for each in settings], []
+def adapters(runtime, layout, model, groups, save):
+    """Step two adapters on one base in turns, with a pass that fails. Returns their factors and next gradients."""
+    batch = batch_of(groups)
+    base = configured(runtime, layout, {"micro_batch_tokens": 200}).load_shared_base(model)
+    settings = [Lora(rank=2), Lora(rank=3, modules=["v_proj", "lm_head"])]
+    policies = [base.new_adapter(lora, 0) for lora in settings]
     for policy in policies:
-        policy.forward_backward(batch, lambda scores, *_: scores.sum())
+        policy.forward_backward(batch, sum_of_scores)
     for number, policy in enumerate(policies):
         policy.optim_step(1e-2)
         policy.save(save / str(number)).result()
-        policies[number] = AdapterPolicy(base, settings[number], config, 1)
+        policies[number] = base.new_adapter(settings[number], 1)
         policies[number].load(save / str(number))
     for policy in policies:
         with suppress(ZeroDivisionError):
             policy.forward_backward(batch, lambda *_: 1 / 0)
-        policy.forward_backward(batch, lambda scores, *_: scores.sum())
+        policy.forward_backward(batch, sum_of_scores)
+    results = []
     for policy in policies:
-        held, gradient = (policy._factors(each.to_local().cpu()) for each in (policy._flat, policy._flat.grad))
-        found.append((policy.adapter, held, gradient))
-    return found
+        factors, gradient = (policy._factors(flat.to_local().cpu()) for flat in (policy._flat, policy._flat.grad))
+        results.append((policy.adapter_config, factors, gradient))
+    return results
+
+
+def own_adapter(runtime, layout, model, groups):
+    """Step a policy with `[trainer.lora]`. Returns its adapter's config, factors and next gradient."""
+    policy = algorithm_for(runtime, layout, model, {"lora": {"rank": 3, "alpha": 5}}).policy
+    batch = batch_of(groups)
+    policy.forward_backward(batch, sum_of_scores)
+    policy.optim_step(1e-2)
+    policy.forward_backward(batch, sum_of_scores)
+    factors = {peft_name(name): factor for name, factor in policy.trained.items()}
+    return policy.adapter_config, gathered(factors), gathered({name: factor.grad for name, factor in factors.items()})
 
 
 def bits_of(policy):
     return {tensor.name: tensor.bits.copy() for tensor in policy.export_weights()}
 
 
-def take_gradient(policy, prefix, found):
-    found.append(whole({prefix + name: each.grad for name, each in policy.trained.items()}))
-    for each in policy.trained.values():
-        each.grad = None
-    return 1.0
-
-
 def main(scratch, rank):
     layout, cases = pickle.loads((scratch / "cases").read_bytes())
     config = TrainerConfig.model_validate(layout)
-    world = ParallelDims(config, join(f"file://{scratch}/meet", rank, config.ranks, rank))
+    runtime = config.backend.build(config, RankContext(rank=rank, rendezvous=f"file://{scratch}/meet", gpu=rank))
     # All of torch's collectives on objects come down to this, whichever library calls them.
     with patch("torch.distributed.distributed_c10d._tensor_to_object", side_effect=AssertionError("A rank unpickled.")):
-        results = [globals().get(name, name)(world, layout, *arguments) for name, *arguments in cases]
+        results = [function(runtime, layout, *arguments) for function, *arguments in cases]
     if rank == 0:
         (scratch / "results").write_bytes(pickle.dumps(results))
-    dist.destroy_process_group()
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -11,8 +11,9 @@ import torch
 
 from tests.support.engines import nudged, read_weights
 from tests.support.models import reference_logprobs, reference_model, with_adapter, write_model
+from tests.trainer import ranks
 from tests.trainer.episodes import random_groups
-from tests.trainer.ranks import each_layout, on_ranks
+from tests.trainer.ranks import on_ranks, on_ranks_by_name, slow_unless
 
 EXPERTS = {"num_experts_per_tok": 2}
 MODELS = {
@@ -24,7 +25,6 @@ MODELS = {
     "mistral": {"sliding_window": 8},
     "gemma2": {"sliding_window": 8, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0},
 }
-BUDGETS = (1, 200, 10_000)
 LAYOUTS = {
     "one rank": {},
     "two ranks": {"ranks": 2, "activation_checkpointing": True},
@@ -32,7 +32,6 @@ LAYOUTS = {
     "context": {"ranks": 2, "context_parallel": 2},
     "tensor and context": {"ranks": 4, "tensor_parallel": 2, "context_parallel": 2, "activation_checkpointing": True},
 }
-EACH = each_layout(LAYOUTS, area="recipes")
 PRESETS = sorted(entry_points(group="longrein.presets").names)
 SHORT = {"max_length": 50, "overlong": {"buffer": 30}}
 COV = {"share": 0.05}
@@ -49,6 +48,44 @@ MORE = {
     "entropy": {"entropy_bonus": 0.5, "advantage": {"kind": "turn-mean"}, "passes": 2},
     "lora": {"preset": "ppo", "lora": {"rank": 4}},
 }
+RECIPES = [*PRESETS, *MORE]
+ONE_TREE = 10_000
+"""A budget that holds a whole step. At 200 a step is cut into several trees, and at 1 into sequences."""
+WHOLE = ("one rank", ONE_TREE)
+SETTINGS = [("one rank", 1), ("two ranks", ONE_TREE), *((layout, 200) for layout in LAYOUTS)]
+"""Each layout and budget that is compared with the whole step in one tree."""
+DEFAULT_CASES = {
+    WHOLE: ["llama", *RECIPES],
+    ("one rank", 1): ["llama"],
+    ("one rank", 200): [*MODELS, *RECIPES, "llama adapters", "qwen3 own adapter", "llama bf16"],
+    ("two ranks", 200): ["llama", "gspo", "qwen3_moe checkpoint", "gemma2 adapters"],
+    ("tensor", 200): ["gpt_oss", "seed_oss", "lora", "qwen3_moe checkpoint"],
+    ("context", 200): ["mistral", "gpt_oss", "entropy"],
+}
+"""What the default tier runs. The slow tier has the rest of the product."""
+CHECKPOINTS = ["qwen3 checkpoint", "qwen3_moe checkpoint", "gpt_oss checkpoint"]
+ADAPTERS = ["llama adapters", "qwen3 adapters", "gemma2 adapters"]
+
+
+def product(settings, names):
+    return [(layout, budget, name) for layout, budget in settings for name in names]
+
+
+MODEL_CASES = product([WHOLE, *SETTINGS], MODELS)
+RECIPE_CASES = product(SETTINGS[:-1], RECIPES) + product(SETTINGS[-1:], MORE)
+CHECKPOINT_CASES = product([(layout, 200) for layout in LAYOUTS], CHECKPOINTS)
+ADAPTER_CASES = product([(layout, 200) for layout in LAYOUTS if "tensor" not in layout], ADAPTERS)
+ALL_CASES = product([WHOLE], RECIPES) + MODEL_CASES + RECIPE_CASES + CHECKPOINT_CASES + ADAPTER_CASES
+ALL_CASES += product([("one rank", 200)], ["qwen3 own adapter", "llama bf16"])
+
+
+def is_default(layout, budget, name):
+    return name in DEFAULT_CASES.get((layout, budget), ())
+
+
+def for_cases(cases):
+    parameters = [slow_unless(is_default(*case), *case) for case in cases]
+    return pytest.mark.parametrize(("layout", "budget", "name"), parameters)
 
 
 def sampled_by(folder, groups, noise=0.3):
@@ -64,9 +101,12 @@ def sampled_by(folder, groups, noise=0.3):
     return [[(list(map(scored, calls)), reward) for calls, reward in group] for group in groups]
 
 
-def call_by_call(folder, groups):
+def call_by_call(folder, groups, dtype=torch.float32):
     """The default recipe, written out. An episode has one advantage, however many branches it has."""
-    model, count = reference_model(folder), sum(len(c.sampled) for g in groups for calls, _ in g for c in calls)
+    model = reference_model(folder)
+    for parameter in model.parameters():  # The rotary frequencies stay in fp32, as they do when transformers loads.
+        parameter.data = parameter.data.to(dtype)
+    count = sum(len(call.sampled) for group in groups for calls, _ in group for call in calls)
     for group in groups:
         for calls, reward in group:
             advantage = reward - np.mean([other for _, other in group])
@@ -75,12 +115,12 @@ def call_by_call(folder, groups):
                 q = torch.tensor(call.logprobs).exp()
                 dropped = (p > q + 0.2) if advantage > 0 else (p < q - 0.2)
                 (-(p / q * advantage)[~dropped].sum() / count).backward()
-    return {name: parameter.grad for name, parameter in model.named_parameters()}
+    return {name: parameter.grad.float() for name, parameter in model.named_parameters()}
 
 
 def error(ours, theirs):
     assert ours.keys() == theirs.keys()
-    ours, theirs = (torch.cat([each[name].ravel() for name in theirs]) for each in (ours, theirs))
+    ours, theirs = (torch.cat([tensors[name].ravel() for name in theirs]) for tensors in (ours, theirs))
     assert theirs.norm() > 0
     return float((ours - theirs).norm() / theirs.norm())
 
@@ -99,96 +139,136 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def found(models, tmp_path_factory):
-    """Runs every case in a layout, once."""
-    llama, groups, _ = models("llama")
-    other, saved = write_model(tmp_path_factory.mktemp("other")), tmp_path_factory.mktemp("saved")
+def results(models, tmp_path_factory):
+    """Gives a case's result. All of a layout's cases in one tier run together, once."""
+    llama, llama_groups, _ = models("llama")
+    other = write_model(tmp_path_factory.mktemp("other"))
     safetensors.torch.save_file(nudged(read_weights(llama), 0), other / "model.safetensors", {"format": "pt"})
     keys = KEYS | {"distill": {"teacher": {"model": str(other)}}}
     recipes = {name: {"preset": name} | keys.get(name, {}) for name in PRESETS} | MORE
+    saved = tmp_path_factory.mktemp("saved")
+
+    def calls_of(layout, budget, name):
+        tokens = {"micro_batch_tokens": budget}
+        if name in recipes:
+            return {"": (ranks.gradients, llama, recipes[name] | tokens, llama_groups, other)}
+        folder, groups, _ = models(name.split()[0])
+        if name in MODELS:
+            return {"": (ranks.gradients, folder, tokens, groups)}
+        if name == "llama bf16":
+            return {"": (ranks.gradients, folder, tokens | {"precision": "bf16"}, groups)}
+        if name == "qwen3 own adapter":
+            return {"": (ranks.own_adapter, folder, groups)}
+        if name in ADAPTERS:
+            return {"": (ranks.adapters, folder, groups, saved / layout / name)}
+        two_steps = (ranks.steps, folder, {"learning_rate": 1e-3}, groups)
+        calls = {"saves": (*two_steps, None, saved / layout / name), "loads": (*two_steps, saved / layout / name)}
+        if layout != "tensor":
+            calls["loads another's"] = (*two_steps, result("tensor", budget, name, "saves")["folder"])
+        return calls
 
     @functools.cache
-    def run(layout):
-        cases = {}
-        for budget in BUDGETS if layout == "one rank" else (200, 10_000) if layout == "two ranks" else (200,):
-            tokens = {"micro_batch_tokens": budget}
-            cases |= {(kind, budget): ("gradients", models(kind)[0], tokens, models(kind)[1]) for kind in MODELS}
-            for name, table in recipes.items() if layout != "tensor and context" else MORE.items():
-                cases[name, budget] = ("gradients", llama, table | tokens, groups, other)
-        for kind in ("qwen3", "qwen3_moe", "gpt_oss"):
-            arguments = ("steps", models(kind)[0], {"learning_rate": 1e-3}, models(kind)[1])
-            cases[kind, "saves"] = (*arguments, None, saved / layout / kind)
-            cases[kind, "loads"] = (*arguments, saved / layout / kind)
-            if layout != "tensor":
-                run("tensor")
-                cases[kind, "loads another's"] = (*arguments, saved / "tensor" / kind)
-        for kind in ("llama", "qwen3", "gemma2") if "tensor" not in layout else ():
-            cases[kind, "adapters"] = ("adapters", *models(kind)[:2], saved / layout / f"{kind}-adapters")
-        return dict(zip(cases, on_ranks(LAYOUTS[layout], list(cases.values())), strict=True))
+    def run(layout, *, default):
+        cases = [case for case in ALL_CASES if case[0] == layout and is_default(*case) == default]
+        calls = {(*case, part): call for case in cases for part, call in calls_of(*case).items()}
+        return on_ranks_by_name(LAYOUTS[layout], calls)
 
-    return run
+    def result(layout, budget, name, part=""):
+        return run(layout, default=is_default(layout, budget, name))[layout, budget, name, part]
+
+    return result
 
 
-@pytest.mark.parametrize("layout", EACH)
-def test_a_trees_gradient_is_that_of_separate_calls(models, found, layout):
-    for (kind, budget), result in found(layout).items():
-        if kind in MODELS and budget in BUDGETS:
-            assert result["obstacle"] is None
-            assert error(*result["gradients"], models(kind)[2]) < 1e-4, (kind, budget)
+@for_cases(MODEL_CASES)
+def test_a_trees_gradient_is_that_of_separate_calls(models, results, layout, budget, name):
+    result = results(layout, budget, name)
+    assert result["no tree"] is None
+    assert error(*result["gradients"], models(name)[2]) < 1e-4
 
 
-@pytest.mark.parametrize("layout", EACH)
-def test_no_recipes_gradient_depends_on_the_layout(found, layout):
-    for (name, budget), result in found(layout).items():
-        if name not in MODELS:
-            for ours, whole in zip(result["gradients"], found("one rank")[name, 10_000]["gradients"], strict=True):
-                assert error(ours, whole) < 1e-4, (name, budget)
+@for_cases(RECIPE_CASES)
+def test_no_recipes_gradient_depends_on_the_layout(results, layout, budget, name):
+    updates = zip(results(layout, budget, name)["gradients"], results(*WHOLE, name)["gradients"], strict=True)
+    assert max(error(ours, whole) for ours, whole in updates) < 1e-4
 
 
-def test_each_recipe_has_a_gradient_of_its_own(found):
-    firsts = [(name, found("one rank")[name, 10_000]["gradients"][0]) for name in PRESETS]
+def test_each_recipe_has_a_gradient_of_its_own(results):
+    firsts = [(name, results(*WHOLE, name)["gradients"][0]) for name in PRESETS]
     assert [(a, b) for a, x in firsts for b, y in firsts if a < b and error(x, y) < 1e-3] == []
 
 
-def test_what_is_computed_follows_the_budget(found):
-    ratios = [found("one rank")["llama", budget]["metrics"] for budget in BUDGETS]
-    ratios = [metrics["train/computed_tokens"] / metrics["train/tree_tokens"] for metrics in ratios]
+def test_what_is_computed_follows_the_budget(results):
+    steps = [results("one rank", budget, "llama")["metrics"] for budget in (1, 200, ONE_TREE)]
+    ratios = [metrics["train/computed_tokens"] / metrics["train/tree_tokens"] for metrics in steps]
     assert ratios[0] > ratios[1] > ratios[2] == 1
 
 
-@pytest.mark.parametrize("layout", EACH)
-@pytest.mark.parametrize("kind", ["qwen3", "qwen3_moe", "gpt_oss"])
-def test_a_checkpoint_goes_on_in_any_layout_and_the_export_is_the_models_file(models, found, layout, kind):
-    def flat(bits):
-        return np.concatenate([bits[name] for name in sorted(bits)])
+def flat(bits):
+    return np.concatenate([bits[name] for name in sorted(bits)])
 
-    kept, restored = found(layout)[kind, "saves"], found(layout)[kind, "loads"]
-    stored = {name: tensor.view(torch.uint16).numpy().ravel() for name, tensor in read_weights(models(kind)[0]).items()}
+
+def stored_bits(folder):
+    return {name: tensor.view(torch.uint16).numpy().ravel() for name, tensor in read_weights(folder).items()}
+
+
+@for_cases(CHECKPOINT_CASES)
+def test_a_checkpoint_goes_on_and_the_export_is_the_models_file(models, results, layout, budget, name):
+    kept = results(layout, budget, name, "saves")
+    restored = results(layout, budget, name, "loads")
+    stored = stored_bits(models(name.split()[0])[0])
     assert kept["first"].keys() == stored.keys() and (flat(kept["first"]) == flat(stored)).all()
     assert (flat(kept["last"]) == flat(restored["last"])).all()
     assert (flat(kept["last"]) != flat(kept["middle"])).mean() > 0.3
     files = [safetensors.torch.load_file(path) for path in kept["folder"].glob("*.safetensors")]
-    assert sum(each.numel() for file in files for each in file.values()) == 3 * len(flat(stored)) + 1  # None twice.
-    if moved := found(layout).get((kind, "loads another's")):
-        theirs = found("tensor")[kind, "saves"]
-        assert (flat(moved["middle"]) == flat(theirs["middle"])).all()
-        assert moved["metrics"]["train/grad_norm"] == pytest.approx(theirs["metrics"]["train/grad_norm"], rel=1e-4)
-        assert (flat(moved["last"]) != flat(theirs["last"])).mean() < 0.01  # A master may lie on a rounding's edge.
+    assert sum(tensor.numel() for file in files for tensor in file.values()) == 3 * len(flat(stored)) + 1  # None twice.
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma2"])
-@pytest.mark.parametrize("layout", ["one rank", "two ranks", "context"])
-def test_each_adapter_on_a_shared_base_has_the_gradient_that_peft_gives_it_alone(models, found, layout, kind):
-    folder, groups, _ = models(kind)
-    for config, held, gradient in found(layout)[kind, "adapters"]:
-        assert all(factor.any() for factor in held.values())
-        model = with_adapter(reference_model(folder), config, held)
-        for call in (call for group in groups for calls, _ in group for call in calls):
-            reference_logprobs(model, call.prompt + call.sampled, len(call.prompt), call.temperature).sum().backward()
-        theirs = {name.replace(".default", ""): each.grad for name, each in model.named_parameters() if "lora_" in name}
-        assert error(gradient, theirs) < 1e-4
+@for_cases([case for case in CHECKPOINT_CASES if case[0] != "tensor"])
+def test_a_checkpoint_of_two_tensor_ranks_goes_on_in_another_layout(results, layout, budget, name):
+    moved = results(layout, budget, name, "loads another's")
+    theirs = results("tensor", budget, name, "saves")
+    assert (flat(moved["middle"]) == flat(theirs["middle"])).all()
+    assert moved["metrics"]["train/grad_norm"] == pytest.approx(theirs["metrics"]["train/grad_norm"], rel=1e-4)
+    assert (flat(moved["last"]) != flat(theirs["last"])).mean() < 0.01  # A master may lie on a rounding's edge.
 
 
+def peft_gradient(folder, groups, config, factors):
+    """The gradient of the sum of the logprobs by each factor, under its name in peft's files."""
+    model = with_adapter(reference_model(folder), config, factors)
+    for call in (call for group in groups for calls, _ in group for call in calls):
+        reference_logprobs(model, call.prompt + call.sampled, len(call.prompt), call.temperature).sum().backward()
+    return {name.replace(".default", ""): factor.grad for name, factor in model.named_parameters() if "lora_" in name}
+
+
+@for_cases(ADAPTER_CASES)
+def test_each_adapter_on_a_shared_base_has_the_gradient_that_peft_gives_it_alone(models, results, layout, budget, name):
+    folder, groups, _ = models(name.split()[0])
+    adapters = results(layout, budget, name)
+    assert len(adapters) == 2
+    for config, factors, gradient in adapters:
+        assert all(factor.any() for factor in factors.values())
+        assert error(gradient, peft_gradient(folder, groups, config, factors)) < 1e-4
+
+
+def test_the_trainers_own_adapter_has_the_gradient_that_peft_gives_it(models, results):
+    folder, groups, _ = models("qwen3")
+    config, factors, gradient = results("one rank", 200, "qwen3 own adapter")
+    assert all(factor.any() for factor in factors.values())
+    assert error(gradient, peft_gradient(folder, groups, config, factors)) < 1e-4
+
+
+def test_in_bf16_the_gradient_is_as_near_as_that_of_plain_transformers(models, results):
+    result = results("one rank", 200, "llama bf16")
+    assert 1e-4 < error(*result["gradients"], models("llama")[2]) < bf16_tolerance(models("llama"))
+
+
+def bf16_tolerance(model):
+    """Twice the error that plain transformers makes in bf16. The two round differently, so neither bounds the other."""
+    folder, groups, exact = model
+    return 2 * error(call_by_call(folder, groups, torch.bfloat16), exact)
+
+
+@pytest.mark.slow
 def test_a_model_with_linear_attention_trains_by_sequence_and_says_so(tmp_path):
     sizes = {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2}
     kinds = {"layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 2}
@@ -196,16 +276,17 @@ def test_a_model_with_linear_attention_trains_by_sequence_and_says_so(tmp_path):
     groups = sampled_by(folder, random_groups(0, sizes=(2, 3)))
     tower = {"model.visual.weight": torch.ones(3).bfloat16()}  # As the published checkpoints have.
     safetensors.torch.save_file(read_weights(folder) | tower, folder / "model.safetensors", {"format": "pt"})
-    result, stepped = on_ranks({"ranks": 2}, [(name, folder, {}, groups) for name in ("gradients", "steps")])
+    result, stepped = on_ranks({"ranks": 2}, [(run, folder, {}, groups) for run in (ranks.gradients, ranks.steps)])
     assert "model.visual.weight" in stepped["last"] and len(stepped["last"]) == len(read_weights(folder))
-    assert "linear_attention" in result["obstacle"]
+    assert "linear_attention" in result["no tree"]
     assert error(*result["gradients"], call_by_call(folder, groups)) < 1e-4
 
 
+@pytest.mark.slow
 def test_lora_leaves_fused_experts_alone(tmp_path):
     experts = {"n_routed_experts": 4, "n_shared_experts": 1, "moe_intermediate_size": 32, "first_k_dense_replace": 1}
     folder = write_model(tmp_path, "glm4_moe", **experts, **EXPERTS)
-    [result] = on_ranks(LAYOUTS["tensor"], [("gradients", folder, {"lora": {"rank": 2}}, random_groups(0))])
+    [result] = on_ranks(LAYOUTS["tensor"], [(ranks.gradients, folder, {"lora": {"rank": 2}}, random_groups(0))])
     assert {name.split(".")[3] for name in result["gradients"][0]} == {"self_attn"}
 
 
@@ -215,7 +296,8 @@ def test_flex_attention_gives_the_gradient_of_separate_calls(models):
     offloaded = small | {"cpu_offload": True, "activation_checkpointing": True}
     cases = [("llama", exact), ("llama", exact | small), ("mistral", exact | small), ("gpt_oss", exact)]
     cases += [("gemma2", exact), ("llama", small), ("llama", offloaded), ("qwen3_moe", small)]
-    results = on_ranks({}, [("gradients", models(k)[0], table, models(k)[1]) for k, table in cases], gpu=True)
+    results = on_ranks({}, [(ranks.gradients, models(k)[0], table, models(k)[1]) for k, table in cases], gpu=True)
     errors = [error(*result["gradients"], models(k)[2]) for (k, _), result in zip(cases, results, strict=True)]
     print("Relative errors:", *zip(cases, errors, strict=True), sep="\n")
-    assert all(e < (1e-4 if "precision" in table else 0.2) for (_, table), e in zip(cases, errors, strict=True))
+    for (kind, table), relative_error in zip(cases, errors, strict=True):
+        assert relative_error < (1e-4 if "precision" in table else bf16_tolerance(models(kind))), (kind, table)

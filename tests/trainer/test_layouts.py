@@ -8,7 +8,7 @@ from longrein.config.loading import load_config
 from longrein.orchestrator.config import RunConfig
 from longrein.trainer.config import BackendConfig
 from longrein.types.errors import LongreinError
-from tests.support.commands import REPOSITORY, longrein
+from tests.support.commands import REPOSITORY, longrein_here
 from tests.support.tiny_run import write_config
 
 QWEN3 = {"num_attention_heads": 32, "num_key_value_heads": 8, "intermediate_size": 12288, "num_hidden_layers": 36}
@@ -22,7 +22,7 @@ def offers(table, model):
     except LongreinError as error:
         why, *lines = str(error).splitlines()
         pairs = [[word.removeprefix("trainer.").split("=") for word in line.split()] for line in lines]
-        return why, [{key: int(size) for key, size in each} for each in pairs]
+        return why, [{key: int(size) for key, size in line} for line in pairs]
     return None
 
 
@@ -30,8 +30,8 @@ def offers(table, model):
 def test_an_examples_layout_fits_its_model_and_its_gpus(name, gpus):
     config = load_config(REPOSITORY / f"examples/swebench/{name}.toml", [], RunConfig)
     config.trainer.check_layout(model := PUBLISHED[config.model])
-    nodes, each = config.engine.shape
-    assert config.trainer.ranks + config.engine.replicas * nodes * each == gpus
+    nodes, gpus_per_node = config.engine.shape
+    assert config.trainer.ranks + config.engine.replicas * nodes * gpus_per_node == gpus
     assert model["num_key_value_heads"] % config.engine.tensor_parallel == 0
 
 
@@ -57,9 +57,11 @@ def test_whatever_is_offered_works():
         table = {"backend": backend, "ranks": rng.randint(1, 64)} | {
             f"{key}_parallel": rng.randint(1, 8) for key in keys
         }
-        if found := offers(table, model := rng.choice([QWEN3, QWEN3_MOE])):
+        model = rng.choice([QWEN3, QWEN3_MOE])
+        refusal = offers(table, model)
+        if refusal:
             refused += 1
-            assert found[1] and not any(offers(table | change, model) for change in found[1])
+            assert refusal[1] and not any(offers(table | change, model) for change in refusal[1])
     assert refused > 100
 
 
@@ -71,5 +73,5 @@ def test_whatever_is_offered_works():
     ],
 )
 def test_train_refuses_before_it_makes_a_run(tiny_model, tmp_path, settings, words):
-    assert words in longrein("train", write_config(tmp_path, tiny_model), *settings, code=1).stderr
+    assert words in longrein_here("train", write_config(tmp_path, tiny_model), *settings, code=1).stderr
     assert not (tmp_path / "run").exists()

@@ -14,8 +14,8 @@ from tests.support.engines import nudged, read_weights
 from tests.support.models import reference_model, write_model
 from tests.trainer import trials
 from tests.trainer.episodes import random_groups
-from tests.trainer.ranks import each_layout, on_ranks
-from tests.trainer.test_gradients import error, sampled_by
+from tests.trainer.ranks import on_ranks, on_ranks_by_name, slow_unless
+from tests.trainer.test_gradients import bf16_tolerance, call_by_call, error, flat, sampled_by, stored_bits
 
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
 GROUPED = EXPERTS | {"n_routed_experts": 8, "n_shared_experts": 1, "first_k_dense_replace": 1, "num_hidden_layers": 3}
@@ -35,7 +35,8 @@ MODELS = {
     "glm4_moe": GROUPED | {"use_qk_norm": True, "attention_bias": True},
 }
 """The vocabulary is odd, so two ranks must pad it."""
-MAIN, DENSE = list(MODELS)[:4], {"llama", "qwen3", "qwen2"}
+MAIN = list(MODELS)[:4]
+DENSE = {"llama", "qwen3", "qwen2"}
 LAYOUTS = {
     "tensor": {"ranks": 2, "tensor_parallel": 2},
     "pipeline": {"ranks": 2, "pipeline_parallel": 2, "activation_checkpointing": True},
@@ -44,7 +45,6 @@ LAYOUTS = {
     "context and data": {"ranks": 4, "context_parallel": 2},
     "tensor, expert and data": {"ranks": 4, "tensor_parallel": 2, "expert_parallel": 2},
 }
-EACH = each_layout(LAYOUTS, area="megatron")
 PLAIN = {"micro_batch_tokens": 200, "learning_rate": 1e-4, "betas": (0, 0.999), "max_grad_norm": 1e9}
 RECIPES = {
     "critic": ("llama", {"preset": "ppo", "entropy_bonus": 0.1, "max_grad_norm": 0.1, "weight_decay": 0.1}),
@@ -53,6 +53,28 @@ RECIPES = {
     "balance": ("qwen3_moe", {"experts": {"balance": 1.0}}),
     "replay": ("deepseek_v3", {"experts": {"replay": True}}),
 }
+DEFAULT_CASES = ["deepseek_v3", "lora", "balance", "qwen3_moe", "replay", "not finite"]
+"""What the default tier runs, on FSDP and on two tensor ranks. The slow tier has every layout and case."""
+
+
+def names_in(layout):
+    """Return the cases that a layout runs. Experts cannot be divided in a dense model."""
+    names = [*(MODELS if layout in ("fsdp", "tensor") else MAIN), *RECIPES]
+    if layout != "fsdp" and "expert_parallel" in LAYOUTS[layout]:
+        return [name for name in names if RECIPES.get(name, [name])[0] not in DENSE]
+    return names
+
+
+def is_default(layout, name):
+    return layout in ("fsdp", "tensor") and name in DEFAULT_CASES
+
+
+def for_cases(cases):
+    return pytest.mark.parametrize(("layout", "name"), [slow_unless(is_default(*case), *case) for case in cases])
+
+
+CASES = [(layout, name) for layout in LAYOUTS for name in names_in(layout)]
+RESUMED = [(layout, name) for layout, name in CASES if layout != "tensor" and name in ("llama", "deepseek_v3", "lora")]
 
 
 def routed_by(folder, groups):
@@ -75,50 +97,53 @@ def routed_by(folder, groups):
 def with_other_routers(folder, kind, target):
     write_model(target, kind, **MODELS[kind])
     weights = read_weights(folder)
-    weights |= {name: each.roll(1, 0) for name, each in weights.items() if name.endswith("mlp.gate.weight")}
+    weights |= {name: tensor.roll(1, 0) for name, tensor in weights.items() if name.endswith("mlp.gate.weight")}
     safetensors.torch.save_file(weights, target / "model.safetensors", {"format": "pt"})
     return target
 
 
 @pytest.fixture(scope="module")
 def cases(tmp_path_factory):
-    """By name: a model, the keys of [trainer], and episodes that branch."""
-    found = {}
-    for seed, (kind, settings) in enumerate(MODELS.items()):
-        folder = write_model(tmp_path_factory.mktemp(kind), kind, **settings)
-        # Norms start as ones, where two that were swapped would not show.
-        safetensors.torch.save_file(nudged(read_weights(folder), 0), folder / "model.safetensors", {"format": "pt"})
-        found[kind] = folder, PLAIN, sampled_by(folder, random_groups(seed, sizes=(3, 2)))
-    for name, (kind, table) in RECIPES.items():
-        folder, _, groups = found[kind]
+    """Gives a case's model, its keys of [trainer], and episodes that branch."""
+
+    @functools.cache
+    def case(name):
+        if name in MODELS:
+            folder = write_model(tmp_path_factory.mktemp(name), name, **MODELS[name])
+            # Norms start as ones, where two that were swapped would not show.
+            safetensors.torch.save_file(nudged(read_weights(folder), 0), folder / "model.safetensors", {"format": "pt"})
+            return folder, PLAIN, sampled_by(folder, random_groups(list(MODELS).index(name), sizes=(3, 2)))
+        kind, table = RECIPES[name]
+        folder, _, groups = case(kind)
         if name == "replay":
             groups = routed_by(with_other_routers(folder, kind, tmp_path_factory.mktemp("other")), groups)
-        found[name] = folder, PLAIN | table, groups
-    return found
+        return folder, PLAIN | table, groups
+
+    return case
 
 
 @pytest.fixture(scope="module")
-def found(cases, tmp_path_factory):
-    """Runs a layout's cases, once."""
+def results(cases, tmp_path_factory):
+    """Gives a case's result. All of a layout's cases in one tier run together, once."""
     saved = tmp_path_factory.mktemp("saved")
 
     @functools.cache
-    def run(name):
-        layout = {} if name == "fsdp" else LAYOUTS[name] | {"backend": "megatron"}
-        wanted = {}
-        for case in cases if name in ("fsdp", "tensor") else (*MAIN, *RECIPES):
-            if RECIPES.get(case, [case])[0] not in DENSE or "expert_parallel" not in layout:
-                wanted[case] = (trials.three_steps, *cases[case], None, saved / name / case)
-                if name not in ("fsdp", "tensor") and case in ("llama", "deepseek_v3", "lora") and run("tensor"):
-                    wanted[case, "resumed"] = (trials.three_steps, *cases[case], saved / "tensor" / case)
-        wanted["not finite"] = (trials.a_step_that_is_not_finite, *cases["qwen3_moe"][::2])
-        return dict(zip(wanted, on_ranks(layout, list(wanted.values())), strict=True))
+    def run(layout, *, default):
+        calls = {}
+        for name in names_in(layout):
+            if is_default(layout, name) == default:
+                calls[name] = (trials.three_steps, *cases(name), None, saved / layout / name)
+            if (layout, name) in RESUMED:
+                result("tensor", name)
+                calls[f"{name} resumed"] = (trials.three_steps, *cases(name), saved / "tensor" / name)
+        if is_default(layout, "not finite") == default:
+            calls["not finite"] = (trials.a_step_that_is_not_finite, *cases("qwen3_moe")[::2])
+        return on_ranks_by_name({} if layout == "fsdp" else LAYOUTS[layout] | {"backend": "megatron"}, calls)
 
-    return run
+    def result(layout, name):
+        return run(layout, default=is_default(layout, name))[name]
 
-
-def flat(bits):
-    return np.concatenate([bits[name] for name in sorted(bits)])
+    return result
 
 
 def assert_same_training(ours, theirs, case, steps=(1, 2, 3)):
@@ -128,68 +153,66 @@ def assert_same_training(ours, theirs, case, steps=(1, 2, 3)):
     assert error(ours["weights"], theirs["weights"]) < 1e-4 < error(theirs["start"], theirs["weights"]) / 5, case
 
 
-@pytest.mark.parametrize("layout", EACH)
-def test_logprobs_gradients_and_weights_are_those_of_fsdp(found, layout, subtests):
-    for case, theirs in found("fsdp").items():
-        if case in found(layout) and case != "not finite":
-            with subtests.test(case):
-                ours = found(layout)[case]
-                for name in ("scores", "entropies", "loads", "rerouted"):
-                    torch.testing.assert_close(*(getattr(x["output"], name) for x in (ours, theirs)), atol=1e-4, rtol=0)
-                assert_same_training(ours, theirs, case)
-                norms = (each["metrics", 1]["train/grad_norm"] for each in (ours, theirs))
-                assert math.isclose(*norms, rel_tol=1e-4)
+@for_cases(CASES)
+def test_logprobs_gradients_and_weights_are_those_of_fsdp(results, layout, name):
+    ours = results(layout, name)
+    theirs = results("fsdp", name)
+    for field in ("scores", "entropies", "expert_loads", "rerouted_share"):
+        np.testing.assert_allclose(getattr(ours["output"], field), getattr(theirs["output"], field), atol=1e-4, rtol=0)
+    assert_same_training(ours, theirs, name)
+    for key in ("train/grad_norm", "aux_loss/router_balance"):
+        assert ours["metrics", 1].get(key, 0) == pytest.approx(theirs["metrics", 1].get(key, 0), rel=1e-4)
 
 
-@pytest.mark.parametrize("layout", EACH)
-def test_an_import_and_then_an_export_give_the_models_file(cases, found, layout):
-    for kind in MODELS.keys() & found(layout).keys():
-        stored = {name: each.view(torch.uint16).numpy().ravel() for name, each in read_weights(cases[kind][0]).items()}
-        first, last = found(layout)[kind]["first"], found(layout)[kind]["last"]
-        assert first.keys() == stored.keys() and (flat(first) == flat(stored)).all(), kind
-        assert (flat(last) != flat(first)).any()
+@for_cases([(layout, name) for layout, name in CASES if name in MODELS])
+def test_an_import_and_then_an_export_give_the_models_file(cases, results, layout, name):
+    stored = stored_bits(cases(name)[0])
+    result = results(layout, name)
+    assert result["first"].keys() == stored.keys() and (flat(result["first"]) == flat(stored)).all()
+    assert (flat(result["last"]) != flat(result["first"])).any()
 
 
-@pytest.mark.parametrize("layout", EACH[1:])
-def test_a_checkpoint_of_two_tensor_ranks_goes_on_in_another_layout(found, layout):
-    resumed = {case[0]: result for case, result in found(layout).items() if case[1] == "resumed"}
-    assert resumed
-    for case, ours in resumed.items():
-        assert_same_training(ours, found("tensor")[case], case, steps=[3])
+@for_cases(RESUMED)
+def test_a_checkpoint_of_two_tensor_ranks_goes_on_in_another_layout(results, layout, name):
+    assert_same_training(results(layout, f"{name} resumed"), results("tensor", name), name, steps=[3])
 
 
-@pytest.mark.parametrize("layout", EACH)
-def test_a_gradient_that_is_not_finite_changes_nothing(found, layout):
-    skipped, unchanged, next_norm = found(layout)["not finite"]
+@for_cases([(layout, "not finite") for layout in LAYOUTS])
+def test_a_gradient_that_is_not_finite_changes_nothing(results, layout, name):
+    skipped, unchanged, next_norm = results(layout, name)
     assert not math.isfinite(skipped) and unchanged
-    assert next_norm == pytest.approx(found("fsdp")["not finite"][2], rel=1e-4)
+    assert next_norm == pytest.approx(results("fsdp", name)[2], rel=1e-4)
 
 
-@pytest.mark.parametrize("layout", ["fsdp", *EACH])
-def test_replay_uses_the_recorded_experts_though_the_routers_have_changed(cases, found, layout):
+@for_cases([(layout, "replay") for layout in ("fsdp", *LAYOUTS)])
+def test_replay_uses_the_recorded_experts_though_the_routers_have_changed(cases, results, layout, name):
     counts = np.zeros((3, 8))
-    for call in (call for group in cases["replay"][2] for calls, _ in group for call in calls):
+    for call in (call for group in cases(name)[2] for calls, _ in group for call in calls):
         for layer in (1, 2):
             counts[layer] += np.bincount(call.routes[-len(call.sampled) :, 2 * layer :][:, :2].ravel(), minlength=8)
-    replayed, free = (found(layout)[case]["output"] for case in ("replay", "deepseek_v3"))
-    np.testing.assert_allclose(replayed.loads, counts / counts[1].sum(), atol=1e-6)
-    assert replayed.rerouted > 0.3 and free.rerouted == 0 and (replayed.loads - free.loads).abs().max() > 0.02
+    replayed, free = (results(layout, case)["output"] for case in ("replay", "deepseek_v3"))
+    np.testing.assert_allclose(replayed.expert_loads, counts / counts[1].sum(), atol=1e-6)
+    assert replayed.rerouted_share > 0.3 and free.rerouted_share == 0
+    assert np.abs(replayed.expert_loads - free.expert_loads).max() > 0.02
 
 
-def test_the_balancing_loss_is_that_of_the_whole_update(cases, found):
-    folder, _, groups = cases["balance"]
+def test_the_balancing_loss_is_that_of_the_whole_update(cases, results):
+    folder, _, groups = cases("balance")
     model, logits = reference_model(folder), []
     for call in (call for group in groups for calls, _ in group for call in calls):
         output = model(torch.tensor([call.prompt + call.sampled[:-1]]), output_router_logits=True)
         logits.append(torch.stack(output.router_logits)[:, -len(call.sampled) :])
     probabilities = torch.cat(logits, 1).softmax(-1)
     loads = torch.nn.functional.one_hot(probabilities.topk(2).indices).float().mean((1, 2))
-    (4 * (loads * probabilities.mean(1)).sum(1).mean()).backward()
-    expected = {name: each.grad for name, each in model.named_parameters() if name.endswith("mlp.gate.weight")}
-    with_it, without = (found("fsdp")[case]["gradient", 1]["policy"] for case in ("balance", "qwen3_moe"))
+    loss = 4 * (loads * probabilities.mean(1)).sum(1).mean()
+    assert results("fsdp", "balance")["metrics", 1]["aux_loss/router_balance"] == pytest.approx(loss.item(), rel=1e-4)
+    loss.backward()
+    expected = {name: gate.grad for name, gate in model.named_parameters() if name.endswith("mlp.gate.weight")}
+    with_it, without = (results("fsdp", case)["gradient", 1]["policy"] for case in ("balance", "qwen3_moe"))
     assert error({name: with_it[name] - without[name] for name in expected}, expected) < 1e-4
 
 
+@pytest.mark.slow
 def test_a_model_that_would_train_wrongly_is_refused(tmp_path):
     models = {"converts only": ("gemma2", {}), "leaves out": ("llama", {"mlp_bias": True})}
     wanted = [(trials.refusal_of, write_model(tmp_path / kind, kind, **keys)) for kind, keys in models.values()]
@@ -198,16 +221,25 @@ def test_a_model_that_would_train_wrongly_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "gpu", [pytest.param(True, marks=pytest.mark.gpu), pytest.param(False, marks=pytest.mark.real(area="megatron"))]
+    "gpu", [pytest.param(True, marks=pytest.mark.gpu), pytest.param(False, marks=pytest.mark.slow)]
 )
 def test_in_either_precision_both_backends_are_near_fsdp_in_fp32_on_a_cpu(cases, gpu):
-    names = [("llama", "fp32"), ("replay", "fp32"), ("llama", "bf16"), ("balance", "bf16"), ("lora", "bf16")]
-    wanted = [
-        (trials.three_steps, cases[name][0], cases[name][1] | {"precision": p}, cases[name][2]) for name, p in names
-    ]
-    exact = on_ranks({}, [(*case[:2], case[2] | {"precision": "fp32"}, case[3]) for case in wanted])
+    def in_precision(name, precision):
+        folder, table, groups = cases(name)
+        return trials.three_steps, folder, table | {"precision": precision}, groups
+
+    def tolerance_of(name):
+        folder, _, groups = cases(name)
+        return bf16_tolerance((folder, groups, call_by_call(folder, groups)))
+
+    compared = [("llama", "fp32"), ("replay", "fp32"), ("llama", "bf16"), ("balance", "bf16"), ("lora", "bf16")]
+    references = on_ranks({}, [in_precision(name, "fp32") for name, _ in compared])
     for backend in ("fsdp", "megatron"):
-        results = zip(names, on_ranks({"backend": backend}, wanted, gpu), exact, strict=True)
-        errors = {name: error(*(each["gradient", 1]["policy"] for each in pair)) for name, *pair in results}
-        print(f"Relative errors of {backend}:", errors)
-        assert all(each < 1e-4 if p == "fp32" else 1e-4 < each < 0.2 for (_, p), each in errors.items())
+        runs = on_ranks({"backend": backend}, [in_precision(*case) for case in compared], gpu=gpu)
+        for (name, precision), ours, exact in zip(compared, runs, references, strict=True):
+            relative_error = error(ours["gradient", 1]["policy"], exact["gradient", 1]["policy"])
+            print(f"The relative error of {name} on {backend} in {precision} is {relative_error:.3g}.")
+            if precision == "fp32":
+                assert relative_error < 1e-4, (backend, name)
+            else:
+                assert 1e-4 < relative_error < tolerance_of(name), (backend, name)

@@ -12,6 +12,7 @@ from longrein.trainer.objectives.base import Objective, find_objective
 from longrein.trainer.objectives.examples import batch_of_examples
 from longrein.trainer.objectives.tally import StepTally
 from longrein.trainer.protocol import ExampleBranch, TrainJob
+from longrein.trainer.torch_loss import accumulate_gradient, scores_of
 from longrein.types.errors import LongreinError
 from tests.support.models import reference_logprobs, reference_model
 
@@ -38,12 +39,12 @@ class Unlearn(Objective[list[Phrase]]):
     def step(self, data, lr_scale):
         self.phrases_seen += len(data)
         tally = StepTally()
-        tally.record_pass(self.policy.forward_backward(batch_of_phrases(data), lambda logprobs, *_: logprobs.sum()))
+        tally.record_pass(accumulate_gradient(self.policy, batch_of_phrases(data), lambda logprobs, *_: logprobs.sum()))
         tally.update_policy(self.policy, self.learning_rate * lr_scale)
         return tally.report(episodes=len(data))
 
     def evaluate(self, data):
-        logprobs = self.policy.forward(batch_of_phrases(data)).scores
+        logprobs = scores_of(self.policy.forward, batch_of_phrases(data))
         return {"logprob": float(logprobs.sum()), "phrases_seen": self.phrases_seen}
 
     def state(self):

@@ -12,9 +12,9 @@ from longrein.weights.local_checkpoint import LocalCheckpoint
 from longrein.weights.store import WeightStore
 from tests.support.engines import read_weights
 from tests.support.models import reference_model, with_adapter
-from tests.trainer import published
+from tests.trainer import published, ranks
 from tests.trainer.episodes import Call
-from tests.trainer.ranks import on_ranks
+from tests.trainer.ranks import on_ranks_by_name
 from tests.trainer.test_gradients import sampled_by
 
 FAMILIES = {
@@ -55,12 +55,12 @@ def outcomes(tmp_path_factory):
         tables = {"full": {}, "lora": {"lora": {"rank": 2}}} if family in WITH_LORA else {"full": {}}
         for training, table in tables.items():
             folder = folders[family, training] = tmp_path_factory.mktemp("run")
-            cases[family, training] = ("publishes", model, table | {"learning_rate": 1e-2}, groups, folder)
+            cases[family, training] = (ranks.publishes, model, table | {"learning_rate": 1e-2}, groups, folder)
     for difference, exports in DISAGREEMENTS.items():
         folder = folders[difference] = tmp_path_factory.mktemp("run")
-        cases[difference] = ("disagrees", exports, folder)
+        cases[difference] = (ranks.disagrees, exports, folder)
 
-    results = dict(zip(cases, on_ranks({"ranks": 2}, list(cases.values())), strict=True))
+    results = on_ranks_by_name({"ranks": 2}, cases)
     stores = {case: WeightStore(folder / "weights") for case, folder in folders.items()}
     return SimpleNamespace(models=models, results=results, stores=stores)
 
@@ -121,7 +121,7 @@ def test_a_replica_takes_an_adapters_delta_and_peft_loads_it(outcomes, family, t
     take_the_delta(store, tmp_path / "adapter.safetensors")
     factors = safetensors.torch.load_file(tmp_path / "adapter.safetensors")
     model = with_adapter(reference_model(outcomes.models[family]), result["adapter"], factors).get_base_model()
-    assert_same_bits({name: each for name, each in model.named_parameters() if "lora_" in name}, result["trained"])
+    assert_same_bits({name: factor for name, factor in model.named_parameters() if "lora_" in name}, result["trained"])
     assert result["resumed"] == store.version(1)
 
 

@@ -3,13 +3,14 @@
 import math
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from pydantic import ValidationError
 
 from longrein.trainer.algorithms.corrections import Correction
 from longrein.trainer.algorithms.losses import ClipCov, Loss
-from longrein.trainer.backends.base import Output
+from longrein.trainer.batch import BatchOutput
 from longrein.trainer.config import TrainerConfig
 from longrein.trainer.objectives.experience import experience_of
 from longrein.trainer.objectives.policy_gradient import PolicyGradient
@@ -27,11 +28,15 @@ class Table:
         self.slopes = []
 
     def forward(self, batch):
-        return Output(*self.rows.detach()[batch.targets.tokens].T, 0, 0, loads=torch.zeros(0, 0), rerouted=0.0)
+        scores, entropies = self.rows.detach().numpy()[batch.tokens].T
+        return BatchOutput(scores=scores, entropies=entropies, computed_tokens=0, tree_tokens=0)
 
-    def forward_backward(self, batch, loss):
-        loss(*self.rows[batch.targets.tokens].T, batch.targets).backward()
-        return self.forward(batch)
+    def forward_backward(self, batch, loss_gradient):
+        output = self.forward(batch)
+        cotangents = loss_gradient(np.arange(len(batch.tokens)), output.scores, output.entropies)
+        by_entropy = np.zeros_like(output.scores) if cotangents.entropies is None else cotangents.entropies
+        self.rows[batch.tokens].backward(torch.tensor(np.stack([cotangents.scores, by_entropy], 1)))
+        return output
 
     def optim_step(self, learning_rate):
         self.slopes.append(self.rows.grad)
@@ -185,8 +190,8 @@ def test_ones_own_keys_add_to_a_preset_and_a_preset_can_be_ones_own(tmp_path):
         ({"critic": {"clip": 0.2}}, "used only by"),
         ({"max_length": 100}, "used only by"),
         ({"preset": "dapo", "max_length": 100}, "no more than max_length"),
-        ({"ranks": 2, "pipeline_parallel": 2}, 'need backend = "megatron"'),
-        ({"backend": "megatron", "cpu_offload": True}, 'needs backend = "fsdp"'),
+        ({"ranks": 2, "pipeline_parallel": 2}, 'needs trainer.backend = "megatron"'),
+        ({"backend": "megatron", "cpu_offload": True}, 'needs trainer.backend = "fsdp"'),
     ],
 )
 def test_a_setting_that_could_not_work_is_refused(table, words):
@@ -196,7 +201,7 @@ def test_a_setting_that_could_not_work_is_refused(table, words):
 
 def test_schedules_warm_up_and_then_decay():
     def shares(schedule):
-        return [TrainerConfig(schedule=schedule, warmup_steps=2).rate_share(step, 6) for step in range(1, 7)]
+        return [TrainerConfig(schedule=schedule, warmup_steps=2).lr_scale(step, 6) for step in range(1, 7)]
 
     assert shares("constant") == [0.5, 1, 1, 1, 1, 1]
     assert shares("linear") == [0.5, 1, 1, 0.75, 0.5, 0.25]

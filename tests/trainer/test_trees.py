@@ -7,15 +7,17 @@ import numpy as np
 import pytest
 import torch
 
-from longrein.trainer.backends import attention, logprobs
+from longrein.trainer.backends.torch_common import attention, logprobs
+from longrein.trainer.batch import Sample
 from longrein.trainer.packing import TreePacker
-from longrein.trainer.targets import Sample
 from longrein.types.turns import RoutedExperts
 
 
 def samples_of(sequences):
-    ends = [torch.tensor([len(ids) - 1]) for ids in sequences]
-    return [Sample(np.array(ids, "<i4"), ends[n], torch.tensor([n])) for n, ids in enumerate(sequences)]
+    return [
+        Sample(ids=np.array(ids, "<i4"), positions=np.array([len(ids) - 1]), target_index=np.array([number]))
+        for number, ids in enumerate(sequences)
+    ]
 
 
 def random_sequences(seed, count=30, growth=40):
@@ -39,18 +41,18 @@ def ancestors(tree):
 @pytest.mark.parametrize("seed", range(10))
 def test_trees_keep_their_budget_and_give_each_target_its_own_prefix(seed):
     sequences = random_sequences(seed)
-    forest, budget = TreePacker(samples_of(sequences)), [20, 100, 300][seed % 3]
-    assert len(forest) == len({tuple(ids[: end + 1]) for ids in sequences for end in range(len(ids))})
-    assert all(tree.depths.tolist() == list(range(len(tree))) for tree in forest.sequences())
-    for trees in (forest.trees(budget, 1 + seed % 4), forest.sequences()):
-        found = {}
+    packer, budget = TreePacker(samples_of(sequences)), [20, 100, 300][seed % 3]
+    assert len(packer) == len({tuple(ids[: end + 1]) for ids in sequences for end in range(len(ids))})
+    assert all(tree.depths.tolist() == list(range(len(tree))) for tree in packer.sequences())
+    for trees in (packer.trees(budget, 1 + seed % 4), packer.sequences()):
+        results = {}
         for tree in trees:
             assert len(tree) <= budget or tree.depths[-1] == len(tree) - 1
-            found |= {
-                int(n): tree.tokens[ancestors(tree)[p]].tolist()
-                for n, p in zip(tree.places, tree.positions, strict=True)
+            results |= {
+                int(n): tree.tokens[ancestors(tree)[p].numpy()].tolist()
+                for n, p in zip(tree.target_index, tree.positions, strict=True)
             }
-        assert found == dict(enumerate(sequences)) and sum(len(tree.places) for tree in trees) == len(sequences)
+        assert results == dict(enumerate(sequences)) and sum(len(tree.target_index) for tree in trees) == len(sequences)
 
 
 def groups_of(count, size=8):
@@ -71,18 +73,20 @@ def test_ranks_get_even_work():
 def test_both_masks_are_the_trees_and_skip_what_is_masked(seed, window):
     [tree] = TreePacker(samples_of(random_sequences(seed, 12, 500))).trees(10**6, 1)
     tree, size = tree.padded(attention.FLEX_BLOCK), attention.FLEX_BLOCK
-    expected = ancestors(tree) & (tree.depths[:, None] - tree.depths < window)
+    depths = torch.tensor(tree.depths)
+    ends = torch.tensor(tree.ends)
+    expected = ancestors(tree) & (depths[:, None] - depths < window)
     rows = []
-    for keys, mask in attention._blocks(tree.depths, tree.ends, window):
+    for keys, mask in attention._blocks(depths, ends, window):
         rows.append(torch.zeros(len(mask), len(tree), dtype=torch.bool).index_copy(1, keys, mask == 0))
     assert torch.equal(torch.cat(rows), expected)
 
-    mask, nodes = attention.block_mask(tree.depths, tree.ends, window), torch.arange(len(tree))
+    mask, nodes = attention.block_mask(depths, ends, window), torch.arange(len(tree))
     partial, full = (torch.zeros(len(tree) // size, len(tree) // size, dtype=torch.bool) for _ in range(2))
     for row in range(len(full)):
         partial[row, mask.kv_indices[0, 0, row, : mask.kv_num_blocks[0, 0, row]]] = True
         full[row, mask.full_kv_indices[0, 0, row, : mask.full_kv_num_blocks[0, 0, row]]] = True
-    partial, full = (each.repeat_interleave(size, 0).repeat_interleave(size, 1) for each in (partial, full))
+    partial, full = (blocks.repeat_interleave(size, 0).repeat_interleave(size, 1) for blocks in (partial, full))
     assert torch.equal(full | (partial & mask.mask_mod(0, 0, nodes[:, None], nodes)), expected)
     assert (full | partial).float().mean() < 0.4
 
@@ -93,15 +97,15 @@ def test_flex_attention_without_its_kernel_agrees_with_the_cpus_path(window, cap
     monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
     monkeypatch.setattr(attention, "_compiled", lambda: attention.flex_attention)
     [tree] = TreePacker(samples_of(random_sequences(0, 6, 200))).trees(10**6, 1)
-    tree, found = tree.padded(attention.FLEX_BLOCK), []
+    tree, results = tree.padded(attention.FLEX_BLOCK), []
     torch.manual_seed(0)
     inputs = [torch.randn(1, heads, len(tree), 16, requires_grad=True) for heads in (4, 2, 2)]
     inputs += [torch.randn(4, requires_grad=True)] * sinks
     for attend, mask_of in ((attention._flex, attention.block_mask), (attention._by_blocks, attention._blocks)):
-        mask = mask_of(tree.depths.int(), tree.ends.int(), window)
+        mask = mask_of(torch.tensor(tree.depths).int(), torch.tensor(tree.ends).int(), window)
         output = attend(*inputs[:3], mask, 0.25, inputs[3] if sinks else None, cap)
-        found.append([output, *torch.autograd.grad(output.square().sum(), inputs)])
-    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+        results.append([output, *torch.autograd.grad(output.square().sum(), inputs)])
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("cap", [0.0, 3.0])
@@ -115,20 +119,22 @@ def test_chunked_logprobs_and_entropies_have_the_plain_gradient(cap, monkeypatch
     theirs = torch.stack([plain.log_prob(tokens), plain.entropy()])
     ours = torch.stack(logprobs.token_scores(hidden, head, tokens, temperatures, cap))
     torch.testing.assert_close(ours, theirs)
-    torch.testing.assert_close(*(torch.autograd.grad((each * mix).sum(), [hidden, head]) for each in (ours, theirs)))
+    torch.testing.assert_close(
+        *(torch.autograd.grad((scores * mix).sum(), [hidden, head]) for scores in (ours, theirs))
+    )
 
 
 def test_rollouts_share_a_node_only_as_far_as_their_experts_agree():
     first, second = np.zeros((2, 6, 4), "<i2")
     second[3, :2] = 1, -1
     samples = samples_of([[1, 2, 3, 4, 5, 6]] * 2)
-    forest = TreePacker(
+    packer = TreePacker(
         [
-            replace(sample, routes=RoutedExperts([(0, routes)]))
+            replace(sample, routed_experts=RoutedExperts([(0, routes)]))
             for sample, routes in zip(samples, (first, second), strict=True)
         ]
     )
-    [tree] = forest.trees(100, 1)
-    assert (len(TreePacker(samples)), len(forest)) == (6, 9)
-    for place, position in zip(tree.places, tree.positions, strict=True):
-        assert (tree.routes()[ancestors(tree)[position]].numpy() == (first, second)[place]).all()
+    [tree] = packer.trees(100, 1)
+    assert (len(TreePacker(samples)), len(packer)) == (6, 9)
+    for index, position in zip(tree.target_index, tree.positions, strict=True):
+        assert (tree.routed_experts()[ancestors(tree)[position].numpy()] == (first, second)[index]).all()

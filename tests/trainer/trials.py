@@ -3,54 +3,70 @@
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from transformers.core_model_loading import revert_weight_conversion
 
-from longrein.trainer.backends.collectives import TorchCollectives
-from longrein.trainer.backends.fsdp import FsdpBackend
-from longrein.trainer.backends.lora import saved_name
+from longrein.models.lora import peft_name
+from longrein.trainer.backends.fsdp.model import FsdpModel
+from longrein.trainer.backends.torch_common.collectives import TorchCollectives
+from longrein.trainer.batch import Cotangents
 from longrein.trainer.objectives.experience import experience_of
+from longrein.types.errors import LongreinError
 from tests.trainer.episodes import as_played
-from tests.trainer.ranks import bits_of, learner_for
+from tests.trainer.ranks import algorithm_for, batch_of, bits_of, sum_of_scores
 
 
 def state_of(policy, kind):
-    """The master weights, or one of Adam's moments."""
-    if isinstance(policy, FsdpBackend):
-        state = {key.rpartition(":")[0]: each for key, each in policy._optimizer._state().items() if key.endswith(kind)}
-        whole = {name: each.full_tensor().cpu().clone() for name, each in state.items()}
-        if policy.adapter:
-            return {saved_name(name): each for name, each in whole.items()}
-        return revert_weight_conversion(policy._model, whole)
-    from longrein.trainer.backends.megatron.checkpoint import Saved
+    """Return the master weights, or one of Adam's moments."""
+    if isinstance(policy, FsdpModel):
+        state = {
+            key.rpartition(":")[0]: tensor.full_tensor().cpu().clone()
+            for key, tensor in policy._optimizer._state().items()
+            if key.endswith(kind)
+        }
+        if not policy.adapter_config:
+            return revert_weight_conversion(policy._model, state)
+    else:
+        state = megatron_state(policy, kind)
+    return {peft_name(name) if policy.adapter_config else name: tensor for name, tensor in state.items()}
+
+
+def megatron_state(policy, kind):
+    from longrein.trainer.backends.megatron.checkpoint import CheckpointReader
 
     with tempfile.TemporaryDirectory() as scratch:
-        policy.save(folder := Path(TorchCollectives().share(scratch, str))).result()
+        folder = Path(TorchCollectives().share(scratch, str))
+        policy.save(folder).result()
         dist.all_reduce(torch.zeros(1))
-        saved = Saved(folder)
+        reader = CheckpointReader(folder)
 
-        def values(slot):
-            return saved.read(slot, kind, 0, slot.tensor.numel()).view(slot.tensor.shape)
+        def values(parameter):
+            return reader.read(parameter, kind, 0, parameter.tensor.numel()).view(parameter.tensor.shape)
 
-        whole = policy.catalogue.gathered(values, torch.float32, policy._world.device)
-        found = {saved_name(name) if policy.adapter else name: each.cpu() for name, each in whole}
+        state = {
+            name: tensor.cpu() for name, tensor in policy.catalog.gather(values, torch.float32, policy._dims.device)
+        }
         dist.all_reduce(torch.zeros(1))
-    return found
+    return state
 
 
-def three_steps(world, layout, model, table, groups, load=None, save=None):
-    """With no momentum and no clipping in `table`, Adam's first moment is the gradient.
+def three_steps(runtime, layout, model, table, groups, load=None, save=None):
+    """Take three steps, and save after the second. Or load such a checkpoint in place of the first two.
 
-    It saves after the second step, or it loads such a checkpoint in place of the first two.
+    With no momentum and no clipping in `table`, Adam's first moment is the gradient.
     """
-    learner = learner_for(world, layout, model, table)
-    experience = experience_of(*as_played(groups), routed=learner.config.experts.replay)
-    trained = {"policy": learner.policy} | ({"critic": learner.critic} if learner.critic else {})
+    algorithm = algorithm_for(runtime, layout, model, table)
+    experience = experience_of(*as_played(groups), routed=algorithm.config.experts.replay)
+    trained = {"policy": algorithm.policy} | ({"critic": algorithm.critic} if algorithm.critic else {})
     if table.get("lora"):
-        wake_adapters(trained.values())
-    output = learner.policy.forward(experience.batch)
-    found = {"first": bits_of(learner.policy), "output": output, "start": state_of(learner.policy, "master")}
+        set_adapters(trained.values())
+    result = {
+        "output": algorithm.policy.forward(experience.batch.for_backend()),
+        "first": bits_of(algorithm.policy),
+        "start": state_of(algorithm.policy, "master"),
+    }
     for step in (3,) if load else (1, 2, 3):
         for name, policy in trained.items():
             if load:
@@ -58,44 +74,47 @@ def three_steps(world, layout, model, table, groups, load=None, save=None):
             elif save and step == 3:
                 policy.save(save / name).result()
         torch.manual_seed(step)
-        found["metrics", step] = learner.step(experience, 1.0).metrics
-        found["gradient", step] = {name: state_of(policy, "exp_avg") for name, policy in trained.items()}
-    return found | {"weights": state_of(learner.policy, "master"), "last": bits_of(learner.policy)}
+        result["metrics", step] = algorithm.step(experience, 1.0).metrics
+        result["gradient", step] = {name: state_of(policy, "exp_avg") for name, policy in trained.items()}
+    return result | {"weights": state_of(algorithm.policy, "master"), "last": bits_of(algorithm.policy)}
 
 
-def wake_adapters(policies):
-    """Gives each backend the same adapter, which is not zero."""
+def set_adapters(policies):
+    """Give each backend the same adapter, which is not zero."""
 
     def values(name, shape):
-        seed = sum(saved_name(name).encode())
+        seed = sum(peft_name(name).encode())
         return torch.randn(shape, generator=torch.Generator().manual_seed(seed)) / 20
+
+    def megatron_values(held, kind):
+        if kind != "master":
+            return torch.zeros(())
+        return values(held.parameter.spec.name, held.parameter.spec.shape).ravel()[held.start : held.end]
 
     for policy in policies:
         optimizer = policy._optimizer
-        if isinstance(policy, FsdpBackend):
+        if isinstance(policy, FsdpModel):
             for name, master in optimizer.masters.items():
                 master.to_local().data.copy_(values(name, master.shape))
-            optimizer._round()
+            optimizer._round_into_parameters()
         else:
-
-            def assigned(own, kind):
-                whole = values(own.slot.shape.name, own.slot.shape.whole)
-                return whole.ravel()[own.start : own.end] * (kind == "master")
-
-            optimizer.assign(0, assigned)
+            optimizer.assign(0, megatron_values)
 
 
-def a_step_that_is_not_finite(world, layout, model, groups):
-    policy, batch = learner_for(world, layout, model, {}).policy, experience_of(*as_played(groups)).batch
+def a_step_that_is_not_finite(runtime, layout, model, groups):
+    """Return that step's norm, whether the weights stayed as they were, and the next step's norm."""
+    policy = algorithm_for(runtime, layout, model, {}).policy
+    batch = batch_of(groups)
     before = bits_of(policy)
-    policy.forward_backward(batch, lambda scores, *_: scores.sum() * torch.inf)
-    skipped, after = policy.optim_step(1e-2), bits_of(policy)
-    policy.forward_backward(batch, lambda scores, *_: scores.sum())
-    return skipped, all((after[name] == before[name]).all() for name in before), policy.optim_step(1e-2)
+    policy.forward_backward(batch, lambda _, scores, __: Cotangents(scores=np.full_like(scores, np.inf)))
+    skipped_norm = policy.optim_step(1e-2)
+    after = bits_of(policy)
+    policy.forward_backward(batch, sum_of_scores)
+    return skipped_norm, all((after[name] == before[name]).all() for name in before), policy.optim_step(1e-2)
 
 
-def refusal_of(world, layout, model):
+def refusal_of(runtime, layout, model):
     try:
-        learner_for(world, layout, model, {})
-    except Exception as error:  # noqa: BLE001
+        algorithm_for(runtime, layout, model, {})
+    except LongreinError as error:
         return error

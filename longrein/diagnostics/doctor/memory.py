@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from longrein.diagnostics.doctor.shapes import Shape
 from longrein.engines.config import BuiltinEngine, Engine
 from longrein.rollout.config import RolloutConfig
+from longrein.trainer.backends.base import ModelSize, RankMemory
 from longrein.trainer.config import BackendConfig, TrainerConfig
 
 Parts = dict[str, float]
@@ -26,21 +27,26 @@ class Workload:
     on_gpus: bool
 
     def trainer(self, config: BackendConfig) -> Parts:
-        """For each rank. With `cpu_offload`, the first two are in the host's memory."""
-        model, width = self.model, 2 if (config.precision or ("bf16" if self.on_gpus else "fp32")) == "bf16" else 4
-        recipe = config if isinstance(config, TrainerConfig) else None
-        learners, trained = 1 + bool(recipe and recipe.has_critic), model.trained(config.lora)
-        frozen = [model] * (learners if config.lora else bool(recipe and recipe.active_kl))
-        weights = sum(_share(each, config) for each in [*frozen, *filter(None, [self.teacher])]) * width
-        own = _share(model, config) * trained / model.parameters
-        gathered = 0.0
-        if config.backend == "megatron":  # Only the masters and Adam's moments are divided among all ranks.
-            weights, state = weights + learners * own * width, learners * (own * 4 + trained * 12 / config.ranks)
-        else:  # In fp32 the rounded weights are a copy of the masters.
-            weights, state = weights + learners * own * 4, learners * own * (12 + 4 * (width == 4))
-            whole = model.embeddings + 2 * max(layer.parameters for layer in model.layers) / config.tensor_parallel
-            gathered = whole * (width if config.lora else 2 * width + 4)
-        parts = {"weights": weights, "gradients and optimizer": state, "gathered layers": gathered}
+        """Estimate each rank's memory. With `cpu_offload`, the first two parts are in the host's memory."""
+        precision = config.precision or ("bf16" if self.on_gpus else "fp32")
+        width = 2 if precision == "bf16" else 4
+
+        def estimate(model: Shape, trained: int) -> RankMemory:
+            return config.backend.estimate_memory(config.layout, _size_of(model, trained), value_bytes=width)
+
+        policy = estimate(self.model, self.model.trained(config.lora))
+        models = [policy]
+        if isinstance(config, TrainerConfig) and config.has_critic:
+            models.append(policy)
+        if isinstance(config, TrainerConfig) and config.active_kl and not config.lora:
+            models.append(estimate(self.model, 0))
+        if self.teacher:
+            models.append(estimate(self.teacher, 0))
+        parts = {
+            "weights": sum(model.weights for model in models),
+            "gradients and optimizer": sum(model.optimizer for model in models),
+            "gathered layers": policy.gathered,
+        }
         return parts | {"activations": self._activations(config, width), "runtime": _RUNTIME[self.on_gpus]}
 
     def _activations(self, config: BackendConfig, width: int) -> float:
@@ -112,15 +118,12 @@ def copies(engine: Engine) -> int:
     return engine.replicas * int(getattr(engine, "data_parallel", 1))
 
 
-def _share(model: Shape, config: BackendConfig) -> float:
-    """The parameters that one rank holds."""
-    if config.backend == "fsdp":  # Tensor parallelism leaves the embeddings whole.
-        return (model.parameters + model.embeddings * (config.tensor_parallel - 1)) / config.ranks
-    routed = sum(layer.routed for layer in model.layers)
-    in_layers = (
-        model.parameters - model.embeddings - routed
-    ) / config.tensor_parallel + routed / config.expert_parallel
-    ends = (
-        model.embeddings if config.pipeline_parallel == 1 else model.config["vocab_size"] * model.config["hidden_size"]
+def _size_of(model: Shape, trained: int) -> ModelSize:
+    return ModelSize(
+        total=model.parameters,
+        trained=trained,
+        embeddings=model.embeddings,
+        head=model.config["vocab_size"] * model.config["hidden_size"],
+        routed_experts=sum(layer.routed for layer in model.layers),
+        largest_layer=max(layer.parameters for layer in model.layers),
     )
-    return float(in_layers / config.pipeline_parallel + ends / config.tensor_parallel)

@@ -59,8 +59,7 @@ def check_model(found: CheckResults, config: AnyConfig, *, here: bool) -> list[M
     if here and trains(config):
         with found.trying("trainer"):
             require_torch("Training")
-            if config.trainer.backend == "megatron":
-                require("mbridge", "megatron", "The Megatron backend")
+            config.trainer.backend.check_installed()
             if getattr(config, "cluster", None):
                 require("ray", "ray", "A [cluster]")
     if models and trains(config):

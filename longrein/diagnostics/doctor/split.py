@@ -5,15 +5,16 @@ import itertools
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from longrein.diagnostics.doctor.machine import Machine
 from longrein.diagnostics.doctor.memory import Workload, copies, offloaded
 from longrein.engines.config import BuiltinEngine, Engine
 from longrein.orchestrator.config import RunConfig
+from longrein.trainer.backends.base import Backend, installed_backends
 from longrein.trainer.config import BackendConfig, Lora
-from longrein.trainer.layouts import Layout, obstacle
+from longrein.trainer.layouts import ParallelLayout
 
 Keys = dict[str, Any]
 _SIZES = (1, 2, 4, 8, 16)
@@ -24,8 +25,6 @@ _FILL = 0.9
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 STORAGE = "/shared/longrein"
 """Stands for the cluster's storage, which only the user knows."""
-_MEGATRON_MIXTURES = {"mixtral", "qwen2_moe", "qwen3_moe", "glm4_moe", "deepseek_v3"}
-"""The mixtures of experts that the Megatron backend is tested on."""
 _BUSY_CALLS = 16
 """The episodes to give each engine, if its cache holds them."""
 
@@ -38,8 +37,11 @@ def suggest(
         if (fit := _first_fit(work, candidate, run, machine, colocate)) is None:
             continue
         layout, engine = fit
-        layout = {"backend": candidate.backend} | layout | {"cpu_offload": candidate.cpu_offload and not colocate}
-        keys = _changes("trainer", trainer, layout)
+        layout = layout | {"cpu_offload": candidate.cpu_offload and not colocate}
+        keys: Keys = {}
+        if candidate.backend != trainer.backend:
+            keys["trainer.backend"] = candidate.backend.kind
+        keys |= _changes("trainer", trainer, layout)
         if candidate.lora and not trainer.lora:
             keys["trainer.lora.rank"] = candidate.lora.rank
         if run:
@@ -58,9 +60,10 @@ def suggest(
 
 def megatron_nodes(work: Workload, run: RunConfig, machine: Machine) -> int | None:
     """A larger number of such machines on which Megatron would train a mixture of experts, if there is one."""
-    if work.model.config["model_type"] not in _MEGATRON_MIXTURES:
+    megatron = Backend.model_validate("megatron")
+    if not megatron.suits_mixture(work.model.config["model_type"]):
         return None
-    trainer = run.trainer.model_copy(update={"backend": "megatron", "cpu_offload": False})
+    trainer = run.trainer.model_copy(update={"backend": megatron, "cpu_offload": False})
     counts = (count for count in (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64) if count > machine.nodes)
     return next((n for n in counts if _first_fit(work, trainer, run, replace(machine, nodes=n), False)), None)
 
@@ -70,14 +73,21 @@ def _candidates(
 ) -> Iterator[tuple[BackendConfig, bool]]:
     """The ways to train, best first, each with whether the engines share the trainer's GPUs."""
     backends = [trainer.backend]
-    if trainer.backend == "fsdp" and work.model.config["model_type"] in _MEGATRON_MIXTURES:
+    if trainer.backend.kind == Backend.default_kind:
+        model_type = work.model.config["model_type"]
+        expert_parallel = [backend for backend in installed_backends() if backend.suits_mixture(model_type)]
         # FSDP gathers every expert of a layer on every rank in each pass, which is slow between machines.
-        prefers_megatron = machine.nodes > 1 and "backend" not in trainer.model_fields_set
-        backends = ["megatron", "fsdp"] if prefers_megatron else ["fsdp", "megatron"]
-    for lora in [trainer.lora] if trainer.lora else [None, Lora()]:
+        if machine.nodes > 1 and "backend" not in trainer.model_fields_set:
+            backends = expert_parallel + backends
+        else:
+            backends += expert_parallel
+    loras = [trainer.lora]
+    if trainer.lora is None and "lora" in trainer.backend.supported_settings:
+        loras.append(Lora())
+    for lora in loras:
         for backend in backends:
             yield trainer.model_copy(update={"backend": backend, "lora": lora, "cpu_offload": False}), False
-        if trainer.backend == "fsdp":
+        if "cpu_offload" in trainer.backend.supported_settings:
             offloading = trainer.model_copy(update={"lora": lora, "cpu_offload": True})
             yield offloading, False
             if run and not run.online:
@@ -143,20 +153,31 @@ def _held(work: Workload, engine: Engine, concurrency: int, machine: Machine) ->
 def _layout(work: Workload, trainer: BackendConfig, ranks: int, machine: Machine) -> Keys | None:
     """The config's own if it fits, or else the one that splits least. To compute layers again is cheaper."""
 
-    def cost(layout: Layout) -> tuple[bool, float, int]:
-        own = all(getattr(trainer, key) == size for key, size in layout._asdict().items())
+    def cost(layout: ParallelLayout) -> tuple[bool, float, int]:
         across_nodes = max(1, layout.expert_parallel / len(machine.gpus))
-        return not own, math.prod(layout[1:4]) * across_nodes, layout.expert_parallel
+        return layout != trainer.layout, layout.model_parallel * across_nodes, layout.expert_parallel
 
-    stages, expert_sizes = (_STAGES, _EXPERT_SIZES) if trainer.backend == "megatron" else ((1,), (1,))
-    layouts = [Layout(ranks, *each) for each in itertools.product(_SIZES, _SIZES, stages, expert_sizes)]
-    for layout in sorted((each for each in layouts if ranks % math.prod(each[1:4]) == 0), key=cost):
-        if layout.tensor_parallel > len(machine.gpus) or obstacle(layout, trainer.backend, work.model.config):
+    layouts = [
+        ParallelLayout(
+            ranks=ranks,
+            tensor_parallel=tensor,
+            context_parallel=context,
+            pipeline_parallel=stages,
+            expert_parallel=expert,
+        )
+        for tensor, context, stages, expert in itertools.product(_SIZES, _SIZES, _STAGES, _EXPERT_SIZES)
+        if ranks % (tensor * context * stages) == 0
+    ]
+    for layout in sorted(layouts, key=cost):
+        if layout.tensor_parallel > len(machine.gpus) or trainer.layout_unsupported_reason(layout, work.model.config):
             continue
         if layout.context_parallel > 1 and not all(layer.cached for layer in work.model.layers):
             continue
-        for again in (trainer.activation_checkpointing, True):
-            keys = layout._asdict() | {"activation_checkpointing": again}
+        for again in (
+            trainer.activation_checkpointing,
+            "activation_checkpointing" in trainer.backend.supported_settings,
+        ):
+            keys = asdict(layout) | {"activation_checkpointing": again}
             parts, on_host = work.trainer(trainer.model_copy(update=keys)), 0.0
             if trainer.cpu_offload:
                 parts, on_host = offloaded(parts)

@@ -88,7 +88,7 @@ class Scheduler:
             jobs_by_adapter.setdefault(job.adapter, []).append(job)
         for adapter, jobs in jobs_by_adapter.items():
             lora_weights = {} if adapter is None else self.adapters[adapter]
-            with self._multi_lora.wearing(lora_weights):
+            with self._multi_lora.activate(lora_weights):
                 self._advance(jobs)
 
     def load(self, folder: Path, version: str, *, flush_cache: bool) -> None:

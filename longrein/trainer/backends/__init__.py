@@ -1,1 +1,1 @@
-"""What holds a model and takes its gradient."""
+"""Training backends: what holds a model and computes its gradient. `base.py` is the interface."""

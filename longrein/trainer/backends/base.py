@@ -1,63 +1,245 @@
-"""The five verbs of a training backend. Every rank makes each call, with the same arguments."""
+"""The interface of a training backend. Nothing in it is torch.
 
-from collections.abc import Callable, Iterator
+A `Backend` is the config that `trainer.backend` names. In each of the trainer's processes, it builds a
+`BackendRuntime`, which loads any number of `TrainModel`s. Every process makes each call, with the same arguments.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from torch import Tensor
+from pydantic import (
+    SerializerFunctionWrapHandler,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
-from longrein.trainer.targets import Batch, LossInputs
+from longrein.config.plugins import Plugin
+from longrein.trainer.batch import Batch, BatchOutput, LossGradient
+from longrein.trainer.layouts import ParallelLayout
+from longrein.types.errors import LongreinError
 from longrein.weights.local_checkpoint import NamedTensor
+from longrein.weights.publisher import ObjectCollectives, SingleRank
+
+if TYPE_CHECKING:
+    from longrein.trainer.backends.shared_base import SharedBase
+    from longrein.trainer.config import BackendConfig
 
 Head = Literal["tokens", "scalar"]
 """What a model gives for a target: its token's logprob, or one number, as a critic or a reward model does."""
 
-LossFunction = Callable[[Tensor, Tensor, LossInputs], Tensor]
-"""The scores and entropies of some targets, to a scalar. The loss is the plain sum of these over micro-batches."""
+OPTIONAL_SETTINGS = (
+    "ranks",
+    "tensor_parallel",
+    "context_parallel",
+    "pipeline_parallel",
+    "expert_parallel",
+    "precision",
+    "activation_checkpointing",
+    "cpu_offload",
+    "micro_batch_tokens",
+    "lora",
+)
+"""The keys of `[trainer]` that a backend may lack. It must obey `betas`, `weight_decay` and `max_grad_norm`."""
 
 
-@dataclass(frozen=True)
-class Output:
-    scores: Tensor  # [targets]: logprobs, or a scalar head's values
-    entropies: Tensor  # [targets]
-    computed_tokens: int
-    tree_tokens: int
-    """What one tree of the whole batch would have taken."""
-    loads: Tensor
-    """[layers, experts]: each expert's share of its layer's work for the targets. A dense layer's row is zero."""
-    rerouted: float
-    """The share of that work which replay gave to another expert than the router's own choice."""
+class TrainModel(ABC):
+    """One model in a backend, with its gradient and its AdamW optimizer.
 
+    The backend decides how a batch is cut and what runs on which rank, and no result may depend on that. The model
+    computes with exactly the values that `export_weights` gives, so that it scores what the engines sample from.
+    """
 
-class TrainBackend(Protocol):
-    """A handle on one model in a backend, which decides how a batch is cut and what runs on which rank."""
+    tree_unsupported_reason: str | None = None
+    """Why the model runs one sequence at a time and shares no prefix, if it does. The user is told."""
+    adapter_config: dict[str, Any] | None = None
+    """The contents of peft's `adapter_config.json`, if what is trained is a LoRA adapter."""
 
-    @property
-    def obstacle(self) -> str | None:
-        """Why the model is run one sequence at a time, if it is."""
+    @abstractmethod
+    def forward(self, batch: Batch) -> BatchOutput:
+        """Score the batch's targets, without gradients."""
 
-    @property
-    def adapter(self) -> dict[str, Any] | None:
-        """The `adapter_config.json` of what is trained, if that is an adapter."""
+    def forward_base(self, batch: Batch) -> BatchOutput:
+        """Score the batch with the LoRA adapter off. Only a backend that supports `lora` needs to define it."""
+        raise NotImplementedError
 
-    def forward(self, batch: Batch) -> Output: ...
+    @abstractmethod
+    def forward_backward(self, batch: Batch, loss_gradient: LossGradient) -> BatchOutput:
+        """Score the batch, and add the loss's gradient to what has been accumulated. Nothing is averaged."""
 
-    def forward_base(self, batch: Batch) -> Output:
-        """With the adapter off."""
-
-    def forward_backward(self, batch: Batch, loss: LossFunction) -> Output:
-        """Adds the loss's gradient to what has been accumulated."""
-
+    @abstractmethod
     def optim_step(self, learning_rate: float) -> float:
-        """Applies the gradient and returns its norm. If that is not finite, nothing changes."""
+        """Clip the accumulated gradient, apply it and clear it. Return its norm from before the clipping.
 
+        If the norm is not finite, the gradient is cleared and nothing else changes.
+        """
+
+    @abstractmethod
     def save(self, folder: Path) -> Future[None]:
-        """Writes in the background. The next `optim_step` waits for it, so no copy of the state is needed."""
+        """Create the folder, and write the weights and the optimizer's state there, as they are at this call.
 
+        The writing may go on in the background. The future is done once this rank's files are whole.
+        """
+
+    @abstractmethod
     def load(self, folder: Path) -> None:
-        """From any layout."""
+        """Read what `save` wrote, in this layout or any other."""
 
+    @abstractmethod
     def export_weights(self) -> Iterator[NamedTensor]:
-        """What is trained, as it is computed with, under its Hugging Face names. Every rank must exhaust it."""
+        """Yield the whole model in bf16 under its Hugging Face names, or only the adapter under peft's.
+
+        Every rank yields the same tensors in the same order, and the caller always reads to the end.
+        """
+
+
+class BackendRuntime(ABC):
+    """A backend as it runs in one of the trainer's processes, once that has joined the others."""
+
+    collectives: ObjectCollectives = SingleRank()
+    """How the processes exchange small values. A backend that has several processes sets its own."""
+    warnings: Sequence[str] = ()
+    """What the user should be told about the way in which the backend has started."""
+
+    @abstractmethod
+    def load_model(self, folder: Path, *, head: Head = "tokens", frozen: bool = False) -> TrainModel:
+        """Load the Hugging Face model in `folder`. A frozen one has no optimizer and no adapter, and only scores."""
+
+    def load_shared_base(self, folder: Path) -> "SharedBase":
+        """Load a frozen model on which many adapters train. Only the Tinker server needs this."""
+        raise LongreinError("This trainer.backend cannot train several adapters on one base. Remove the key.")
+
+    def release_memory(self) -> None:  # noqa: B027
+        """Give cached device memory back, so that an engine on the same devices can use it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankContext:
+    """What one of the trainer's processes is told as it starts."""
+
+    rank: int = 0
+    """The number of this process, from 0 up to what `Backend.process_count` returned."""
+    rendezvous: str
+    """The file:// or tcp:// URL at which the processes find each other."""
+    gpu: int = 0
+    """Which of the GPUs that the process sees is its own, if each process has one."""
+    seed: int = 0
+    """The run's seed, for any weights that start at random."""
+    colocated: bool = False
+    """Whether an engine needs the devices between steps. It is true only for a backend that supports `cpu_offload`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSize:
+    """A model's numbers of parameters, from which a backend estimates its memory."""
+
+    total: int
+    """The parameters of the whole model, without any adapter."""
+    trained: int
+    """Those that are trained: all of them, an adapter's, or 0 for a frozen model."""
+    embeddings: int
+    """Those of the embedding and of the head, which count once if they are tied."""
+    head: int
+    """Those of the head alone."""
+    routed_experts: int
+    """Those of the experts that routers choose among."""
+    largest_layer: int
+    """Those of the largest layer."""
+
+    @property
+    def is_frozen(self) -> bool:
+        """Whether the model's own weights stay as they are, as they do under an adapter."""
+        return self.trained != self.total
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankMemory:
+    """The bytes that one model takes on one rank, apart from its activations."""
+
+    weights: float
+    """The weights that the rank holds."""
+    optimizer: float
+    """The gradients and the optimizer's state."""
+    gathered: float = 0.0
+    """The weights and gradients of other ranks that it holds for a moment, during a pass."""
+
+
+class Backend(Plugin):
+    """What holds the trainer's models and computes their gradients.
+
+    The fields of a subclass are the backend's own options, which go in `[trainer.backend]`. A backend with none is
+    chosen by `backend = "kind"` alone. The class is also imported by processes that do no training, so it should import
+    its framework only in `build`.
+    """
+
+    entry_points = "longrein.backends"
+    default_kind = "fsdp"
+
+    supported_settings: ClassVar[frozenset[str]] = frozenset()
+    """Which of the optional keys of `[trainer]` the backend obeys. Any other is refused unless it has its default."""
+
+    @abstractmethod
+    def build(self, config: "BackendConfig", context: RankContext) -> BackendRuntime:
+        """Start the backend in one of the trainer's processes, and wait for the others."""
+
+    def process_count(self, layout: ParallelLayout) -> int:
+        """Return how many processes to start. By default there is one for each rank."""
+        return layout.ranks
+
+    def check_installed(self) -> None:
+        """Raise a `LongreinError` that says what to install, if a library is missing."""
+
+    def layout_unsupported_reason(self, layout: ParallelLayout, model_config: dict[str, Any]) -> str | None:
+        """Explain why a model with this config.json cannot train in this layout, or return None if it can.
+
+        This is asked before any weights are downloaded. The reason is a sentence without its period.
+        """
+        return None
+
+    def suits_mixture(self, model_type: str) -> bool:
+        """Return whether `longrein doctor` should suggest this backend's expert parallelism for such a model."""
+        return False
+
+    def estimate_memory(self, layout: ParallelLayout, model: ModelSize, *, value_bytes: int) -> RankMemory:
+        """Estimate a rank's memory for `longrein doctor`. `value_bytes` is 2 for bf16 arithmetic, and 4 for fp32.
+
+        By default, every rank is taken to hold the whole model, with fp32 masters, gradients and AdamW's two moments.
+        """
+        return RankMemory(weights=model.total * value_bytes, optimizer=model.trained * 16)
+
+    @property
+    def name(self) -> str:
+        """The kind without the folder of its file, which stays the same wherever the run is moved."""
+        return Path(self.kind).name
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _from_kind_alone(cls, table: Any, handler: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
+        return handler({"kind": table} if isinstance(table, str) else table)
+
+    @model_serializer(mode="wrap")
+    def _to_kind_alone(self, handler: SerializerFunctionWrapHandler) -> Any:
+        return handler(self) if len(type(self).model_fields) > 1 else self.kind
+
+
+def installed_backends() -> list[Backend]:
+    """Return each backend that has a registered name and needs no options."""
+    backends = []
+    for kind in sorted(entry_points(group=Backend.entry_points).names):
+        try:
+            backends.append(Backend.model_validate(kind))
+        except ValueError:  # Only a run that chooses this backend needs to hear of what it lacks.
+            continue
+    return backends
+
+
+def advice_for(setting: str) -> str:
+    """Name the backends that support an optional key, as the end of a sentence such as "lora needs ..."."""
+    kinds = [f'"{backend.kind}"' for backend in installed_backends() if setting in backend.supported_settings]
+    return f"trainer.backend = {' or '.join(kinds)}"

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from longrein.config.plugins import find
 from longrein.telemetry.metrics import Metrics
-from longrein.trainer.backends.base import Head, TrainBackend
+from longrein.trainer.backends.base import Head, TrainModel
 from longrein.trainer.config import TrainerConfig
 from longrein.trainer.protocol import StepReport, TrainJob
 from longrein.types.errors import LongreinError
@@ -20,7 +20,7 @@ DataT = TypeVar("DataT")
 class ModelLoader(Protocol):
     """A function that loads a model onto the run's backend. Every rank must make the same calls to it."""
 
-    def __call__(self, folder: Path, *, head: Head = "tokens", frozen: bool = False) -> TrainBackend:
+    def __call__(self, folder: Path, *, head: Head = "tokens", frozen: bool = False) -> TrainModel:
         """Load the model in `folder`. A frozen one has no optimizer, and only scores."""
 
 
@@ -48,7 +48,7 @@ class Objective(ABC, Generic[DataT]):
     data_type: ClassVar[Any]
     """The type of one step's data, such as `list[Group]`. It must be one that msgspec can decode."""
 
-    policy: TrainBackend
+    policy: TrainModel
     """The model whose weights are published. The constructor sets it."""
 
     @abstractmethod
@@ -63,7 +63,7 @@ class Objective(ABC, Generic[DataT]):
         """Score held-out data, and change nothing. Objectives that are evaluated by rollouts need not define it."""
         raise LongreinError(f"The objective {type(self).__name__} cannot score held-out data. Remove [eval].")
 
-    def trained_models(self) -> dict[str, TrainBackend]:
+    def trained_models(self) -> dict[str, TrainModel]:
         """Return each model that a checkpoint must hold, by the name of its folder there."""
         return {"policy": self.policy}
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from longrein.trainer.algorithms.advantages import Rewards
-from longrein.trainer.targets import Batch, LossInputs, Sample
+from longrein.trainer.batch import Sample
+from longrein.trainer.targets import LossBatch, LossInputs
 from longrein.trajectories.reader import Trajectories
 from longrein.trajectories.tree import TokenTree
 from longrein.types.episodes import Group, Outcome, SampleRef
@@ -35,7 +36,7 @@ class Experience:
     Each `SampleRef` of a group counts as one episode here, though in online training it may be a single turn.
     """
 
-    batch: Batch
+    batch: LossBatch
     rewards: Rewards
     versions: Tensor
     """[targets]: the weight version that sampled each."""
@@ -126,7 +127,7 @@ def experience_of(
     for episode in episodes.values():
         samples += _samples(episode.tree, target_index, experts_width)
     return Experience(
-        batch=Batch(samples, targets),
+        batch=LossBatch(samples, targets),
         rewards=rewards,
         versions=torch.from_numpy(np.concatenate([turn.versions[: turn.free_length] for turn in turns])),
         truncated=torch.tensor([any(turn.finish_reason == "length" for turn in member.turns) for member in trained]),
@@ -161,7 +162,15 @@ def _samples(tree: TokenTree, target_index: Mapping[Turn, Tensor], experts_width
         context = tree.model_input(turns[-1]).between(0, int(positions[-1]) + 1)
         routed_experts = tree.routed_experts(turns, experts_width) if experts_width else None
         index = torch.cat([target_index[turn] for turn in turns])
-        samples.append(Sample(context.ids, positions, index, routed_experts, context.media))
+        samples.append(
+            Sample(
+                ids=context.ids,
+                positions=positions.numpy(),
+                target_index=index.numpy(),
+                routed_experts=routed_experts,
+                media=context.media,
+            )
+        )
     return samples
 
 

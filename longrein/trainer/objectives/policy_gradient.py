@@ -14,16 +14,18 @@ from longrein.trainer.algorithms.advantages import GAE, Rewards
 from longrein.trainer.algorithms.losses import value_loss
 from longrein.trainer.algorithms.penalties import KL
 from longrein.trainer.algorithms.reductions import loss_weights
-from longrein.trainer.backends.base import Output, TrainBackend
+from longrein.trainer.backends.base import TrainModel
+from longrein.trainer.batch import Batch, BatchOutput
 from longrein.trainer.config import TrainerConfig
 from longrein.trainer.objectives.base import ModelLoader
 from longrein.trainer.objectives.experience import Experience
 from longrein.trainer.objectives.tally import StepTally
 from longrein.trainer.protocol import SkipReason, StepReport
-from longrein.trainer.targets import Batch, LossInputs, sums_by
+from longrein.trainer.targets import LossBatch, LossInputs, sums_by
+from longrein.trainer.torch_loss import accumulate_gradient, loss_value, scores_of
 from longrein.types.errors import LongreinError
 
-_Forward = Callable[[Batch], Output]
+_Forward = Callable[[Batch], BatchOutput]
 
 
 @dataclass(kw_only=True)
@@ -36,8 +38,8 @@ class PolicyGradient:
     """
 
     config: TrainerConfig
-    policy: TrainBackend
-    critic: TrainBackend | None = None
+    policy: TrainModel
+    critic: TrainModel | None = None
     reference: _Forward | None = None
     """Scores a batch under the weights that the run started from, for the KL penalty."""
     teacher: _Forward | None = None
@@ -92,11 +94,11 @@ class PolicyGradient:
             return msgspec.structs.replace(report, skip_reason=SkipReason.ALL_TRUNCATED)
         return report
 
-    def _prepare(self, experience: Experience, tally: StepTally) -> tuple[Batch, float]:
+    def _prepare(self, experience: Experience, tally: StepTally) -> tuple[LossBatch, float]:
         """Fill in the loss's inputs for the whole step. Also return the mean KL of an episode from the reference."""
         config = self.config
         batch = experience.batch
-        anchors = self.policy.forward(batch).scores if config.anchor == "trainer" else batch.targets.logprobs
+        anchors = scores_of(self.policy.forward, batch) if config.anchor == "trainer" else batch.targets.logprobs
         targets = replace(batch.targets, anchors=anchors)
 
         if config.corrections:
@@ -111,7 +113,7 @@ class PolicyGradient:
         measured_kl = 0.0
         kl = config.active_kl
         if kl is not None and self.reference is not None:
-            targets = replace(targets, references=self.reference(batch.unrouted()).scores)
+            targets = replace(targets, references=scores_of(self.reference, batch.unrouted()))
             estimates = kl(targets.anchors, targets.references).double()
             measured_kl = float(estimates.sum()) / len(targets.episodes.unique())
             tally.average("train/kl", measured_kl)
@@ -125,22 +127,22 @@ class PolicyGradient:
         rewards = _less_penalties(experience.rewards, penalties)
 
         if self.critic is not None and isinstance(config.advantage, GAE):
-            values = self.critic.forward(batch.unrouted()).scores
+            values = scores_of(self.critic.forward, batch.unrouted())
             rewards = replace(rewards, values=values.double())
             targets = replace(targets, values=values, returns=config.advantage.returns(rewards).float())
         advantages = _checked(config.advantage.per_token(rewards), targets, config.advantage.kind).float()
 
         if self.teacher is not None and config.teacher is not None:
-            teacher_lead = self.teacher(batch.unrouted()).scores - targets.anchors
+            teacher_lead = scores_of(self.teacher, batch.unrouted()) - targets.anchors
             advantages = advantages + config.teacher.coefficient * teacher_lead
             tally.average("train/teacher_kl", -float(teacher_lead.mean()))
 
-        batch = Batch(batch.samples, replace(targets, advantages=advantages))
+        batch = LossBatch(batch.samples, replace(targets, advantages=advantages))
         if config.overlong.drop_truncated:
             batch = batch.select(~experience.truncated[targets.episodes])
         return batch, measured_kl
 
-    def _minibatches(self, batch: Batch, group_of_episode: Tensor) -> Iterator[Batch]:
+    def _minibatches(self, batch: LossBatch, group_of_episode: Tensor) -> Iterator[LossBatch]:
         """Cut the step into updates, each with its loss weights.
 
         An episode is never divided. Groups are shuffled, and a group's episodes stay side by side so that they share
@@ -158,9 +160,9 @@ class PolicyGradient:
                 targets = minibatch.targets
                 groups = group_of_episode[targets.episodes]
                 weights = loss_weights(config.reduction, targets.episodes, groups, config.max_length)
-                yield Batch(minibatch.samples, replace(targets, weights=weights))
+                yield LossBatch(minibatch.samples, replace(targets, weights=weights))
 
-    def _accumulate_gradient(self, batch: Batch, tally: StepTally, *, weights_moved: bool) -> None:
+    def _accumulate_gradient(self, batch: LossBatch, tally: StepTally, *, weights_moved: bool) -> None:
         """Add one update's gradient. `weights_moved` says whether there has been an update since `_prepare`."""
         config = self.config
         if config.loss.surveys:
@@ -170,38 +172,36 @@ class PolicyGradient:
         elif config.loss.needs_advantage and not config.entropy_bonus and self._kl_in_loss() is None:
             batch = _with_an_advantage(batch)
 
-        output = self.policy.forward_backward(batch, self._loss)
+        output = accumulate_gradient(self.policy, batch, self._loss)
 
-        if (config.experts.replay or config.experts.balance) and not output.loads.any():
-            raise LongreinError(
-                "This model's routers take no top-k that the trainer can steer. Remove [trainer.experts]."
-            )
+        if (config.experts.replay or config.experts.balance) and not output.expert_loads.any():
+            raise LongreinError("The backend cannot replay or balance this model's routers. Remove [trainer.experts].")
         tally.record_pass(output)
-        tally.average("train/loss", float(self._loss(output.scores, output.entropies, batch.targets)))
+        tally.average("train/loss", loss_value(self._loss, output, batch))
         tally.average("train/entropy", float(output.entropies.mean()))
         if config.experts.replay:
-            tally.average("experts/rerouted_share", output.rerouted)
+            tally.average("experts/rerouted_share", output.rerouted_share)
         if not weights_moved:
-            gaps = (output.scores - batch.targets.logprobs).abs()
+            gaps = (torch.from_numpy(output.scores) - batch.targets.logprobs).abs()
             tally.average("train/logprob_gap", float(gaps.mean()))
             tally.average("train/logprob_gap_max", float(gaps.max()))
 
-    def _with_marks(self, batch: Batch, *, weights_moved: bool) -> Batch:
+    def _with_marks(self, batch: LossBatch, *, weights_moved: bool) -> LossBatch:
         """Let the loss survey the whole update under the present weights."""
         loss = self.config.loss
         if self.config.anchor == "trainer" and not weights_moved:
             logprobs = batch.targets.anchors
         else:
-            logprobs = self.policy.forward(batch).scores
+            logprobs = scores_of(self.policy.forward, batch)
         marks = _checked(loss.survey(logprobs, batch.targets), batch.targets, loss.kind)
-        return Batch(batch.samples, replace(batch.targets, marks=marks))
+        return LossBatch(batch.samples, replace(batch.targets, marks=marks))
 
-    def _with_balancing_loss(self, batch: Batch) -> Batch:
+    def _with_balancing_loss(self, batch: LossBatch) -> LossBatch:
         """Charge each expert by its load. The loads are those of the whole update, so they take a pass of their own."""
-        loads = self.policy.forward(batch).loads
+        loads = torch.from_numpy(self.policy.forward(batch.for_backend()).expert_loads)
         expert_count = loads.shape[1]
         sparse_layer_count = loads.any(1).sum()
-        return replace(batch, prices=self.config.experts.balance * loads * expert_count / sparse_layer_count)
+        return replace(batch, aux_loss_weights=self.config.experts.balance * loads * expert_count / sparse_layer_count)
 
     def _loss(self, logprobs: Tensor, entropies: Tensor, targets: LossInputs) -> Tensor:
         """Return the weighted sum of the losses of any part of an update."""
@@ -220,15 +220,15 @@ class PolicyGradient:
         kl = self.config.active_kl
         return kl if kl is not None and kl.place == "loss" else None
 
-    def _update_critic(self, critic: TrainBackend, batch: Batch, lr_scale: float, tally: StepTally) -> None:
+    def _update_critic(self, critic: TrainModel, batch: LossBatch, lr_scale: float, tally: StepTally) -> None:
         settings = self.config.critic
 
         def loss(values: Tensor, _: Tensor, targets: LossInputs) -> Tensor:
             return (value_loss(values, targets, settings.clip) * targets.weights).sum()
 
-        output = critic.forward_backward(batch, loss)
+        output = accumulate_gradient(critic, batch, loss)
         grad_norm = critic.optim_step((settings.learning_rate or self.config.learning_rate) * lr_scale)
-        tally.average("critic/loss", float(loss(output.scores, output.entropies, batch.targets)))
+        tally.average("critic/loss", loss_value(loss, output, batch))
         tally.average("critic/grad_norm", grad_norm)
         tally.add("critic/skipped_updates", 0 if math.isfinite(grad_norm) else 1)
 
@@ -239,7 +239,7 @@ def _less_penalties(rewards: Rewards, penalties: Tensor) -> Rewards:
     return replace(rewards, tokens=rewards.tokens - penalties, totals=totals)
 
 
-def _with_an_advantage(batch: Batch) -> Batch:
+def _with_an_advantage(batch: LossBatch) -> LossBatch:
     """Leave out the targets with no advantage, which have no gradient.
 
     If that is all of them, one episode is kept, so that the logprob gap is still measured.

@@ -11,7 +11,8 @@ from longrein.trainer.objectives.base import Objective, ObjectiveContext
 from longrein.trainer.objectives.examples import batch_of_examples
 from longrein.trainer.objectives.tally import StepTally
 from longrein.trainer.protocol import Example, StepReport
-from longrein.trainer.targets import Batch
+from longrein.trainer.targets import LossBatch
+from longrein.trainer.torch_loss import accumulate_gradient, scores_of
 
 
 class RewardModelObjective(Objective[list[Example]]):
@@ -29,11 +30,11 @@ class RewardModelObjective(Objective[list[Example]]):
 
     def step(self, data: list[Example], lr_scale: float) -> StepReport:
         batch = batch_of_examples(data)
-        scores = self.policy.forward(batch).scores.requires_grad_()
+        scores = scores_of(self.policy.forward, batch).requires_grad_()
         loss = _loss(scores)
         [slopes] = torch.autograd.grad(loss, scores)
-        sloped = Batch(batch.samples, replace(batch.targets, weights=slopes))
-        output = self.policy.forward_backward(sloped, lambda values, _, targets: values @ targets.weights)
+        sloped = LossBatch(batch.samples, replace(batch.targets, weights=slopes))
+        output = accumulate_gradient(self.policy, sloped, lambda values, _, targets: values @ targets.weights)
 
         tally = StepTally()
         tally.record_pass(output)
@@ -43,7 +44,7 @@ class RewardModelObjective(Objective[list[Example]]):
         return tally.report(episodes=len(data))
 
     def evaluate(self, data: list[Example]) -> Metrics:
-        scores = self.policy.forward(batch_of_examples(data)).scores
+        scores = scores_of(self.policy.forward, batch_of_examples(data))
         return {"eval/loss": _loss(scores).item(), "eval/accuracy": _accuracy(scores)}
 
 

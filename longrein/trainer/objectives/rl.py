@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from longrein.runtime.run_folder import RunFolder
-from longrein.trainer.backends.base import TrainBackend
+from longrein.trainer.backends.base import TrainModel
 from longrein.trainer.objectives.base import Objective, ObjectiveContext
 from longrein.trainer.objectives.experience import LoadedEpisodes, experience_of, groups_with, load_episodes
 from longrein.trainer.objectives.policy_gradient import PolicyGradient
@@ -46,7 +46,7 @@ class RLObjective(Objective[list[Group]]):
         targets_by_version = dict(zip(versions.tolist(), counts.tolist(), strict=True))
         return replace(report, targets_by_version=targets_by_version)
 
-    def trained_models(self) -> dict[str, TrainBackend]:
+    def trained_models(self) -> dict[str, TrainModel]:
         models = {"policy": self.policy}
         if self._algorithm.critic is not None:
             models["critic"] = self._algorithm.critic

@@ -7,6 +7,7 @@ from longrein.trainer.objectives.base import Objective, ObjectiveContext
 from longrein.trainer.objectives.examples import batch_of_examples
 from longrein.trainer.objectives.tally import StepTally
 from longrein.trainer.protocol import Example, StepReport
+from longrein.trainer.torch_loss import accumulate_gradient, scores_of
 
 
 class SFTObjective(Objective[list[Example]]):
@@ -21,7 +22,7 @@ class SFTObjective(Objective[list[Example]]):
     def step(self, data: list[Example], lr_scale: float) -> StepReport:
         batch = batch_of_examples(data)
         target_count = len(batch.targets)
-        output = self.policy.forward_backward(batch, lambda logprobs, _, __: -logprobs.sum() / target_count)
+        output = accumulate_gradient(self.policy, batch, lambda logprobs, _, __: -logprobs.sum() / target_count)
 
         tally = StepTally()
         tally.record_pass(output)
@@ -31,5 +32,5 @@ class SFTObjective(Objective[list[Example]]):
         return tally.report(episodes=len(data))
 
     def evaluate(self, data: list[Example]) -> Metrics:
-        logprobs = self.policy.forward(batch_of_examples(data)).scores
+        logprobs = scores_of(self.policy.forward, batch_of_examples(data))
         return {"eval/loss": -float(logprobs.mean())}

@@ -5,7 +5,8 @@ from collections import defaultdict
 from statistics import fmean
 
 from longrein.telemetry.metrics import Metrics
-from longrein.trainer.backends.base import Output, TrainBackend
+from longrein.trainer.backends.base import TrainModel
+from longrein.trainer.batch import BatchOutput
 from longrein.trainer.protocol import SkipReason, StepReport
 
 
@@ -33,18 +34,20 @@ class StepTally:
         if math.isfinite(value):
             self._averaged[key].append(value)
 
-    def record_pass(self, output: Output) -> None:
+    def record_pass(self, output: BatchOutput) -> None:
         """Record the size of a backward pass through the policy, and how evenly it loaded any experts."""
         self._computed_tokens += output.computed_tokens
         self._tree_tokens += output.tree_tokens
         self.add("train/computed_tokens", output.computed_tokens)
         self.add("train/tree_tokens", output.tree_tokens)
-        loads = output.loads[output.loads.any(1)]  # Dense layers have no load.
+        loads = output.expert_loads[output.expert_loads.any(1)]  # Dense layers have no load.
         if len(loads):
-            self.average("experts/load_max", float(loads.amax(1).mean()) * loads.shape[1])
-            self.average("experts/idle_share", float((loads == 0).float().mean()))
+            self.average("experts/load_max", float(loads.max(1).mean()) * loads.shape[1])
+            self.average("experts/idle_share", float((loads == 0).mean()))
+        for name, value in output.aux_losses.items():
+            self.average(f"aux_loss/{name}", value)
 
-    def update_policy(self, policy: TrainBackend, learning_rate: float) -> None:
+    def update_policy(self, policy: TrainModel, learning_rate: float) -> None:
         """Apply the policy's accumulated gradient, and record whether it was finite."""
         grad_norm = policy.optim_step(learning_rate)
         if math.isfinite(grad_norm):

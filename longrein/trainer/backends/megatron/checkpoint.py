@@ -1,10 +1,12 @@
-"""Each rank writes its own ranges to one safetensors file, under keys that say where in the model each belongs.
+"""Megatron's checkpoints: each rank writes its own ranges to one safetensors file.
 
-A key is `name:kind:part:parts:start:end`. Megatron's own format is pickled, so loading one could run code.
+A key is `name:kind:part:parts:start:end`, and says where in the model the tensor belongs. Megatron's own format is
+pickled, so loading one could run code.
 """
 
 import math
 from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 
 import safetensors
@@ -14,17 +16,23 @@ import torch.distributed as dist
 from torch import Tensor
 
 from longrein.runtime.files import atomically
-from longrein.trainer.backends.megatron.optimizer import Optimizer
-from longrein.trainer.backends.megatron.slots import Slot
-from longrein.trainer.backends.tensors import Stored
+from longrein.trainer.backends.megatron.optimizer import MegatronOptimizer
+from longrein.trainer.backends.megatron.parameters import LocalParameter
+from longrein.trainer.backends.torch_common.tensors import StoredTensors
 from longrein.types.errors import LongreinError
 
 
-def save(optimizer: Optimizer, folder: Path) -> None:
-    tensors = {} if dist.get_rank() else {"updates": torch.tensor([optimizer.updates])}
-    for own in (own for own in optimizer.ranges if not own.slot.copy):
-        for kind, tensor in own.state.items():
-            tensors[f"{own.slot.shape.name}:{kind}:{own.slot.part}:{own.slot.parts}:{own.start}:{own.end}"] = tensor
+def save(optimizer: MegatronOptimizer, folder: Path) -> None:
+    """Write this rank's file."""
+    tensors = {}
+    if dist.get_rank() == 0:
+        tensors["updates"] = torch.tensor([optimizer.updates])
+    for held in optimizer.ranges:
+        parameter = held.parameter
+        if parameter.is_duplicate:
+            continue
+        for kind, tensor in held.state.items():
+            tensors[f"{parameter.spec.name}:{kind}:{parameter.part}:{parameter.parts}:{held.start}:{held.end}"] = tensor
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with atomically(folder / f"rank-{dist.get_rank()}.safetensors") as draft:
@@ -33,10 +41,11 @@ def save(optimizer: Optimizer, folder: Path) -> None:
         raise LongreinError(f"Cannot write the checkpoint {folder}: {error}") from error
 
 
-def load(optimizer: Optimizer, folder: Path) -> None:
+def load(optimizer: MegatronOptimizer, folder: Path) -> None:
+    """Read this rank's ranges from the files of any layout."""
     try:
-        saved = Saved(folder)
-        optimizer.assign(saved.updates, lambda own, kind: saved.read(own.slot, kind, own.start, own.end))
+        reader = CheckpointReader(folder)
+        optimizer.assign(reader.updates, lambda held, kind: reader.read(held.parameter, kind, held.start, held.end))
     except (OSError, safetensors.SafetensorError, LongreinError) as error:
         cause = str(error).rstrip(".")
         raise LongreinError(
@@ -44,29 +53,44 @@ def load(optimizer: Optimizer, folder: Path) -> None:
         ) from error
 
 
-class Saved:
+@dataclass(frozen=True, kw_only=True)
+class _StoredRange:
+    key: str
+    part: int
+    parts: int
+    start: int
+    end: int
+
+
+class CheckpointReader:
+    """A checkpoint's files, from which any range of any layout can be read."""
+
     def __init__(self, folder: Path) -> None:
-        self._stored = Stored(folder)
+        self._stored = StoredTensors(folder)
         self.updates = int(self._stored["updates"])
-        self._pieces = defaultdict[tuple[str, str], list[tuple[int, ...]]](list)
-        for name, kind, *numbers in (key.split(":") for key in self._stored.names if key != "updates"):
-            self._pieces[name, kind].append(tuple(map(int, numbers)))
+        self._ranges = defaultdict[tuple[str, str], list[_StoredRange]](list)
+        for key in self._stored.names.keys() - {"updates"}:
+            name, kind, *numbers = key.split(":")
+            part, parts, start, end = map(int, numbers)
+            self._ranges[name, kind].append(_StoredRange(key=key, part=part, parts=parts, start=start, end=end))
 
-    def read(self, slot: Slot, kind: str, start: int, end: int) -> Tensor:
-        """Those elements of the slot. If it was split another way, it is put together first."""
-        shape, pieces = slot.shape, self._pieces[slot.shape.name, kind]
-        if not pieces or (parts := pieces[0][1]) == slot.parts:
-            return self._run(shape.name, kind, slot.part, start, end)
-        sizes = shape.part_shape(parts)
-        whole = shape.joined([self._run(shape.name, kind, n, 0, math.prod(sizes)).view(sizes) for n in range(parts)])
-        return slot.own(whole).ravel()[start:end]
+    def read(self, parameter: LocalParameter, kind: str, start: int, end: int) -> Tensor:
+        """Read some elements of this rank's part. A tensor that was split another way is put together first."""
+        spec = parameter.spec
+        ranges = self._ranges[spec.name, kind]
+        if not ranges or ranges[0].parts == parameter.parts:
+            return self._elements(spec.name, kind, parameter.part, start, end)
+        stored_parts = ranges[0].parts
+        shape = spec.part_shape(stored_parts)
+        parts = [self._elements(spec.name, kind, part, 0, math.prod(shape)).view(shape) for part in range(stored_parts)]
+        return parameter.local_part(spec.joined(parts)).ravel()[start:end]
 
-    def _run(self, name: str, kind: str, wanted: int, start: int, end: int) -> Tensor:
-        runs = [
-            self._stored[f"{name}:{kind}:{part}:{parts}:{first}:{last}"][max(start - first, 0) : end - first]
-            for part, parts, first, last in sorted(self._pieces[name, kind])
-            if part == wanted and first < end and start < last
+    def _elements(self, name: str, kind: str, part: int, start: int, end: int) -> Tensor:
+        pieces = [
+            self._stored[stored.key][max(start - stored.start, 0) : end - stored.start]
+            for stored in sorted(self._ranges[name, kind], key=lambda stored: stored.start)
+            if stored.part == part and stored.start < end and start < stored.end
         ]
-        if sum(map(len, runs)) != end - start:
+        if sum(map(len, pieces)) != end - start:
             raise LongreinError(f"it lacks part of {name}")
-        return torch.cat(runs)
+        return torch.cat(pieces)

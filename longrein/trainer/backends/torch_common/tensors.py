@@ -1,4 +1,4 @@
-"""Between torch's tensors and those of safetensors files and weight deltas."""
+"""Converting between torch's tensors and those of safetensors files and weight deltas."""
 
 from pathlib import Path
 
@@ -20,12 +20,13 @@ _DTYPE_NAMES = {
 }
 
 
-class Stored:
-    """A folder's tensors, each read when it is asked for."""
+class StoredTensors:
+    """The tensors in a folder's safetensors files. Each is read when it is asked for."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.names: dict[str, Path] = {}
+        """The file that holds each tensor."""
         for path in sorted(folder.glob("*.safetensors")):
             with safetensors.safe_open(path, "pt") as file:
                 self.names |= dict.fromkeys(file.keys(), path)
@@ -39,7 +40,9 @@ class Stored:
 
 
 def named(name: str, tensor: Tensor) -> NamedTensor:
+    """Wrap a tensor for export. It leaves its device only on the rank that encodes it."""
+
     def bits() -> Bits:
         return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().view(f"<u{tensor.element_size()}")
 
-    return NamedTensor(name, _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), bits)
+    return NamedTensor(name=name, dtype=_DTYPE_NAMES[tensor.dtype], shape=tuple(tensor.shape), source=bits)

@@ -18,8 +18,8 @@ from torch.distributed.checkpoint.state_dict_loader import load as load_state
 from torch.distributed.checkpoint.state_dict_saver import save as save_state
 from torch.distributed.tensor import DTensor
 
-from longrein.trainer.backends.collectives import TorchCollectives
-from longrein.trainer.backends.parallel_dims import ParallelDims
+from longrein.trainer.backends.torch_common.collectives import TorchCollectives
+from longrein.trainer.backends.torch_common.parallel_dims import ParallelDims
 from longrein.types.errors import LongreinError
 
 _FILE_ELEMENTS = 2**25
@@ -28,47 +28,53 @@ _FILE_ELEMENTS = 2**25
 warnings.filterwarnings("ignore", "torch.distributed is disabled.* in a single process")
 
 
-def save(state: dict[str, Tensor], folder: Path, world: ParallelDims) -> None:
-    ranks, files, elements = TorchCollectives(world.writers), {}, 0
+def save(state: dict[str, Tensor], folder: Path, dims: ParallelDims) -> None:
+    """Write this rank's slices. Every rank calls this, on its checkpoint thread."""
+    collectives = TorchCollectives(dims.checkpoint_group)
+    file_numbers = {}
+    elements = 0
     for name, tensor in state.items():
-        files[name] = 1 + elements // (_FILE_ELEMENTS * ranks.size)
+        file_numbers[name] = 1 + elements // (_FILE_ELEMENTS * collectives.size)
         elements += tensor.numel()
-    own = {name: tensor for name, tensor in state.items() if not _is_copy(tensor, world)}
-    writer = _Writer(str(folder), files, save_distributed=True)
-    if cause := _failure(lambda: save_state(own, storage_writer=writer, no_dist=True), ranks):
+    local_state = {name: tensor for name, tensor in state.items() if not _is_duplicate(tensor, dims)}
+    writer = _RankWriter(str(folder), file_numbers, save_distributed=True)
+    cause = _first_failure(lambda: save_state(local_state, storage_writer=writer, no_dist=True), collectives)
+    if cause:
         raise LongreinError(f"Cannot write the checkpoint {folder}: {cause}")
 
 
 def load(state: dict[str, Tensor], folder: Path) -> None:
+    """Fill this rank's slices in place, from the files of any layout. Every rank calls this."""
     reader = HuggingFaceStorageReader(str(folder))
-    if cause := _failure(lambda: load_state(state, storage_reader=reader, no_dist=True), TorchCollectives()):
+    cause = _first_failure(lambda: load_state(state, storage_reader=reader, no_dist=True), TorchCollectives())
+    if cause:
         raise LongreinError(
             f"Cannot read the checkpoint {folder}: {cause}. Move it away to resume from the one before."
         )
 
 
-class _Writer(HuggingFaceStorageWriter):
+class _RankWriter(HuggingFaceStorageWriter):
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        """Alone, every rank would name its files as the first does."""
+        """Name the files by the rank. Alone, every rank would name them as the first does."""
         [plan] = super().prepare_global_plan(plans)
         return [replace(plan, storage_data=plan.storage_data | {"shard_index": 1 + dist.get_rank()})]
 
 
-def _is_copy(tensor: Tensor, world: ParallelDims) -> bool:
-    """Whether an earlier rank holds the same slice."""
+def _is_duplicate(tensor: Tensor, dims: ParallelDims) -> bool:
+    """Return whether an earlier rank holds the same slice."""
     if not isinstance(tensor, DTensor):
         return dist.get_rank() > 0
     placements = dict(zip(tensor.device_mesh.mesh_dim_names or (), tensor.placements, strict=True))
-    whole = "tensor" not in placements or placements["tensor"].is_replicate()
-    return whole and world.tensor.get_local_rank() > 0
+    is_unsplit = "tensor" not in placements or placements["tensor"].is_replicate()
+    return is_unsplit and dims.tensor.get_local_rank() > 0
 
 
-def _failure(work: Callable[[], Any], ranks: TorchCollectives) -> str:
-    """The first of any rank's, so that all go on or all stop."""
+def _first_failure(work: Callable[[], Any], collectives: TorchCollectives) -> str:
+    """Do the work, and return the cause of the first failure on any rank, so that all go on or all stop."""
     cause = ""
     try:
         work()
     except CheckpointException as error:
         raised = error.failures[min(error.failures)][0]
         cause = (str(raised).strip() or repr(raised)).splitlines()[0]
-    return next(filter(None, ranks.gather_everywhere(cause, str)), "")
+    return next(filter(None, collectives.gather_everywhere(cause, str)), "")

@@ -1,0 +1,1 @@
+"""What differs between families of models, behind one class."""

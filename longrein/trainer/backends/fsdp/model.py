@@ -1,0 +1,166 @@
+"""A model on torch's FSDP2. One process is a world of size one."""
+
+from collections.abc import Iterator
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from longrein.models.adapters.base import model_adapter_for
+from longrein.models.lora import AttachedLoRA, peft_name
+from longrein.models.tree_attention import tree_unsupported_reason
+from longrein.trainer.backends.base import Head, TrainModel
+from longrein.trainer.backends.fsdp.optimizer import FsdpOptimizer
+from longrein.trainer.backends.fsdp.scorer import Scorer
+from longrein.trainer.backends.fsdp.sharding import read_model, shard
+from longrein.trainer.backends.torch_common import attention
+from longrein.trainer.backends.torch_common.adapter_config import adapter_config_for
+from longrein.trainer.backends.torch_common.micro_batches import MicroBatch, MicroBatches
+from longrein.trainer.backends.torch_common.parallel_dims import ParallelDims
+from longrein.trainer.backends.torch_common.routing import MixtureShape, RoutingReplay
+from longrein.trainer.backends.torch_common.tensors import StoredTensors, named
+from longrein.trainer.batch import Batch, BatchOutput, LossGradient
+from longrein.trainer.config import BackendConfig
+from longrein.types.errors import LongreinError
+from longrein.weights.local_checkpoint import NamedTensor
+
+
+class FsdpModel(TrainModel):
+    """The model's own transformers code, with its weights sharded among the ranks."""
+
+    def __init__(
+        self,
+        folder: Path,
+        config: BackendConfig,
+        dims: ParallelDims,
+        *,
+        head: Head = "tokens",
+        frozen: bool = False,
+        rounded: bool = True,
+    ) -> None:
+        """Load the model. With `rounded` false, a frozen one keeps its files' values, even those finer than bf16."""
+        self._folder = folder
+        self._config = config
+        self._dims = dims
+        dtype = dims.compute_dtype(config)
+        self._model = read_model(folder, head, dtype).requires_grad_(not frozen and config.lora is None)
+        self.family = model_adapter_for(self._model)
+        self._use_tree_attention()
+
+        self._lora = None
+        if config.lora is not None and not frozen:
+            self.adapter_config = adapter_config_for(self.family, config.lora, head)
+            self._lora = AttachedLoRA(self._model, self.adapter_config)
+            if head == "scalar":
+                self._model.score.requires_grad_()
+
+        routers = self.family.routers()
+        self._replays = [RoutingReplay(router.module, router.layer) for router in routers]
+        self._mixture = None
+        if routers:
+            layer_count = self._model.config.get_text_config().num_hidden_layers
+            self._mixture = MixtureShape(layers=layer_count, experts=len(routers[0].module.weight))
+
+        self.scorer: Any = Scorer(self._model, head)
+        shard(self.scorer, self.family, config, dims)
+        self.trained = {name: tensor for name, tensor in self._model.named_parameters() if tensor.requires_grad}
+        self._optimizer = None if frozen else FsdpOptimizer(self.trained, config, dims)
+        if frozen and rounded:  # As version 0 is, so that a policy starts with no KL from its reference.
+            for parameter in self._model.parameters():
+                parameter.to_local().copy_(parameter.to_local().bfloat16())
+
+    @torch.no_grad()
+    def forward(self, batch: Batch) -> BatchOutput:
+        return self._run(batch, None)
+
+    def forward_base(self, batch: Batch) -> BatchOutput:
+        assert self._lora is not None
+        with self._lora.disabled():
+            return self.forward(batch)
+
+    def forward_backward(self, batch: Batch, loss_gradient: LossGradient) -> BatchOutput:
+        return self._run(batch, loss_gradient)
+
+    def optim_step(self, learning_rate: float) -> float:
+        assert self._optimizer is not None
+        return self._optimizer.step(learning_rate)
+
+    def save(self, folder: Path) -> Future[None]:
+        assert self._optimizer is not None
+        return self._optimizer.save(folder)
+
+    def load(self, folder: Path) -> None:
+        assert self._optimizer is not None
+        self._optimizer.load(folder)
+
+    def export_weights(self) -> Iterator[NamedTensor]:
+        if self._lora is not None:
+            for name, parameter in self.trained.items():
+                yield named(peft_name(name), self._gathered(parameter))
+            return
+        has_untrained_parts = False
+        for name, tensor in self._model_tensors():
+            has_untrained_parts |= self.family.is_untrained_part(name)
+            yield named(name, tensor)
+        if not has_untrained_parts:  # transformers loaded the language model alone. Engines want the rest too.
+            stored = StoredTensors(self._folder)
+            for name in filter(self.family.is_untrained_part, stored.names):
+                yield named(name, stored[name])
+
+    def _use_tree_attention(self) -> None:
+        self.tree_unsupported_reason = tree_unsupported_reason(self._model)
+        if self.tree_unsupported_reason is None:
+            self._model.set_attn_implementation(attention.NAME)
+        elif self._config.context_parallel > 1:
+            raise LongreinError(
+                f"{self.tree_unsupported_reason}, so its tokens cannot be split. Set trainer.context_parallel = 1."
+            )
+
+    def _model_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Gather one module's tensors at a time, and yield them as the model's files have them."""
+        tied = {name for name, _ in self._model.named_parameters(remove_duplicate=False)} - set(self.trained)
+        tensors_by_module: dict[str, dict[str, Tensor]] = {}
+        for name, tensor in self._model.state_dict().items():
+            if name not in tied:
+                tensors_by_module.setdefault(name.rpartition(".")[0], {})[name] = tensor
+        for tensors in tensors_by_module.values():
+            gathered = {name: self._gathered(tensor) for name, tensor in tensors.items()}
+            # transformers fuses some tensors as it loads them, such as a layer's experts. Engines want them apart.
+            yield from revert_weight_conversion(self._model, gathered).items()
+
+    def _gathered(self, tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, DTensor):
+            return tensor
+        rounded: Any = tensor.detach().to(self._dims.device, torch.bfloat16)
+        whole: Tensor = rounded.full_tensor()
+        return whole
+
+    def _run(self, batch: Batch, loss_gradient: LossGradient | None) -> BatchOutput:
+        for sample in batch.samples:
+            self.family.check_input(sample.model_input)
+        budget = None if self.tree_unsupported_reason else self._config.micro_batch_tokens
+        micro_batches = MicroBatches(batch, self._dims, budget=budget, mixture=self._mixture)
+        for micro_batch in micro_batches:
+            for replay in self._replays:
+                replay.routing = micro_batch.routing
+            scores, entropies = self.scorer(
+                micro_batch.positions, micro_batch.target_tokens, micro_batch.temperatures, **self._inputs(micro_batch)
+            )
+            if loss_gradient is not None:
+                micro_batch.surrogate_loss(scores, entropies, loss_gradient).backward()
+            micro_batches.record(micro_batch, scores, entropies)
+        self.scorer.reshard()
+        return micro_batches.output()
+
+    def _inputs(self, micro_batch: MicroBatch) -> dict[str, Any]:
+        inputs: dict[str, Any] = {
+            "input_ids": micro_batch.tokens,
+            "position_ids": self.family.position_ids(micro_batch.depths),
+        }
+        if self.tree_unsupported_reason is None:
+            inputs["tree"] = micro_batch.attention
+        return inputs

@@ -1,0 +1,52 @@
+"""The Megatron backend in one of the trainer's processes."""
+
+import importlib.util
+from pathlib import Path
+
+from longrein.trainer.backends import compat
+from longrein.trainer.backends.base import Head, RankContext, TrainModel
+from longrein.trainer.backends.torch_common.runtime import TorchRuntime
+from longrein.trainer.config import BackendConfig
+
+_EMULATION_WARNING = (
+    "The trainer sees no GPU, so Megatron runs on the CPU with CUDA emulated. That is only for trying a config. "
+    "If this machine has GPUs, check their driver and CUDA_VISIBLE_DEVICES."
+)
+
+
+class MegatronRuntime(TorchRuntime):
+    """One rank of megatron-core. It patches that library first, so nothing imports the library before this starts."""
+
+    def __init__(self, config: BackendConfig, context: RankContext) -> None:
+        super().__init__(config, context)
+        compat.silence_megatron()
+        if self.dims.device.type == "cpu":
+            compat.enable_cpu_emulation()
+            self.warnings = [_EMULATION_WARNING]
+        compat.let_mbridge_import()
+        self._has_transformer_engine = importlib.util.find_spec("transformer_engine") is not None
+        if not self._has_transformer_engine:
+            compat.remove_transformer_engine_placeholders()
+        _form_groups(config)
+
+    def load_model(self, folder: Path, *, head: Head = "tokens", frozen: bool = False) -> TrainModel:
+        from longrein.trainer.backends.megatron.model import MegatronModel
+
+        # Transformer Engine fuses a norm into the layer after it, so an adapter would not see that layer's input.
+        has_adapter = self.config.lora is not None and not frozen
+        fused = self.dims.device.type == "cuda" and self._has_transformer_engine and not has_adapter
+        return MegatronModel(folder, self.config, self.dims, head=head, frozen=frozen, fused=fused)
+
+
+def _form_groups(config: BackendConfig) -> None:
+    """Form Megatron's process groups, whose ranks are in the same order as in `ParallelDims`."""
+    from megatron.core import parallel_state, tensor_parallel
+
+    parallel_state.initialize_model_parallel(
+        config.tensor_parallel,
+        config.pipeline_parallel,
+        context_parallel_size=config.context_parallel,
+        expert_model_parallel_size=config.expert_parallel,
+        expert_tensor_parallel_size=1,  # An expert is never split.
+    )
+    tensor_parallel.model_parallel_cuda_manual_seed(0)

@@ -1,0 +1,1 @@
+"""What the backends that are written in torch share."""

@@ -1,0 +1,193 @@
+"""Attention over a tree, in which a node sees its ancestors. Neither path builds or pays for the whole mask."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+from transformers import AttentionInterface
+
+from longrein.models.tree_attention import window_of
+from longrein.trainer.backends import compat
+from longrein.trainer.packing import PackedTree
+
+NAME = "longrein_tree"
+"""The name of this attention in transformers. The model's forward pass takes a `TreeAttention` as its `tree`."""
+FLEX_BLOCK = 128
+_CPU_BLOCK = 256
+NO_WINDOW = 2**30
+_HEADS = 1
+_NODES = 2
+
+
+class TreeAttention:
+    """Attention over one tree, with the masks that its layers share. Tensors are [1, heads, nodes, width].
+
+    A GPU runs flex attention with a block mask. A CPU runs plain attention on each run of queries and their ancestors.
+    """
+
+    def __init__(self, tree: PackedTree, device: torch.device, context: DeviceMesh) -> None:
+        self._depths = torch.tensor(tree.depths, dtype=torch.int32, device=device)
+        self._ends = torch.tensor(tree.ends, dtype=torch.int32, device=device)
+        self._context = context
+        self._masks_by_window: dict[int, Any] = {}
+        self.calls = 0
+
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *,
+        window: int,
+        scale: float,
+        sinks: Tensor | None = None,
+        cap: float = 0.0,
+    ) -> Tensor:
+        """Attend with this rank's nodes. `cap` is a soft cap on the scores, unless it is 0."""
+        self.calls += 1
+        context_size = self._context.size()
+        if context_size == 1:
+            return self._attend(query, key, value, window, scale, sinks, cap)
+
+        # Ulysses (arXiv:2309.14509): each rank trades its share of the nodes for a share of the heads.
+        if key.shape[_HEADS] % context_size:
+            key, value = _for_every_query_head(query, key, value)
+        query, key, value = (_SeqAllToAll.apply(part, self._context, _HEADS, _NODES) for part in (query, key, value))
+        if sinks is not None:
+            sinks = sinks.chunk(context_size)[self._context.get_local_rank()]
+        output = self._attend(query, key, value, window, scale, sinks, cap)
+        local_output: Tensor = _SeqAllToAll.apply(output, self._context, _NODES, _HEADS)
+        return local_output
+
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, window: int, scale: float, sinks: Tensor | None, cap: float
+    ) -> Tensor:
+        if window not in self._masks_by_window:
+            make_mask = block_mask if query.is_cuda else _blocks
+            self._masks_by_window[window] = make_mask(self._depths, self._ends, window)
+        attend = _flex if query.is_cuda else _by_blocks
+        return attend(query, key, value, self._masks_by_window[window], scale, sinks, cap)
+
+
+def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, _: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    output = kwargs["tree"](
+        query,
+        key,
+        value,
+        window=window_of(module.config, module.layer_idx) or NO_WINDOW,
+        scale=kwargs.get("scaling") or query.shape[-1] ** -0.5,
+        sinks=kwargs.get("s_aux"),
+        cap=kwargs.get("softcap") or 0.0,
+    )
+    return output.transpose(1, 2).contiguous(), None
+
+
+AttentionInterface.register(NAME, _attention)
+
+
+def _sees(depths: Tensor, ends: Tensor, window: int | Tensor, queries: Tensor, keys: Tensor) -> Tensor:
+    return (keys <= queries) & (queries < ends[keys]) & (depths[queries] - depths[keys] < window)
+
+
+def _blocks(depths: Tensor, ends: Tensor, window: int) -> list[tuple[Tensor, Tensor]]:
+    """Return, for each run of queries, the keys that any of them sees and an additive [queries, keys] mask."""
+    blocks = []
+    for queries in torch.arange(len(ends)).split(_CPU_BLOCK):
+        # In depth-first order, an ancestor from before the run is an ancestor of its first node.
+        keys = torch.cat([(ends[: queries[0]] > queries[0]).nonzero()[:, 0], queries])
+        keys = keys[depths[keys] > depths[queries].min() - window]
+        blocks.append((keys, _sees(depths, ends, window, queries[:, None], keys).float().log()))
+    return blocks
+
+
+def _by_blocks(
+    query: Tensor, key: Tensor, value: Tensor, blocks: Any, scale: float, sinks: Tensor | None, cap: float
+) -> Tensor:
+    outputs = []
+    for queries, (seen, mask) in zip(query.split(_CPU_BLOCK, _NODES), blocks, strict=True):
+        keys = key.index_select(_NODES, seen)
+        values = value.index_select(_NODES, seen)
+        if sinks is None and not cap:
+            attend = torch.nn.functional.scaled_dot_product_attention
+            outputs.append(attend(queries, keys, values, mask.to(query.dtype), scale=scale, enable_gqa=True))
+            continue
+        keys, values = _for_every_query_head(query, keys, values)
+        scores = (queries @ keys.mT * scale).float()
+        if cap:
+            scores = cap * (scores / cap).tanh()
+        scores = scores + mask
+        outputs.append(_with_sinks(scores.softmax(-1).to(values.dtype) @ values, scores.logsumexp(-1), sinks))
+    return torch.cat(outputs, _NODES)
+
+
+def _for_every_query_head(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    repeats = query.shape[_HEADS] // key.shape[_HEADS]
+    return key.repeat_interleave(repeats, _HEADS), value.repeat_interleave(repeats, _HEADS)
+
+
+def block_mask(depths: Tensor, ends: Tensor, window: int) -> BlockMask:
+    """Make flex attention's mask from each block's extremes alone. The nodes must fill whole blocks."""
+    shallowest, deepest = depths.view(-1, FLEX_BLOCK).aminmax(dim=1)
+    first_end, last_end = ends.view(-1, FLEX_BLOCK).aminmax(dim=1)
+    key_starts = torch.arange(0, len(ends), FLEX_BLOCK, device=ends.device)
+    query_starts = key_starts[:, None]
+    # Both are [query blocks, key blocks].
+    any_seen = (key_starts <= query_starts) & (last_end > query_starts) & (shallowest[:, None] - deepest < window)
+    all_seen = (key_starts < query_starts) & (first_end >= query_starts + FLEX_BLOCK)
+    all_seen &= deepest[:, None] - shallowest < window
+    window_tensor = torch.tensor(window, device=ends.device)  # As a number, each window would be compiled apart.
+
+    def counts_and_indices(blocks: Tensor) -> tuple[Tensor, Tensor]:
+        blocks = blocks[None, None].int()
+        return blocks.sum(-1).int(), blocks.argsort(dim=-1, descending=True, stable=True).int()
+
+    def sees(_: Tensor, __: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return _sees(depths, ends, window_tensor, query, key)
+
+    return BlockMask.from_kv_blocks(
+        *counts_and_indices(any_seen & ~all_seen), *counts_and_indices(all_seen), FLEX_BLOCK, sees
+    )
+
+
+@functools.cache
+def _compiled() -> Any:
+    # With fullgraph, too many variants are an error. Without it they would run uncompiled, on the whole mask.
+    torch._dynamo.config.recompile_limit = 64
+    compat.keep_compiled_graphs_in_order()
+    return torch.compile(flex_attention, fullgraph=True)
+
+
+def _flex(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float, sinks: Tensor | None, cap: float
+) -> Tensor:
+    capped = (lambda score, b, h, q, k: cap * torch.tanh(score / cap)) if cap else None
+    request = AuxRequest(lse=sinks is not None)
+    output, aux = _compiled()(query, key, value, capped, mask, scale, enable_gqa=True, return_aux=request)
+    return _with_sinks(output, aux.lse, sinks)
+
+
+def _with_sinks(output: Tensor, logsumexp: Tensor, sinks: Tensor | None) -> Tensor:
+    """Apply any sinks. A sink is one more score for each head. It takes its share of the softmax and has no value."""
+    if sinks is None:
+        return output
+    return (output * (logsumexp - sinks.float()[:, None]).sigmoid()[..., None]).to(output.dtype)
+
+
+class _SeqAllToAll(torch.autograd.Function):
+    """Divides one dimension among the ranks, and joins what they send along another."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, ranks: DeviceMesh, divide: int, join: int) -> Tensor:
+        ctx.reverse = (ranks, join, divide)
+        sent = torch.stack(tensor.chunk(ranks.size(), divide)).contiguous()
+        received = torch.empty_like(sent)
+        dist.all_to_all_single(received, sent, group=ranks.get_group())
+        return torch.cat(received.unbind(), join)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return _SeqAllToAll.apply(gradient, *ctx.reverse), None, None, None

@@ -1,0 +1,47 @@
+"""The trainer's ranks, and which of them work together."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+from longrein.trainer.config import BackendConfig
+from longrein.trainer.layouts import ParallelLayout
+
+
+class ParallelDims:
+    """This rank's device, and the groups of ranks that it belongs to. Every rank makes one at the same time."""
+
+    def __init__(self, layout: ParallelLayout, device: torch.device) -> None:
+        self.device = device
+        data_parallel = layout.ranks // layout.model_parallel
+        work = init_device_mesh(
+            device.type,
+            (layout.pipeline_parallel, data_parallel, layout.context_parallel, layout.tensor_parallel),
+            mesh_dim_names=("pipeline", "data", "context", "tensor"),
+        )
+        weights = init_device_mesh(
+            device.type,
+            (layout.ranks // layout.tensor_parallel, layout.tensor_parallel),
+            mesh_dim_names=("shards", "tensor"),
+        )
+        self.data = work["data"]
+        """The ranks that take different trees."""
+        self.context = work["context"]
+        """The ranks that take parts of one tree."""
+        self.tensor = weights["tensor"]
+        """The ranks that take parts of each layer."""
+        self.shards = weights["shards"]
+        """The ranks that FSDP divides each weight among, and whose gradients it adds."""
+
+        self.checkpoint_group = dist.new_group(backend="gloo")
+        """All ranks, for `checkpoint_thread` alone: its collectives must not interleave with those of training."""
+        set_device = torch.get_device_module(device).set_device
+        self.checkpoint_thread = ThreadPoolExecutor(1, initializer=set_device, initargs=(device,))
+        """The thread that writes checkpoints, one after another."""
+
+    def compute_dtype(self, config: BackendConfig) -> torch.dtype:
+        """Return the dtype of the arithmetic. bf16 is many times slower on a CPU, so there the default is fp32."""
+        default = "bf16" if self.device.type == "cuda" else "fp32"
+        return torch.bfloat16 if (config.precision or default) == "bf16" else torch.float32

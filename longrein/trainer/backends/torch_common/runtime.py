@@ -1,0 +1,36 @@
+"""Starting a torch backend in one process: choosing its device, and joining the other ranks."""
+
+import torch
+import torch.distributed as dist
+
+from longrein.trainer.backends.base import BackendRuntime, RankContext
+from longrein.trainer.backends.torch_common.collectives import TorchCollectives
+from longrein.trainer.backends.torch_common.parallel_dims import ParallelDims
+from longrein.trainer.config import BackendConfig
+from longrein.types.errors import LongreinError
+
+
+class TorchRuntime(BackendRuntime):
+    """A rank of torch.distributed, with one GPU or else the CPU."""
+
+    def __init__(self, config: BackendConfig, context: RankContext) -> None:
+        device = _claim_device(context.gpu, config.ranks)
+        transports = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(transports, context.rendezvous, rank=context.rank, world_size=config.ranks)
+        self.config = config
+        self.dims = ParallelDims(config.layout, device)
+        self.collectives = TorchCollectives()
+
+    def release_memory(self) -> None:
+        torch.cuda.empty_cache()
+
+
+def _claim_device(gpu: int, ranks: int) -> torch.device:
+    gpu_count = torch.cuda.device_count()
+    if gpu_count == 0:
+        return torch.device("cpu")
+    if gpu >= gpu_count:
+        raise LongreinError(f"trainer.ranks is {ranks}, but the trainer sees {gpu_count} GPUs. Each rank needs one.")
+    device = torch.device("cuda", gpu)
+    torch.cuda.set_device(device)
+    return device
