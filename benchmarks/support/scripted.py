@@ -29,7 +29,8 @@ class Scripted(Engine):
 
 async def serve(host, port):
     engine = ScriptedEngine(lambda exchange: [70, 71, exchange.params["stop_token_ids"][0]], str)
-    (app := engine.create_app()).get("/health")(engine.log.clear)
+    app = engine.create_app()
+    app.get("/health")(engine.log.clear)
     with listen(host, port) as listener:
         async with serving(app, listener):
             await asyncio.Future()

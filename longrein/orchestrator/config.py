@@ -260,13 +260,11 @@ class RunConfig(LoopConfig):
                 raise ValueError("no policy takes the run's chat_template_kwargs. Set them in the policy's own table")
         else:
             self.policies_by_id[DEFAULT_POLICY].check_engine()
-        if self.cluster and self.policies:
-            raise ValueError("[policies] cannot run on a [cluster]. Use one machine, with any engine.url elsewhere")
         if self.cluster and (self.online or self.gateway.model_dump(exclude_defaults=True).keys() - {"keep_gb"}):
             raise ValueError(
                 "a [cluster]'s gateways serve only their own sandboxes: it takes no [online], host or port"
             )
-        if self.cluster and "CUDA_VISIBLE_DEVICES" in self.engine.env | self.trainer.env:
+        if self.cluster and any(policy.chooses_gpus for policy in self.policies_by_id.values()):
             raise ValueError("on a [cluster], Ray deals out the GPUs. Remove CUDA_VISIBLE_DEVICES")
         trainers = [policy.trainer for policy in self.policies_by_id.values() if policy.trainer]
         if self.cluster and any(trainer.processes != trainer.ranks for trainer in trainers):

@@ -7,14 +7,17 @@ from pathlib import Path
 
 from starlette.routing import BaseRoute
 
+from longrein.engines.config import HostedEngine
 from longrein.engines.router import Router
 from longrein.gateway.app import create_app
 from longrein.gateway.completion import Gateway
 from longrein.gateway.episodes import AdjustSettings, EpisodeRegistry
+from longrein.gateway.hosted_policy import HostedPolicy
 from longrein.gateway.metrics import GatewayMetrics
-from longrein.gateway.policies import OnePolicy, Policies
+from longrein.gateway.policies import NamedPolicies, OnePolicy, Policies, ServedPolicy
 from longrein.gateway.token_policy import TokenPolicy
 from longrein.orchestrator.engines import note_engines
+from longrein.orchestrator.policy_config import PolicyConfig
 from longrein.redaction.masking import hide_environment
 from longrein.runtime.http import listen_at, serving, url_of
 from longrein.runtime.run_folder import PolicyFolder, RunFolder
@@ -30,6 +33,19 @@ def token_policy(folder: PolicyFolder, model: ChatModel, engines: Router) -> Tok
     return TokenPolicy(
         id=folder.id, name=served_name(folder), model=model, context_length=engines.context_length, engines=engines
     )
+
+
+def hosted_policy(folder: PolicyFolder, config: PolicyConfig) -> HostedPolicy:
+    """Describe a policy that someone else hosts to the gateway."""
+    assert isinstance(config.engine, HostedEngine)
+    return HostedPolicy(
+        id=folder.id, name=served_name(folder), litellm_model=config.model, context_length=config.engine.context_window
+    )
+
+
+def gateway_policies(served: Sequence[ServedPolicy]) -> Policies:
+    """Have each of several policies answer to its name, or a single one to every name."""
+    return NamedPolicies(served) if len(served) > 1 else OnePolicy(served[0])
 
 
 def served_name(folder: PolicyFolder) -> str:

@@ -55,6 +55,12 @@ class PolicyConfig(Config):
         """True if the policy is frozen or trains only an adapter, so that its engines' own weights never change."""
         return self.trainer is None or self.trainer.lora is not None
 
+    @property
+    def chooses_gpus(self) -> bool:
+        """True if its engines or its trainer are told which GPUs to use."""
+        trainer_env = self.trainer.env if self.trainer else {}
+        return "CUDA_VISIBLE_DEVICES" in self.engine.env | trainer_env
+
     def can_share_engines_with(self, other: "PolicyConfig") -> bool:
         """Return whether the same engine processes can serve both policies."""
         same_engines = self.model == other.model and self.engine == other.engine

@@ -11,7 +11,7 @@ import pytest
 from longrein.sandboxes.bundles import RUNTIME
 from longrein.trajectories.reader import Trajectories
 from longrein.weights.store import WeightStore
-from tests.support.cluster import RAY, ray_cluster
+from tests.support.cluster import RAY, processes_on, ray_cluster
 from tests.support.commands import LONGREIN, longrein, read_lines, survivors
 from tests.support.tiny_run import write_config
 
@@ -34,7 +34,7 @@ class Watched:
 
     def logs(self):
         """The nodes' folders go with the cluster, so a failure has to quote them."""
-        paths = [path for node in self.nodes for path in node.folder.glob("longrein-*/logs/*")]
+        paths = [path for node in self.nodes for path in node.folder.glob("longrein-*/logs/**/*.log")]
         return "\n".join(f"{path}\n{path.read_text()[-3000:]}" for path in (self.training.log, *paths))
 
     @property
@@ -45,10 +45,10 @@ class Watched:
 
     def until(self, condition, seconds=400):
         deadline = time.monotonic() + seconds
-        while not (found := condition()):
+        while not (result := condition()):
             assert self.training.process.poll() is None and time.monotonic() < deadline, self.logs()
             time.sleep(0.2)
-        return found
+        return result
 
     def steps(self, count):
         wanted = len(self.lines) + count
@@ -72,7 +72,7 @@ def kill_with_episodes_in_hand(watched, node, name):
         if held:
             victim.kill()
         watched.training.process.send_signal(signal.SIGCONT)
-    watched.until(lambda: set(node.processes("ray::WorkerNode")) and set(node.processes(name)) - {victim})
+    watched.until(lambda: set(node.processes("ray::WorkerActor")) and set(node.processes(name)) - {victim})
     watched.steps(2)
     return held
 
@@ -93,7 +93,7 @@ def test_a_run_on_two_nodes_outlives_each_of_its_parts(tiny_model, sglang_env, t
             watched = Watched(training, run, (head, other))
             watched.steps(2)
             for node in (head, other):
-                for part in ("longrein.trainer", "cpu_launch.py", "ray::GatewayNode", "ray::WorkerNode", "agent.py"):
+                for part in ("longrein.trainer", "cpu_launch.py", "ray::GatewayActor", "ray::WorkerActor", "agent.py"):
                     watched.until(lambda node=node, part=part: node.processes(part))
 
             other.processes("cpu_launch.py")[0].kill()
@@ -101,21 +101,19 @@ def test_a_run_on_two_nodes_outlives_each_of_its_parts(tiny_model, sglang_env, t
             watched.until(lambda: watched.lines[-1]["engine/serving"] == 2)
             assert not any(line["train/faults"] for line in watched.lines)
 
-            held = kill_with_episodes_in_hand(watched, other, "ray::WorkerNode")
-            held |= kill_with_episodes_in_hand(watched, other, "ray::GatewayNode")
+            held = kill_with_episodes_in_hand(watched, other, "ray::WorkerActor")
+            held |= kill_with_episodes_in_hand(watched, other, "ray::GatewayActor")
             assert "goes back" not in training.log.read_text()
 
             watched.until(lambda: len(watched.lines) % 4 == 2)
-            engines = {each for node in (head, other) for each in node.processes("cpu_launch.py")}
+            engines = processes_on((head, other), "cpu_launch.py")
             other.processes("longrein.trainer")[0].kill()
             back_at = int(training.wait_for(r"goes back to step (\d+)")[1])
             watched.until(lambda: len(watched.lines) == back_at)
             watched.steps(3)
-            assert all(each.is_running() for each in engines)
+            assert all(engine.is_running() for engine in engines)
 
-            started = [
-                each for node in (head, other) for part in ("cpu_launch", "longrein.") for each in node.processes(part)
-            ]
+            started = processes_on((head, other), "cpu_launch") + processes_on((head, other), "longrein.")
             (run / "stop").touch()
             assert training.process.wait(200) == 0, training.log.read_text()
         print(training.log.read_text())

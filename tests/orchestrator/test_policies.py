@@ -121,7 +121,10 @@ def test_a_policy_takes_the_runs_settings_and_the_stored_config_means_the_same(t
         (["policies.lead.engine.kind=litellm"], "policies.lead: .* Set frozen = true"),
         (["engine.kv=keep"], "policies.second: engine.kv"),
         (["engine={url='http://127.0.0.1:8100'}"], "both have http://127.0.0.1:8100"),
-        (["cluster.storage=/shared"], r"cannot run on a \[cluster\]"),
+        (
+            ["cluster.storage=/a", "engine={}", "trainer={}", "policies.lead.trainer.env.CUDA_VISIBLE_DEVICES='0'"],
+            "Ray",
+        ),
     ],
 )
 def test_a_config_that_cannot_work_is_refused(tmp_path, overrides, words):

@@ -37,7 +37,11 @@ class Node:
 
     def processes(self, words):
         """Those of Ray's own on this node, or theirs, whose command line has these words."""
-        return [each for each in self.ray.descendants() if words in _command_of(each)]
+        return [process for process in self.ray.descendants() if words in _command_of(process)]
+
+
+def processes_on(nodes, words):
+    return [process for node in nodes for process in node.processes(words)]
 
 
 def _command_of(process):
@@ -52,10 +56,8 @@ def ray_cluster(flags, env=None, jobs=False):
     """`flags` has those of `ray start` for each node, of one or two. The first is the head."""
     env = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(16), "HF_HUB_OFFLINE": "1", **(env or {})}
     with ExitStack() as stack:
-        root, nodes = (
-            Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))),
-            [],
-        )  # Sockets need short paths.
+        root = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))  # Sockets need short paths.
+        nodes = []
         for number in range(len(flags)):
             (folder := root / str(number)).mkdir()
             command = "--net", "--mount", "sh", "-c", "echo held; exec sleep infinity"
@@ -63,11 +65,13 @@ def ray_cluster(flags, env=None, jobs=False):
             holder.wait_for("held")
             nodes.append(Node(ADDRESSES[number], folder, env | {"TMPDIR": str(folder)}, holder))
         _join_up(nodes)
-        for node, own in zip(nodes, flags, strict=True):
+        for node, node_flags in zip(nodes, flags, strict=True):
             role = ["--head", "--port=6379", f"--include-dashboard={jobs}", "--disable-usage-stats"]
             role = role if node is nodes[0] else [f"--address={ADDRESSES[0]}:6379"]
             command = [RAY, "start", "--block", f"--node-ip-address={node.address}", "--object-store-memory=200000000"]
-            node.ray = stack.enter_context(node.start(*command, *role, *own, log=root / f"{node.folder.name}.log"))
+            node.ray = stack.enter_context(
+                node.start(*command, *role, *node_flags, log=root / f"{node.folder.name}.log")
+            )
             node.ray.wait_for("--block")
         yield nodes
         for node in nodes:

@@ -37,13 +37,12 @@ _SEED_STRIDE = 7919
 
 def open_launcher(resolved: ResolvedRun, folder: RunFolder) -> AbstractAsyncContextManager[Launcher]:
     """Open the launcher that the config asks for: Ray's if it has a `[cluster]`, and otherwise this machine's."""
-    cluster = resolved.config.cluster
-    if cluster is None:
+    if resolved.config.cluster is None:
         return LocalLauncher.open(resolved, folder)
     require("ray", "ray", "A [cluster]")
     from longrein.orchestrator.launchers.ray.launcher import RayLauncher
 
-    return RayLauncher.join(resolved, folder, cluster)
+    return RayLauncher.open(resolved, folder)
 
 
 async def train(config: RunConfig, handle: RunHandle) -> Trained:

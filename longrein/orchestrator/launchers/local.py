@@ -10,11 +10,16 @@ from msgspec.structs import replace
 
 from longrein.engines.config import Engine, HostedEngine
 from longrein.engines.pool import EngineLaunch
-from longrein.gateway.hosted_policy import HostedPolicy
-from longrein.gateway.policies import NamedPolicies, OnePolicy, Policies, ServedPolicy
+from longrein.gateway.policies import ServedPolicy
 from longrein.orchestrator.checkpoints import on_this_machine
 from longrein.orchestrator.engines import local_engines, pool_router
-from longrein.orchestrator.gateway_server import fail_abandoned, running_gateway, served_name, token_policy
+from longrein.orchestrator.gateway_server import (
+    fail_abandoned,
+    gateway_policies,
+    hosted_policy,
+    running_gateway,
+    token_policy,
+)
 from longrein.orchestrator.launchers.base import RolloutServices
 from longrein.orchestrator.local_rollout import local_runner
 from longrein.orchestrator.policy_runtime import PolicyRuntime, PolicyRuntimes
@@ -58,7 +63,7 @@ class LocalLauncher:
         resolved = self._resolved
         async with AsyncExitStack() as stack:
             served = [await stack.enter_async_context(self._serve(policy)) for policy in policies]
-            by_name: Policies = NamedPolicies(served) if len(served) > 1 else OnePolicy(served[0])
+            by_name = gateway_policies(served)
             adjust = partial(with_run_settings, resolved.config.rollout) if resolved.config.online else None
             gateway = await stack.enter_async_context(
                 running_gateway(self._folder, by_name, resolved.listener, adjust_settings=adjust)
@@ -77,12 +82,7 @@ class LocalLauncher:
         policy = self._resolved.policies[runtime.id]
         engine = policy.config.engine
         if isinstance(engine, HostedEngine):
-            yield HostedPolicy(
-                id=policy.id,
-                name=served_name(runtime.folder),
-                litellm_model=policy.config.model,
-                context_length=engine.context_window,
-            )
+            yield hosted_policy(runtime.folder, policy.config)
         else:
             assert runtime.pool is not None and policy.model is not None
             async with pool_router(runtime.pool, keeps_kv=engine.kv == "keep") as router:

@@ -1,1 +1,1 @@
-"""A run's parts as Ray actors. Only `config` can be imported without Ray."""
+"""A run's parts as Ray actors. Start with `launcher.py`. Only `config`, `files` and `attempts` work without Ray."""

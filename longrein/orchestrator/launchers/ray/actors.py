@@ -1,36 +1,27 @@
-"""Actors that live for the length of a block, which fails if they do."""
+"""Actors that live for the length of an `async with` block, which fails if they do."""
 
 import asyncio
-import functools
 import os
 import tempfile
-import time
 from collections.abc import AsyncIterator, Awaitable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import ray
-from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from longrein.orchestrator.launchers.ray.files import FileBundle
+from longrein.orchestrator.launchers.ray.placement import ActorLocation, ActorPlacement
 from longrein.redaction.masking import Secret, hide, hide_environment, show
 from longrein.runtime.http import listen
 from longrein.runtime.processes import allow_many_files, background_task
+from longrein.runtime.run_folder import PolicyFolder, RunFolder
 from longrein.telemetry.logs import configure_logs
 from longrein.types.errors import LongreinError, ProcessLost, first_cause
 
 _STOP_SECONDS = 60
-
-
-@dataclass(frozen=True)
-class Place:
-    node: str
-    address: str
-    gpus: list[str]
-    free_port: int
+_MAX_CONCURRENT_CALLS = 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,119 +38,152 @@ class NodeSetup:
 
 
 class ServiceActor:
-    """An actor that opens something on its node, and holds it until it is stopped or that fails."""
+    """The base of every actor. It runs one service on its node, until it is stopped or the service fails.
 
-    def __init__(self, kit: NodeSetup) -> None:
+    A subclass writes its service as the context manager `serve`. Ray runs each call to an actor in a task of its own,
+    while a context manager must be left by the task that entered it. So `start` makes one task that stays inside
+    `serve`, and `stop` cancels that task.
+    """
+
+    def __init__(self, setup: NodeSetup) -> None:
         configure_logs()
-        show(kit.shown_texts)
-        hide(kit.secrets)
+        show(setup.shown_texts)
+        hide(setup.secrets)
         hide_environment()
         allow_many_files()
         self.address: str = ray.util.get_node_ip_address()
-        self.folder = Path(tempfile.gettempdir(), f"longrein-{kit.run_name}")
-        """On this node's own disk. It outlasts the actor, so that one which takes its place finds what it left."""
+        self.folder = Path(tempfile.gettempdir(), f"longrein-{setup.run_name}")
+        """The run's folder on this node's own disk. An actor that replaces this one finds there what it has left."""
         self.folder.mkdir(0o700, exist_ok=True)
-        self.localised = functools.partial(kit.files.relocated, root=kit.files.unpack(self.folder))
-        self._holding: asyncio.Task[None] | None = None
+        self._files = setup.files
+        self._files_root = setup.files.unpack(self.folder)
+        self._service: asyncio.Task[None] | None = None
 
-    async def open(self, stack: AsyncExitStack, *arguments: Any) -> Any:
+    def serve(self, spec: Any) -> AbstractAsyncContextManager[Any]:
+        """Run the service for the length of the block, and yield what the controller needs to know of it."""
         raise NotImplementedError
 
-    async def place(self) -> Place:
+    def with_node_paths(self, table: Any) -> Any:
+        """Return a config's table with the paths of the controller's files leading to this node's copies."""
+        return self._files.relocated(table, self._files_root)
+
+    def node_folder(self, policy: PolicyFolder) -> PolicyFolder:
+        """Return a policy's part of this node's folder, so that two policies' actors on one node share no file."""
+        return replace(policy, run=RunFolder(self.folder))
+
+    async def locate(self) -> ActorLocation:
+        """Say where Ray has put this actor."""
         with listen(self.address, 0) as probe:
-            node = ray.get_runtime_context().get_node_id()
-            return Place(node, self.address, list(map(str, ray.get_gpu_ids())), probe.getsockname()[1])
+            return ActorLocation(
+                node_id=ray.get_runtime_context().get_node_id(),
+                address=self.address,
+                gpu_ids=[str(gpu_id) for gpu_id in ray.get_gpu_ids()],
+                free_port=probe.getsockname()[1],
+            )
 
-    async def start(self, *arguments: Any) -> Any:
-        opened = asyncio.get_running_loop().create_future()
+    async def start(self, spec: Any) -> Any:
+        """Start the service, and return what it yields."""
+        started = asyncio.get_running_loop().create_future()
 
-        async def hold() -> None:
-            async with AsyncExitStack() as stack:
-                opened.set_result(await self.open(stack, *arguments))
+        async def stay_in_service() -> None:
+            async with self.serve(spec) as result:
+                started.set_result(result)
                 await asyncio.Future()
 
-        self._holding = asyncio.create_task(hold())
-        await asyncio.wait([opened, self._holding], return_when=asyncio.FIRST_COMPLETED)
-        if not opened.done():
-            await self.failure()
-        return opened.result()
+        self._service = asyncio.create_task(stay_in_service())
+        await asyncio.wait([started, self._service], return_when=asyncio.FIRST_COMPLETED)
+        if not started.done():
+            await self.wait_for_failure()
+        return started.result()
 
-    async def failure(self) -> None:
-        assert self._holding is not None
+    async def wait_for_failure(self) -> None:
+        """Wait until the service fails, and raise the cause."""
+        assert self._service is not None
         try:
-            await asyncio.shield(self._holding)
+            await asyncio.shield(self._service)
         except BaseExceptionGroup as errors:
             raise first_cause(errors) from None
 
     async def stop(self) -> None:
-        if self._holding is not None and self._holding.cancel():
-            await asyncio.wait([self._holding])
+        """Stop the service, and wait until it has cleaned up."""
+        if self._service is not None and self._service.cancel():
+            await asyncio.wait([self._service])
 
 
-async def answer(call: Awaitable[Any], name: str) -> Any:
-    """Of a call to an actor, with its errors as ours."""
-    try:
-        return await call
-    except ray.exceptions.RayTaskError as error:
-        if isinstance(error.cause, LongreinError):
-            raise error.cause from None
-        raise LongreinError(f"The {name} failed: {error}") from error
-    except ray.exceptions.RayError as error:
-        raise ProcessLost(f"The {name} is lost ({type(error).__name__}). Ray's logs say why.") from error
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ActorClient:
+    """The controller's end of a `ServiceActor`. It turns Ray's errors into ours."""
+
+    handle: Any
+    name: str
+    """What errors call the actor."""
+
+    def call(self, method: str, *arguments: Any) -> Awaitable[Any]:
+        """Call one of the actor's methods now. Awaiting the result raises `ProcessLost` if the actor has died."""
+        return self._result_of(getattr(self.handle, method).remote(*arguments))
+
+    def notify(self, method: str, *arguments: Any) -> None:
+        """Call one of the actor's methods, and do not ask what comes of it."""
+        getattr(self.handle, method).remote(*arguments)
+
+    async def locate(self) -> ActorLocation:
+        """Ask where Ray has put the actor."""
+        location: ActorLocation = await self.call("locate")
+        return location
+
+    @asynccontextmanager
+    async def serving(self, spec: object) -> AsyncIterator[Any]:
+        """Start the actor's service, and yield what that yields. The block fails if the service does."""
+        result = await self.call("start", spec)
+        async with background_task(self.wait_for_failure()):
+            yield result
+
+    async def wait_for_failure(self) -> None:
+        """Wait until the service fails or the actor dies, and raise the cause."""
+        await self.call("wait_for_failure")
+
+    async def _result_of(self, reference: Awaitable[Any]) -> Any:
+        try:
+            return await reference
+        except ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, LongreinError):
+                raise error.cause from None
+            raise LongreinError(f"The {self.name} failed: {error}") from error
+        except ray.exceptions.RayError as error:
+            raise ProcessLost(f"The {self.name} is lost ({type(error).__name__}). Ray's logs say why.") from error
 
 
-@asynccontextmanager
-async def reserved(bundles: list[dict[str, float]], strategy: str, name: str, seconds: float) -> AsyncIterator[Any]:
-    group = placement_group(bundles, strategy)
-    try:
-        await placed(group, name, seconds)
-        yield group
-    finally:
-        remove_placement_group(group)
+class ActorFactory:
+    """Makes the actors of one run."""
+
+    def __init__(self, setup: NodeSetup) -> None:
+        self._setup = ray.put(setup)  # Each node then fetches the files once.
+
+    @asynccontextmanager
+    async def create(
+        self, actor_class: type[ServiceActor], placement: ActorPlacement, name: str
+    ) -> AsyncIterator[ActorClient]:
+        """Keep an actor for the length of the block. Its service is not started yet."""
+        env = {"TOKENIZERS_PARALLELISM": os.environ.get("TOKENIZERS_PARALLELISM", "false"), **placement.env}
+        remote_class: Any = ray.remote(actor_class)
+        handle = remote_class.options(
+            num_cpus=placement.cpus,
+            num_gpus=placement.gpus,
+            scheduling_strategy=placement.strategy,
+            runtime_env={"env_vars": env},
+            max_concurrency=_MAX_CONCURRENT_CALLS,
+            enable_task_events=False,  # Ray would report each call to its head, and there are several for each episode.
+        ).remote(self._setup)
+        actor = ActorClient(handle=handle, name=name)
+        try:
+            yield actor
+        finally:
+            with suppress(LongreinError, TimeoutError):
+                async with asyncio.timeout(_STOP_SECONDS):
+                    await actor.call("stop")
+            ray.kill(handle)
 
 
-async def placed(group: Any, name: str, seconds: float) -> None:
-    """Waits until it has its resources, at first or after losing a node."""
-    deadline, bundles = time.monotonic() + seconds, group.bundle_specs
-    while (await asyncio.to_thread(placement_group_table, group))["state"] != "CREATED":
-        if time.monotonic() > deadline:
-            free = {key: value for key, value in ray.available_resources().items() if not key.count("_group_")}
-            raise LongreinError(
-                f"The {name} needs {len(bundles)} times {bundles[0]}, and after {seconds:g} s the cluster has only "
-                f"{free} free. Add nodes, or ask for less."
-            )
-        await asyncio.sleep(0.1)
-
-
-def in_bundle(group: Any, index: int, share: float = 1) -> dict[str, Any]:
-    """Ray's options for an actor that has a bundle, or a share of its CPUs."""
-    bundle, strategy = group.bundle_specs[index], PlacementGroupSchedulingStrategy(group, index)
-    return {"num_cpus": bundle["CPU"] * share, "num_gpus": bundle.get("GPU", 0), "scheduling_strategy": strategy}
-
-
-@asynccontextmanager
-async def actor(part: type[ServiceActor], kit: Any, options: dict[str, Any]) -> AsyncIterator[Any]:
-    """`kit` is Ray's reference to the run's `FileBundle`."""
-    environment = {"TOKENIZERS_PARALLELISM": os.environ.get("TOKENIZERS_PARALLELISM", "false")}
-    # Ray would report each call to its head, for its dashboard, and there are several for each episode.
-    settings = {
-        "max_concurrency": 2**20,
-        "enable_task_events": False,
-        "runtime_env": {"env_vars": environment},
-        **options,
-    }
-    handle: Any = ray.remote(part).options(**settings).remote(kit)
-    try:
-        yield handle
-    finally:
-        with suppress(LongreinError, TimeoutError):
-            async with asyncio.timeout(_STOP_SECONDS):
-                await answer(handle.stop.remote(), "actor")
-        ray.kill(handle)
-
-
-@asynccontextmanager
-async def started(handle: Any, name: str, *arguments: Any) -> AsyncIterator[Any]:
-    opened = await answer(handle.start.remote(*arguments), name)
-    async with background_task(answer(handle.failure.remote(), name)):
-        yield opened
+def part_name(part: str, policy: PolicyFolder) -> str:
+    """Name a policy's trainer or engine in errors. The policy is mentioned only if the run has `[policies]`."""
+    return f"{part} of the policy {policy.id}" if policy.named else part

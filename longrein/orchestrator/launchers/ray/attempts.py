@@ -13,9 +13,9 @@ class _AttemptTask:
     """The asyncio task in which one attempt lives, and the signals between it and the controller's calls."""
 
     def __init__(self, worker: EpisodeWorker, task: Task, settings: EpisodeSettings) -> None:
-        self.prepared = asyncio.get_running_loop().create_future()
+        self.prepared: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.may_run = asyncio.Event()
-        self.ran = asyncio.get_running_loop().create_future()
+        self.ran: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.result = asyncio.create_task(self._work(worker, task, settings))
 
     async def _work(self, worker: EpisodeWorker, task: Task, settings: EpisodeSettings) -> AttemptResult:
@@ -29,7 +29,8 @@ class _AttemptTask:
 
     async def wait_for(self, stage: asyncio.Future[None]) -> None:
         """Wait until the attempt has passed that stage, or has ended without reaching it."""
-        await asyncio.wait([stage, self.result], return_when=asyncio.FIRST_COMPLETED)
+        endings: list[asyncio.Future[Any]] = [stage, self.result]
+        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
 
 
 class AttemptHost:

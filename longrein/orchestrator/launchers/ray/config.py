@@ -6,22 +6,28 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from longrein.config.base import Config, ConfigPath, Timeout
 
-Role = Literal["trainer", "engine", "worker"]
+ActorRole = Literal["trainer", "engine", "worker"]
 
 
 class ClusterConfig(Config):
+    """The Ray cluster on which a run trains.
+
+    With this table, the trainers' ranks, the engines and the rollout workers are Ray actors, and Ray assigns their
+    GPUs. The `longrein train` process stays where it was started, and keeps the run folder.
+    """
+
     storage: str = Field(pattern="^(/|[\\w+]+:)")
     """An fsspec URL or a mounted folder that every node can reach. It holds checkpoints, and weights in transit."""
     address: str = "auto"
-    """Of the Ray cluster. "auto" is the one that this machine or job is in."""
+    """The address of the Ray cluster. "auto" is the one that this machine or job is in."""
     files: list[ConfigPath] = []
     """Files and folders to copy to each node, besides the tasks, the harness's files and the plugins."""
     workers: PositiveInt | None = None
-    """Sandbox workers, each with a gateway beside it. By default one on each node that can take one."""
-    resources: dict[Role, dict[str, PositiveFloat]] = {}
+    """The number of rollout workers, each with its own gateway. By default, one for each node that can take one."""
+    resources: dict[ActorRole, dict[str, PositiveFloat]] = {}
     """Ray resources that each actor of a role asks for, besides its GPUs. `CPU` is 1 unless it is here."""
     place_timeout: Timeout[PositiveFloat] = 900
-    """Seconds to wait for those."""
+    """Seconds to wait for the resources that a part needs, at the start or after the loss of a node."""
 
     @model_validator(mode="after")
     def _leave_gpus_to_the_layout(self) -> Self:
@@ -29,5 +35,9 @@ class ClusterConfig(Config):
             raise ValueError("a trainer rank takes one GPU, and an engine as many as its parallel sizes come to")
         return self
 
-    def bundle(self, role: Role, gpus: int = 0) -> dict[str, float]:
-        return {"CPU": 1.0, **({"GPU": gpus} if gpus else {}), **self.resources.get(role, {})}
+    def bundle(self, role: ActorRole, gpus: int = 0) -> dict[str, float]:
+        """Internal: return the Ray resources of one actor of this role."""
+        resources = {"CPU": 1.0}
+        if gpus:
+            resources["GPU"] = gpus
+        return resources | self.resources.get(role, {})

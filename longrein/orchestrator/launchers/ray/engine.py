@@ -1,59 +1,116 @@
-"""An engine on a cluster: a host on each of its nodes."""
+"""An engine on a Ray cluster: one actor, with a sidecar, on each node of each replica."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import itertools
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import aiohttp
-
 from longrein.config.base import table_of
+from longrein.engines.clients.base import engine_session
 from longrein.engines.config import Engine
+from longrein.engines.pool import EngineLaunch
 from longrein.engines.sidecar import hosting
 from longrein.engines.sidecar_client import SidecarClient
 from longrein.models.files import ModelFiles
-from longrein.orchestrator.launchers.ray.actors import ServiceActor, actor, answer, started
+from longrein.orchestrator.launchers.ray.actors import ActorFactory, ServiceActor, part_name
+from longrein.orchestrator.launchers.ray.placement import ActorPlacement
+from longrein.orchestrator.resolved_policy import ResolvedPolicy
 from longrein.runtime.files import remove
 from longrein.runtime.http import listen, url_of
+from longrein.runtime.run_folder import PolicyFolder
 from longrein.weights.dequantize import dequantized
 
 
-class EngineNode(ServiceActor):
-    async def open(self, stack: AsyncExitStack, *arguments: Any) -> str:
-        table, model, key, seed, number, leads = arguments
-        config = Engine.model_validate(self.localised(table))
+@dataclass(frozen=True, kw_only=True)
+class EngineActorSpec:
+    """What one node runs of one replica."""
+
+    policy: PolicyFolder
+    engine_table: dict[str, Any]
+    model: str
+    """The model as the config names it. Each node fetches it itself."""
+    dequantize: bool
+    """True if the engine gets weights or adapters, which go with the model's dequantized copy."""
+    key: str
+    seed: int
+    replica: int
+    is_first_node: bool
+
+
+class EngineActor(ServiceActor):
+    """The actor that owns an engine's process on one node, and the sidecar that updates its weights."""
+
+    @asynccontextmanager
+    async def serve(self, spec: EngineActorSpec) -> AsyncIterator[str]:
+        """Run the engine, and yield the URL of its sidecar."""
+        config = Engine.model_validate(self.with_node_paths(spec.engine_table))
         config.check()
-        files = await asyncio.to_thread(lambda: dequantized(ModelFiles.find(model, weights=True)))
-        # The engine reloads from one path on all its nodes.
-        scratch, log = self.folder / f"engine-{number}", self.folder / "logs" / f"engine-{number}.log"
-        stack.callback(remove, scratch)
-        listener = stack.enter_context(listen(self.address, 0))
-        await stack.enter_async_context(
-            hosting(config, files, listener, key=key, scratch=scratch, log=log, seed=seed, leads=leads)
-        )
-        return url_of(listener)
+        files = await asyncio.to_thread(ModelFiles.find, spec.model, weights=True)
+        if spec.dequantize:
+            files = await asyncio.to_thread(dequantized, files)
+        folder = self.node_folder(spec.policy)
+        scratch = folder.scratch / f"engine-{spec.replica}"  # An engine reloads from one path on all its nodes.
+        try:
+            with listen(self.address, 0) as listener:
+                async with hosting(
+                    config,
+                    files,
+                    listener,
+                    key=spec.key,
+                    scratch=scratch,
+                    log=folder.logs / f"engine-{spec.replica}.log",
+                    seed=spec.seed,
+                    leads=spec.is_first_node,
+                ):
+                    yield url_of(listener)
+        finally:
+            remove(scratch)
 
 
 @asynccontextmanager
-async def engine_on(
-    nodes: list[dict[str, Any]],
-    kit: Any,
-    session: aiohttp.ClientSession,
-    config: Engine,
-    model: str,
+async def ray_engines(
+    actors: ActorFactory,
+    replicas: Sequence[Sequence[ActorPlacement]],
+    *,
+    policy: ResolvedPolicy,
+    folder: PolicyFolder,
+    engine: Engine,
     key: str,
     seed: int,
-    number: int,
-) -> AsyncIterator[list[SidecarClient]]:
-    """`nodes` has Ray's options for the actor on each."""
-    name, hosts = f"engine {number}", []
-    async with AsyncExitStack() as stack:
-        handles = [await stack.enter_async_context(actor(EngineNode, kit, options)) for options in nodes]
-        first = await answer(handles[0].place.remote(), name)
-        for index, handle in enumerate(handles):
-            own = config.on_node(index, f"{first.address}:{first.free_port}") if len(nodes) > 1 else config
-            arguments = table_of(own), model, key, seed, number, index == 0
-            hosts.append(
-                SidecarClient(session, await stack.enter_async_context(started(handle, name, *arguments)), key)
-            )
-        yield hosts
+) -> AsyncIterator[list[EngineLaunch]]:
+    """Yield, for each replica, a function that starts it on its nodes. Each start gets the next seed."""
+    seeds = itertools.count(seed)
+    async with engine_session() as session:
+
+        @asynccontextmanager
+        async def launch(replica: int) -> AsyncIterator[list[SidecarClient]]:
+            name = part_name(f"engine {replica}", folder)
+            replica_seed = next(seeds) % 2**32
+            async with AsyncExitStack() as stack:
+                nodes = []
+                for placement in replicas[replica]:
+                    nodes.append(await stack.enter_async_context(actors.create(EngineActor, placement, name)))
+                first_node = await nodes[0].locate()
+                sidecars = []
+                for index, node in enumerate(nodes):
+                    node_engine = engine
+                    if len(nodes) > 1:
+                        node_engine = engine.on_node(index, f"{first_node.address}:{first_node.free_port}")
+                    spec = EngineActorSpec(
+                        policy=folder,
+                        engine_table=table_of(node_engine),
+                        model=policy.config.model,
+                        dequantize=policy.trainer is not None or policy.lora is not None,
+                        key=key,
+                        seed=replica_seed,
+                        replica=replica,
+                        is_first_node=index == 0,
+                    )
+                    url = await stack.enter_async_context(node.serving(spec))
+                    sidecars.append(SidecarClient(session, url, key))
+                yield sidecars
+
+        yield [partial(launch, replica) for replica in range(len(replicas))]

@@ -1,34 +1,36 @@
-"""A run on a Ray cluster: what is placed where."""
+"""The launcher for a Ray cluster, which decides what is reserved for each part of a run."""
 
 import asyncio
-import functools
 import hashlib
-import itertools
 import logging
 import os
-from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import ray
 from msgspec.structs import replace
 from ray._private.authentication.authentication_utils import is_token_auth_enabled
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from longrein.engines.clients.base import engine_session
 from longrein.engines.config import Engine
 from longrein.engines.pool import EngineLaunch
 from longrein.gateway.episodes import EpisodeRegistry
 from longrein.orchestrator.engines import note_engines
 from longrein.orchestrator.launchers.base import RolloutServices
-from longrein.orchestrator.launchers.ray.actors import NodeSetup, ServiceActor, actor, answer, in_bundle, reserved
+from longrein.orchestrator.launchers.ray.actors import ActorFactory, NodeSetup, ServiceActor, part_name
 from longrein.orchestrator.launchers.ray.config import ClusterConfig
-from longrein.orchestrator.launchers.ray.engine import engine_on
+from longrein.orchestrator.launchers.ray.engine import ray_engines
 from longrein.orchestrator.launchers.ray.files import FileBundle
-from longrein.orchestrator.launchers.ray.trainer import trainer_on
-from longrein.orchestrator.launchers.ray.workers import Stations
+from longrein.orchestrator.launchers.ray.placement import (
+    ActorPlacement,
+    Reservation,
+    colocated_placements,
+    count_nodes_with,
+    reserve,
+)
+from longrein.orchestrator.launchers.ray.trainer import ray_trainer
+from longrein.orchestrator.launchers.ray.worker_pool import RayWorkerPool
 from longrein.orchestrator.policy_runtime import PolicyRuntimes
 from longrein.orchestrator.resolved_policy import ResolvedPolicy
 from longrein.orchestrator.resolved_run import ResolvedRun
@@ -43,127 +45,214 @@ from longrein.trainer.config import TrainerConfig
 from longrein.trainer.protocol import TrainJob
 from longrein.trajectories.writer import TrajectoryWriter
 from longrein.types.errors import LongreinError
+from longrein.types.turns import PolicyId
+
+_ReplicaPlacements = list[list[ActorPlacement]]
+"""For each replica of an engine, the placement of the actor on each of its nodes."""
 
 
-@dataclass(frozen=True)
+@dataclass(kw_only=True)
 class RayLauncher:
-    plan: ResolvedRun
-    run: RunFolder
+    """The launcher that starts everything as Ray actors.
+
+    Resources are reserved in three rounds. First, each trained policy gets a GPU for each of its ranks, on as few nodes
+    as will do. Then each replica of each set of engines gets its GPUs, unless it is colocated on the trainers'. Last,
+    the rollout workers are spread over the nodes. The trainers' reservations last for the whole run, so a trainer that
+    is started again has its place, and its colocated engines are still beside it.
+    """
+
+    resolved: ResolvedRun
+    folder: RunFolder
     config: ClusterConfig
-    url: str
-    """This run's part of the storage."""
-    kit: Any
-    shard: TrajectoryWriter
-    trainer_group: Any
+    actors: ActorFactory
     has_gpus: bool
+    trainer_reservations: dict[PolicyId, Reservation]
+    trajectories: TrajectoryWriter
+    """The controller's store, into which the gateways' episodes are fetched."""
+    storage_url: str
+    """This run's part of `cluster.storage`."""
+    _has_started_rollout: bool = False
 
     @classmethod
     @asynccontextmanager
-    async def join(cls, plan: ResolvedRun, run: RunFolder, config: ClusterConfig) -> AsyncIterator[Self]:
-        async with AsyncExitStack() as stack:
-            yield await cls._join(stack, plan, run, config)
+    async def open(cls, resolved: ResolvedRun, folder: RunFolder) -> AsyncIterator[Self]:
+        """Join the cluster, and yield a launcher once there is room for every trainer."""
+        config = resolved.config.cluster
+        assert config is not None
+        _require_token()
+        _check_colocation(resolved)
+        setup = NodeSetup(
+            run_name=hashlib.sha256(f"{folder.path} {folder.admin_key()}".encode()).hexdigest()[:12],
+            files=FileBundle.pack(resolved.config, config.files),
+            secrets=known_secrets(),
+            shown_texts=shown_texts(),
+        )
+        storage_url = f"{config.storage.rstrip('/')}/{setup.run_name}"
+        await asyncio.to_thread(storage.upload, folder.record_file, f"{storage_url}/run.json")
+
+        async with _connected(config.address), AsyncExitStack() as stack:
+            has_gpus = _has_gpus(config)
+            trainer_reservations = {}
+            for policy in resolved.policies.values():
+                if policy.trainer is None:
+                    continue
+                reserving = reserve(
+                    config.bundle("trainer", gpus=1 if has_gpus else 0),
+                    count=policy.trainer.ranks,
+                    strategy="PACK",
+                    name=part_name("trainer", folder.policy(policy.id)),
+                    timeout_seconds=config.place_timeout,
+                )
+                trainer_reservations[policy.id] = await stack.enter_async_context(reserving)
+            with TrajectoryWriter(folder.trajectories / "cluster.sqlite") as trajectories:
+                yield cls(
+                    resolved=resolved,
+                    folder=folder,
+                    config=config,
+                    actors=ActorFactory(setup),
+                    has_gpus=has_gpus,
+                    trainer_reservations=trainer_reservations,
+                    trajectories=trajectories,
+                    storage_url=storage_url,
+                )
 
     @asynccontextmanager
     async def engines(
         self, policy: ResolvedPolicy, engine: Engine, seed: int, key: str
     ) -> AsyncIterator[list[EngineLaunch]]:
-        async with AsyncExitStack() as stack:
-            yield await self._launches(stack, policy, engine, seed, key)
+        place = self._place_beside_trainers if engine.colocate else self._place_apart
+        folder = self.folder.policy(policy.id)
+        async with (
+            place(policy, engine) as replicas,
+            ray_engines(
+                self.actors, replicas, policy=policy, folder=folder, engine=engine, key=key, seed=seed
+            ) as launches,
+        ):
+            yield launches
+
+    def trainer(self, config: TrainerConfig, job: TrainJob) -> AbstractAsyncContextManager[Trainer]:
+        model = self.resolved.policies[job.policy].config.model
+        teacher = config.teacher.model if config.teacher else None
+        return ray_trainer(
+            self.actors,
+            self.trainer_reservations[job.policy],
+            config,
+            replace(job, model=model, teacher=teacher),
+            trajectories=self.trajectories,
+            storage_url=self.storage_url,
+        )
 
     @asynccontextmanager
     async def rollout(self, policies: PolicyRuntimes) -> AsyncIterator[RolloutServices]:
+        config = self.resolved.config
+        harness = self.resolved.harness
+        assert harness is not None, "Only an online run has no harness, and that cannot use a cluster."
+        if not self._has_started_rollout:  # Later, an engine whose node is gone must hold nothing up.
+            await self._note_all_engines(policies)
+            self._has_started_rollout = True
+
+        bundle = self.config.bundle("worker")
+        count = self.config.workers or max(count_nodes_with(bundle), 1)
+        episodes = EpisodeRegistry(self.trajectories, config.history)
+        async with reserve(
+            bundle, count=count, strategy="SPREAD", name="rollout", timeout_seconds=self.config.place_timeout
+        ) as reservation:
+            workers = RayWorkerPool(
+                self.actors, reservation, config=config, run=self.folder, policies=policies, episodes=episodes
+            )
+            async with background_task(workers.run()):
+                await workers.wait_for_all()
+                yield RolloutServices(episodes=episodes, runner=EpisodeRunner(config.rollout, harness, workers))
+
+    async def _note_all_engines(self, policies: PolicyRuntimes) -> None:
+        """Wait until every engine serves, and record how exact each policy's engines are."""
+        for policy in policies:
+            if policy.pool is not None:
+                await policy.pool.wait_for(None, everyone=True)
+                note_engines(policy.folder, policy.pool.states, keeps_kv=policy.pool.config.kv == "keep")
+
+    @asynccontextmanager
+    async def _place_apart(self, policy: ResolvedPolicy, engine: Engine) -> AsyncIterator[_ReplicaPlacements]:
+        """Reserve each replica its own GPUs, with each of its parts on another node."""
+        bundle = self.config.bundle("engine", gpus=engine.shape.gpus_per_node if self.has_gpus else 0)
         async with AsyncExitStack() as stack:
-            yield await self._start_rollout(stack, policies)
-
-    @classmethod
-    async def _join(cls, stack: AsyncExitStack, plan: ResolvedRun, run: RunFolder, config: ClusterConfig) -> Self:
-        if not is_token_auth_enabled():
-            raise LongreinError(
-                "Without a token, whoever reaches Ray's ports can run code on the cluster. Start Ray and this command "
-                "with RAY_AUTH_MODE=token and the same RAY_AUTH_TOKEN."
-            )
-        name = hashlib.sha256(f"{run.path} {run.admin_key()}".encode()).hexdigest()[:12]
-        files = FileBundle.pack(plan.config, config.files)
-        kit = NodeSetup(run_name=name, files=files, secrets=known_secrets(), shown_texts=shown_texts())
-        url = f"{config.storage.rstrip('/')}/{name}"
-        await asyncio.to_thread(storage.upload, run.record_file, f"{url}/run.json")
-        os.environ.setdefault("RAY_COLOR_PREFIX", "0")  # Before what an actor prints, its codes would be spelled out.
-        try:
-            await asyncio.to_thread(ray.init, config.address, logging_level=logging.ERROR)
-        except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
-            raise LongreinError(f"Cannot join the Ray cluster at {config.address!r}: {error}") from error
-        stack.callback(ray.shutdown)
-        has_gpus = "GPU" in ray.cluster_resources() or "GPU" in config.resources.get("trainer", {})
-        if not has_gpus:
-            log.warning(
-                "The cluster has no GPU now, so the run uses CPUs. To wait for GPUs that join later, set "
-                "cluster.resources.trainer.GPU = 1."
-            )
-        bundles = [config.bundle("trainer", has_gpus)] * plan.config.trainer.ranks
-        group = await stack.enter_async_context(reserved(bundles, "PACK", "trainer", config.place_timeout))
-        shard = stack.enter_context(TrajectoryWriter(run.trajectories / "cluster.sqlite"))
-        return cls(plan, run, config, url, ray.put(kit), shard, group, has_gpus)
-
-    async def _launches(
-        self, stack: AsyncExitStack, policy: ResolvedPolicy, engine: Engine, seed: int, key: str
-    ) -> list[EngineLaunch]:
-        (nodes, gpus), seeds = engine.shape, itertools.count(seed)
-        session, model = await stack.enter_async_context(engine_session()), policy.config.model
-        if engine.colocate:
-            places = await self._beside_trainer(engine.replicas * nodes, gpus)
-        else:
-            places, bundles = [], [self.config.bundle("engine", gpus * self.has_gpus)] * nodes
+            replicas = []
             for _ in range(engine.replicas):
-                placing = reserved(bundles, "STRICT_SPREAD", "engine", self.config.place_timeout)
-                group = await stack.enter_async_context(placing)
-                places += [in_bundle(group, index) for index in range(nodes)]
+                reserving = reserve(
+                    bundle,
+                    count=engine.shape.nodes,
+                    strategy="STRICT_SPREAD",
+                    name=part_name("engine", self.folder.policy(policy.id)),
+                    timeout_seconds=self.config.place_timeout,
+                )
+                reservation = await stack.enter_async_context(reserving)
+                replicas.append(reservation.placements())
+            yield replicas
 
-        def launch(number: int) -> Any:
-            own = places[number * nodes :][:nodes]
-            return engine_on(own, self.kit, session, engine, model, key, next(seeds) % 2**32, number)
+    @asynccontextmanager
+    async def _place_beside_trainers(self, policy: ResolvedPolicy, engine: Engine) -> AsyncIterator[_ReplicaPlacements]:
+        """Put the replicas on the GPUs that are reserved for the trainers of the policies that they serve."""
+        [sharing] = [group for group in self.resolved.engine_groups if group[0].id == policy.id]
+        ranks = []
+        for policy_id in _trained_ids(sharing):
+            reservation = self.trainer_reservations[policy_id]
+            for placement in reservation.placements():
+                async with self.actors.create(ServiceActor, placement, reservation.name) as probe:
+                    ranks.append(await probe.locate())
 
-        return [functools.partial(launch, number) for number in range(engine.replicas)]
+        nodes, gpus_per_node = engine.shape
+        placements = colocated_placements(ranks, gpus_per_node)
+        needed = engine.replicas * nodes
+        if len(placements) < needed:
+            with self.resolved.config.naming_policy(policy.id):
+                raise LongreinError(
+                    f"The trainer's GPUs have room for {len(placements)} of the engines' {needed} parts of "
+                    f"{gpus_per_node}. Raise trainer.ranks, or lower engine.replicas."
+                )
+        yield [placements[first : first + nodes] for first in range(0, needed, nodes)]
 
-    def trainer(self, config: TrainerConfig, job: TrainJob) -> AbstractAsyncContextManager[Trainer]:
-        job = replace(job, model=self.plan.config.model, teacher=config.teacher.model if config.teacher else None)
-        return trainer_on(self.trainer_group, self.kit, config, job, self.shard, self.url, self.config.place_timeout)
 
-    async def _start_rollout(self, stack: AsyncExitStack, policies: PolicyRuntimes) -> RolloutServices:
-        [policy] = policies
-        assert policy.pool is not None
-        config, bundle, fleet = self.plan.config, self.config.bundle("worker"), policy.pool
-        fitting = [node for node in ray.nodes() if node["Alive"] and bundle.keys() <= node["Resources"].keys()]
-        placing = reserved(
-            [bundle] * (self.config.workers or len(fitting) or 1), "SPREAD", "rollout", self.config.place_timeout
-        )
-        note_engines(policy.folder, fleet.states, keeps_kv=config.engine.kv == "keep")
-        episodes = EpisodeRegistry(self.shard, config.history)
-        stations = Stations(config, self.run, self.kit, await stack.enter_async_context(placing), fleet, episodes)
-        await stack.enter_async_context(background_task(stations.run()))
-        await stations.ready()
-        assert self.plan.harness is not None
-        return RolloutServices(episodes=episodes, runner=EpisodeRunner(config.rollout, self.plan.harness, stations))
+def _trained_ids(policies: Sequence[ResolvedPolicy]) -> list[PolicyId]:
+    return [policy.id for policy in policies if policy.trainer is not None]
 
-    async def _beside_trainer(self, count: int, gpus: int) -> list[dict[str, Any]]:
-        """Ray's options for so many actors, each on some of the GPUs that the trainer's ranks have reserved."""
-        by_node = defaultdict[str, list[str]](list)
-        for index in range(self.trainer_group.bundle_count):
-            async with actor(ServiceActor, self.kit, in_bundle(self.trainer_group, index)) as probe:
-                place = await answer(probe.place.remote(), "trainer")
-            by_node[place.node] += place.gpus or [""]
-        shares = [
-            (node, own[n : n + gpus]) for node, own in by_node.items() for n in range(0, len(own) - gpus + 1, gpus)
-        ]
-        if len(shares) < count:
+
+def _check_colocation(resolved: ResolvedRun) -> None:
+    for sharing in resolved.engine_groups:
+        engine = sharing[0].config.engine
+        if engine.colocate and not engine.urls and not _trained_ids(sharing):
+            name = sharing[0].id
             raise LongreinError(
-                f"The trainer's GPUs have room for {len(shares)} of the engines' {count} parts of {gpus}."
+                f"On a [cluster], colocated engines take the GPUs of their own policies' trainers, and {name} is "
+                f"frozen. Set policies.{name}.engine.colocate = false."
             )
-        keep = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
-        return [
-            {
-                "num_cpus": 0,
-                "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False),
-                "runtime_env": {"env_vars": keep | {"CUDA_VISIBLE_DEVICES": ",".join(filter(None, own))}},
-            }
-            for node, own in shares[:count]
-        ]
+
+
+def _require_token() -> None:
+    if not is_token_auth_enabled():
+        raise LongreinError(
+            "Without a token, whoever reaches Ray's ports can run code on the cluster. Start Ray and this command "
+            "with RAY_AUTH_MODE=token and the same RAY_AUTH_TOKEN."
+        )
+
+
+@asynccontextmanager
+async def _connected(address: str) -> AsyncIterator[None]:
+    os.environ.setdefault("RAY_COLOR_PREFIX", "0")  # Before what an actor prints, its codes would be spelled out.
+    try:
+        await asyncio.to_thread(ray.init, address, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+        raise LongreinError(f"Cannot join the Ray cluster at {address!r}: {error}") from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _has_gpus(config: ClusterConfig) -> bool:
+    if "GPU" in ray.cluster_resources() or "GPU" in config.resources.get("trainer", {}):
+        return True
+    log.warning(
+        "The cluster has no GPU now, so the run uses CPUs. To wait for GPUs that join later, set "
+        "cluster.resources.trainer.GPU = 1."
+    )
+    return False
