@@ -146,11 +146,14 @@ class TrajectoryWriter:
         return self._in_order(lambda: [row[0] for row in self._db.execute(query, [moment])])
 
     def pack(self, ids: Collection[str]) -> asyncio.Future[bytes]:
-        """Copy these episodes and their turns into a small database, which another machine's writer can `unpack`."""
+        """Copy these episodes and their turns into a small database, which another machine's writer can `unpack`.
+
+        A cluster's trainer reads it as a shard, so it has the current format's number. It has no listing or rewards.
+        """
 
         def run() -> bytes:
             with closing(sqlite3.connect(":memory:", isolation_level=None)) as batch:
-                batch.executescript(schema.EPISODES_AND_TURNS)
+                batch.executescript(f"{schema.EPISODES_AND_TURNS} PRAGMA user_version = {schema.FORMAT};")
                 with _transaction(batch):
                     _copy(self._db, batch, ids)
                 return batch.serialize()

@@ -74,6 +74,15 @@ async def test_episodes_are_listed_where_they_are_sent_and_no_longer_once_delete
     assert_whole(target.path)
 
 
+async def test_packed_episodes_can_be_read_as_a_shard(old, tmp_path):
+    ids = [episode["id"] for episode in read_lines(HERE / "format-1.jsonl")]
+    with TrajectoryWriter(old) as source:
+        (tmp_path / "packed.sqlite").write_bytes(await source.pack(ids))
+    with Trajectories([old]) as original, Trajectories([tmp_path / "packed.sqlite"]) as packed:
+        assert sorted(episode.id for episode in packed.episodes()) == sorted(ids)
+        assert [len(packed.tree(name).turns) for name in ids] == [len(original.tree(name).turns) for name in ids]
+
+
 def test_a_later_format_is_refused(old):
     with closing(sqlite3.connect(old)) as db:
         db.execute("PRAGMA user_version = 4")
