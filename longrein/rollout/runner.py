@@ -153,7 +153,7 @@ def _seconds_by_stage(spans: Sequence[Span], *, sandbox_was_late: bool) -> dict[
     agent = top_spans.get("agent")
     if agent is None:
         return {}
-    seconds = {}
+    seconds: dict[str, float] = {}
     for name in ("sandbox", "queue", "grading", "cleanup"):
         if name in top_spans:
             seconds[name] = top_spans[name].seconds
