@@ -37,6 +37,10 @@ RUN_AGENT = ["{python}", "{files}/agent.py", "{prompt}"]
 MAKE_FILE = Task("make", "Make it.", CommandVerifier("test -f made", {}, 30))
 
 
+def slow(*case):
+    return pytest.param(*case, marks=pytest.mark.slow)
+
+
 @pytest.fixture
 async def runner_for(rig):
     async with AsyncExitStack() as stack:
@@ -110,9 +114,9 @@ async def test_an_engine_that_fails_is_never_a_reward(rig, runner_for):
     [
         lambda _: 1 / 0,
         lambda _: float("nan"),
-        lambda _: None,
-        lambda _: Score(1, log=None),
-        lambda _: Score(turn_rewards=[1]),
+        slow(lambda _: None),
+        slow(lambda _: Score(1, log=None)),
+        slow(lambda _: Score(turn_rewards=[1])),
     ],
 )
 async def test_a_verifier_that_fails_is_never_a_reward(rig, runner_for, function):
@@ -120,11 +124,13 @@ async def test_a_verifier_that_fails_is_never_a_reward(rig, runner_for, function
     assert [(outcome.reward, "judge" in outcome.fault) for outcome in outcomes(rig)] == [(None, True)] * 2
 
 
+@pytest.mark.slow
 async def test_a_harness_that_cannot_start_stops_the_run_with_its_cause(runner_for):
     with pytest.raises(LongreinError, match="Cannot run no-such-agent"):
         await run_episode(runner_for(["no-such-agent"], retries=99))
 
 
+@pytest.mark.slow
 async def test_an_agent_that_runs_out_of_time_is_scored(runner_for):
     scored = await run_episode(runner_for(after_the_agent("sleep 600"), timeout=4))
     assert (scored.reward, scored.metrics["hit_limit"]) == (0, 1)
@@ -136,6 +142,7 @@ async def test_tests_that_hang_on_the_agents_work_are_scored(runner_for):
     assert (scored.reward, scored.metrics["broke_verifier"]) == (0, 1)
 
 
+@pytest.mark.slow
 async def test_the_agents_clock_stops_while_it_waits_for_the_model(rig, runner_for):
     rig.engine.before_token = lambda exchange: asyncio.sleep(6 * (rig.engine.log == [exchange] and not exchange.output))
     rig.replies.append("```bash\ntouch made\n```")
@@ -156,7 +163,7 @@ ask = lambda: u.urlopen(u.Request(os.environ["OPENAI_BASE_URL"] + "/chat/complet
 
 @pytest.mark.parametrize(
     ("stream", "pace", "code", "scored"),
-    [(False, 600, 1, False), (True, 600, 1, False), (False, 600, 0, False), (True, 0.1, 1, True)],
+    [(False, 600, 1, False), slow(True, 600, 1, False), slow(False, 600, 0, False), slow(True, 0.1, 1, True)],
 )
 async def test_a_harness_that_gives_up_on_a_silent_engine_is_not_scored(
     rig, runner_for, monkeypatch, stream, pace, code, scored
@@ -170,7 +177,7 @@ async def test_a_harness_that_gives_up_on_a_silent_engine_is_not_scored(
     assert scored or "of waiting for the model" in outcomes(rig)[0].fault
 
 
-@pytest.mark.parametrize(("code", "scored"), [(0, True), (1, False)])
+@pytest.mark.parametrize(("code", "scored"), [(0, True), slow(1, False)])
 async def test_a_harness_that_ends_well_may_leave_a_call_that_a_later_one_overtook(
     rig, runner_for, monkeypatch, code, scored
 ):
@@ -262,6 +269,7 @@ async def test_grading_and_preparing_hold_no_slot(runner_for):
     assert set_up[:2] == [True, True]  # The other two are of the clean sandboxes in which they are graded.
 
 
+@pytest.mark.slow
 async def test_verifiers_that_never_return_take_no_thread_from_the_gateway(runner_for):
     never = threading.Event()
     stuck = Task("t", "Go.", FunctionVerifier("judge", lambda _: never.wait(), 0.2))
@@ -289,6 +297,7 @@ def test_a_few_tasks_that_cannot_be_set_up_do_not_stop_a_run():
         faults.note_fault("another", "It needs 30 GiB.", math.inf, "sandbox")
 
 
+@pytest.mark.slow
 async def test_a_run_in_which_most_episodes_fail_stops_with_the_first_cause(runner_for, monkeypatch):
     monkeypatch.setattr("longrein.rollout.failures.MAX_EXCESS_LOSSES", 4)
     monkeypatch.setattr("longrein.rollout.failures.PATIENCE_SECONDS", 0)

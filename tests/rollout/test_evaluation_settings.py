@@ -36,8 +36,8 @@ def config_in(folder, **evaluation):
 
 
 async def test_each_set_has_its_own_sampling_and_limits_and_takes_the_rest_from_above(rig, tmp_path):
-    own = {"temperature": 0.6, "top_p": 0.95, "top_k": 20, "presence_penalty": 1.5, "max_tokens": 90}
-    sets = held_out_sets(config_in(tmp_path, **own, max_turns=3, timeout=1))
+    settings = {"temperature": 0.6, "top_p": 0.95, "top_k": 20, "presence_penalty": 1.5, "max_tokens": 90}
+    sets = held_out_sets(config_in(tmp_path, **settings, max_turns=3, timeout=1))
     (tmp_path / "agent.py").write_text(AGENT)
     harness = {"kind": f"{tmp_path}/agent.py:agent"}
     async with runner_on(rig, sets[0].tasks, harness, max_tokens=50, max_turns=1) as runner:

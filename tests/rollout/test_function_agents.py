@@ -46,6 +46,12 @@ async def test_a_crash_or_a_time_out_is_scored_and_a_fault_is_not(rig):
     assert (await run_episode(rig, lambda: raising(asyncio.CancelledError()))).reward == 0
 
 
+async def test_its_clock_stops_while_it_waits_for_the_model(rig):
+    rig.engine.before_token = lambda exchange: asyncio.sleep(0 if exchange.output else 1.5)
+    scored = await run_episode(rig, lambda: asyncio.sleep(0, 1.0), timeout=1)
+    assert (scored.reward, scored.metrics["hit_limit"]) == (1, 0)
+
+
 async def test_a_fault_is_stored_with_the_stage_that_it_names_or_else_the_one_that_was_running(rig):
     def away(attempt):
         raise Fault("The judge is down.")

@@ -28,10 +28,7 @@ def intervals_of(tasks, shares):
 @pytest.mark.parametrize(
     ("tasks", "samples", "k"),
     [(1, 1, 1), (3, 1, 1), (10, 1, 1), (30, 1, 1), (100, 1, 1), (1, 16, 1), (2, 8, 1), (3, 4, 1), (3, 4, 2), (10, 2, 1)]
-    + [
-        pytest.param(*case, marks=pytest.mark.real(area="tasks"))
-        for case in [(10, 4, 1), (10, 4, 2), (5, 8, 4), (30, 2, 1)]
-    ],
+    + [pytest.param(*case, marks=pytest.mark.slow) for case in [(10, 4, 1), (10, 4, 2), (5, 8, 4), (30, 2, 1)]],
 )
 def test_it_covers_even_and_uneven_tasks(tasks, samples, k):
     shares = np.array([1 - math.comb(samples - passed, k) / math.comb(samples, k) for passed in range(samples + 1)])

@@ -43,7 +43,7 @@ async def scored(rig, reward, **settings):
 
 
 def rewards(batch):
-    return [[each.reward for each in group] for group in batch]
+    return [[sample.reward for sample in group] for group in batch]
 
 
 async def test_a_group_is_compared_within_itself_and_the_rest_with_each_other(rig):
@@ -89,9 +89,9 @@ async def test_a_completions_reward_trains_that_turn_and_the_episodes_trains_the
     assert (await rig.request("POST", "/completions/chatcmpl-0/reward", {"reward": 5}))[0] == 404
     await rig.request("POST", f"/episodes/{episode['id']}/finish", {"reward": 9, "turn_rewards": {"2": 4}})
     [group] = await stream.next_batch()
-    assert [each.ref for each in group] == [SampleRef(episode["id"], turn) for turn in (1, 3, 2, "rest")]
+    assert [sample.ref for sample in group] == [SampleRef(episode["id"], turn) for turn in (1, 3, 2, "rest")]
     with Trajectories.in_folder(rig.run.trajectories) as stored:
-        groups = [tuple(each.ref for each in group)]
+        groups = [tuple(sample.ref for sample in group)]
         advantages = TrainerConfig.model_validate({}).advantage.per_token(
             experience_of(load_episodes(stored, groups), groups).rewards
         )
@@ -130,7 +130,7 @@ async def test_a_completions_reward_leaves_the_next_call_alone_and_a_group_waits
         release.set()
         assert (await calling)[0] == 200
     [group] = await stream.next_batch()
-    assert len({each.ref.episode for each in group}) == 2
+    assert len({sample.ref.episode for sample in group}) == 2
 
 
 async def test_a_restart_trains_each_reward_that_the_checkpoint_had_not(chatml, tmp_path):

@@ -42,12 +42,14 @@ async def test_a_policys_reward_takes_in_what_is_placed_on_its_own_turns(run_epi
 
 
 async def test_a_rubrics_item_counts_for_a_policy_with_its_common_reward_if_it_has_no_other(run_episode):
-    own = FunctionVerifier("own", lambda attempt: Score(0, policy_rewards={"b": attempt.policies.count("b")}), 30)
+    per_policy = FunctionVerifier(
+        "own", lambda attempt: Score(0, policy_rewards={"b": attempt.policies.count("b")}), 30
+    )
     outcome = await run_episode(
         "abb",
         verifier=Rubric(
             [
-                RubricItem(name="own", weight=3, verifier=own),
+                RubricItem(name="own", weight=3, verifier=per_policy),
                 RubricItem(name="common", weight=1, verifier=FunctionVerifier("", lambda _: 1, 30)),
             ]
         ),

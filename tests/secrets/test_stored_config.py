@@ -46,7 +46,7 @@ def notify(**settings):
 
 def started(folder):
     run = RunFolder(folder)
-    run.write_record(RunRecord("train", "model", "", "sent"))
+    run.write_record(RunRecord(command="train", model="model", chat_template="", history="sent"))
     run.weights.mkdir()
     return run
 

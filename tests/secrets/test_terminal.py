@@ -16,7 +16,7 @@ from structlog.testing import capture_logs
 from longrein.cli.display import showing
 from longrein.runtime.terminal import printable
 from longrein.telemetry.logs import log
-from tests.support.commands import longrein
+from tests.support.commands import longrein_here
 
 HOSTILE = "a\x1b]0;title\x07\x1b[2J\x9b31m\rb\x08\u202e[blink]c[/nothing]"
 SHOWN = r"a\u001b]0;title\u0007\u001b[2J\u009b31m\rb\b\u202e[blink]c[/nothing]"
@@ -92,18 +92,20 @@ def score(attempt):
     return tmp_path / "run.toml"
 
 
-@pytest.mark.parametrize("command", ["show", "check"])
+@pytest.mark.parametrize("command", ["show", pytest.param("check", marks=pytest.mark.slow)])
 def test_a_task_file_cannot_drive_the_terminal(config, command):
     assert_harmless(text := on_a_terminal("tasks", command, config))
     assert SHOWN in text
 
 
 def test_json_keeps_the_text_whole(config):
-    assert_harmless(printed := longrein("tasks", "show", config, "--json").stdout)
+    printed = longrein_here("tasks", "show", config, "--json").stdout
+    assert_harmless(printed)
     [task] = json.loads(printed)["tasks"]
     assert (task["id"], task["prompt"], task["metadata"]) == (HOSTILE, HOSTILE, {HOSTILE: 1})
 
 
+@pytest.mark.slow
 def test_a_sandboxs_output_cannot_drive_the_terminal():
     command = json.dumps(["printf", "%s", HOSTILE.replace("\r", "")])
     text = on_a_terminal("harness", "check", "command", f"harness.command={command}", "sandbox.kind=bubblewrap")
@@ -111,7 +113,7 @@ def test_a_sandboxs_output_cannot_drive_the_terminal():
     assert "The end of its stdout:\n  " + SHOWN.replace(r"\r", "") in text
 
 
-@pytest.mark.real(area="faults")
+@pytest.mark.slow
 def test_a_metrics_name_cannot_drive_the_terminal(config, tiny_model):
     text = on_a_terminal("eval", config, f"model={tiny_model}", "rollout.max_tokens=4")
     assert_harmless(text.replace("\r", ""))  # The live display goes back to the start of its line.

@@ -57,13 +57,13 @@ class Notify(longrein.Callback):
 
 failed = []
 def score(attempt):
-    said = f"{attempt.harness.stdout} {os.environ['JUDGE_API_KEY']} {os.environ['LONGREIN_ADMIN_KEY']}"
-    with longrein.span("judge", saw=said[-300:]):
+    report = f"{attempt.harness.stdout} {os.environ['JUDGE_API_KEY']} {os.environ['LONGREIN_ADMIN_KEY']}"
+    with longrein.span("judge", saw=report[-300:]):
         if not failed:
             failed.append(True)
-            raise longrein.Fault(f"The judge refused {said}")
+            raise longrein.Fault(f"The judge refused {report}")
     arrived = all(key in attempt.harness.stdout for key in os.environ["EXPECTED"][::-1].split())
-    return longrein.Score(random.random(), {"arrived": float(arrived)}, said, artifacts={"report": said})
+    return longrein.Score(random.random(), {"arrived": float(arrived)}, report, artifacts={"report": report})
 """
 FOR_THE_AGENT = ["pat", "unnamed", "password", "url", "header", "json", "yaml", "netrc", "stdin", "copied", "override"]
 OTHERS = ["engine", "trainer", "otlp", "hook", "pin", "judge", "admin"]
@@ -84,11 +84,11 @@ def stored_bytes(path):
 
 def command_lines(process):
     with suppress(psutil.Error):
-        return [" ".join(each.cmdline()) for each in psutil.Process(process.pid).children(recursive=True)]
+        return [" ".join(child.cmdline()) for child in psutil.Process(process.pid).children(recursive=True)]
     return []
 
 
-@pytest.mark.real(area="faults")
+@pytest.mark.slow
 def test_no_key_is_stored_exported_traced_printed_or_on_a_command_line(tiny_model, tmp_path):
     draw, run = random.Random(0), tmp_path / "run"
     keys = {name: "".join(draw.choices(string.ascii_letters + string.digits, k=24)) for name in FOR_THE_AGENT + OTHERS}
@@ -147,7 +147,7 @@ def test_no_key_is_stored_exported_traced_printed_or_on_a_command_line(tiny_mode
     episodes, vocabulary = read_lines(run / "exports/episodes.jsonl"), ChatModel.load(ModelFiles(tiny_model)).vocabulary
     places = {
         **{str(path): b"".join(stored_bytes(path)).decode("latin-1") for path in run.rglob("*") if path.is_file()},
-        "tokens": "".join(vocabulary.decode(each["token_ids"]) for one in episodes for each in one["sequences"]),
+        "tokens": "".join(vocabulary.decode(seq["token_ids"]) for one in episodes for seq in one["sequences"]),
         "spans": str(traces.spans),
         "printed": printed,
         "command lines": str(seen),

@@ -135,11 +135,11 @@ def test_rl_insight_scrapes_the_run_and_its_dashboard_finds_the_episodes(tiny_mo
         start_prometheus(stack, tmp_path, tmp_path / "prometheus.yml")
         assert eventually(lambda: series('longrein_paused{project="longrein"} == 1'))
         [span, *_] = [span for span in traces.spans if span.name == "agent_session"]
-        own = span.attributes
-        values = {"project": "longrein", "experiment": "watched", "step": str(own["global_steps"]), "traj": "0"}
+        attributes = span.attributes
+        values = {"project": "longrein", "experiment": "watched", "step": str(attributes["global_steps"]), "traj": "0"}
         values |= {
-            "sample": own["sample"],
-            "session": f"sample={own['sample']}/session={own['session']}",
+            "sample": attributes["sample"],
+            "session": f"sample={attributes['sample']}/session={attributes['session']}",
             "__range": "5m",
         }
         [dashboard] = package.rglob("agent_loop_trajectory.json")
@@ -154,7 +154,7 @@ def test_rl_insight_scrapes_the_run_and_its_dashboard_finds_the_episodes(tiny_mo
         gauges = [query.removeprefix("query_result(")[:-1] for query in queries if query.startswith("query_result")]
         assert len(gauges) == 4 and all(float(series(query)[0]["value"][1]) == 1 for query in gauges)
         filters = [query for query in queries if query.startswith("{")]
-        assert len(filters) == 4 and all(any(matches(each, query) for each in traces.spans) for query in filters)
+        assert len(filters) == 4 and all(any(matches(span, query) for span in traces.spans) for query in filters)
 
 
 def matches(span, query):

@@ -12,7 +12,7 @@ from longrein.telemetry import export_queue
 from longrein.telemetry.exporters.otlp import Collector
 from longrein.telemetry.spans import recording
 from longrein.types.spans import Span
-from tests.support.commands import longrein as command
+from tests.support.commands import longrein_here
 
 
 @longrein.span("inner", n=1)
@@ -79,4 +79,4 @@ def test_a_dead_collector_is_named_once(monkeypatch):
 
 
 def test_an_address_that_is_no_url_is_refused_at_once():
-    assert "such as http://" in command("serve", "--model", "none", "--otlp", "localhost:4318", code=1).stderr
+    assert "such as http://" in longrein_here("serve", "--model", "none", "--otlp", "localhost:4318", code=1).stderr

@@ -19,6 +19,8 @@ from tests.support.collector import collector
 from tests.support.commands import in_background, longrein, read_lines
 from tests.support.watched_run import with_gpus, write_config
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def seen(tiny_model, tmp_path_factory):
@@ -54,7 +56,7 @@ def seen(tiny_model, tmp_path_factory):
 
 
 def test_a_paused_run_takes_no_step_and_can_still_save(seen):
-    assert [each["state"] for each in (seen.running, seen.paused, seen.later)] == ["running", "paused", "paused"]
+    assert [status["state"] for status in (seen.running, seen.paused, seen.later)] == ["running", "paused", "paused"]
     assert seen.paused["saved_step"] == 0 and seen.later["step"] == seen.paused["step"] == seen.saved["saved_step"]
     assert seen.checkpoints == [f"{seen.paused['step']:06}"] and seen.later["running"] == 0
     assert "paused (train" in seen.text and f"step {seen.paused['step']}" in seen.text and "reward" in seen.text
@@ -85,14 +87,15 @@ def test_every_metric_is_declared_but_the_users_own(seen):
 
 def test_prometheus_gets_the_latest_line(seen):
     samples = [sample for family in text_string_to_metric_families(seen.scraped) for sample in family.samples]
-    found = {(s.name, s.labels.get("key") or s.labels.get("n")): s.value for s in samples}
+    scraped = {(s.name, s.labels.get("key") or s.labels.get("n")): s.value for s in samples}
     line = seen.lines[seen.paused["step"]]
     assert {sample.labels["run"] for sample in samples} == {"watched"}
-    assert found["longrein_train_reward", None] == line["train/reward"] and found["longrein_paused", None] == 1
-    assert found["longrein_custom", "train/verifier/letters"] == line["train/verifier/letters"]
-    assert found["longrein_eval_pass_at", "1"] == seen.lines[0]["eval/pass@1"]
-    assert (found["longrein_system_gpu_busy_share", "0"], found["longrein_system_gpu_memory_share", "1"]) == (0.75, 0.1)
-    assert 0 < found["longrein_system_cpu_share", None] <= 1
+    assert scraped["longrein_train_reward", None] == line["train/reward"] and scraped["longrein_paused", None] == 1
+    assert scraped["longrein_custom", "train/verifier/letters"] == line["train/verifier/letters"]
+    assert scraped["longrein_eval_pass_at", "1"] == seen.lines[0]["eval/pass@1"]
+    assert scraped["longrein_system_gpu_busy_share", "0"] == 0.75
+    assert scraped["longrein_system_gpu_memory_share", "1"] == 0.1
+    assert 0 < scraped["longrein_system_cpu_share", None] <= 1
 
 
 def test_tensorboard_gets_every_step(seen):

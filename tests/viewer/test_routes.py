@@ -38,7 +38,8 @@ async def viewer(*folders, host="127.0.0.1"):
 
 def bare_run(path):
     path.mkdir(parents=True)
-    (run := RunFolder(path)).write_record(RunRecord("sft", "model", "", "sent"))
+    run = RunFolder(path)
+    run.write_record(RunRecord(command="sft", model="model", chat_template="", history="sent"))
     return run
 
 
@@ -53,7 +54,16 @@ async def test_an_episode_has_its_messages_branches_and_the_tokens_that_the_gate
         episode = await get("/api/episode", run="qwen-run", id=name)
         branches = [await get("/api/tokens", run="qwen-run", id=name, branch=n) for n in range(2)]
     main, title = ([episode["messages"][i] for i in branch["messages"]] for branch in episode["branches"])
-    assert [each.get("role", each.get("turn")) for each in main] == [None, "system", "user", 0, "tool", 1, "tool", 2]
+    assert [message.get("role", message.get("turn")) for message in main] == [
+        None,
+        "system",
+        "user",
+        0,
+        "tool",
+        1,
+        "tool",
+        2,
+    ]
     assert "look_up" in main[0]["tools"] and MARKUP in main[6]["parts"][0]["text"] and title[-1] == {"turn": 3}
     assert [turn["versions"] for turn in episode["turns"]] == [[0], [0, 1], [1], [1]]
     [fork] = episode["forks"]
@@ -77,6 +87,7 @@ async def test_a_frozen_policy_is_not_shown_as_trained(rig):
     assert reply["untrained"] == "a frozen policy"
 
 
+@pytest.mark.slow
 async def test_raw_prompts_and_hosted_turns_read_as_conversations(rig, hosted):
     raw, side = await rig.open(), await rig.open(side_calls=[{"last": "title"}], side_model="openai/policy")
     for prompt in ("one ", "one hello<|im_end|> two "):
@@ -84,11 +95,11 @@ async def test_raw_prompts_and_hosted_turns_read_as_conversations(rig, hosted):
     for messages in ([user("title")], [user("title"), assistant("hello"), user("a shorter title")]):
         assert (await rig.chat(side, messages))[0] == 200
     async with viewer(rig.run.path) as get:
-        episodes = [await get("/api/episode", run="run", id=each["id"]) for each in (raw, side)]
+        episodes = [await get("/api/episode", run="run", id=opened["id"]) for opened in (raw, side)]
     for episode, texts in zip(episodes, (["one ", 0, " two ", 1], ["title", 0, "a shorter title", 1]), strict=True):
         [branch] = episode["branches"]
-        said = [episode["messages"][i] for i in branch["messages"]]
-        assert [each["turn"] if "turn" in each else each["parts"][0]["text"] for each in said] == texts
+        messages = [episode["messages"][i] for i in branch["messages"]]
+        assert [entry["turn"] if "turn" in entry else entry["parts"][0]["text"] for entry in messages] == texts
 
 
 async def test_a_live_run_shows_what_happens_and_a_finished_one_is_left_untouched(qwen3, tmp_path):
@@ -110,7 +121,7 @@ async def test_a_live_run_shows_what_happens_and_a_finished_one_is_left_untouche
             assert [row["found_in"] for row in (await get("/api/episodes", run="a", search=search))["episodes"]] == [
                 found
             ]
-        assert [(each["version"], each["reward"]) for each in await get("/api/task", run="a", task="empty-cart")] == [
+        assert [(row["version"], row["reward"]) for row in await get("/api/task", run="a", task="empty-cart")] == [
             (0, 0.25)
         ]
         assert len((await get("/api/timeline", run="a"))["episodes"]) == 2

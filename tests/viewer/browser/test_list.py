@@ -32,7 +32,7 @@ async def test_episodes_are_counted_paged_sorted_filtered_and_opened_from_the_ke
     await expect(page.locator(".count")).to_have_text("8 episodes")
     await page.get_by_label("Kind").select_option("training")
     await page.get_by_role("link", name="Reward").click()
-    best = sorted((each for each in episodes if not each["evaluation"]), key=lambda each: -each["reward"])
+    best = sorted((row for row in episodes if not row["evaluation"]), key=lambda row: -row["reward"])
     await expect(ids(page)).to_have_text(short(best[:50]))
     for key in ("j", "j", "j", "k", "Enter"):
         await page.keyboard.press(key)
