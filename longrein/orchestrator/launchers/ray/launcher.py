@@ -79,8 +79,8 @@ class RayLauncher:
         """Join the cluster, and yield a launcher once there is room for every trainer."""
         config = resolved.config.cluster
         assert config is not None
-        _require_token()
         _check_colocation(resolved)
+        _require_token()
         setup = NodeSetup(
             run_name=hashlib.sha256(f"{folder.path} {folder.admin_key()}".encode()).hexdigest()[:12],
             files=FileBundle.pack(resolved.config, config.files),
