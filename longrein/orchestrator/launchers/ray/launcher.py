@@ -96,9 +96,12 @@ class RayLauncher:
             for policy in resolved.policies.values():
                 if policy.trainer is None:
                     continue
+                bundle = config.bundle("trainer")
+                if has_gpus:  # A backend may drive several ranks from one process.
+                    bundle["GPU"] = policy.trainer.ranks // policy.trainer.processes
                 reserving = reserve(
-                    config.bundle("trainer", gpus=1 if has_gpus else 0),
-                    count=policy.trainer.ranks,
+                    bundle,
+                    count=policy.trainer.processes,
                     strategy="PACK",
                     name=part_name("trainer", folder.policy(policy.id)),
                     timeout_seconds=config.place_timeout,
