@@ -1,5 +1,5 @@
 # docker build -t longrein .
-# docs/install.md says how to run it: sandboxes need more than a container is allowed by default.
+# docs/how-to/install.md says how to run it: sandboxes need more than a container is allowed by default.
 FROM python:3.12-slim-bookworm
 
 RUN apt-get update \

@@ -61,31 +61,69 @@ markdown_extensions:
 
 nav:
   - index.md
-  - Getting started: [quickstart.md, install.md, config.md, runs.md, python.md]
-  - Tasks and rewards:
-      [tasks.md, rows.md, rewards.md, evaluation.md, environments.md, swebench.md, terminal-bench.md, kernelbench.md]
-  - Agents: [harnesses.md, own-harness.md, sandboxes.md, gateway.md, protocols.md, settings.md, tokens.md, models.md]
-  - Training: [algorithms.md, write-a-loss.md, trainer.md, megatron.md, offline.md, online.md, policies.md, tinker.md]
-  - Operating:
-      - engines.md
-      - weight-sync.md
-      - cluster.md
-      - scaling.md
-      - doctor.md
-      - tuning.md
-      - watching.md
-      - viewer.md
-      - telemetry.md
-      - out-of-memory.md
-      - debugging.md
-      - faults.md
-      - security.md
-  - Inside: [architecture.md, extending.md, write-a-backend.md, write-a-sandbox-provider.md, benchmarks.md, development.md]
+  - Tutorials:
+      - tutorials/quickstart.md
+  - How-to guides:
+      - Set up and run:
+          - how-to/install.md
+          - how-to/config.md
+          - how-to/runs.md
+          - how-to/python.md
+          - how-to/doctor.md
+      - Tasks and rewards:
+          - how-to/tasks.md
+          - how-to/rows.md
+          - how-to/rewards.md
+          - how-to/evaluation.md
+          - how-to/environments.md
+          - how-to/swebench.md
+          - how-to/terminal-bench.md
+          - how-to/kernelbench.md
+      - Agents:
+          - how-to/harnesses.md
+          - how-to/own-harness.md
+          - how-to/sandboxes.md
+          - how-to/gateway.md
+      - Training:
+          - how-to/trainer.md
+          - how-to/megatron.md
+          - how-to/offline.md
+          - how-to/online.md
+          - how-to/policies.md
+          - how-to/tinker.md
+      - Scale up:
+          - how-to/engines.md
+          - how-to/cluster.md
+          - how-to/tuning.md
+      - Watch and mend:
+          - how-to/watching.md
+          - how-to/viewer.md
+          - how-to/telemetry.md
+          - how-to/debugging.md
+          - how-to/out-of-memory.md
+      - Extend:
+          - how-to/extending.md
+          - how-to/write-a-loss.md
+          - how-to/write-a-sandbox-provider.md
+          - how-to/write-a-backend.md
+  - Explanations:
+      - explanation/architecture.md
+      - explanation/tokens.md
+      - explanation/weight-sync.md
+      - explanation/algorithms.md
+      - explanation/faults.md
+      - explanation/security.md
+      - explanation/scaling.md
+      - explanation/benchmarks.md
   - Reference:
       - reference/index.md
       - reference/config.md
       - reference/commands.md
       - reference/python.md
       - reference/routes.md
+      - reference/protocols.md
+      - reference/settings.md
+      - reference/models.md
       - reference/metrics.md
       - reference/variables.md
+  - development.md

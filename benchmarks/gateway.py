@@ -1,4 +1,4 @@
-"""What a call through the gateway costs, beside rllm-model-gateway and verifiers. docs/benchmarks.md has the method."""
+"""What a call through the gateway costs, beside rllm-model-gateway and verifiers."""
 
 import asyncio
 import itertools

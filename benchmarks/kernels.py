@@ -1,4 +1,4 @@
-"""The speed-ups that KernelBench's judge gives, beside direct timing. docs/kernelbench.md has the method."""
+"""The speed-ups that KernelBench's judge gives, beside direct timing. docs/how-to/kernelbench.md has the method."""
 
 import asyncio
 import os

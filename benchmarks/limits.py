@@ -1,4 +1,4 @@
-"""What large requests cost the gateway, past its limits and below them. docs/benchmarks.md has the method."""
+"""What large requests cost the gateway, past its limits and below them."""
 
 import asyncio
 import http.client

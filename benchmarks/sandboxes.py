@@ -1,4 +1,4 @@
-"""The wait from a free slot to a running harness, beside a cold `docker run`. docs/benchmarks.md has the method."""
+"""The wait from a free slot to a running harness, beside a cold `docker run`."""
 
 import asyncio
 import itertools

@@ -1,4 +1,4 @@
-# Prometheus, Jaeger and Grafana for runs on this machine. docs/telemetry.md says how to use them.
+# Prometheus, Jaeger and Grafana for runs on this machine. docs/how-to/telemetry.md says how to use them.
 # None has a password, so each listens on loopback alone.
 name: longrein-monitoring
 

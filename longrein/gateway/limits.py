@@ -1,4 +1,7 @@
-"""How much a request may hold. Each limit is checked before the work that it bounds, and docs/gateway.md states it."""
+"""How much a request may hold.
+
+Each limit is checked before the work that it bounds, and docs/how-to/gateway.md states it.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

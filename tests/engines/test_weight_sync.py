@@ -21,7 +21,7 @@ from tests.support.gateway import until
 
 
 class SharedDisk(longrein.WeightSync):
-    """The example of docs/weight-sync.md."""
+    """The example of docs/explanation/weight-sync.md."""
 
     folder: longrein.ConfigPath
 

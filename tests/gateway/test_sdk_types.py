@@ -114,14 +114,16 @@ def check(name, verdicts, request):
     if request.config.getoption("write_docs"):
         path.write_text(text)
     assert text.splitlines() == path.read_text().splitlines()
-    page = (HERE.parents[1] / "docs" / "protocols.md").read_text()
+    page = (HERE.parents[1] / "docs/reference/protocols.md").read_text()
     listed = set(re.findall(r"`([\w.]+)`", page.partition("## What has no effect")[2].partition("\n## ")[0]))
     without_effect = [key for key, verdict in verdicts.items() if verdict == NO_EFFECT]
     explained = "|".join([AS_IF_LEFT_OUT, IN_PLACE_OF_MEDIA, SHOWN_ALREADY])
     unexplained = [key for key in without_effect if not re.search(explained, key)]
     last_words = {key: re.findall(r"\w+", re.sub(r"\(\w+\)", "", key)) for key in unexplained}
     unlisted = [key for key, words in last_words.items() if not listed & set(words[-2 if ">" in key[-1] else -1 :])]
-    assert not unlisted, "These have no effect, and docs/protocols.md does not say so:\n" + "\n".join(unlisted)
+    assert not unlisted, "These have no effect, and docs/reference/protocols.md does not say so:\n" + "\n".join(
+        unlisted
+    )
 
 
 async def streamed(walk, request_type):

@@ -77,7 +77,7 @@ async def test_each_harness_keeps_promises_1_and_2_and_the_docs_say_how_it_branc
             cells = (name, version, protocol, sent.turns, sent.sequences, sampled.sequences, causes and f"it {causes}")
             lines.append(f"| {' | '.join(map(str, cells))} |")
     assert len(lines) == 2 + 13
-    assert_page_has(REPOSITORY / "docs/harnesses.md", MARKER, lines, request)
+    assert_page_has(REPOSITORY / "docs/how-to/harnesses.md", MARKER, lines, request)
 
 
 async def test_an_argument_that_claude_code_edits_branches_unless_history_is_sampled(play, qwen):

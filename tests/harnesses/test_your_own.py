@@ -13,7 +13,7 @@ from longrein.trajectories.reader import Trajectories
 from tests.support.commands import REPOSITORY, longrein
 from tests.support.tiny_run import write_config
 
-GUIDE = (REPOSITORY / "docs/own-harness.md").read_text()
+GUIDE = (REPOSITORY / "docs/how-to/own-harness.md").read_text()
 BUBBLEWRAP = "sandbox.kind=bubblewrap"
 AGENT = (REPOSITORY / "tests/support/agent.py").read_text()
 

@@ -1,4 +1,4 @@
-"""Every preset learns, through the whole loop. `--write-docs` puts the curves in docs/algorithms.md."""
+"""Every preset learns, through the whole loop. `--write-docs` puts the curves in docs/explanation/algorithms.md."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from tests.support import toy
 from tests.support.commands import REPOSITORY, longrein, read_lines
 
 pytestmark = pytest.mark.real(area="algorithms")
-DOC = REPOSITORY / "docs/algorithms.md"
+DOC = REPOSITORY / "docs/explanation/algorithms.md"
 GAIN = 0.15
 QUICKSTART = {
     "grpo": "trainer.preset=grpo",

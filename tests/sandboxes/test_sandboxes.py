@@ -1,7 +1,7 @@
 """The contract of a sandbox provider. Every test that takes `config`, `factory` or `sandbox` runs on each of them.
 
-`piped` is the example of docs/write-a-sandbox-provider.md, which shares no mount and no socket with the host. To test
-another provider, put its `[sandbox]` table in LONGREIN_TEST_SANDBOX, as JSON.
+`piped` is the example of docs/how-to/write-a-sandbox-provider.md, which shares no mount and no socket with the host. To
+test another provider, put its `[sandbox]` table in LONGREIN_TEST_SANDBOX, as JSON.
 """
 
 import asyncio

@@ -29,7 +29,7 @@ async def sandboxes(sandbox_table):
 
 def piped_provider(folder):
     """Write the manual's example of a sandbox provider into a folder, and give its path."""
-    [page] = REPOSITORY.glob("docs/**/write-a-sandbox-provider.md")
+    page = REPOSITORY / "docs/how-to/write-a-sandbox-provider.md"
     path = folder / "piped.py"
     path.write_text(re.search(r"(?s)```python\n(# piped.py.*?)```", page.read_text())[1])
     return path

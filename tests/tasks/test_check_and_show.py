@@ -9,7 +9,7 @@ import tomli_w
 
 from tests.support.commands import REPOSITORY, longrein, longrein_here
 
-REWARDS = (REPOSITORY / "docs/rewards.md").read_text()
+REWARDS = (REPOSITORY / "docs/how-to/rewards.md").read_text()
 CALC = {"prompt": "Write add in calc.py.", "solution": "echo 'add = int.__add__' > calc.py"}
 HOLES = {
     "imports": CALC | {"verifier": "python3 -c 'import calc; assert calc.add(1, 2) == 3'"},
@@ -81,7 +81,9 @@ def test_no_cheat_scores_on_a_verifier_in_the_manual(tmp_path, sandbox_table):
         (tmp_path / name).write_text(code)
     rubric = tomllib.loads(blocks("toml")[0])["tasks"]["verifier"]["rubric"]
     rows.append(rows[0] | {"verifier": {"rubric": [item for item in rubric if "command" in item]}})
-    rows.append(json.loads(re.search(r'(?m)^{"prompt": "Delete.*', (REPOSITORY / "docs/rows.md").read_text())[0]))
+    rows.append(
+        json.loads(re.search(r'(?m)^{"prompt": "Delete.*', (REPOSITORY / "docs/how-to/rows.md").read_text())[0])
+    )
     rows += [json.loads(line) for line in (REPOSITORY / "examples/chores/train.jsonl").read_text().splitlines()[:4]]
     verdicts = check(write_config(tmp_path, rows, sandbox=sandbox_table)).values()
     assert len(verdicts) == 10 and all(verdict["status"] == "sound" for verdict in verdicts)

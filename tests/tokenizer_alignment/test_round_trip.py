@@ -1,7 +1,7 @@
 """A call that is written as the model's own template writes it comes back equal, whole and streamed.
 
-docs/models.md lists the exceptions. Here, a call may come back as another only if the template itself, asked to write
-that other call, gives the very same text. No reader could tell the two apart.
+docs/reference/models.md lists the exceptions. Here, a call may come back as another only if the template itself, asked
+to write that other call, gives the very same text. No reader could tell the two apart.
 """
 
 import random

@@ -1,4 +1,7 @@
-"""Promises 1 and 2 over real chat templates and vocabularies. `--write-docs` makes docs/models.md from the results."""
+"""Promises 1 and 2 over real chat templates and vocabularies.
+
+`--write-docs` makes docs/reference/models.md from the results.
+"""
 
 import random
 from collections import defaultdict
@@ -114,4 +117,4 @@ async def test_every_template_keeps_promises_1_and_2_and_the_docs_say_how(tmp_pa
     ]
     lines += ["| templates | reasoning | calls | tool loop | user turns | notes |", "|---|---|---|---|---|---|"]
     lines += [f"| {', '.join(names)} | {' | '.join(cells)} |" for cells, names in rows.items()]
-    assert_page_has(REPOSITORY / "docs/models.md", MARKER, lines, request)
+    assert_page_has(REPOSITORY / "docs/reference/models.md", MARKER, lines, request)

@@ -1,6 +1,6 @@
 """What every training backend must do, against plain transformers and torch's AdamW.
 
-The NumPy backend is the example of docs/write-a-backend.md, which is loaded from a file outside the package.
+The NumPy backend is the example of docs/how-to/write-a-backend.md, which is loaded from a file outside the package.
 """
 
 import math
@@ -27,7 +27,7 @@ from tests.support.tiny_run import write_config
 from tests.trainer import contract
 from tests.trainer.ranks import on_ranks
 
-PAGE = (commands.REPOSITORY / "docs/write-a-backend.md").read_text()
+PAGE = (commands.REPOSITORY / "docs/how-to/write-a-backend.md").read_text()
 [EXAMPLE] = re.findall(r"(?ms)^```python\n(.*?)^```", PAGE)
 TABLE = tomllib.loads(re.findall(r"(?ms)^```toml\n(.*?)^```", PAGE)[0])["trainer"]
 OPTIMIZER = {"betas": (0.8, 0.9), "weight_decay": 0.5, "max_grad_norm": 0.5}

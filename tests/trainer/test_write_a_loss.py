@@ -1,4 +1,4 @@
-"""The examples of docs/write-a-loss.md, named as its tables name them, against gradients worked out by hand."""
+"""The examples of docs/how-to/write-a-loss.md, named as its tables name them, against gradients worked out by hand."""
 
 import math
 import re
@@ -13,7 +13,7 @@ from tests.support.toy import write_config
 from tests.trainer.episodes import Call
 from tests.trainer.test_recipes import says, step
 
-PAGE = (REPOSITORY / "docs/write-a-loss.md").read_text()
+PAGE = (REPOSITORY / "docs/how-to/write-a-loss.md").read_text()
 
 
 def blocks(language):

@@ -14,7 +14,7 @@ from longrein.types.errors import LongreinError
 def export(
     run_dir: RunDir,
     kind: Annotated[
-        Literal["jsonl", "parquet", "sft", "model", "adapter"], Option("--format", help="See docs/runs.md.")
+        Literal["jsonl", "parquet", "sft", "model", "adapter"], Option("--format", help="See docs/how-to/runs.md.")
     ] = "jsonl",
     output: Annotated[Path | None, Option("--output", "-o", metavar="PATH", show_default="in RUN_DIR/exports")] = None,
     min_reward: Annotated[float | None, Option(help="Only episodes that scored at least this.")] = None,

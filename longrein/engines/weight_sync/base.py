@@ -1,4 +1,4 @@
-"""The interface of a weight transport. See docs/weight-sync.md."""
+"""The interface of a weight transport. See docs/explanation/weight-sync.md."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable

@@ -18,7 +18,7 @@ from longrein.telemetry.logs import warn_once
 from longrein.types.errors import RequestError
 
 Unused = Any
-"""The type of a field that is accepted and has no effect. docs/protocols.md lists those that the SDKs have."""
+"""The type of a field that is accepted and has no effect. docs/reference/protocols.md lists the SDKs' own."""
 JsonObject = dict[str, Any]
 """A JSON object that is read once its `type` has been looked at."""
 _POINTS_BACK = re.compile("previous|parent|conversation|thread|history|continu|resum", re.IGNORECASE)
