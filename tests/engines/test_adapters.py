@@ -12,7 +12,7 @@ from longrein.engines.router import Router, SessionAffinity
 from longrein.engines.weight_sync.base import ReceiverContext
 from longrein.engines.weight_sync.delta import DeltaReceiver, DeltaWeightSync
 from longrein.models.files import ModelFiles
-from longrein.models.lora import MultiLoRA
+from longrein.models.lora import factor_shapes, target_layers
 from longrein.types.turns import as_ids
 from longrein.types.versions import LoRAMetadata
 from tests.support.engine_pool import NudgingTrainer, in_process_engines, running_pool
@@ -27,13 +27,12 @@ class AdapterPolicy:
     def __init__(self, model, folder, rank, modules):
         self.model = model
         self.config = {"r": rank, "lora_alpha": 8, "target_modules": modules}
-        layers = MultiLoRA(reference_model(model))
+        layers = target_layers(reference_model(model), self.config)
         generator = torch.Generator().manual_seed(rank)
         weights = {
             name: (torch.randn(shape, generator=generator) / 10).bfloat16()
-            for layer in layers.layers
-            if layer.endswith(tuple(modules))
-            for name, shape in layers.shapes(layer, rank).items()
+            for layer_name, layer in layers.items()
+            for name, shape in factor_shapes(layer_name, layer, rank).items()
         }
         adapter = LoRAMetadata(config=self.config, base=ModelFiles(model).fingerprint())
         self.trainer = NudgingTrainer(DeltaWeightSync(), weights, folder, f"rank-{rank}", adapter)

@@ -14,7 +14,7 @@ from longrein.engines.pairing import pair_tensors
 from longrein.engines.weight_sync.base import EngineReplica, ReceiverContext, WeightUpdate
 from longrein.engines.weight_sync.delta import DeltaReceiver, DeltaWeightSync
 from longrein.models.files import ModelFiles
-from longrein.models.lora import MultiLoRA
+from longrein.models.lora import factor_shapes
 from longrein.testing.in_process_engine import InProcessEngine
 from longrein.types.errors import LongreinError
 from longrein.types.versions import LoRAMetadata
@@ -197,7 +197,8 @@ async def test_an_engine_must_apply_its_adapters(trial_of, tiny_model, conduct, 
             if conduct != "honest":
                 self.adapters[name] = {} if conduct == "applies none" else next(iter(self.adapters.values()))
 
-    shapes = MultiLoRA(reference_model(tiny_model)).shapes("model.layers.0.self_attn.q_proj", 1)
+    layer_name = "model.layers.0.self_attn.q_proj"
+    shapes = factor_shapes(layer_name, reference_model(tiny_model).get_submodule(layer_name), 1)
     untrained = {name: torch.zeros(shape).bfloat16() for name, shape in shapes.items()}
     adapter = LoRAMetadata({"r": 1, "lora_alpha": 1e-6}, ModelFiles(tiny_model).fingerprint())
     async with trial_of(engine := Adapting(tiny_model), adapter, untrained) as trial:
