@@ -46,21 +46,23 @@ from longrein.trainer.config import TrainerConfig
 from longrein.types.errors import LongreinError
 from longrein.types.turns import DEFAULT_POLICY, PolicyId
 
-_OWN_EPISODES = {"concurrency", "prepare_ahead", "timeout", "retries", "on_stale"}
+_SCHEDULING_KEYS = {"concurrency", "prepare_ahead", "timeout", "retries", "on_stale"}
+"""The keys of `[rollout]` that apply only to episodes which the run starts itself."""
 
 
 class _EvalSettings(EvalOverrides):
-    """What `[eval]` and each of its sets can set."""
+    """The settings that `[eval]` and each of its sets have in common."""
 
     samples: PositiveInt = 1
-    """Episodes of each task."""
+    """The number of episodes of each task. More than one needs a temperature."""
     pass_mark: float = 1.0
-    """The reward at which an episode passes."""
+    """The reward at which an episode counts as passed, for pass@k."""
     temperature: NonNegativeFloat = 0.0
-    """0 is greedy."""
+    """The sampling temperature. At 0, sampling is greedy."""
 
     @property
     def overrides(self) -> EvalOverrides:
+        """The sampling settings and limits alone."""
         return EvalOverrides(**{key: getattr(self, key) for key in EvalOverrides.model_fields})
 
 
@@ -68,21 +70,27 @@ class EvalSet(_EvalSettings):
     """One of several held-out sets. The settings that it leaves out are those of `[eval]`."""
 
     tasks: TaskSuite
+    """The set's tasks, with the same keys as `[tasks]`."""
 
 
 class EvalConfig(_EvalSettings):
+    """The held-out tasks, which are scored and never trained on.
+
+    Training scores them at step 0, every so many steps and at the end, and `longrein eval` scores them once.
+    """
+
     tasks: TaskSuite | None = None
-    """`longrein eval` takes `[tasks]` if there are neither these nor `sets`."""
+    """The held-out tasks, with the same keys as `[tasks]`. Without these or `sets`, `longrein eval` takes `[tasks]`."""
     sets: dict[Annotated[str, Field(pattern=r"^\w[\w.-]*$")], EvalSet] | None = Field(None, min_length=1)
-    """In place of `tasks`: several held-out sets, by their names."""
+    """Several held-out sets by their names, in place of `tasks`. Each gets figures of its own."""
     every: PositiveInt | None = None
-    """Steps between evaluations. There is always one at step 0 and one at the end."""
+    """The steps between evaluations. There is always one at step 0 and one at the end."""
     allow_overlap: bool = False
-    """Whether a task may be in both sets."""
+    """Set this to let a held-out task be a training task too."""
 
     @property
-    def each_set(self) -> dict[str, EvalSet]:
-        """By name. `tasks` is the set with the empty name."""
+    def sets_by_name(self) -> dict[str, EvalSet]:
+        """The held-out sets by their names. `tasks` is the set with the empty name."""
         if self.tasks is None:
             return self.sets or {}
         settings = {key: getattr(self, key) for key in _EvalSettings.model_fields}
@@ -93,7 +101,7 @@ class EvalConfig(_EvalSettings):
     def _sets_inherit(cls, table: Any) -> Any:
         with suppress(AttributeError, LookupError, TypeError):  # Whatever is amiss is reported under its own key.
             common = {key: table[key] for key in _EvalSettings.model_fields if key in table}
-            return {**table, "sets": {name: common | own for name, own in table["sets"].items()}}
+            return {**table, "sets": {name: common | given for name, given in table["sets"].items()}}
         return table
 
     @model_validator(mode="after")
@@ -112,17 +120,22 @@ class EvalConfig(_EvalSettings):
 
 
 class LoopConfig(Config):
-    """What every kind of training has."""
+    """The settings that `train`, `sft`, `reward` and `replay` all have."""
 
     run_dir: Path
-    """Relative to where the command is run. Other paths are relative to the config file."""
+    """The run's folder. It is relative to where the command is run, while other paths are relative to the config."""
     model: ModelName
+    """The model to train: a Hugging Face hub name or folder, with safetensors weights."""
     seed: RunIdentity[NonNegativeInt] = Field(0, lt=2**32)
+    """The seed for the order of the data, the engines' sampling and the trainer's random draws."""
     callbacks: list[Callback] = []
+    """Code that follows the training loop and can steer it, such as early stopping."""
     telemetry: ScoreNeutral[TelemetryConfig] = optional_table()
+    """Where metrics and traces are sent."""
     stall_timeout: ScoreNeutral[PositiveFloat | None] = None
-    """Seconds that the run may stand still before it stops. By default, well beyond any other time-out."""
+    """The seconds that the run may stand still before it stops. By default it is well beyond any other time-out."""
     secrets: SecretsConfig | None = None
+    """Corrections to which settings count as keys, and so are left out of what the run stores."""
     _file: Path | None = None
 
     def model_post_init(self, context: Any) -> None:
@@ -131,11 +144,12 @@ class LoopConfig(Config):
 
     @property
     def file(self) -> Path | None:
-        """The file that it was read from."""
+        """The file that the config was read from, or None if it was a dict."""
         return self._file
 
     @property
     def stall_seconds(self) -> float:
+        """The value of `stall_timeout`, with its default worked out."""
         return self.stall_timeout or max(4 * 3600, 2 * longest_timeout(self))
 
     @field_validator("run_dir")
@@ -145,46 +159,70 @@ class LoopConfig(Config):
 
     @model_validator(mode="after")
     def _can_stop_early(self) -> Self:
-        early = any(isinstance(callback, EarlyStop) for callback in self.callbacks)
-        if early and not getattr(getattr(self, "eval", None), "every", None):
+        stops_early = any(isinstance(callback, EarlyStop) for callback in self.callbacks)
+        held_out = getattr(self, "eval", None)  # A replay has no such table.
+        if stops_early and (held_out is None or held_out.every is None):
             raise ValueError("early-stop looks at evaluations, so it needs eval.every")
         return self
 
     def as_table(self) -> dict[str, Any]:
-        """With every default filled in and every path absolute. It has the keys too, so it is not for storing."""
+        """Return the config with all its defaults and absolute paths. It has any keys too, so do not store it."""
         return table_of(self, exclude_none=True)
 
 
 class RunConfig(LoopConfig):
+    """The config of `longrein train` and `longrein eval`.
+
+    Each table belongs to one part of a run, which defines and checks it. This class puts them together, and refuses
+    settings that are each valid but cannot work with each other.
+    """
+
     steps: PositiveInt = 100
+    """The number of training steps. Each trains on one batch and publishes a version of the weights."""
     chat_template: ConfigPath | None = None
-    """A Jinja file to use in place of the model's own."""
+    """A Jinja file to use in place of the model's own chat template."""
     chat_template_kwargs: TemplateArguments = {}
+    """Arguments that the chat template gets in every call, such as `enable_thinking`."""
     history: HistoryMode = "sent"
+    """Whether the model sees its earlier turns as the harness has `sent` them back, or as it `sampled` them."""
     tasks: ReachesAgents[Annotated[TaskSuite | None, IdentifiedBy("kind", "source")]] = None
+    """The tasks to train on."""
     sampler: Annotated[Sampler, IdentifiedBy("kind")] = optional_table()
+    """The order in which tasks are drawn."""
     eval: ReachesAgents[EvalConfig | None] = None
+    """The held-out tasks, and how they are scored."""
     online: OnlineConfig | None = None
-    """In place of tasks: learn from agents that run elsewhere."""
+    """Give this table in place of `[tasks]` to learn from agents that run elsewhere."""
     harness: ReachesAgents[Annotated[AnyHarness | None, IdentifiedBy("kind")]] = None
+    """The agent. Text environments, and prompts that are graded without a sandbox, need none."""
     sandbox: ReachesAgents[SandboxConfig] = optional_table()
+    """Where the agent and its verifier run."""
     engine: Engine = optional_table()
+    """The inference engines, which sample the model."""
     gateway: GatewayConfig = optional_table()
+    """The server that the agent calls in place of a model provider."""
     rollout: RolloutConfig = optional_table()
+    """How many episodes are run, with which limits, and how stale they may be when they are trained."""
     trainer: ScoreNeutral[TrainerConfig] = optional_table()
+    """The algorithm, the optimizer, the trainer's layout and its checkpoints."""
     cluster: ClusterConfig | None = None
+    """Give this table to run on a Ray cluster, and not on this machine."""
+    # This field comes last, since it is validated from the values of the others.
     policies: dict[str, PolicyConfig] | None = Field(None, min_length=1)
-    """Last, as each is laid over the settings above."""
-    _own_files: tuple[Path, ...] = ()
+    """Several models in one run, by their names. Each takes what it leaves out from the settings above."""
+    _private_files: tuple[Path, ...] = ()
 
     def model_post_init(self, context: Any) -> None:
         super().model_post_init(context)
-        self._own_files = (*([self.file] if self.file else []), *(self.tasks.input_files() if self.tasks else []))
+        if self.file is not None:
+            self._private_files = (self.file,)
+        if self.tasks is not None:
+            self._private_files += tuple(self.tasks.input_files())
 
     @property
-    def own_files(self) -> tuple[Path, ...]:
-        """Its file and those of its training tasks. A copy that is made for an evaluation still knows them."""
-        return self._own_files
+    def private_files(self) -> tuple[Path, ...]:
+        """The config's file and those of its training tasks. A copy for an evaluation still knows them."""
+        return self._private_files
 
     @model_validator(mode="before")
     @classmethod
@@ -197,7 +235,7 @@ class RunConfig(LoopConfig):
     @model_validator(mode="before")
     @classmethod
     def _online_saves_each_step(cls, table: Any) -> Any:
-        """Its episodes cannot be run again, so a step that is rolled back would lose their rewards for good."""
+        """Have an online run save each step, since one that is rolled back would lose its rewards for good."""
         with suppress(AttributeError, TypeError):  # Whatever is amiss is reported under its own key.
             if table.get("online") is not None:
                 return {**table, "trainer": {"checkpoint_every": 1, **table.get("trainer", {})}}
@@ -206,7 +244,9 @@ class RunConfig(LoopConfig):
     @field_validator("policies", mode="before")
     @classmethod
     def _inherit(cls, tables: Any, info: ValidationInfo) -> Any:
-        return {name: inherit(own, info.data) for name, own in tables.items()} if isinstance(tables, dict) else tables
+        if not isinstance(tables, dict):
+            return tables
+        return {name: inherit(table, info.data) for name, table in tables.items()}
 
     @property
     def policies_by_id(self) -> Mapping[PolicyId, PolicyConfig]:
@@ -234,20 +274,27 @@ class RunConfig(LoopConfig):
 
     @property
     def dynamic_sampling(self) -> int:
-        return max((each.trainer.dynamic_sampling for each in self.policies_by_id.values() if each.trainer), default=0)
+        """The largest `dynamic_sampling` of the policies' trainers, which share one stream of groups."""
+        trainers = [policy.trainer for policy in self.policies_by_id.values() if policy.trainer]
+        return max((trainer.dynamic_sampling for trainer in trainers), default=0)
 
     @model_validator(mode="after")
-    def _check_parts(self) -> Self:
-        if self.online and self.tasks:
+    def _check_online(self) -> Self:
+        if self.online is None:
+            return self
+        if self.tasks:
             raise ValueError("give either [tasks] or [online], not both")
-        if (
-            self.online
-            and not self.eval
-            and (unused := self.rollout.model_dump(exclude_defaults=True).keys() & _OWN_EPISODES)
-        ):
+        unused = self.rollout.model_dump(exclude_defaults=True).keys() & _SCHEDULING_KEYS
+        if unused and not self.eval:
             raise ValueError(f"rollout.{min(unused)} has no effect with [online], where the agents run elsewhere")
-        if self.online and self.dynamic_sampling:
+        if self.dynamic_sampling:
             raise ValueError("[online] starts no episodes, so it cannot draw more. Set trainer.dynamic_sampling = 0")
+        if self.harness and not self.eval:
+            raise ValueError("with [online] the agents run elsewhere, so a [harness] is only for [eval.tasks]")
+        return self
+
+    @model_validator(mode="after")
+    def _check_policies_and_cluster(self) -> Self:
         colocated = any(policy.engine.colocate for policy in self.policies_by_id.values())
         if colocated and (self.rollout.max_staleness or self.online):
             raise ValueError(
@@ -269,6 +316,4 @@ class RunConfig(LoopConfig):
         trainers = [policy.trainer for policy in self.policies_by_id.values() if policy.trainer]
         if self.cluster and any(trainer.processes != trainer.ranks for trainer in trainers):
             raise ValueError("a [cluster] starts a process for each rank, which this trainer.backend does not want")
-        if self.harness and self.online and not self.eval:
-            raise ValueError("with [online] the agents run elsewhere, so a [harness] is only for [eval.tasks]")
         return self

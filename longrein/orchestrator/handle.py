@@ -15,6 +15,6 @@ class RunHandle:
     state: RunState = field(default_factory=RunState)
     control: RunControl = field(default_factory=RunControl)
     on_line: Callable[[Metrics], None] = lambda line: None
-    """Called with each line that is written to `metrics.jsonl`."""
+    """Called in training with each line that is written to `metrics.jsonl`."""
     on_gateway: Callable[[str], None] = lambda url: None
     """Called in an online run with the URL at which agents open their episodes."""

@@ -27,27 +27,30 @@ _LARGEST_SETTINGS_FILE = 64 * 1024
 
 
 def harness_for(config: RunConfig, tasks: Sequence[Task]) -> AnyHarness | None:
-    """The config's harness, or the built-in agent if the tasks need no other. That one plays every text environment."""
+    """Return the config's harness, or the built-in agent if the tasks need no other, as text environments do not."""
     only_environments = bool(tasks) and all(task.env is not None for task in tasks)
     if only_environments and isinstance(config.harness, Harness):
         raise LongreinError("Text environments are played by the built-in agent. Leave out [harness].")
     if not tasks or (config.harness is not None and config.harness.kind != "env"):
         return config.harness
-    if needy := next((task for task in tasks if not is_text_only(task)), None):
-        raise LongreinError(f"The task {needy.id!r} needs a [harness] table. `longrein harness list` names the kinds.")
+    for task in tasks:
+        if not is_text_only(task):
+            raise LongreinError(
+                f"The task {task.id!r} needs a [harness] table. `longrein harness list` names the kinds."
+            )
     return config.harness or AnyHarness.model_validate({"kind": "env"})
 
 
 def is_text_only(task: Task) -> bool:
-    """Whether it is a text environment, or a prompt whose reply can be graded with no sandbox."""
+    """Return whether a task is a text environment, or a prompt whose reply can be graded with no sandbox."""
     if task.env is not None:
         return True
     return task.verifier is not None and not task.files and not _needs_sandbox(task)
 
 
 def private_files(config: RunConfig, tasks: Sequence[Task]) -> set[Path]:
-    """The run's own files, which no sandbox may see."""
-    paths = {config.run_dir, Path(HF_HOME), *config.own_files}
+    """List the run's own files, which no sandbox may see."""
+    paths = {config.run_dir, Path(HF_HOME), *config.private_files}
     paths.update(path for suite in suites_of(config) for path in suite.input_files())
     verifiers = {id(task.verifier): task.verifier for task in tasks}
     code = {path for verifier in verifiers.values() for path in source_files(verifier)}
@@ -58,18 +61,20 @@ def private_files(config: RunConfig, tasks: Sequence[Task]) -> set[Path]:
 async def prepare_harness(
     harness: AnyHarness, sandbox_config: SandboxConfig, tasks: Sequence[Task], private: Collection[Path] = ()
 ) -> SandboxFactory | None:
-    """Checks that the harness can run the tasks, and gives the sandboxes to use if it needs any."""
+    """Check that the harness can run the tasks, and return the sandboxes to use if it needs any."""
     if harness.side_model:
         require_litellm(harness.side_model)
     if not isinstance(harness, Harness):
-        if needy := next(filter(_needs_sandbox, tasks), None):
+        sandbox_task = next(filter(_needs_sandbox, tasks), None)
+        if sandbox_task:
             raise LongreinError(
-                f"The task {needy.id!r} has an image or a verifier command, and a harness that is a function has "
-                "no sandbox for them. Use a verifier function, or have the harness return the reward."
+                f"The task {sandbox_task.id!r} has an image or a verifier command, and a harness that is a function "
+                "has no sandbox for them. Use a verifier function, or have the harness return the reward."
             )
         return None
     tasks = [task for task in tasks if task.env is None]
-    if unscored := next((task for task in tasks if task.verifier is None), None):
+    unscored = next((task for task in tasks if task.verifier is None), None)
+    if unscored:
         raise LongreinError(f'The task {unscored.id!r} needs a "verifier", such as a shell command that exits with 0.')
     harness.read_files(private)
     _hide_keys_given_to(harness, tasks)
@@ -77,7 +82,8 @@ async def prepare_harness(
     sandboxes = await SandboxFactory.create(sandbox_config, specs_of(tasks), private)
     async with sandboxes.open(tasks[0].sandbox if tasks else None):
         pass
-    if bundle := harness.bundle():
+    bundle = harness.bundle()
+    if bundle:
         await bundle.build()
     return sandboxes
 
@@ -87,7 +93,7 @@ def _needs_sandbox(task: Task) -> bool:
 
 
 def _hide_keys_given_to(harness: Harness, tasks: Sequence[Task]) -> None:
-    """Those that no setting holds: in the harness's own code or copied files, or passed on by a suite's code."""
+    """Mask the keys that no setting holds: in the harness's code or copied files, or passed on by a suite's code."""
     ours = set(os.environ.values())
     passed_on = {name: value for spec in specs_of(tasks) for name, value in spec.env.items() if value in ours}
     hide_variables(passed_on, "a task's sandbox")
@@ -100,23 +106,24 @@ def _hide_keys_given_to(harness: Harness, tasks: Sequence[Task]) -> None:
         if len(content) <= _LARGEST_SETTINGS_FILE:
             text = content if isinstance(content, str) else content.decode(errors="replace")
             # In source code, what is assigned to `api_key` is mostly another name, which has no digit.
-            found = secrets_in(text, KeyContext.NAMED, "", path)
-            hide(secret for secret in found if not secret.before and any(map(str.isdigit, secret.text)))
+            candidates = secrets_in(text, KeyContext.NAMED, "", path)
+            hide(secret for secret in candidates if not secret.before and any(map(str.isdigit, secret.text)))
 
 
 def _assignment(prompt: str, benchmark: str | None) -> Assignment:
-    """To see how the harness would be started."""
+    """Make up an assignment, to see how the harness would be started."""
     return Assignment(prompt, "http://127.0.0.1/v1", "key", DEFAULT_POLICY, 8192, 1024, benchmark)
 
 
 def _check_prompts(harness: Harness, tasks: Sequence[Task]) -> None:
-    """A prompt that cannot be an argument would fault on every try."""
+    """Refuse a prompt that the harness would take as an argument and that cannot be one, as every try would fault."""
     for task in tasks:
         if len(task.prompt) * 8 < ARGUMENT_BYTES and "\0" not in task.prompt:
             continue
         launch = harness.launch(_assignment(task.prompt, task.benchmark))
         for text in (*launch.command, *(f"{name}={value}" for name, value in launch.env.items())):
-            if problem := argument_problem(text):
+            problem = argument_problem(text)
+            if problem:
                 raise LongreinError(
                     f"The prompt of the task {task.id!r} {problem}, and the harness takes it as one. Pass it as "
                     'stdin = "{prompt}" or as {prompt_file}, or name the task in `exclude`.'

@@ -1,11 +1,9 @@
 """A run as another process sees it: from its routes while it is live, and otherwise from its folder."""
 
-import http.client
 import time
-from contextlib import closing
 from typing import Literal
-from urllib.parse import urlsplit
 
+import httpx2
 import msgspec
 import psutil
 
@@ -116,19 +114,17 @@ def _call(run: RunFolder, method: str, route: str) -> RunStatus | None:
         raise LongreinError(f"The run is live, and asking it takes its admin key: {error}") from error
     try:
         headers = {"authorization": f"Bearer {key}", RUN_HEADER: run_mark(run)}
-        with closing(http.client.HTTPConnection(urlsplit(url).netloc, timeout=_REPLY_SECONDS)) as connection:
-            connection.request(method, f"/{route}", headers=headers)
-            reply = connection.getresponse()
-            body = reply.read()
-    except TimeoutError as error:
+        # No proxy from the environment may see the key.
+        reply = httpx2.request(method, f"{url}/{route}", headers=headers, timeout=_REPLY_SECONDS, trust_env=False)
+    except httpx2.TimeoutException as error:
         raise LongreinError(f"The run at {url} is there, and has not answered in {_REPLY_SECONDS} s.") from error
-    except (OSError, http.client.HTTPException):  # It has just ended.
+    except (OSError, httpx2.TransportError):  # It has just ended.
         return None
-    if reply.status in (404, 410):  # Another program has the port now.
+    if reply.status_code in (404, 410):  # Another program has the port now.
         return None
-    if reply.status != 200:
-        raise LongreinError(body.decode(errors="replace"))
-    status = msgspec.json.decode(body, type=RunStatus)
+    if reply.status_code != 200:
+        raise LongreinError(reply.text)
+    status = msgspec.json.decode(reply.content, type=RunStatus)
     return msgspec.structs.replace(status, metrics_url=f"{url}/metrics", gateway_url=run.gateway_url())
 
 

@@ -15,29 +15,30 @@ from longrein.types.errors import LongreinError
 
 
 def suites_of(config: RunConfig) -> list[TaskSuite]:
-    """Every suite in the config, the one for training first."""
+    """List every suite in the config, the one for training first."""
     return [*filter(None, [config.tasks]), *held_out_suites(config).values()]
 
 
 def held_out_suites(config: RunConfig) -> dict[str, TaskSuite]:
-    """By the name of their set, which is empty for `[eval.tasks]`."""
-    sets = config.eval.each_set if config.eval else {}
+    """Return each held-out suite by the name of its set, which is empty for `[eval.tasks]`."""
+    sets = config.eval.sets_by_name if config.eval else {}
     return {name: settings.tasks for name, settings in sets.items()}
 
 
 def tasks_of(config: RunConfig) -> tuple[list[Task], list[Task]]:
-    """For training, and held out."""
+    """Load the training tasks and the held-out tasks."""
     return config.tasks.chosen() if config.tasks else [], tasks_in(held_out_sets(config))
 
 
 def tasks_in(sets: Sequence[HeldOutSet]) -> list[Task]:
+    """List the tasks of all the sets."""
     return [task for held_out in sets for task in held_out.tasks]
 
 
 def held_out_sets(config: RunConfig) -> list[HeldOutSet]:
-    """The ids of a named set begin with its name, since two sets may share ids, or even tasks."""
+    """Load the held-out sets. The ids of a named set begin with its name, since two sets may share ids."""
     sets = []
-    for name, settings in (config.eval.each_set if config.eval else {}).items():
+    for name, settings in (config.eval.sets_by_name if config.eval else {}).items():
         if name:
             tasks = settings.tasks.with_id_prefix(f"{name}/").chosen()
             tasks = [dataclasses.replace(named(task, name), id=f"{name}/{task.id}") for task in tasks]
@@ -57,35 +58,39 @@ def held_out_sets(config: RunConfig) -> list[HeldOutSet]:
 
 
 def for_evaluation(config: RunConfig) -> RunConfig:
-    """With only the tasks that `longrein eval` takes: the held-out ones, or else `[tasks]`."""
+    """Return the config with only the tasks that `longrein eval` takes: the held-out ones, or else `[tasks]`."""
     held_out = config.eval or EvalConfig()
-    if not held_out.each_set:
+    if not held_out.sets_by_name:
         held_out = held_out.model_copy(update={"tasks": config.tasks})
     return config.model_copy(update={"eval": held_out, "tasks": None, "online": None})
 
 
 def write_results(config: RunConfig, episodes: Sequence[EpisodeRecord], model: str, folder: Path) -> None:
-    """Has each held-out suite write its benchmark's own files, from its episodes under the ids that it gave them."""
+    """Have each held-out suite write its benchmark's own files, from its episodes under the ids that it gave them."""
     for name, suite in held_out_suites(config).items():
         if not name:
             suite.write_results(episodes, model, folder)
             continue
-        own_episodes = []
+        set_episodes = []
         for episode in episodes:
             set_name, _, task_id = str(episode.settings.task).partition("/")
             if set_name == name:
-                own_episodes.append(replace(episode, settings=replace(episode.settings, task=task_id)))
+                set_episodes.append(replace(episode, settings=replace(episode.settings, task=task_id)))
         (folder / "sets" / name).mkdir(parents=True, exist_ok=True)
-        suite.with_id_prefix(f"{name}/").write_results(own_episodes, model, folder / "sets" / name)
+        suite.with_id_prefix(f"{name}/").write_results(set_episodes, model, folder / "sets" / name)
 
 
 def refuse_overlap(training: list[Task], held_out: list[Task]) -> None:
+    """Raise if a held-out task has the prompt, image and files of a training task."""
+
     def content(task: Task) -> object:
         return task.prompt, task.sandbox.image, tuple(sorted(task.files.items()))
 
     trained = {content(task): task for task in training}
-    if same := [(task, trained[content(task)]) for task in held_out if content(task) in trained]:
+    repeated = [task for task in held_out if content(task) in trained]
+    if repeated:
+        example = repeated[0]
         raise LongreinError(
-            f"{len(same)} of the evaluation tasks are training tasks too: {same[0][0].id!r} has the prompt and "
-            f"files of {same[0][1].id!r}. Remove them, or set eval.allow_overlap = true."
+            f"{len(repeated)} of the evaluation tasks are training tasks too: {example.id!r} has the prompt and "
+            f"files of {trained[content(example)].id!r}. Remove them, or set eval.allow_overlap = true."
         )

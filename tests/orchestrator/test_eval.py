@@ -46,6 +46,7 @@ def test_scores_are_reused_only_while_the_verifier_is_the_same(parts, tiny_model
     def evaluate(code):
         done = longrein_here("eval", config, "--json", code=code)
         result = json.loads(done.stdout)
+        assert "step 0" not in done.stderr
         return (Path(result["run_dir"]).name, result["eval/reward"], result["eval/faults"]), done.stderr
 
     write_rows(tmp_path / "tasks.jsonl", [1, 1, 1, None])

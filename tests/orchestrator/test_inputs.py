@@ -215,7 +215,7 @@ def test_another_process_finds_the_same_fingerprint(project):
 def test_a_model_is_known_by_its_contents(project, tiny_model):
     model = shutil.copytree(tiny_model, project / "model")
     config = load_config(project / "run.toml", [], RunConfig)
-    policy = ResolvedPolicy.check("policy", config.policies_by_id["policy"], project, training=False, local=False)
+    policy = ResolvedPolicy.check("policy", config.policies_by_id["policy"], training=False, local=False)
     before = inputs_of(config, [], [], [policy])
     weights = model / "model.safetensors"
     saved = weights.stat()

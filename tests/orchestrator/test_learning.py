@@ -11,7 +11,6 @@ from longrein.config.plugins import find
 from tests.support import toy
 from tests.support.commands import REPOSITORY, longrein, read_lines
 
-pytestmark = pytest.mark.real(area="algorithms")
 DOC = REPOSITORY / "docs/explanation/algorithms.md"
 GAIN = 0.15
 QUICKSTART = {
@@ -42,6 +41,7 @@ def record(request, name, row):
         DOC.write_text(text)
 
 
+@pytest.mark.real(area="algorithms")
 @pytest.mark.parametrize("name", QUICKSTART)
 def test_the_quickstart_learns_with(name, smol, tmp_path, request):
     before, after, rewards = learn(REPOSITORY / "examples/quickstart.toml", tmp_path, *QUICKSTART[name].split())
@@ -57,6 +57,7 @@ def teacher(tiny_model, tmp_path_factory):
     return folder / "run/model"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(entry_points(group="longrein.presets").names - QUICKSTART.keys()))
 def test_a_toy_task_is_learned_and_is_not_with_the_advantages_negated(name, tiny_model, tmp_path, request):
     config, settings = toy.write_config(tmp_path, tiny_model), [f"trainer.preset={name}"]
@@ -71,10 +72,11 @@ def test_a_toy_task_is_learned_and_is_not_with_the_advantages_negated(name, tiny
     assert sum(wrong[2][-4:]) < sum(right[2][-4:]) / 2
 
 
+@pytest.mark.real(area="algorithms")
 def test_lora_learns_on_sglang(tiny_model, sglang_env, offline, tmp_path):
     offline()
     engine = 'engine={kind="sglang", args=["--lora-backend", "torch_native"], env={CPU_NO_PINNING="1"}}'
-    settings = [engine, "trainer.lora.rank=8", "trainer.learning_rate=1e-2"]
+    settings = [engine, "trainer.lora.rank=16", "steps=40"]  # As on vLLM. A higher rate learns only by luck.
     longrein("train", toy.write_config(tmp_path, tiny_model), *settings, env=os.environ | sglang_env)
     first, *steps = read_lines(tmp_path / "run/metrics.jsonl")
     assert steps[-1]["eval/reward"] - first["eval/reward"] >= GAIN and not any(s["train/faults"] for s in steps)
@@ -82,6 +84,7 @@ def test_lora_learns_on_sglang(tiny_model, sglang_env, offline, tmp_path):
     assert audit["max_logprob_difference"] < 1e-3 and len(audit["rescored_versions"]) > 10
 
 
+@pytest.mark.real(area="algorithms")
 @pytest.mark.parametrize("command", ["sft", "reward"])
 def test_the_offline_examples_learn(command, smol, tmp_path):
     config = REPOSITORY / f"examples/offline/{command}.toml"

@@ -5,12 +5,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from longrein.cli.options import Host, Model, Port
+from longrein.cli.options import Host, ModelOption, Port
 from longrein.cli.signals import run_interruptibly
 
 
 def engine(
-    model: Model,
+    model: ModelOption,
     settings: Annotated[
         list[str] | None,
         Argument(metavar="[key=value]...", help="Keys of the engine table, such as kind=sglang."),

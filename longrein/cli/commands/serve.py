@@ -6,13 +6,13 @@ from typing import Annotated, Any, Literal
 
 from typer import Option
 
-from longrein.cli.options import Host, Model, Port
+from longrein.cli.options import Host, ModelOption, Port
 from longrein.cli.signals import run_interruptibly
 from longrein.types.errors import LongreinError
 
 
 def serve(
-    model: Model,
+    model: ModelOption,
     sglang: Annotated[
         list[str] | None,
         Option(metavar="URL", help="A running SGLang. With no engine given, the built-in one starts."),

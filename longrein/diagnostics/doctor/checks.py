@@ -56,7 +56,7 @@ async def run_checks(
     with found.trying("config"):
         if path or overrides:
             config = load()
-            if isinstance(config, RunConfig) and (evaluating or (config.eval and not config.eval.each_set)):
+            if isinstance(config, RunConfig) and (evaluating or (config.eval and not config.eval.sets_by_name)):
                 config = for_evaluation(config)
     on_cluster = isinstance(config, RunConfig) and bool(config.cluster) and needs.trains(config)
     if here:

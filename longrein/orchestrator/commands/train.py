@@ -165,7 +165,7 @@ def tasks_to_train(config: RunConfig) -> tuple[list[Task], list[HeldOutSet]]:
             "learn from agents that run elsewhere."
         )
     _check_trained_policies(config)
-    if config.eval and not config.eval.each_set:
+    if config.eval and not config.eval.sets_by_name:
         raise LongreinError("[eval] needs its own [eval.tasks] in training. `part` splits one source in two.")
     tasks = config.tasks.chosen() if config.tasks else []
     held_out = held_out_sets(config)

@@ -248,7 +248,7 @@ def _harness_files(config: RunConfig) -> dict[str, str]:
     digester = Digester()
     files = {harness.kind: digester.digest(find(harness.entry_points, harness.kind))}
     files |= {str(path): digester.code_digest(path) for path in dependencies(digester.take_code_files())}
-    hidden = {*config.own_files, *(path for suite in suites_of(config) for path in suite.input_files())}
+    hidden = {*config.private_files, *(path for suite in suites_of(config) for path in suite.input_files())}
     copied = [path for path in harness.input_files() if path not in hidden]
     return files | {str(path): digester.path_digest(path) for path in copied}
 
@@ -258,7 +258,7 @@ def _scoring_settings(config: RunConfig) -> Iterator[tuple[str, object]]:
 
     Defaults are left out, so that a setting which a later release adds changes nothing.
     """
-    sets = config.eval.each_set if config.eval else {}
+    sets = config.eval.sets_by_name if config.eval else {}
     # The settings of `[rollout]` that bear on an evaluation are those for which it can have values of its own.
     limits = RolloutConfig.model_fields.keys() & EvalOverrides.model_fields.keys()
     if sets:  # Training may change a limit that no set takes from it.

@@ -24,5 +24,6 @@ class MetricsLogger:
         state.latest = state.latest | line  # A new dict, since a display reads it from another thread.
         for export in self._exporters.lines:
             export(line)
-        self._handle.on_line(line)
+        if state.steps:  # An evaluation has no steps to show, and ends with a report of its own.
+            self._handle.on_line(line)
         return line

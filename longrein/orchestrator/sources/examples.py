@@ -40,17 +40,20 @@ _OTHER_TRAINERS_KEYS = (
 
 
 class DataSource(Config):
+    """One `[[data]]` table: a file or a dataset of rows, and which part of it is trained."""
+
     source: Source
+    """A file or folder of rows, or the name of a dataset on the Hugging Face hub."""
     split: str | None = None
-    """Of a dataset on the hub."""
+    """The split to take, of a dataset on the hub."""
     part: HashRange = (0, 1)
     """A range of a hash of the row, so that (0, 0.9) and (0.9, 1) split a source for good."""
     weight: PositiveFloat = 1.0
-    """Its share of each batch, against the other sources'."""
+    """The source's share of each batch, against the other sources' weights."""
     turns: Literal["all", "last"] = "all"
-    """Which of a chat's assistant turns are trained."""
+    """Which of a chat's assistant turns are trained: `all`, or only the `last`."""
     max_tokens: PositiveInt | None = None
-    """Longer rows are left out."""
+    """Rows with more tokens than this are left out."""
     ignore: list[str] = []
     """Columns to leave out, such as an `input` that the model is not meant to see."""
 
@@ -59,12 +62,17 @@ Data = Annotated[list[DataSource], BeforeValidator(lambda value: [value] if isin
 
 
 class Reader:
+    """Turns the rows of data sources into examples for one model. `moment` is the time that its template may print."""
+
     def __init__(self, model: ChatModel, files: ModelFiles, objective: RowFormat, moment: float) -> None:
-        self._model, self._objective, self._now = model, objective, moment
+        self._model = model
+        self._objective = objective
+        self._now = moment
         self._context = files.text_config.get("max_position_embeddings", 2**31)
         self._pad = files.text_config.get("pad_token_id")
 
     def read(self, source: DataSource) -> list[Example]:
+        """Read and tokenize the rows of a source. A row that cannot be trained as it is written is refused."""
         if self._objective == "pairs" and source.turns != "all":
             raise LongreinError("`turns` is for `longrein sft`. A reward model scores a chat at its end.")
         too_long = 0
@@ -100,7 +108,8 @@ class Reader:
     def _demonstration(self, row: Row, turns: str) -> Example:
         if "token_ids" in row or "sequences" in row:
             exported = [] if row.get("status") == "failed" else row.get("sequences", [row])
-            return [branch for sequence in exported if (branch := self._exported(sequence, turns)).spans]
+            sequences = [self._exported(sequence, turns) for sequence in exported]
+            return [branch for branch in sequences if branch.spans]
         prompt = [] if "messages" in row else self._messages(row, "prompt")
         answer = self._messages(row, "completion" if prompt else "messages")
         messages = _whole_chat(prompt + answer, row)
@@ -108,16 +117,22 @@ class Reader:
         if any(message.get("weight", 1) not in (0, 1) for message in messages):
             raise LongreinError("a message's weight must be 0 or 1.")
         chat = _conversation(self._model, messages, row)
-        replies = [n for n, m in enumerate(messages) if n >= first and m["role"] == "assistant" and m.get("weight", 1)]
+        replies = [
+            number
+            for number, message in enumerate(messages)
+            if number >= first and message["role"] == "assistant" and message.get("weight", 1)
+        ]
         if not replies or replies[0] == 0:
             raise LongreinError("it needs an assistant message that follows another message.")
+        if turns == "last":
+            replies = replies[-1:]
         branches: Example = []
-        for number in replies[-1:] if turns == "last" else replies:
+        for number in replies:
             ids, start = ids_of_reply(self._model, chat, number, self._now)
-            extended = bool(branches) and ids[:start].tobytes().startswith(branches[-1].ids)
-            branches.append(
-                ExampleBranch(ids=ids.tobytes(), spans=[*(branches.pop().spans if extended else ()), (start, len(ids))])
-            )
+            spans = [(start, len(ids))]
+            if branches and ids[:start].tobytes().startswith(branches[-1].ids):  # It continues the last branch.
+                spans = branches.pop().spans + spans
+            branches.append(ExampleBranch(ids=ids.tobytes(), spans=spans))
         return branches
 
     def _exported(self, sequence: Any, turns: str) -> ExampleBranch:
@@ -125,7 +140,7 @@ class Reader:
             ids, mask = (msgspec.convert(sequence.get(key), list[int]) for key in ("token_ids", "loss_mask"))
         except (msgspec.ValidationError, AttributeError) as error:
             raise LongreinError("token_ids and loss_mask must be lists of whole numbers.") from error
-        if len(ids) != len(mask) or any(mask[:1]) or not all(0 <= each < self._model.vocab_size for each in ids):
+        if len(ids) != len(mask) or any(mask[:1]) or not all(0 <= token < self._model.vocab_size for token in ids):
             raise LongreinError("token_ids must be of this model, with a loss_mask of their length that starts at 0.")
         edges = np.flatnonzero(np.diff([0, *map(bool, mask), 0])).tolist()
         spans = list(zip(edges[::2], edges[1::2], strict=True))
@@ -141,7 +156,7 @@ class Reader:
         return branches
 
     def _answered(self, row: Row, key: str) -> list[Any]:
-        """The prompt and then a reply, unless that repeats the prompt or there is none."""
+        """Return the prompt and then a reply, unless the reply repeats the prompt or there is no prompt."""
         reply = self._messages(row, key)
         prompt = self._messages(row, "prompt") if "prompt" in row or reply[0].get("role") == "assistant" else []
         return reply if all(message in reply[:-1] for message in prompt) else prompt + reply
@@ -162,7 +177,7 @@ def _parse_cell(column: str, text: str) -> Any:
 
 
 def _text(row: Row, key: str) -> str:
-    """A whole number has one spelling. 1.10 and 1.1 are the same once they are read, and NaN is a missing value."""
+    """Return a cell as text. A whole number has one spelling, but 1.10 and 1.1 are the same once they are read."""
     value = row[key]
     if isinstance(value, str | int):
         return value if isinstance(value, str) else json.dumps(value)
@@ -172,12 +187,12 @@ def _text(row: Row, key: str) -> str:
 
 
 def _with_reasoning(message: dict[str, Any]) -> dict[str, Any]:
-    """Sets that were written for gpt-oss's template call it `thinking`."""
+    """Take `thinking` as a message's reasoning, as datasets for gpt-oss's template call it."""
     return {"reasoning_content": message["thinking"], **message} if message.get("thinking") else message
 
 
 def _whole_chat(messages: list[Any], row: Row) -> list[Any]:
-    """Puts the row's `system` first. Refuses a row of which the chat leaves out a part."""
+    """Put the row's `system` first, and refuse a row of which the chat leaves out a part."""
     if row.get("system", "") != "":
         system = _text(row, "system")
         if messages[0]["role"] != "system":
@@ -188,7 +203,8 @@ def _whole_chat(messages: list[Any], row: Row) -> list[Any]:
         if name in _KEYS or value in ("", []):
             continue
         ignoring = f'To train without it, set `ignore = ["{name}"]` beside `source`.'
-        if (meant := misspelling_of(name, _KEYS)) and meant not in row and meant not in _TEXT_OR_MESSAGES:
+        meant = misspelling_of(name, _KEYS)
+        if meant and meant not in row and meant not in _TEXT_OR_MESSAGES:
             raise LongreinError(f"unknown column {name!r}. Did you mean {meant!r}? {ignoring}")
         if _is_left_out(name, value, messages):
             raise LongreinError(f"its {name!r} would not be trained on. Make it part of the chat. {ignoring}")
@@ -196,7 +212,7 @@ def _whole_chat(messages: list[Any], row: Row) -> list[Any]:
 
 
 def _is_left_out(column: str, value: Any, messages: list[Any]) -> bool:
-    """Many sets keep the columns that their chats were made from. A `label` of false marks a reply as bad."""
+    """Return whether a column says something that the chat does not. A `label` of false marks a reply as bad."""
     if column == "label":
         return str(value).strip().lower() == "false"
     if column.lower() not in _OTHER_TRAINERS_KEYS:
@@ -216,6 +232,6 @@ def _conversation(model: ChatModel, messages: Sequence[Any], row: Row) -> Conver
 
 
 def _identity(row: Row) -> Any:
-    """Rows of one prompt, or exports of one task or episode, belong on the same side of a split."""
+    """Return what a row is split by, so that rows of one prompt, task or episode fall on the same side."""
     exported = row.get("episode") or ("sequences" in row and row.get("id"))
     return (row.get("task") or exported) if exported else row.get("prompt") or row
