@@ -179,7 +179,10 @@ class _StockEngine(Engine):
     expert_parallel: PositiveInt = 1
     """How many of the `tensor_parallel` GPUs divide a layer's experts among them."""
     data_parallel: PositiveInt = 1
-    """How many copies of the model one replica runs behind its one address."""
+    """How many copies of the model one replica runs behind its one address.
+
+    A replica's GPUs are the product of this, `tensor_parallel` and `pipeline_parallel`.
+    """
     nodes: PositiveInt = 1
     """How many machines of the cluster one replica spans."""
 

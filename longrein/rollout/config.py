@@ -17,7 +17,10 @@ class RolloutConfig(Config):
     groups_per_step: PositiveInt = 8
     """The number of tasks that each training step learns from."""
     group_size: int = Field(8, ge=2)
-    """The number of episodes that are run on each task, whose rewards are compared with each other."""
+    """The number of episodes that are run on each task, whose rewards are compared with each other.
+
+    A group is trained if two or more of them are scored.
+    """
     max_staleness: NonNegativeInt = 1
     """The most steps that may pass between sampling a token and training on it. With 0, training is synchronous."""
     on_stale: Literal["wait", "drop"] = "wait"
@@ -28,7 +31,10 @@ class RolloutConfig(Config):
     prepare_ahead: ScoreNeutral[PositiveInt | None] = None
     """The number of sandboxes that are kept ready for the next episodes. By default it is `concurrency`."""
     temperature: PositiveFloat = 1.0
-    """The sampling temperature of training episodes. It replaces the one that the harness asks for."""
+    """The sampling temperature of training episodes.
+
+    It replaces the one that the harness asks for, and the harness's top-p, top-k and penalties are turned off.
+    """
     max_tokens: PositiveInt | None = None
     """The most tokens in one reply of the model. The harness's own limit and the context window also hold."""
     max_turns: PositiveInt = 500

@@ -48,7 +48,7 @@ class BackendConfig(Config):
     activation_checkpointing: bool = False
     """Whether each layer is computed again in the backward pass, which saves memory and costs time."""
     cpu_offload: bool = False
-    """Whether weights, gradients and the optimizer wait in the host's memory while they are not in use."""
+    """Whether weights, gradients and the optimizer wait in the host's memory while not in use. FSDP only."""
     micro_batch_tokens: PositiveInt = 4096
     """The most tokens in one forward pass. A longer sequence gets a pass to itself."""
     lora: RunIdentity[Lora | None] = None

@@ -62,6 +62,8 @@ def _row(parameter: Any) -> list[str]:
     default = default_of(parameter)
     if default not in ("", "required"):
         default = f"`{default}`"
+    if isinstance(parameter.show_default, str):
+        default = parameter.show_default
     meaning = _help_text(parameter.help)
     choices = choices_of(parameter)
     if choices:

@@ -16,7 +16,9 @@ def export(
     kind: Annotated[
         Literal["jsonl", "parquet", "sft", "model", "adapter"], Option("--format", help="See docs/how-to/runs.md.")
     ] = "jsonl",
-    output: Annotated[Path | None, Option("--output", "-o", metavar="PATH", show_default="in RUN_DIR/exports")] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="PATH", help="Where to write.", show_default="in RUN_DIR/exports")
+    ] = None,
     min_reward: Annotated[float | None, Option(help="Only episodes that scored at least this.")] = None,
     step: Annotated[str | None, Option(metavar="N|best|last", help="Of the weights.", show_default="last")] = None,
     policy: PolicyName = None,

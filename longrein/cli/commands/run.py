@@ -10,7 +10,9 @@ from longrein.telemetry.console import say
 
 def run(
     command: Annotated[list[str], Argument(metavar="-- COMMAND...", help="Any agent.")],
-    gateway: Annotated[str | None, Option(metavar="URL", show_default="the one that serves under ./runs")] = None,
+    gateway: Annotated[
+        str | None, Option(metavar="URL", help="The gateway to call.", show_default="the one that serves under ./runs")
+    ] = None,
     verify: Annotated[
         str | None, Option(metavar="SHELL", help="Runs afterwards. The reward is 1 if it exits with 0, or else 0.")
     ] = None,

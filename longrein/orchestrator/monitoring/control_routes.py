@@ -2,8 +2,6 @@
 
 import os
 import time
-from functools import partial
-from typing import get_args
 
 import msgspec
 from fastapi import FastAPI, Request, Response
@@ -38,11 +36,34 @@ def control_app(run: RunFolder, handle: RunHandle, registry: CollectorRegistry) 
 
     @app.get("/metrics")
     async def metrics() -> Response:
+        """Report the run's metrics for Prometheus. It needs no key."""
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
-    app.add_route("/status", partial(respond, None))
-    for command in get_args(ControlCommand):
-        app.add_route(f"/{command}", partial(respond, command), ["POST"])
+    @app.get("/status")
+    async def status(request: Request) -> Response:
+        """Give the run's state and progress. Each command below answers with the same."""
+        return await respond(None, request)
+
+    @app.post("/pause")
+    async def pause(request: Request) -> Response:
+        """Take no more training steps until `/resume`."""
+        return await respond("pause", request)
+
+    @app.post("/resume")
+    async def resume(request: Request) -> Response:
+        """End a pause."""
+        return await respond("resume", request)
+
+    @app.post("/checkpoint")
+    async def checkpoint(request: Request) -> Response:
+        """Save a checkpoint, in a pause too."""
+        return await respond("checkpoint", request)
+
+    @app.post("/stop")
+    async def stop(request: Request) -> Response:
+        """End the run as its last step would."""
+        return await respond("stop", request)
+
     return app
 
 
