@@ -109,12 +109,14 @@ nav:
   - Explanations:
       - explanation/architecture.md
       - explanation/tokens.md
+      - explanation/staleness.md
       - explanation/weight-sync.md
       - explanation/algorithms.md
       - explanation/faults.md
       - explanation/security.md
       - explanation/scaling.md
       - explanation/benchmarks.md
+      - explanation/glossary.md
   - Reference:
       - reference/index.md
       - reference/config.md
@@ -126,4 +128,5 @@ nav:
       - reference/models.md
       - reference/metrics.md
       - reference/variables.md
+      - reference/support.md
   - development.md
