@@ -1,8 +1,7 @@
-"""Every preset learns, through the whole loop. `--write-docs` puts the curves in docs/explanation/algorithms.md."""
+"""Every preset learns, through the whole loop."""
 
 import json
 import os
-import re
 from importlib.metadata import entry_points
 
 import pytest
@@ -11,7 +10,6 @@ from longrein.config.plugins import find
 from tests.support import toy
 from tests.support.commands import REPOSITORY, longrein, read_lines
 
-DOC = REPOSITORY / "docs/explanation/algorithms.md"
 GAIN = 0.15
 QUICKSTART = {
     "grpo": "trainer.preset=grpo",
@@ -28,24 +26,10 @@ def learn(config, run, *settings):
     return first["eval/reward"], steps[-1]["eval/reward"], [line["train/reward"] for line in steps]
 
 
-def cells(before, after, rewards):
-    curve = "".join("▁▂▃▄▅▆▇█"[min(7, int(8 * reward))] for reward in rewards)
-    return f"{before:.0%} → {after:.0%} | {rewards[0]:.2f} {curve} {rewards[-1]:.2f}"
-
-
-def record(request, name, row):
-    print(row)
-    text, count = re.subn(rf"(?m)^\| {re.escape(name)} \|.*$", f"| {name} | {row} |", DOC.read_text())
-    assert count == 1, f"{DOC} needs one row for {name}."
-    if request.config.getoption("--write-docs"):
-        DOC.write_text(text)
-
-
 @pytest.mark.real(area="algorithms")
 @pytest.mark.parametrize("name", QUICKSTART)
-def test_the_quickstart_learns_with(name, smol, tmp_path, request):
-    before, after, rewards = learn(REPOSITORY / "examples/quickstart.toml", tmp_path, *QUICKSTART[name].split())
-    record(request, f"`{QUICKSTART[name]}`", cells(before, after, rewards))
+def test_the_quickstart_learns_with(name, smol, tmp_path):
+    before, after, _ = learn(REPOSITORY / "examples/quickstart.toml", tmp_path, *QUICKSTART[name].split())
     assert after - before >= GAIN
     longrein("audit", tmp_path, "--sample", 16)
 
@@ -67,7 +51,6 @@ def test_a_toy_task_is_learned_and_is_not_with_the_advantages_negated(name, tiny
     negated = [f"trainer.loss.{key}={value}" for key, value in loss.items()]
     negated.append(f"trainer.loss.kind={toy.__file__}:negated_{loss['kind']}")
     right, wrong = learn(config, tmp_path / "right", *settings), learn(config, tmp_path / "wrong", *settings, *negated)
-    record(request, name, f"{cells(*right)} | {cells(*wrong)}")
     assert right[1] - right[0] >= GAIN > wrong[1] - wrong[0]
     assert sum(wrong[2][-4:]) < sum(right[2][-4:]) / 2
 
