@@ -211,7 +211,7 @@ async def test_a_custom_tool_of_chat_completions_goes_there_and_back(qwen_rig, s
     qwen_rig.replies += [call("patch", input='*** "x"\n'), "Done."]
     reply = await client.chat.completions.create(model="x", messages=[user("Go.")], tools=tools, stream=stream)
     if stream:
-        [made] = [each async for chunk in reply for each in chunk.choices[0].delta.tool_calls or ()]
+        [made] = [tool_call async for chunk in reply for tool_call in chunk.choices[0].delta.tool_calls or ()]
     else:
         [made] = reply.choices[0].message.tool_calls
     made = made.model_dump(exclude_none=True, warnings=False)

@@ -42,7 +42,8 @@ class Harness:
                 await self.call(url)
 
 
-async def test_after_kill_9_under_load_every_received_reply_is_stored_and_its_episode_goes_on(chatml, tmp_path):
+@pytest.mark.parametrize("kills", [1, pytest.param(3, marks=pytest.mark.slow)])
+async def test_after_kill_9_under_load_every_received_reply_is_stored_and_its_episode_goes_on(chatml, tmp_path, kills):
     tokenizer, numbers, rng = Tokenizer.from_file(str(chatml / "tokenizer.json")), itertools.count(), random.Random(0)
 
     def script(_):
@@ -54,7 +55,7 @@ async def test_after_kill_9_under_load_every_received_reply_is_stored_and_its_ep
         await stack.enter_async_context(serving(engine.create_app(), listener))
         session = await stack.enter_async_context(aiohttp.ClientSession())
         serve = ["serve", "--model", chatml, "--sglang", url_of(listener), "--port", 0, "--run-dir", tmp_path / "run"]
-        for kills in range(4):
+        for start in range(kills + 1):
             gateway = stack.enter_context(
                 in_background(*serve, log=tmp_path / "log", env={"LONGREIN_ADMIN_KEY": "admin"})
             )
@@ -63,7 +64,7 @@ async def test_after_kill_9_under_load_every_received_reply_is_stored_and_its_ep
                 async with session.post(f"{url}/episodes", headers=ADMIN) as reply:
                     harnesses.append(Harness(session, await reply.json(), stream=len(harnesses) % 2 == 0))
             await asyncio.gather(*(harness.call(url) for harness in harnesses))
-            if kills == 3:
+            if start == kills:
                 break
             load = asyncio.gather(*(harness.until_cut_off(url) for harness in harnesses))
             enough = len(engine.log) + rng.randint(100, 200)

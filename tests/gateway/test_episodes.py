@@ -30,8 +30,13 @@ async def test_a_bad_outcome_leaves_the_episode_open(rig, body):
 
 async def test_an_episodes_key_can_only_call_the_model(rig):
     episode = await rig.open()
-    own = f"/episodes/{episode['id']}"
-    for method, route in [("POST", "/episodes"), ("GET", own), ("POST", f"{own}/finish"), ("POST", f"{own}/close")]:
+    episode_route = f"/episodes/{episode['id']}"
+    for method, route in [
+        ("POST", "/episodes"),
+        ("GET", episode_route),
+        ("POST", f"{episode_route}/finish"),
+        ("POST", f"{episode_route}/close"),
+    ]:
         assert (await rig.request(method, route, {"reward": 1}, episode["api_key"]))[0] == 401
     assert (await rig.chat({"api_key": "any"}, [user("hi")]))[0] == 401
     assert [model.id async for model in rig.client(episode).models.list()] == [rig.policy.name]

@@ -24,7 +24,7 @@ async def test_one_policys_reply_is_only_text_to_the_other(pair):
     assert criticised.prompt == pair.encode(pair.decode(criticised.prompt))
     sequences = (await pair.read(episode))["sequences"]
     for name, exchanges in {"writer": [first, last], "critic": [criticised]}.items():
-        assert_trained_is_sampled([each for each in sequences if each["policy"] == name], exchanges)
+        assert_trained_is_sampled([sequence for sequence in sequences if sequence["policy"] == name], exchanges)
 
 
 async def test_an_unknown_model_is_refused_unless_a_rule_makes_it_a_side_call(pair):

@@ -23,20 +23,20 @@ BOTH = pytest.mark.parametrize("stream", [False, True], ids=["plain", "streamed"
 
 async def converse(rig, kind, stream, episode=None):
     rig.replies += REPLIES
-    client, said = kind(episode or await rig.open(), stream), []
+    client, received = kind(episode or await rig.open(), stream), []
     client.user("What is here?")
     for _ in REPLIES:
-        said.append(await client.ask())
-        if said[-1].calls:
-            client.results(said[-1].calls, 'a "result"\n')
+        received.append(await client.ask())
+        if received[-1].calls:
+            client.results(received[-1].calls, 'a "result"\n')
     arguments = {"seconds": 2, "command": "café"}
-    assert [(each.reasoning, each.text, [call[1:] for call in each.calls]) for each in said] == [
+    assert [(reply.reasoning, reply.text, [call[1:] for call in reply.calls]) for reply in received] == [
         ("First look.", "Looking.", [("run", arguments), ("look_up", arguments)]),
         ("Once more.", "", [("run", arguments)]),
         ("Enough.", "It is a café.", []),
     ]
-    assert [each.prompt_tokens for each in said] == [len(exchange.prompt) for exchange in rig.engine.log[-3:]]
-    return said
+    assert [reply.prompt_tokens for reply in received] == [len(exchange.prompt) for exchange in rig.engine.log[-3:]]
+    return received
 
 
 async def test_the_same_conversation_gives_the_same_ids_in_every_protocol(qwen_rig):
@@ -45,11 +45,11 @@ async def test_the_same_conversation_gives_the_same_ids_in_every_protocol(qwen_r
     for kind in FOUR:
         for stream in (False, True):
             episode = await qwen_rig.open()
-            said = await converse(qwen_rig, kind, stream, episode)
-            ids += [name for each in said for name in (each.id, *(call[0] for call in each.calls))]
+            received = await converse(qwen_rig, kind, stream, episode)
+            ids += [name for reply in received for name in (reply.id, *(call[0] for call in reply.calls))]
             sequences.append((await qwen_rig.read(episode))["sequences"])
             assert_trained_is_sampled(sequences[-1], qwen_rig.engine.log[-3:])
-    assert len(sequences[0]) == 1 and all(each == sequences[0] for each in sequences)
+    assert len(sequences[0]) == 1 and all(other == sequences[0] for other in sequences)
     assert len(set(ids)) == len(ids)
 
 

@@ -60,15 +60,15 @@ def answered(route, content):
 
 async def test_text_blocks_are_joined_with_a_newline(qwen_rig):
     parts = {"parts": [{"text": text} for text in TEXTS]}
-    said = {"role": "assistant", "content": blocks("text")}
+    echoed = {"role": "assistant", "content": blocks("text")}
     for route, body in (
         (CHAT, {"messages": [user(blocks("text"))]}),
-        (CHAT, {"messages": [user("Go."), said, user("So?")]}),
+        (CHAT, {"messages": [user("Go."), echoed, user("So?")]}),
         (CHAT, answered(CHAT, blocks("text"))),
         (RESPONSES, {"input": [user(blocks("input_text"))]}),
         (RESPONSES, answered(RESPONSES, blocks("input_text"))),
         (MESSAGES, {"messages": [user(blocks("text"))]}),
-        (MESSAGES, {"messages": [user("Go."), said, user("So?")]}),
+        (MESSAGES, {"messages": [user("Go."), echoed, user("So?")]}),
         (MESSAGES, SMALLEST[MESSAGES] | {"system": blocks("text")}),
         (MESSAGES, answered(MESSAGES, blocks("text"))),
         (GEMINI, {"contents": [parts]}),

@@ -175,7 +175,10 @@ async def responses_walk(rig):
 
 @pytest.mark.parametrize(
     ("name", "module"),
-    [("responses", response_create_params), ("responses_beta", beta_response_params)],
+    [
+        ("responses", response_create_params),
+        pytest.param("responses_beta", beta_response_params, marks=pytest.mark.slow),
+    ],
     ids=["responses", "beta"],
 )
 async def test_responses(qwen_rig, request, name, module):
@@ -205,7 +208,9 @@ async def anthropic_walk(rig):
 
 
 @pytest.mark.parametrize(
-    ("name", "module"), [("messages", message_create_params), ("beta", beta_create_params)], ids=["messages", "beta"]
+    ("name", "module"),
+    [("messages", message_create_params), pytest.param("beta", beta_create_params, marks=pytest.mark.slow)],
+    ids=["messages", "beta"],
 )
 async def test_anthropics_messages(qwen_rig, request, name, module):
     walk = await anthropic_walk(qwen_rig)
@@ -221,7 +226,12 @@ async def test_anthropics_messages(qwen_rig, request, name, module):
     [
         (responses_walk, "/v1/responses/input_tokens", input_token_count_params.InputTokenCountParams),
         (anthropic_walk, "/v1/messages/count_tokens", message_count_tokens_params.MessageCountTokensParams),
-        (anthropic_walk, "/v1/messages/count_tokens", beta_count_params.MessageCountTokensParams),
+        pytest.param(
+            anthropic_walk,
+            "/v1/messages/count_tokens",
+            beta_count_params.MessageCountTokensParams,
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["responses", "messages", "beta"],
 )
@@ -269,8 +279,8 @@ async def test_gemini(qwen_rig, request):
     observe, verdicts = GeminiObserver(qwen_rig, await qwen_rig.open()), {}
     for role in ("user", "model"):
         walk = Walk(observe, {"contents": contents}, samples | {r"^contents\[\]!": {"role": role}})
-        found = await walk.verdicts(GeminiContents, only=["contents"])
-        verdicts |= {key.replace("[]", f"[]<{role}>", 1): value for key, value in found.items()}
+        role_verdicts = await walk.verdicts(GeminiContents, only=["contents"])
+        verdicts |= {key.replace("[]", f"[]<{role}>", 1): value for key, value in role_verdicts.items()}
     walk = Walk(observe, {"contents": contents}, samples | {"^system_instruction!": contents[0]})
     verdicts |= await walk.verdicts(GeminiContents, only=["system_instruction"])
     on_the_client = ("http_options", "should_return_http_response", "automatic_function_calling")

@@ -34,14 +34,14 @@ SPARSE = [
 ]
 
 
-def will_say(rig, text, ender="<|im_end|>"):
+def will_say(rig, text, end_token="<|im_end|>"):
     """The model writes this, over as many requests as it takes. Under a schema it writes BOUND."""
-    ids = rig.encode(text + ender)
+    ids = rig.encode(text + end_token)
     rig.engine.log.clear()
 
     def script(exchange):
         if "json_schema" in exchange.params:
-            return rig.encode(BOUND + ender)
+            return rig.encode(BOUND + end_token)
         written = exchange.prompt[len(rig.engine.log[0].prompt) :]
         assert written == ids[: len(written)]
         return ids[len(written) :]
@@ -114,11 +114,11 @@ async def check_sparse_tools(rig, _):
 
 
 async def check_stop_strings(rig, writer):
-    body, ender = writer.write("First STOP,\nthen STOP.", "Yes STOP no", [])
-    will_say(rig, body, ender)
+    body, end_token = writer.write("First STOP,\nthen STOP.", "Yes STOP no", [])
+    will_say(rig, body, end_token)
     whole = (await ask(rig))[0]["content"]  # Some templates begin a reply with white space.
     assert whole.strip() == "Yes STOP no"
-    ids = will_say(rig, body, ender)
+    ids = will_say(rig, body, end_token)
     message, reason, sequence = await ask(rig, stop=["STOP"])
     assert (message["content"], reason) == (whole.partition("STOP")[0], "stop")
     assert message.get("reasoning_content") == ("First STOP,\nthen STOP." if "First" in body else None)
@@ -137,13 +137,13 @@ async def check_stop_strings_in_calls(rig, writer):
 
 
 async def check_schema(rig, writer, **fields):
-    body, ender = writer.write("Um.", "In prose.", [], **fields)
-    will_say(rig, body, ender)
+    body, end_token = writer.write("Um.", "In prose.", [], **fields)
+    will_say(rig, body, end_token)
     message, reason, sequence = await ask(rig, response_format=SCHEMA, **fields)
     assert (message["content"], message.get("tool_calls"), reason) == (BOUND, None, "stop")
     assert message.get("reasoning_content") == ("Um." if "Um." in body else None)
     bound = rig.engine.log[-1]
-    assert sequence["token_ids"] == bound.prompt + rig.encode(BOUND + ender)
+    assert sequence["token_ids"] == bound.prompt + rig.encode(BOUND + end_token)
     assert rig.decode(trained(sequence)).strip() == body.partition("In prose.")[0].strip()
 
 
@@ -156,7 +156,7 @@ async def check_schema_beside_tools(rig, writer):
 
 
 async def check_named_tool(rig, writer):
-    body, ender = writer.write("", "", [("act", {"command": "ls"})])
+    body, end_token = writer.write("", "", [("act", {"command": "ls"})])
     optional = tool("act")
     optional["function"]["parameters"]["required"] = []
 
@@ -166,7 +166,7 @@ async def check_named_tool(rig, writer):
         name_end = body.rindex("act", 0, body.index("command")) + 3
         after_name = prompt[prompt.rindex("act") + 3 :]
         rest = body[name_end:].removeprefix(after_name) if after_name else "_all" + body[name_end:]
-        return rig.encode(rest + ender)
+        return rig.encode(rest + end_token)
 
     rig.engine.script = carry_on
     for act in (tool("act"), optional):
@@ -232,8 +232,11 @@ async def test_settings_mean_the_same_on_every_template(tmp_path, subtests):
 async def test_an_effort_becomes_the_nearest_that_the_template_has(rig_for, tmp_path, name, arguments):
     rig = await rig_for(name)
     writer = Writer(Family.named(name), tmp_path / name, rig.policy.model.traits)
-    for effort, own in zip(EFFORTS, arguments, strict=True):
-        expected = writer.render([user("Q")], **({"reasoning_effort": own} if isinstance(own, str) else own))
+    for effort, expected_argument in zip(EFFORTS, arguments, strict=True):
+        expected = writer.render(
+            [user("Q")],
+            **({"reasoning_effort": expected_argument} if isinstance(expected_argument, str) else expected_argument),
+        )
         assert await prompt_for(rig, reasoning_effort=effort) == expected, effort
     status, problem = await rig.chat(await rig.open(), [user("Q")], reasoning_effort="hihg")
     assert status == 400 and "'hihg'" in problem["error"]["message"]

@@ -24,8 +24,8 @@ async def test_a_side_model_answers_in_the_callers_protocol(qwen_rig, hosted, ki
     hosted.replies.append('A title.\n<tool_call>\n{"name": "run", "arguments": {"command": "ls"}}\n</tool_call>')
     client = kind(episode, stream)
     client.user("Write a title.")
-    said = await client.ask()
-    assert (said.text, said.calls[0][1:]) == ("A title.", ("run", {"command": "ls"}))
+    reply = await client.ask()
+    assert (reply.text, reply.calls[0][1:]) == ("A title.", ("run", {"command": "ls"}))
     assert "Write a title." in hosted.decode(hosted.engine.log[0].prompt) and not qwen_rig.engine.log
     record = await qwen_rig.read(episode)
     assert [(turn["policy"], turn["side"]) for turn in record["turns"]] == [("openai/other", True)] and not record[

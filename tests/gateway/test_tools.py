@@ -52,14 +52,14 @@ FORCED += ["mistral_medium_3_5", "nemotron_3_nano", "moonshotai-Kimi-K2", "MiniM
 async def test_a_demanded_call_is_opened_for_the_model_and_that_opening_is_not_trained(rig_for, name, tmp_path):
     rig = await rig_for(name)
     writer = Writer(Family.named(name), tmp_path / name, rig.policy.model.traits)
-    body, ender = writer.write("", "", [("look_up", {"command": "ls"})])
+    body, end_token = writer.write("", "", [("look_up", {"command": "ls"})])
 
     def carry_on(exchange):
         """The model writes the rest of the call, from wherever the prompt stops."""
         prompt = rig.decode(exchange.prompt)
         spans = ((start, end) for end in range(len(body)) for start in range(end) if prompt.endswith(body[start:end]))
         _, done = max(spans, key=lambda span: span[1] - span[0])
-        return rig.encode(body[done:] + ender)
+        return rig.encode(body[done:] + end_token)
 
     rig.engine.script = carry_on
     for choice in ("required", NAMED):

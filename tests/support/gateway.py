@@ -37,7 +37,7 @@ class Rig:
     session: aiohttp.ClientSession
     admin: GatewayClient
     replies: list
-    """What the model says next: text, which gets an ender, or exact ids."""
+    """What the model says next: text, which gets an end-of-turn token, or exact ids."""
 
     @property
     def policy(self):

@@ -53,10 +53,14 @@ class Writer:
         if reasoning and thinks and not (calls and text and self.traits.refuses_crowded_calls):
             message |= dict.fromkeys(self.traits.reasoning_keys, reasoning)
         if calls:
-            spell = json.dumps if self.traits.arguments == "string" else dict
+            serialize = json.dumps if self.traits.arguments == "string" else dict
             message["content"] = None if self.traits.null_content else text
             message["tool_calls"] = [
-                {"id": f"sampled{i:02}", "type": "function", "function": {"name": name, "arguments": spell(arguments)}}
+                {
+                    "id": f"sampled{i:02}",
+                    "type": "function",
+                    "function": {"name": name, "arguments": serialize(arguments)},
+                }
                 for i, (name, arguments) in enumerate(calls, first_id)
             ]
         answered = self.render([question, message], add_generation_prompt=False, **variables)

@@ -39,10 +39,10 @@ class Conversation:
     def words(self, *awkward):
         return " ".join([*self.rng.choices(WORDS, k=2), *awkward, f"zq{next(self.numbers)}qz"])
 
-    def spelled_controls(self):
+    def quoted_controls(self):
         # Left out are those that templates look for in a message, and then treat it as something else.
-        spellings = [s for s in self.model.vocabulary.controls if not re.search("tool_response|image", s)]
-        return self.words(*self.rng.choices(spellings, k=2))
+        control_texts = [s for s in self.model.vocabulary.controls if not re.search("tool_response|image", s)]
+        return self.words(*self.rng.choices(control_texts, k=2))
 
     async def play(self, turns, changes=()):
         self.episode = await self.rig.open()
@@ -71,9 +71,9 @@ class Conversation:
         calls = [(rng.choice(["run", "look_up"]), {"command": self.words(), "seconds": 2}) for _ in range(count)]
         text = self.words() if not calls or (self.users and rng.random() < 0.4) else ""
         first_id = 2 * len(self.bodies) % 100  # Solar's template finds a result's tool by the id that the model wrote.
-        body, ender = self.writer.write(self.words(), text, calls, first_id=first_id, **self.variables)
+        body, end_token = self.writer.write(self.words(), text, calls, first_id=first_id, **self.variables)
         ids = [] if blank else self.split(body)
-        self.rig.replies[:] = [[*ids, self.model.vocabulary.tokenizer.token_to_id(ender)]]
+        self.rig.replies[:] = [[*ids, self.model.vocabulary.tokenizer.token_to_id(end_token)]]
         status, answer = await self.rig.chat(
             self.episode, messages, tools=tools, chat_template_kwargs=self.asked, **fields
         )
@@ -90,7 +90,7 @@ class Conversation:
         if self.rig.run.record().history == "sent":
             self.check_text(exchange.prompt, expected, messages)
         self.keeps_prefix &= (expected or "").startswith(self.written)
-        self.written = f"{expected}{body}{ender}"
+        self.written = f"{expected}{body}{end_token}"
         self.bodies.append([sampled.token for sampled in exchange.output if sampled.token not in self.model.stop_ids])
         self.ids.update(call["id"] for call in reply.get("tool_calls", ()))
         self.unfinished |= blank or "max_tokens" in fields
@@ -111,9 +111,9 @@ class Conversation:
         history = live.session(self.rig.policy).history
         nodes = history.find(live.tree.conversation(live.tree.turns[-1])).since() if self.took else []
         for message, node in itertools.zip_longest(map(parsed, messages), nodes):
-            if node and node.sampled_turn and meaning(own := node.sampled_turn.reply) == meaning(message):
-                calls = [ToolCall(a.id, b.name, b.arguments) for a, b in zip(message.calls, own.calls, strict=True)]
-                message = Message("assistant", (Reasoning(own.reasoning), Text(own.text), *calls))
+            if node and node.sampled_turn and meaning(sampled := node.sampled_turn.reply) == meaning(message):
+                calls = [ToolCall(a.id, b.name, b.arguments) for a, b in zip(message.calls, sampled.calls, strict=True)]
+                message = Message("assistant", (Reasoning(sampled.reasoning), Text(sampled.text), *calls))
             chats.append(self.model.traits.to_template_message(message))
         return self.writer.render(self.model.traits.arrange(chats), tools=tools, **self.variables)
 
@@ -129,11 +129,11 @@ class Conversation:
         for message in messages:
             if message["role"] != "assistant":
                 assert set(NONCE.findall(json.dumps(message))) <= set(NONCE.findall(actual)), "a message has vanished"
-        spelled = self.model.vocabulary.control_pattern
+        control_pattern = self.model.vocabulary.control_pattern
         texts = [m["content"] for m in messages if m["role"] != "assistant"]
-        in_messages = sum(len(spelled.findall(text)) for text in texts if text in actual)
+        in_messages = sum(len(control_pattern.findall(text)) for text in texts if text in actual)
         controls = set(self.model.vocabulary.controls.values())
-        assert sum(token in controls for token in prompt) <= len(spelled.findall(actual)) - in_messages
+        assert sum(token in controls for token in prompt) <= len(control_pattern.findall(actual)) - in_messages
 
     def own_turns(self, actual):
         texts = (self.without_ids(self.model.vocabulary.decode(body)) for body in self.bodies)
@@ -142,8 +142,8 @@ class Conversation:
     def agree(self, actual, expected):
         if actual == expected:
             return True
-        own = self.own_turns(actual)
-        pieces = re.split(f"({'|'.join(map(re.escape, own)) or '(?!)'})", actual)
+        sampled_turns = self.own_turns(actual)
+        pieces = re.split(f"({'|'.join(map(re.escape, sampled_turns)) or '(?!)'})", actual)
         pattern = re.escape(pieces[0])
         for turn, context in zip(pieces[1::2], pieces[2::2], strict=True):
             nonces = NONCE.findall(turn)
@@ -181,7 +181,7 @@ class Conversation:
         return message
 
     def answers(self, message):
-        text = self.spelled_controls if "controls" in self.echo else self.words
+        text = self.quoted_controls if "controls" in self.echo else self.words
         results = [{"role": "tool", "tool_call_id": c["id"], "content": text()} for c in message.get("tool_calls", ())]
         return results or [user(text())]
 

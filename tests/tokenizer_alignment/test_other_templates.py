@@ -65,8 +65,8 @@ async def examine(name, folder):
 
 
 async def check_reply(rig, writer, text, calls, variables):
-    body, ender = writer.write(THOUGHT, text, calls, **variables)
-    rig.replies.append(rig.encode(body + ender))
+    body, end_token = writer.write(THOUGHT, text, calls, **variables)
+    rig.replies.append(rig.encode(body + end_token))
     fields = {"tools": TOOLS if calls else None, "chat_template_kwargs": variables}
     status, answer = await rig.chat(await rig.open(), [user("Q")], **fields)
     assert status == 200, answer

@@ -104,13 +104,13 @@ XML_CALL = "<tool_call>\n<function=run>\n<parameter=command>\nls\n</parameter>\n
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_markup_that_the_model_spells_in_ordinary_tokens_is_text(qwen_rig, stream):
-    def spelled(text):
+    def ordinary_ids(text):
         return [token for character in text for token in qwen_rig.encode(character)]
 
     thought, answer = f"The file has </think> and then {CALL} in it.", f"It has {CALL} and <|im_end|>."
     opening, closing, end = map(qwen_rig.encode, ("<think>", "</think>", "<|im_end|>"))
     assert len(closing) == 1
-    qwen_rig.replies.append([*opening, *spelled(thought), *closing, *spelled(answer), *end])
+    qwen_rig.replies.append([*opening, *ordinary_ids(thought), *closing, *ordinary_ids(answer), *end])
     completions = qwen_rig.client(await qwen_rig.open()).chat.completions
     request = {"model": "x", "messages": [user("go")], "tools": TOOLS}
     if stream:

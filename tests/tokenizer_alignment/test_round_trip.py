@@ -51,12 +51,12 @@ def check_round_trips(name, model, writer, prompt, cases):
         assert exact(whole) == exact(read(model, prompt, ids, rng.choice([1, 1, 3]), tools=tools)), body
         reasoning, text, calls, malformed = whole
         assert (reasoning, text.strip(), [call[0] for call in calls], malformed) == ("", "", ["run"], 0), body
-        if exact(found := calls[0][1]) == exact(arguments):
+        if exact(parsed := calls[0][1]) == exact(arguments):
             equal += 1
             continue
-        assert written(found) == body, f"{arguments} came back as {found}"
+        assert written(parsed) == body, f"{arguments} came back as {parsed}"
         quotes_a_call = any(quoted_call in text or re.search("['\"], \\w+=", text) for text in strings_in(arguments))
-        assert validator.is_valid(found) or quotes_a_call, f"the schema tells {arguments} from {found}: {schema}"
+        assert validator.is_valid(parsed) or quotes_a_call, f"the schema tells {arguments} from {parsed}: {schema}"
     return equal
 
 

@@ -14,8 +14,8 @@ from tests.support.models import CHATML
 from tests.support.writer import TOOLS, Writer
 
 
-def add_stop_token(folder, spelling):
-    token = ChatModel.load(ModelFiles(folder)).vocabulary.controls[spelling]
+def add_stop_token(folder, control_text):
+    token = ChatModel.load(ModelFiles(folder)).vocabulary.controls[control_text]
     stops = {"eos_token_id": [*ModelFiles(folder).eos_ids, token]}
     (folder / "generation_config.json").write_text(json.dumps(stops))
     return folder

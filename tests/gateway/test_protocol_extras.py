@@ -33,7 +33,7 @@ async def test_namespaced_custom_and_searched_tools_go_there_and_back(qwen_rig, 
         {"type": "tool_search", "execution": "client", "description": "Finds tools.", "parameters": SCHEMA},
         {"type": "web_search"},
     ]
-    found = {"type": "namespace", "name": "mail", "description": "Post.", "tools": [{**spawn, "name": "send"}]}
+    searched_tools = {"type": "namespace", "name": "mail", "description": "Post.", "tools": [{**spawn, "name": "send"}]}
     qwen_rig.replies += [call("agents__spawn", who="a"), call("patch", input='*** "x"\n'), call("tool_search", who="b")]
     qwen_rig.replies += [call("mail__send", who="c"), "Done."]
     client, items = Responses(episode, stream).openai().responses, [user("Go.")]
@@ -43,7 +43,10 @@ async def test_namespaced_custom_and_searched_tools_go_there_and_back(qwen_rig, 
             {"type": "function_call_output", "output": "1"},
         ),
         ({"type": "custom_tool_call", "input": '*** "x"\n'}, {"type": "custom_tool_call_output", "output": "2"}),
-        ({"type": "tool_search_call", "arguments": {"who": "b"}}, {"type": "tool_search_output", "tools": [found]}),
+        (
+            {"type": "tool_search_call", "arguments": {"who": "b"}},
+            {"type": "tool_search_output", "tools": [searched_tools]},
+        ),
         (
             {"type": "function_call", "namespace": "mail", "name": "send"},
             {"type": "function_call_output", "output": "4"},
