@@ -64,11 +64,12 @@ def render(text):
 
 
 def test_the_build_draws_formulas_and_diagrams():
-    page = render('If $a < b$:\n\n$$\n\\frac{a}{b}\n$$\n\n```dot\ndigraph { gateway -> "a & b" [label=ids] }\n```\n')
+    diagram = 'digraph { gateway -> "a & b" [label=ids]; engine [label=SGLang] }'
+    page = render("If $a < b$:\n\n$$\n\\frac{a}{b}\n$$\n\n```dot\n" + diagram + "\n```\n")
     inline, block = page.findall(".//{*}math")
     assert "".join(inline.itertext()) == "a<b"
     assert [part.text for part in block.findall(".//{*}mfrac//{*}mi")] == ["a", "b"]
-    assert {text.text for text in page.findall(".//{*}svg//{*}text")} == {"gateway", "a & b", "ids"}
+    assert {text.text for text in page.findall(".//{*}svg//{*}text")} == {"gateway", "a & b", "ids", "SGLang"}
 
 
 def test_each_link_in_the_readme_and_the_changelog_leads_somewhere():

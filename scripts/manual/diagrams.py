@@ -3,7 +3,9 @@
 import pygraphviz
 
 _TEXT = 'fontname="Helvetica,Arial,sans-serif" fontsize=12'
-_DEFAULTS = f"graph [{_TEXT} bgcolor=transparent] node [{_TEXT} shape=box style=rounded] edge [{_TEXT}]"
+# Once any node has a label, pygraphviz leaves the others blank unless the default, the node's name, is spelled out.
+_NODE = r'shape=box style=rounded label="\N"'
+_DEFAULTS = f"graph [{_TEXT} bgcolor=transparent] node [{_TEXT} {_NODE}] edge [{_TEXT}]"
 
 
 def draw(source: str) -> str:
