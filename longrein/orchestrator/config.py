@@ -314,6 +314,6 @@ class RunConfig(LoopConfig):
         if self.cluster and any(policy.chooses_gpus for policy in self.policies_by_id.values()):
             raise ValueError("on a [cluster], Ray deals out the GPUs. Remove CUDA_VISIBLE_DEVICES")
         trainers = [policy.trainer for policy in self.policies_by_id.values() if policy.trainer]
-        if self.cluster and any(trainer.processes != trainer.ranks for trainer in trainers):
-            raise ValueError("a [cluster] starts a process for each rank, which this trainer.backend does not want")
+        if self.cluster and any(trainer.ranks % trainer.processes for trainer in trainers):
+            raise ValueError("on a [cluster], trainer.ranks must be a multiple of the processes of trainer.backend")
         return self
