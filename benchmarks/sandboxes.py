@@ -1,4 +1,4 @@
-"""The wait from a free slot to a running harness, beside a cold `docker run`."""
+"""The wait from a free slot to a running harness, and the starts a second, beside `docker run`."""
 
 import asyncio
 import itertools
@@ -12,6 +12,8 @@ import uvloop
 
 from benchmarks.support.report import Report
 from longrein.rollout.evaluation import run_all
+from longrein.sandboxes.factory import SandboxFactory
+from longrein.sandboxes.providers.docker import DockerConfig
 from longrein.tasks.task import Task
 from longrein.tasks.verifiers import CommandVerifier
 from longrein.types.episodes import EpisodeRecord
@@ -20,7 +22,11 @@ from tests.support.models import byte_tokenizer, write_tokenizer
 from tests.support.real import IMAGE, own_daemon
 from tests.support.scripted_run import SHELL_AGENT, runner_on
 
-EPISODES, ROUNDS, WORK_SECONDS = 11, 3, 1
+EPISODES = 11
+ROUNDS = 3
+WORK_SECONDS = 1
+STARTS = 24
+STARTS_AT_ONCE = 4
 CLOCK = "date +%s.%N"
 # It prints the time as its first act and as its last. Containers share the host's clock.
 HARNESS = SHELL_AGENT | {
@@ -29,10 +35,22 @@ HARNESS = SHELL_AGENT | {
 
 
 def cold_run():
+    """Return the seconds from `docker run` to its command's first act."""
     asked = time.time()
-    return (
-        float(subprocess.check_output(["docker", "run", "--rm", "--network", "none", IMAGE, "sh", "-c", CLOCK])) - asked
-    )
+    printed = subprocess.check_output(["docker", "run", "--rm", "--network", "none", IMAGE, "sh", "-c", CLOCK])
+    return float(printed) - asked
+
+
+async def starts_a_second(start):
+    """Return how many containers `start` gets through in a second: each starts, runs one command and is removed."""
+
+    async def in_series():
+        for _ in range(STARTS // STARTS_AT_ONCE):
+            await start()
+
+    started = time.perf_counter()
+    await asyncio.gather(*(in_series() for _ in range(STARTS_AT_ONCE)))
+    return STARTS / (time.perf_counter() - started)
 
 
 async def waits(folder):
@@ -46,8 +64,9 @@ async def waits(folder):
     return [after[0] - before[1] for before, after in itertools.pairwise(spans)]
 
 
-async def main(report):
-    cold, ours = [], []
+async def report_waits(report):
+    cold = []
+    ours = []
     for _ in range(ROUNDS):  # They take turns, so that a busy moment falls on both.
         cold += [await asyncio.to_thread(cold_run) for _ in range(EPISODES - 1)]
         with tempfile.TemporaryDirectory() as scratch:
@@ -57,8 +76,24 @@ async def main(report):
     report.at_most("wait for a running harness, as a share of a cold run's", fmean(ours) / fmean(cold), 0.25)
 
 
+async def report_starts(report):
+    factory = await SandboxFactory.create(DockerConfig(image=IMAGE))
+
+    async def start_sandbox():
+        async with factory.open() as sandbox:
+            await sandbox.exec(["sh", "-c", CLOCK])
+
+    bare = []
+    ours = []
+    for _ in range(ROUNDS):
+        bare.append(await starts_a_second(lambda: asyncio.to_thread(cold_run)))
+        ours.append(await starts_a_second(start_sandbox))
+    report.note(f"Starts a second, {STARTS_AT_ONCE} at once: {median(ours):.1f}, and {median(bare):.1f} by docker run.")
+
+
 if __name__ == "__main__":
     figures = Report(__doc__)
     with own_daemon():
-        uvloop.run(main(figures))
+        uvloop.run(report_waits(figures))
+        uvloop.run(report_starts(figures))
     figures.finish()

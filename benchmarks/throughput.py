@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.support.models import GPU, SHAPE_1B, SMALL, apart, random_llama
 from benchmarks.support.report import Report
-from benchmarks.training import batch_of, negative_logprobs, rollouts, start_backend
+from benchmarks.support.rollouts import batch_of, negative_logprobs, rollouts, start_backend
 from longrein.trainer.config import BackendConfig
 from longrein.trainer.packing import TreePacker
 
@@ -23,8 +23,9 @@ PEAKS = {"H100": 989e12, "H200": 989e12, "A100": 312e12}
 def operations(batch, shape):
     """Forward and backward: six for each weight that a token meets, and twelve a dimension for a pair that attends."""
     trees = TreePacker(batch.samples).trees(BUDGET, 1)
-    width, heads, shared = shape["hidden_size"], shape["num_attention_heads"], shape["num_key_value_heads"]
-    weights = width * (2 * 64 * (heads + shared) + 3 * shape["intermediate_size"])
+    width = shape["hidden_size"]
+    heads = shape["num_attention_heads"]
+    weights = width * (2 * 64 * (heads + shape["num_key_value_heads"]) + 3 * shape["intermediate_size"])
     layer = sum(6 * weights * len(tree) + 12 * 64 * heads * int((tree.depths + 1).sum()) for tree in trees)
     return shape["num_hidden_layers"] * layer + 6 * width * shape["vocab_size"] * len(batch.tokens)
 
@@ -43,14 +44,17 @@ def update_seconds(folder, backend, batch):
 
 
 def main():
-    report, shape = Report(__doc__), SHAPE_1B if GPU else SMALL
-    batch, card = batch_of(rollouts(96 if GPU else 8)), torch.cuda.get_device_name() if GPU else "the CPU"
+    report = Report(__doc__)
+    shape = SHAPE_1B if GPU else SMALL
+    batch = batch_of(rollouts(96 if GPU else 8))
+    card = torch.cuda.get_device_name() if GPU else "the CPU"
     peak = next((peak for name, peak in PEAKS.items() if name in card), None)
     with tempfile.TemporaryDirectory() as scratch:
         folder = random_llama(scratch, shape)
         rounds = [[apart(update_seconds, folder, backend, batch) for backend in BACKENDS] for _ in range(ROUNDS)]
     for backend, runs in zip(BACKENDS, zip(*rounds, strict=True), strict=True):
-        seconds, tokens = statistics.median(each for each, _ in runs), runs[0][1]
+        seconds = statistics.median(seconds for seconds, _ in runs)
+        tokens = runs[0][1]
         rate = operations(batch, shape) / seconds
         use = f", an MFU of {rate / peak:.0%}" if peak else ""
         report.note(f"{backend} on {card}: {tokens / seconds:.0f} tokens and {rate:.3g} operations a second{use}.")

@@ -1,4 +1,4 @@
-"""The reasoning alone. benchmarks/explain.py follows the advice on real runs."""
+"""The reasoning alone. test_explain_slowed_runs.py tries it on whole runs."""
 
 import json
 
