@@ -120,6 +120,16 @@ async def test_an_offline_config_has_its_rows_read(tiny_model, name, words):
     assert report.passed and f"data: 120 rows {words}" in said(report, "ok")
 
 
+async def test_a_config_is_of_the_kind_that_accepts_it_with_its_overrides(tiny_model, tmp_path):
+    path = tmp_path / "sft.toml"
+    path.write_text(f'run_dir = "run"\nmodel = "{tiny_model}"\nbatch_size = 2\n')
+    (tmp_path / "rows.jsonl").write_text('{"token_ids": [5, 6, 7], "loss_mask": [0, 1, 1]}\n')
+    rows = f"data.source={tmp_path}/rows.jsonl"
+    assert "data: 1 rows for `longrein sft`" in said(await run_checks(path, [rows], None, None), "ok")
+    misspelled = await run_checks(path, [rows, "batch_sise=4"], None, None)
+    assert "Did you mean 'batch_size'" in said(misspelled, "problem")
+
+
 async def test_gpus_and_engines_are_found_and_tried(programs, tmp_path, monkeypatch):
     programs("nvidia-smi", "for n in 0 1 2 3; do echo $n, GPU-$n, NVIDIA H100 80GB HBM3, 81559; done")
     programs("sglang", '[ "$1" = version ] && printf "sglang version: 1.0.1\\ngit revision: 1234567\\n"')

@@ -13,7 +13,7 @@ import torch
 from transformers import AutoConfig
 
 from longrein.diagnostics.doctor.memory import Workload
-from longrein.diagnostics.doctor.shapes import COUNTED, Shape
+from longrein.diagnostics.doctor.shapes import TESTED_ARCHITECTURES, ModelShape
 from longrein.engines.config import SGLangEngine
 from longrein.models.adapters.base import model_adapter_for
 from longrein.models.files import ModelFiles
@@ -27,10 +27,10 @@ from tests.support.models import reference_model, write_model
 def at_full_width(folder, kind, **settings):
     """transformers' defaults are a real model's sizes."""
     AutoConfig.for_model(kind, num_hidden_layers=4, **settings).save_pretrained(folder)
-    return Shape.of(ModelFiles(folder)), empty_model(folder)
+    return ModelShape.of(ModelFiles(folder)), empty_model(folder)
 
 
-@pytest.mark.parametrize("kind", sorted(COUNTED))
+@pytest.mark.parametrize("kind", sorted(TESTED_ARCHITECTURES))
 @pytest.mark.parametrize("tied", [False, True])
 def test_parameters_are_counted_as_transformers_builds_them(tmp_path, kind, tied):
     shape, model = at_full_width(tmp_path, kind, tie_word_embeddings=tied)
@@ -44,7 +44,7 @@ def test_an_adapter_is_counted_as_peft_builds_it(tmp_path, kind, modules):
     shape, model = at_full_width(tmp_path, kind)
     lora = Lora(rank=8, modules=modules)
     peft.inject_adapter_in_model(peft.LoraConfig(**adapter_config_for(model_adapter_for(model), lora, "tokens")), model)
-    assert shape.trained(lora) == model.num_parameters(only_trainable=True)
+    assert shape.trained_parameters(lora) == model.num_parameters(only_trainable=True)
 
 
 @pytest.mark.parametrize(("kind", "settings"), [("llama", {}), ("gemma2", {"sliding_window": 50})])
@@ -53,10 +53,10 @@ def test_the_cache_is_as_large_as_that_of_transformers(tmp_path, kind, settings)
     prompt = torch.ones(1, 200, dtype=torch.long)
     cache = model.generate(prompt, max_new_tokens=1, return_dict_in_generate=True).past_key_values
     in_bf16 = 2 * sum(layer.keys.numel() + layer.values.numel() for layer in cache.layers)
-    work = Workload(Shape.of(ModelFiles(tmp_path)), None, 200, on_gpus=True)
-    assert work.engine(SGLangEngine(), 3)["cache"] == pytest.approx(3 * in_bf16, rel=0.01)
+    work = Workload(model=ModelShape.of(ModelFiles(tmp_path)), context=200, on_gpus=True)
+    assert work.engine_memory(SGLangEngine(), 3)["cache"] == pytest.approx(3 * in_bf16, rel=0.01)
     # There are two key heads, so four GPUs hold each of them twice.
-    assert work.engine(SGLangEngine(tensor_parallel=4), 1)["cache"] == pytest.approx(in_bf16 / 2, rel=0.01)
+    assert work.engine_memory(SGLangEngine(tensor_parallel=4), 1)["cache"] == pytest.approx(in_bf16 / 2, rel=0.01)
 
 
 @pytest.mark.real(area="telemetry")

@@ -16,7 +16,7 @@ from longrein.runtime.terminal import printable
 from longrein.types.errors import LongreinError
 
 if TYPE_CHECKING:
-    from longrein.diagnostics.doctor.checks import Report
+    from longrein.diagnostics.doctor.checks import DoctorReport
 
 _COLORS = {"ok": "green", "absent": "dim", "warning": "yellow", "problem": "bold red"}
 
@@ -56,12 +56,12 @@ def doctor(
     raise typer.Exit(0 if report.passed else 1)
 
 
-def _print(report: "Report") -> None:
+def _print(report: "DoctorReport") -> None:
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
-    from longrein.diagnostics.doctor.fit import Estimate
+    from longrein.diagnostics.doctor.fit import MemoryEstimate
     from longrein.diagnostics.doctor.results import gb
 
     console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 1000)
@@ -77,7 +77,7 @@ def _print(report: "Report") -> None:
             console.print(grid)
         print("\n".join(line.rstrip() for line in captured.get().splitlines()), file=console.file)
 
-    def memory(estimates: list[Estimate]) -> None:
+    def memory(estimates: list[MemoryEstimate]) -> None:
         rows: list[tuple[Text | str, str, str]] = []
         for estimate in estimates:
             parts = ", ".join(f"{name} {gb(size).removesuffix(' GB')}" for name, size in estimate.parts.items())

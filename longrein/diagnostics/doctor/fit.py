@@ -1,145 +1,207 @@
-"""A config's layout and its estimate, held against a machine."""
+"""Whether a config's processes fit a machine's GPUs and memory."""
 
 from dataclasses import dataclass
 
+from longrein.diagnostics.doctor.configs import AnyConfig, can_use_cluster, has_cluster, starting_engines, trains
 from longrein.diagnostics.doctor.machine import Machine
-from longrein.diagnostics.doctor.memory import Parts, Workload, copies, episodes_allowed, flag, offloaded
-from longrein.diagnostics.doctor.needs import AnyConfig, trains
-from longrein.diagnostics.doctor.results import CheckResults, Status, gb
+from longrein.diagnostics.doctor.memory import (
+    MEMORY_SHARE_FLAGS,
+    MemoryParts,
+    Workload,
+    episodes_allowed,
+    model_copies,
+    numeric_flag,
+    offloaded,
+)
+from longrein.diagnostics.doctor.results import CheckResults, CheckStatus, gb
 from longrein.engines.config import BuiltinEngine, SGLangEngine, VllmEngine
 from longrein.orchestrator.config import RunConfig
 from longrein.trainer.config import BackendConfig, Lora
 
-_RANK, _HOST, _ENGINE = "each trainer rank", "and on its host", "each engine device"
 
+@dataclass(frozen=True, kw_only=True)
+class MemoryEstimate:
+    """One row of the doctor's table of memory."""
 
-@dataclass(frozen=True)
-class Estimate:
     name: str
     bytes: int
     parts: dict[str, int]
 
 
-def estimate(work: Workload, config: AnyConfig) -> list[Estimate]:
-    return [
-        Estimate(name, round(sum(parts.values())), {part: round(size) for part, size in parts.items() if size})
-        for name, parts in _sizes(work, config).items()
-    ]
+@dataclass(frozen=True, kw_only=True)
+class _Footprint:
+    """The memory that a config's processes take. Parts that the run does not have are empty."""
+
+    rank: MemoryParts
+    """What each trainer rank keeps on its device."""
+    rank_host: MemoryParts
+    """What each trainer rank offloads to its host."""
+    engine: MemoryParts
+    """What an engine keeps on each of its devices."""
 
 
-def _sizes(work: Workload, config: AnyConfig) -> dict[str, Parts]:
-    sizes, run = dict[str, Parts](), config if isinstance(config, RunConfig) else None
-    if trains(config):
-        sizes[_RANK] = work.trainer(config.trainer)
-        if work.on_gpus and (config.trainer.cpu_offload or (run and run.engine.colocate)):
-            sizes[_RANK], on_host = offloaded(sizes[_RANK])
-            sizes[_HOST] = {"weights, gradients and optimizer": on_host}
+def estimate_memory(workload: Workload, config: AnyConfig) -> list[MemoryEstimate]:
+    """Return the table of memory. Unless the trainer offloads, a row shows it with LoRA switched on or off."""
+    footprint = _footprint(workload, config)
+    rows = {"each trainer rank": footprint.rank, "and on its host": footprint.rank_host}
+    if footprint.rank and not footprint.rank_host:
+        if config.trainer.lora:
+            rows["or in full"] = workload.trainer_memory(config.trainer.model_copy(update={"lora": None}))
         else:
-            name, other = ("or in full", None) if config.trainer.lora else ("or with LoRA", Lora())
-            sizes[name] = work.trainer(config.trainer.model_copy(update={"lora": other}))
-    if run and not run.engine.urls:
-        sizes[_ENGINE] = work.engine(run.engine, run.rollout.concurrency)
-    return sizes
+            rows["or with LoRA"] = workload.trainer_memory(config.trainer.model_copy(update={"lora": Lora()}))
+    rows["each engine device"] = footprint.engine
+
+    estimates = []
+    for name, parts in rows.items():
+        if parts:
+            rounded = {part: round(size) for part, size in parts.items() if size}
+            estimates.append(MemoryEstimate(name=name, bytes=round(sum(parts.values())), parts=rounded))
+    return estimates
 
 
-def check_fit(found: CheckResults, work: Workload, config: AnyConfig, machine: Machine) -> None:
-    sizes = _sizes(work, config)
-    run = config if isinstance(config, RunConfig) and _ENGINE in sizes else None
-    rank, engine, ranks = sizes.get(_RANK, {}), sizes.get(_ENGINE, {}), config.trainer.ranks * trains(config)
-    if not work.on_gpus:
-        if config.trainer.cpu_offload:
-            found.add("devices", "trainer.cpu_offload needs a GPU to offload from. Remove it.", "problem")
-        if run and isinstance(run.engine, SGLangEngine | VllmEngine) and not machine.gpus:
-            found.add(
-                "devices", f'As it comes, {run.engine.api} needs a GPU. Or use engine.kind = "builtin".', "warning"
-            )
-        together = {name: size * ranks for name, size in rank.items()}
-        together["engines"] = sum(engine.values()) * (run.engine.replicas if run else 0)
-        _fits(found, "The run", together, machine.host_bytes, _remedies(config.trainer))
+def check_fit(results: CheckResults, workload: Workload, config: AnyConfig, machine: Machine) -> None:
+    """Check that the machine has the devices that a config takes, and room on each."""
+    footprint = _footprint(workload, config)
+    if not workload.on_gpus:
+        _check_cpu_run(results, config, footprint, machine)
         return
-    _check_devices(found, config, run, machine)
-    if rank:
-        _fits(found, "A trainer rank", rank, machine.gpu_bytes, _remedies(config.trainer))
-    if _HOST in sizes:
-        on_host = {"state": sum(sizes[_HOST].values()) * min(ranks, len(machine.gpus))}
-        _fits(found, "The trainer's host", on_host, machine.host_bytes, "Use more nodes, or LoRA.")
-    if run and isinstance(run.engine, BuiltinEngine):
-        _fits(found, "An engine", engine, machine.gpu_bytes, 'Use engine.kind = "sglang", with tensor_parallel.')
-    elif run:
-        held, wanted = work.episodes_held(run.engine, machine.gpu_bytes), run.rollout.concurrency
-        text = f"The engines' caches hold {held:,} episodes at full length, and rollout.concurrency is {wanted:,}."
-        if held >= wanted:
-            found.add("memory", text)
-        elif held:
-            found.add("memory", f"{text} Lower it or add engines, or histories will be computed again.", "warning")
-        else:
-            fix = "Raise engine.tensor_parallel."
-            status: Status = "problem" if engine["weights"] > machine.gpu_bytes else "warning"
-            found.add("memory", f"An engine has no room for its weights and one episode. {fix}", status)
-        if trains(run) and not run.online and work.starves(run.engine, run.rollout, machine.gpu_bytes):
-            found.add("engines", _why_idle(run), "warning")
+    _check_devices(results, config, machine)
+    if footprint.rank:
+        _check_room(results, "A trainer rank", footprint.rank, machine.gpu_bytes, _trainer_remedies(config.trainer))
+    if footprint.rank_host:
+        ranks_per_node = min(config.trainer.ranks, len(machine.gpus))
+        on_host = {"state": sum(footprint.rank_host.values()) * ranks_per_node}
+        _check_room(results, "The trainer's host", on_host, machine.host_bytes, "Use more nodes, or LoRA.")
+    run = starting_engines(config)
+    if run is not None:
+        _check_engines(results, workload, run, footprint.engine, machine)
 
 
-def _why_idle(run: RunConfig) -> str:
-    episodes, fix = run.rollout.concurrency, "Raise rollout.concurrency"
-    if episodes_allowed(run.rollout) < episodes:
-        episodes, fix = episodes_allowed(run.rollout), "Raise rollout.groups_per_step or rollout.max_staleness"
-    each = episodes / copies(run.engine)
+def _footprint(workload: Workload, config: AnyConfig) -> _Footprint:
+    rank: MemoryParts = {}
+    rank_host: MemoryParts = {}
+    if trains(config):
+        rank = workload.trainer_memory(config.trainer)
+        colocates = isinstance(config, RunConfig) and config.engine.colocate
+        if workload.on_gpus and (config.trainer.cpu_offload or colocates):
+            rank, host_bytes = offloaded(rank)
+            rank_host = {"weights, gradients and optimizer": host_bytes}
+    run = starting_engines(config)
+    engine = {} if run is None else workload.engine_memory(run.engine, run.rollout.concurrency)
+    return _Footprint(rank=rank, rank_host=rank_host, engine=engine)
+
+
+def _check_cpu_run(results: CheckResults, config: AnyConfig, footprint: _Footprint, machine: Machine) -> None:
+    """Check a run with no GPU, all of whose processes share the host's memory."""
+    if config.trainer.cpu_offload:
+        results.add("devices", "trainer.cpu_offload needs a GPU to offload from. Remove it.", "problem")
+    together = {name: size * config.trainer.ranks for name, size in footprint.rank.items()}
+    run = starting_engines(config)
+    if run is not None:
+        if isinstance(run.engine, SGLangEngine | VllmEngine) and not machine.gpus:
+            text = f'As it comes, {run.engine.api} needs a GPU. Or use engine.kind = "builtin".'
+            results.add("devices", text, "warning")
+        together["engines"] = sum(footprint.engine.values()) * run.engine.replicas
+    _check_room(results, "The run", together, machine.host_bytes, _trainer_remedies(config.trainer))
+
+
+def _check_engines(
+    results: CheckResults, workload: Workload, run: RunConfig, parts: MemoryParts, machine: Machine
+) -> None:
+    if isinstance(run.engine, BuiltinEngine):
+        _check_room(results, "An engine", parts, machine.gpu_bytes, 'Use engine.kind = "sglang", with tensor_parallel.')
+        return
+    held = workload.episodes_held(run.engine, machine.gpu_bytes)
+    concurrency = run.rollout.concurrency
+    text = f"The engines' caches hold {held:,} episodes at full length, and rollout.concurrency is {concurrency:,}."
+    if held >= concurrency:
+        results.add("memory", text)
+    elif held > 0:
+        results.add("memory", f"{text} Lower it or add engines, or histories will be computed again.", "warning")
+    else:
+        status: CheckStatus = "problem" if parts["weights"] > machine.gpu_bytes else "warning"
+        text = "An engine has no room for its weights and one episode. Raise engine.tensor_parallel."
+        results.add("memory", text, status)
+    if trains(run) and not run.online and workload.engines_starve(run.engine, run.rollout, machine.gpu_bytes):
+        results.add("engines", _why_engines_idle(run), "warning")
+
+
+def _why_engines_idle(run: RunConfig) -> str:
+    episodes = min(run.rollout.concurrency, episodes_allowed(run.rollout))
+    if episodes < run.rollout.concurrency:
+        fix = "Raise rollout.groups_per_step or rollout.max_staleness"
+    else:
+        fix = "Raise rollout.concurrency"
+    per_engine = episodes / model_copies(run.engine)
     return (
-        f"At most {episodes:,} episodes run at once, or {each:.2g} for each engine, so the engines' GPUs will be "
-        f"mostly idle. {fix}, or give those GPUs to the trainer."
+        f"At most {episodes:,} episodes run at once, or {per_engine:.2g} for each engine, so the engines' GPUs will "
+        f"be mostly idle. {fix}, or give those GPUs to the trainer."
     )
 
 
-def _remedies(trainer: BackendConfig) -> str:
-    untried = ["trainer.activation_checkpointing"] * (not trainer.activation_checkpointing)
-    untried += ["trainer.lora"] * (not trainer.lora)
-    return f"Try {', '.join([*untried, 'a lower trainer.micro_batch_tokens'])}, or more GPUs."
+def _trainer_remedies(trainer: BackendConfig) -> str:
+    remedies = []
+    if not trainer.activation_checkpointing:
+        remedies.append("trainer.activation_checkpointing")
+    if not trainer.lora:
+        remedies.append("trainer.lora")
+    remedies.append("a lower trainer.micro_batch_tokens")
+    return f"Try {', '.join(remedies)}, or more GPUs."
 
 
-def _fits(found: CheckResults, what: str, parts: Parts, room: float, fix: str) -> None:
-    """Activations and caches follow the episodes' length, which is a guess, so they only bring a warning."""
-    text = f"{what} takes about {gb(total := sum(parts.values()))}, of {gb(room)}."
+def _check_room(results: CheckResults, what: str, parts: MemoryParts, room: float, fix: str) -> None:
+    total = sum(parts.values())
+    text = f"{what} takes about {gb(total)}, of {gb(room)}."
     if total <= room:
-        found.add("memory", text)
-    elif total - parts.get("activations", 0) - parts.get("cache", 0) <= room:
-        found.add("memory", f"{text} {fix}", "warning")
-    else:
-        found.add("memory", f"{text} {fix}", "problem")
+        results.add("memory", text)
+        return
+    # Activations and caches follow the episodes' length, which is a guess, so they bring only a warning.
+    certain = total - parts.get("activations", 0) - parts.get("cache", 0)
+    results.add("memory", f"{text} {fix}", "warning" if certain <= room else "problem")
 
 
-def _check_devices(found: CheckResults, config: AnyConfig, run: RunConfig | None, machine: Machine) -> None:
-    wanted = {"trainer": (config.trainer.env, config.trainer.ranks)} if trains(config) else {}
-    if run:
-        wanted["engine"] = run.engine.env, run.engine.replicas * run.engine.shape[0] * run.engine.shape[1]
-    if getattr(config, "cluster", None):
-        counts, total = [count for _, count in wanted.values()], len(machine.gpus) * machine.nodes
-        if (asked := max(counts) if run and run.engine.colocate else sum(counts)) > total:
-            found.add(
-                "devices",
-                f"The config takes {asked} GPUs, of {total}. Lower trainer.ranks or engine.replicas.",
-                "problem",
-            )
+def _check_devices(results: CheckResults, config: AnyConfig, machine: Machine) -> None:
+    """Check that there are enough GPUs, and that the trainer and the engines would not take the same one."""
+    run = starting_engines(config)
+    trainer_count = config.trainer.ranks if trains(config) else 0
+    engine_count = 0 if run is None else run.engine.replicas * run.engine.shape[0] * run.engine.shape[1]
+    colocates = run is not None and run.engine.colocate
+
+    if has_cluster(config):
+        needed = max(trainer_count, engine_count) if colocates else trainer_count + engine_count
+        if needed > machine.total_gpus:
+            text = f"The config takes {needed} GPUs, of {machine.total_gpus}. Lower trainer.ranks or engine.replicas."
+            results.add("devices", text, "problem")
         return
     if machine.nodes > 1:
-        if isinstance(config, RunConfig) and not config.online:
-            found.add("devices", "Several nodes need a [cluster] table, with its storage.", "problem")
+        if can_use_cluster(config):
+            results.add("devices", "Several nodes need a [cluster] table, with its storage.", "problem")
         else:
-            found.add("devices", "This kind of run takes no [cluster], so it can use only one node.", "problem")
+            results.add("devices", "This kind of run takes no [cluster], so it can use only one node.", "problem")
         return
-    taken = []
-    for name, (env, count) in wanted.items():
-        listed = env.get("CUDA_VISIBLE_DEVICES")
-        gpus = list(machine.gpus) if listed is None else listed.replace(" ", "").split(",")
-        there = [gpu for gpu in gpus if gpu in machine.gpus or gpu.startswith(("GPU-", "MIG-"))]
-        key = f"{name}.env.CUDA_VISIBLE_DEVICES"
-        if listed != "" and len(there) < count:
-            found.add("devices", f"The {name} needs {count} GPUs, and would see {len(there)}. See {key}.", "problem")
-        elif name == "engine" and run and run.engine.replicas > 1 and listed is None:
-            found.add("devices", f"The replicas would all take the first GPU. List theirs in {key}.", "problem")
-        taken.append(set(there[:count]))
-    if run and len(taken) == 2 and (both := taken[0] & taken[1]) and not run.engine.colocate:
-        left_room = flag(run.engine, "--mem-fraction-static", "--gpu-memory-utilization")
-        if not (left_room or isinstance(run.engine, BuiltinEngine)):
-            text = f"The trainer and an engine both take GPU {min(both)}, which the engine will fill."
-            found.add("devices", f"{text} Give each its own, or set engine.colocate.", "problem")
+
+    trainer_gpus = _gpus_taken(results, "trainer", config.trainer.env, trainer_count, machine)
+    if run is None:
+        return
+    engine_gpus = _gpus_taken(results, "engine", run.engine.env, engine_count, machine)
+    if run.engine.replicas > 1 and "CUDA_VISIBLE_DEVICES" not in run.engine.env and engine_count <= len(machine.gpus):
+        text = "The replicas would all take the first GPU. List theirs in engine.env.CUDA_VISIBLE_DEVICES."
+        results.add("devices", text, "problem")
+    shared = trainer_gpus & engine_gpus
+    leaves_room = isinstance(run.engine, BuiltinEngine) or numeric_flag(run.engine, *MEMORY_SHARE_FLAGS)
+    if shared and not colocates and not leaves_room:
+        text = f"The trainer and an engine both take GPU {min(shared)}, which the engine will fill."
+        results.add("devices", f"{text} Give each its own, or set engine.colocate.", "problem")
+
+
+def _gpus_taken(results: CheckResults, table: str, env: dict[str, str], count: int, machine: Machine) -> set[str]:
+    """Return the GPUs that the trainer or the engines would take. Add a problem if they would see too few."""
+    listed = env.get("CUDA_VISIBLE_DEVICES")
+    if listed == "":  # They run on the CPU.
+        return set()
+    names = list(machine.gpus) if listed is None else listed.replace(" ", "").split(",")
+    visible = [name for name in names if name in machine.gpus or name.startswith(("GPU-", "MIG-"))]
+    if len(visible) < count:
+        text = f"The {table} needs {count} GPUs, and would see {len(visible)}. See {table}.env.CUDA_VISIBLE_DEVICES."
+        results.add("devices", text, "problem")
+    return set(visible[:count])

@@ -1,40 +1,49 @@
 """The memory that a config's trainer and engines will take, in bytes."""
 
 import itertools
+import math
 from dataclasses import dataclass
 
-from longrein.diagnostics.doctor.shapes import Shape
+from longrein.diagnostics.doctor.shapes import ModelShape
 from longrein.engines.config import BuiltinEngine, Engine
 from longrein.rollout.config import RolloutConfig
 from longrein.trainer.backends.base import ModelSize, RankMemory
 from longrein.trainer.config import BackendConfig, TrainerConfig
 
-Parts = dict[str, float]
-_RUNTIME = {True: 3e9, False: 1e9}
-"""On a GPU: CUDA, NCCL and chunks of logits. On a CPU: Python, torch, those chunks and malloc's waste."""
-_ENGINE_SHARE = 0.83
-"""Of a GPU, for weights and cache. SGLang takes about this of 80 GB, and vLLM a little more."""
+MemoryParts = dict[str, float]
+"""The bytes that a process takes, by what they hold. The names are shown in the report."""
+MEMORY_SHARE_FLAGS = ("--mem-fraction-static", "--gpu-memory-utilization")
+"""SGLang's and vLLM's flags for the share of a GPU that holds weights and cache."""
+
+_GPU_RUNTIME_BYTES = 3e9
+"""What CUDA, NCCL and the chunks of logits take."""
+_CPU_RUNTIME_BYTES = 1e9
+"""What Python, torch, the chunks of logits and malloc's waste take."""
+_DEFAULT_MEMORY_SHARE = 0.83
+"""The share of a GPU for weights and cache. SGLang takes about this of 80 GB, and vLLM a little more."""
 _FEW_CALLS = 8
 """With fewer episodes than this, an engine's GPUs mostly wait for their memory."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Workload:
-    model: Shape
-    teacher: Shape | None
+    """What is to be trained and sampled, from which the memory of any layout can be estimated."""
+
+    model: ModelShape
+    teacher: ModelShape | None = None
     context: int
-    """Tokens in a long episode."""
+    """The number of tokens in a long episode."""
     on_gpus: bool
 
-    def trainer(self, config: BackendConfig) -> Parts:
-        """Estimate each rank's memory. With `cpu_offload`, the first two parts are in the host's memory."""
+    def trainer_memory(self, config: BackendConfig) -> MemoryParts:
+        """Estimate each rank's memory, before any offloading."""
         precision = config.precision or ("bf16" if self.on_gpus else "fp32")
-        width = 2 if precision == "bf16" else 4
+        value_bytes = 2 if precision == "bf16" else 4
 
-        def estimate(model: Shape, trained: int) -> RankMemory:
-            return config.backend.estimate_memory(config.layout, _size_of(model, trained), value_bytes=width)
+        def estimate(model: ModelShape, trained: int) -> RankMemory:
+            return config.backend.estimate_memory(config.layout, _size_of(model, trained), value_bytes=value_bytes)
 
-        policy = estimate(self.model, self.model.trained(config.lora))
+        policy = estimate(self.model, self.model.trained_parameters(config.lora))
         models = [policy]
         if isinstance(config, TrainerConfig) and config.has_critic:
             models.append(policy)
@@ -42,88 +51,118 @@ class Workload:
             models.append(estimate(self.model, 0))
         if self.teacher:
             models.append(estimate(self.teacher, 0))
-        parts = {
+        return {
             "weights": sum(model.weights for model in models),
             "gradients and optimizer": sum(model.optimizer for model in models),
             "gathered layers": policy.gathered,
+            "activations": self._activation_bytes(config, value_bytes),
+            "runtime": self._runtime_bytes,
         }
-        return parts | {"activations": self._activations(config, width), "runtime": _RUNTIME[self.on_gpus]}
 
-    def _activations(self, config: BackendConfig, width: int) -> float:
-        hidden: int = self.model.config["hidden_size"]
-        # Each of a layer's two norms keeps its input in fp32, and two more copies.
-        layers = [each.kept * width / config.tensor_parallel + hidden * (8 + 4 * width) for each in self.model.layers]
-        kept: float = len(layers) * hidden * width + max(layers) if config.activation_checkpointing else sum(layers)
-        return (kept + max(layers)) * max(self.context, config.micro_batch_tokens) / config.context_parallel
-
-    def engine(self, config: Engine, concurrency: int) -> Parts:
-        """For each of its GPUs, with every episode at full length."""
-        ways = getattr(config, "tensor_parallel", 1) * getattr(config, "pipeline_parallel", 1)
-        parts = {"weights": self.model.parameters * self._engine_width / ways}
+    def engine_memory(self, config: Engine, concurrency: int) -> MemoryParts:
+        """Estimate the memory on each of an engine's devices, with `concurrency` episodes at full length."""
+        weights = self._engine_weight_bytes(config)
         if isinstance(config, BuiltinEngine):
-            return parts | {"cache": self._cache(config, config.cache_tokens), "runtime": _RUNTIME[self.on_gpus]}
-        return parts | {"cache": self._cache(config, self.context) * -(-concurrency // copies(config))}
+            cache = self._cache_bytes(config, config.cache_tokens)
+            return {"weights": weights, "cache": cache, "runtime": self._runtime_bytes}
+        episodes_per_copy = math.ceil(concurrency / model_copies(config))
+        return {"weights": weights, "cache": self._cache_bytes(config, self.context) * episodes_per_copy}
 
     def episodes_held(self, config: Engine, gpu_bytes: float) -> int:
-        """At full length, in the caches of all replicas."""
+        """Return how many episodes at full length fit in the caches of all the replicas."""
         if isinstance(config, BuiltinEngine):
             return config.replicas * (config.cache_tokens // self.context)
-        share = flag(config, "--mem-fraction-static", "--gpu-memory-utilization") or _ENGINE_SHARE
-        room = gpu_bytes * share - self.engine(config, 0)["weights"]
-        return copies(config) * max(0, int(room // max(1, self._cache(config, self.context))))
+        share = numeric_flag(config, *MEMORY_SHARE_FLAGS) or _DEFAULT_MEMORY_SHARE
+        cache_room = max(0, gpu_bytes * share - self._engine_weight_bytes(config))
+        episode_bytes = max(1, self._cache_bytes(config, self.context))
+        return model_copies(config) * int(cache_room // episode_bytes)
 
-    def starves(self, config: Engine, rollout: RolloutConfig, gpu_bytes: float) -> bool:
-        """Whether each engine would have few episodes at a time, though its cache has room for more."""
-        enough = min(_FEW_CALLS * copies(config), self.episodes_held(config, gpu_bytes))
+    def engines_starve(self, config: Engine, rollout: RolloutConfig, gpu_bytes: float) -> bool:
+        """Say whether each engine would have few episodes at a time, though its cache has room for more."""
+        enough = min(_FEW_CALLS * model_copies(config), self.episodes_held(config, gpu_bytes))
         return min(rollout.concurrency, episodes_allowed(rollout)) < enough
 
-    def _cache(self, config: Engine, tokens: int) -> float:
-        model, windows = self.model.config, not isinstance(config, BuiltinEngine)
-        numbers = sum(each.cached * min(tokens, (windows and each.window) or tokens) for each in self.model.layers)
-        heads = 1 if "kv_lora_rank" in model else model.get("num_key_value_heads", model["num_attention_heads"])
-        ways: int = min(getattr(config, "tensor_parallel", 1), heads) * getattr(config, "pipeline_parallel", 1)
-        return numbers * self._engine_width / ways
+    def run_folder_bytes(self, config: BackendConfig) -> float:
+        """Estimate the disk that checkpoints and weights take. Episodes come on top of that."""
+        trained_models = 2 if isinstance(config, TrainerConfig) and config.has_critic else 1
+        # Besides those that are kept, there are the best checkpoint and the one that is being written.
+        checkpoints = trained_models * (config.keep_checkpoints + 2)
+        # Besides the snapshots, there are the working copies and the final weights.
+        weight_copies = config.keep_snapshots + 4
+        # A checkpoint has a parameter and Adam's two moments in fp32, and a copy of the weights is in bf16.
+        return self.model.trained_parameters(config.lora) * (12 * checkpoints + 2 * weight_copies)
 
     @property
-    def _engine_width(self) -> int:
+    def _runtime_bytes(self) -> float:
+        return _GPU_RUNTIME_BYTES if self.on_gpus else _CPU_RUNTIME_BYTES
+
+    @property
+    def _engine_value_bytes(self) -> int:
         return 2 if self.on_gpus else 4
 
-    def run_folder(self, config: BackendConfig) -> float:
-        """With the best checkpoint, the one that is being written, and the final weights. Episodes come on top."""
-        trained = self.model.trained(config.lora)
-        learners = 1 + (isinstance(config, TrainerConfig) and config.has_critic)
-        return trained * (12 * learners * (config.keep_checkpoints + 2) + 2 * (config.keep_snapshots + 4))
+    def _activation_bytes(self, config: BackendConfig, value_bytes: int) -> float:
+        hidden: int = self.model.config["hidden_size"]
+        # Each of a layer's two norms keeps its input in fp32, and two more copies.
+        norm_bytes = 2 * hidden * (4 + 2 * value_bytes)
+        layers = [layer.activations * value_bytes / config.tensor_parallel + norm_bytes for layer in self.model.layers]
+        kept = sum(layers)
+        if config.activation_checkpointing:  # Only each layer's input is kept, and one layer at a time is redone.
+            kept = len(layers) * hidden * value_bytes + max(layers)
+        gradients = max(layers)
+        tokens = max(self.context, config.micro_batch_tokens)
+        return (kept + gradients) * tokens / config.context_parallel
+
+    def _engine_weight_bytes(self, config: Engine) -> float:
+        devices: int = getattr(config, "tensor_parallel", 1) * getattr(config, "pipeline_parallel", 1)
+        return self.model.parameters * self._engine_value_bytes / devices
+
+    def _cache_bytes(self, config: Engine, tokens: int) -> float:
+        """Return the KV cache of one sequence, on each of the engine's devices."""
+        values = 0
+        for layer in self.model.layers:
+            cached_tokens = tokens
+            if layer.sliding_window and not isinstance(config, BuiltinEngine):
+                cached_tokens = min(tokens, layer.sliding_window)
+            values += layer.kv_size * cached_tokens
+        # A head is never split, so devices beyond the number of heads hold copies. Latent attention has one.
+        model = self.model.config
+        heads = 1 if "kv_lora_rank" in model else model.get("num_key_value_heads", model["num_attention_heads"])
+        shards: int = min(getattr(config, "tensor_parallel", 1), heads) * getattr(config, "pipeline_parallel", 1)
+        return values * self._engine_value_bytes / shards
 
 
 def episodes_allowed(rollout: RolloutConfig) -> int:
-    """How many episodes the bound on staleness lets a training run have under way."""
+    """Return how many episodes the bound on staleness lets a training run have under way."""
     return (rollout.max_staleness + 1) * rollout.groups_per_step * rollout.group_size
 
 
-def offloaded(parts: Parts) -> tuple[Parts, float]:
-    """What stays on a rank's GPU, and how much goes to the host."""
-    moved = ("weights", "gradients and optimizer")
-    return {name: size for name, size in parts.items() if name not in moved}, sum(parts[name] for name in moved)
+def offloaded(parts: MemoryParts) -> tuple[MemoryParts, float]:
+    """Return what stays on a rank's GPU when it offloads, and how many bytes go to the host."""
+    on_gpu = dict(parts)
+    host_bytes = on_gpu.pop("weights") + on_gpu.pop("gradients and optimizer")
+    return on_gpu, host_bytes
 
 
-def flag(engine: Engine, *names: str) -> float | None:
-    """The number that the last of these flags has in `engine.args`."""
-    words = [word for each in getattr(engine, "args", ()) for word in each.split("=")]
+def numeric_flag(engine: Engine, *names: str) -> float | None:
+    """Return the number that the last of these flags has in `engine.args`, if it has one."""
+    words = [word for argument in getattr(engine, "args", ()) for word in argument.split("=")]
     values = [value for name, value in itertools.pairwise(words) if name in names]
-    return float(values[-1]) if values and values[-1].replace(".", "", 1).isdecimal() else None
+    if values and values[-1].replace(".", "", 1).isdecimal():
+        return float(values[-1])
+    return None
 
 
-def copies(engine: Engine) -> int:
-    """How many copies of the model sample side by side."""
+def model_copies(engine: Engine) -> int:
+    """Return how many copies of the model sample side by side."""
     return engine.replicas * int(getattr(engine, "data_parallel", 1))
 
 
-def _size_of(model: Shape, trained: int) -> ModelSize:
+def _size_of(model: ModelShape, trained: int) -> ModelSize:
     return ModelSize(
         total=model.parameters,
         trained=trained,
         embeddings=model.embeddings,
         head=model.config["vocab_size"] * model.config["hidden_size"],
-        routed_experts=sum(layer.routed for layer in model.layers),
+        routed_experts=sum(layer.routed_parameters for layer in model.layers),
         largest_layer=max(layer.parameters for layer in model.layers),
     )

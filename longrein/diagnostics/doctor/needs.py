@@ -1,8 +1,12 @@
-"""Whether what a config names is there. These are a run's own checks, short of the large downloads."""
+"""Whether what a config names is there. These are a run's own checks, short of the large downloads.
+
+In each, `local` says that the part is to run on this machine, so that its ports, programs and files can be tried.
+"""
 
 import os
 import time
 
+from longrein.diagnostics.doctor.configs import AnyConfig, has_cluster, trains
 from longrein.diagnostics.doctor.machine import check_engine_program
 from longrein.diagnostics.doctor.results import CheckResults
 from longrein.engines.clients.base import engine_session
@@ -20,126 +24,150 @@ from longrein.orchestrator.task_sets import for_evaluation, held_out_sets, tasks
 from longrein.orchestrator.trainable import check_trainable, check_vocabulary
 from longrein.runtime.extras import require, require_torch
 from longrein.runtime.http import listen
+from longrein.tasks.task import Task
 from longrein.tokenizer_alignment.chat_model import ChatModel
+from longrein.trainer.config import TrainerConfig
 from longrein.types.errors import LongreinError
 
-AnyConfig = RunConfig | SupervisedConfig | ReplayConfig
-_OBJECTIVES: dict[str, RowFormat] = {"sft": "chats", "reward": "pairs"}
+_ROW_FORMATS: dict[str, RowFormat] = {"sft": "chats", "reward": "pairs"}
+"""The rows that each command takes."""
 
 
-def trains(config: AnyConfig) -> bool:
-    """Otherwise it is only for `longrein eval`."""
+async def check_shared_parts(results: CheckResults, config: AnyConfig, *, local: bool) -> None:
+    """Check what all of a run's policies share: telemetry, tasks, the harness and the gateway's port."""
+    if local:
+        with results.trying("telemetry"):
+            config.telemetry.check()
+            listen(config.telemetry.host, config.telemetry.port).close()
     if not isinstance(config, RunConfig):
-        return True
-    trainable = any(
-        not (each.frozen or isinstance(each.engine, HostedEngine)) for each in config.policies_by_id.values()
-    )
-    return trainable and bool(config.tasks or config.online or not config.eval)
+        return
+    with results.trying("tasks"):
+        tasks = _check_tasks(results, config)
+        if tasks:
+            with results.trying("harness"):
+                await _check_harness(results, config, tasks, local=local)
+    if local:
+        with results.trying("gateway"):
+            listen(config.gateway.host, config.gateway.port).close()
 
 
-def check_model(found: CheckResults, config: AnyConfig, *, here: bool) -> list[ModelFiles]:
-    """Gives the model and any teacher, if they are there."""
+def check_model(results: CheckResults, config: AnyConfig, *, local: bool) -> list[ModelFiles]:
+    """Check the model, and that the trainer can take it. Return the model and then any teacher, if they are there."""
     models: list[ModelFiles] = []
-    with found.trying("model"):
-        source = config.source_folder().record().model if isinstance(config, ReplayConfig) else ""
-        name = config.model or source
+    with results.trying("model"):
+        name = _model_name(config)
         if isinstance(config, RunConfig) and isinstance(config.engine, HostedEngine):
             require_litellm(name)
-            found.add("model", f"{name}, through litellm. It was not called.")
+            results.add("model", f"{name}, through litellm. It was not called.")
             return []
-        models.append(files := ModelFiles.find(name, weights=False))
-        template, arguments = getattr(config, "chat_template", None), getattr(config, "chat_template_kwargs", None)
-        model = ChatModel.load(files, template, arguments)
-        if isinstance(config, RunConfig):
-            model.require_readable_replies()
-        elsewhere = isinstance(config, RunConfig) and config.engine.urls and not trains(config)
-        if here and name == str(files.folder) and not elsewhere:
-            ModelFiles.find(name, weights=True)
-        found.add("model", f"{name}, with its tokenizer and chat template")
-    if here and trains(config):
-        with found.trying("trainer"):
+        models.append(ModelFiles.find(name, weights=False))
+        _check_model_files(config, name, models[0], local=local)
+        results.add("model", f"{name}, with its tokenizer and chat template")
+    if not trains(config):
+        return models
+
+    if local:
+        with results.trying("trainer"):
             require_torch("Training")
             config.trainer.backend.check_installed()
-            if getattr(config, "cluster", None):
+            if has_cluster(config):
                 require("ray", "ray", "A [cluster]")
-    if models and trains(config):
-        with found.trying("trainer"):
+    if models:
+        with results.trying("trainer"):
             check_trainable(name, config.trainer)
-            if teacher := getattr(config.trainer, "teacher", None):
+            teacher = config.trainer.teacher if isinstance(config.trainer, TrainerConfig) else None
+            if teacher is not None:
                 models.append(ModelFiles.find(teacher.model, weights=False))
-                check_vocabulary(models[1], files, "the student")
+                check_vocabulary(models[1], models[0], "the student")
                 check_trainable(teacher.model, config.trainer, teaches=True)
     return models
 
 
-async def check_parts(found: CheckResults, config: AnyConfig, models: list[ModelFiles], *, here: bool) -> None:
-    """`here` says whether they are to run on this machine."""
-    if here:
-        with found.trying("telemetry"):
-            config.telemetry.check()
-            listen(config.telemetry.host, config.telemetry.port).close()
-    if isinstance(config, SupervisedConfig) and models:
-        _check_data(found, config, models[0])
-    if isinstance(config, RunConfig):
-        await _check_tasks(found, config, here=here)
-        if here:
-            with found.trying("gateway"):
-                listen(config.gateway.host, config.gateway.port).close()
-        if here and not config.policies:
-            await check_engine(found, config)
-
-
-async def _check_tasks(found: CheckResults, config: RunConfig, *, here: bool) -> None:
-    tasks = []
-    with found.trying("tasks"):
-        training, sets = tasks_to_train(config) if trains(config) else ([], held_out_sets(for_evaluation(config)))
-        held_out = tasks_in(sets)
-        if not (tasks := training + held_out) and not config.online:
-            raise LongreinError('There are none. Add an [eval.tasks] table, with source = "your-tasks.jsonl".')
-        found.add("tasks", f"{len(training):,} to train on and {len(held_out):,} to evaluate")
-    with found.trying("harness"):
-        if not tasks or (harness := harness_for(config, tasks)) is None:
-            return
-        # A suite's images can take hundreds of GB, so only the first is fetched.
-        sample = [task for task in tasks if task.sandbox.image in (None, tasks[0].sandbox.image)]
-        with found.trying("sandbox"):
-            private = private_files(config, tasks)
-            if here and (sandboxes := await prepare_harness(harness, config.sandbox, sample, private)):
-                backend = sandboxes.config.kind
-                found.add("sandbox", f"That of {tasks[0].id!r} starts on {backend}, and the harness is installed.")
-            found.add("harness", harness.kind)
-
-
-async def check_engine(found: CheckResults, config: RunConfig) -> None:
-    engine = config.engine
-    for url in engine.urls:
-        with found.trying("engine"):
-            async with engine_session() as session:
-                status = await SidecarClient(session, url, os.environ.get(KEY_VARIABLE, "")).status()
-            found.add("engine", f"{url} answers, and {'is ready' if status.ready else 'is still loading'}.")
-    if engine.urls or isinstance(engine, HostedEngine):
-        return
-    with found.trying("engine"):
-        if config.trainer.experts.replay:
-            engine.for_replay()
-        if isinstance(engine, SGLangEngine | VllmEngine):
-            await check_engine_program(found, "engine", engine)
-        else:
-            engine.check()
-            found.add("engine", engine.kind)
-
-
-def _check_data(found: CheckResults, config: SupervisedConfig, files: ModelFiles) -> None:
-    """Its rows must be chats or pairs. The config does not say which."""
-    with found.trying("data"):
-        sources = config.data + (config.eval.data if config.eval else [])
+def check_data(results: CheckResults, config: SupervisedConfig, files: ModelFiles) -> None:
+    """Check that the rows suit `sft` or `reward`. The config does not say which, so both are tried."""
+    with results.trying("data"):
+        sources = list(config.data)
+        if config.eval:
+            sources += config.eval.data
         model = ChatModel.load(files, config.chat_template, config.chat_template_kwargs)
         refusals = []
-        for command, objective in _OBJECTIVES.items():
+        for command, row_format in _ROW_FORMATS.items():
             try:
-                rows = sum(len(Reader(model, files, objective, time.time()).read(source)) for source in sources)
+                rows = sum(len(Reader(model, files, row_format, time.time()).read(source)) for source in sources)
             except LongreinError as error:
                 refusals.append(f"For {command}: {error}")
             else:
-                return found.add("data", f"{rows:,} rows for `longrein {command}`")
+                results.add("data", f"{rows:,} rows for `longrein {command}`")
+                return
         raise LongreinError("\n".join(refusals))
+
+
+async def check_engine(results: CheckResults, config: RunConfig) -> None:
+    """Check that the engines at `engine.url` answer, or else that this machine can start one."""
+    engine = config.engine
+    for url in engine.urls:
+        with results.trying("engine"):
+            async with engine_session() as session:
+                status = await SidecarClient(session, url, os.environ.get(KEY_VARIABLE, "")).status()
+            state = "is ready" if status.ready else "is still loading"
+            results.add("engine", f"{url} answers, and {state}.")
+    if engine.urls or isinstance(engine, HostedEngine):
+        return
+    with results.trying("engine"):
+        if config.trainer.experts.replay:
+            engine.for_replay()
+        if isinstance(engine, SGLangEngine | VllmEngine):
+            await check_engine_program(results, "engine", engine)
+        else:
+            engine.check()
+            results.add("engine", engine.kind)
+
+
+def _model_name(config: AnyConfig) -> str:
+    if isinstance(config, ReplayConfig):
+        source_model = config.source_folder().record().model
+        return config.model or source_model
+    return config.model
+
+
+def _check_model_files(config: AnyConfig, name: str, files: ModelFiles, *, local: bool) -> None:
+    if isinstance(config, ReplayConfig):
+        model = ChatModel.load(files)
+    else:
+        model = ChatModel.load(files, config.chat_template, config.chat_template_kwargs)
+    if isinstance(config, RunConfig):
+        model.require_readable_replies()
+    served_elsewhere = isinstance(config, RunConfig) and bool(config.engine.urls) and not trains(config)
+    is_folder = name == str(files.folder)  # The weights of a model on the hub are not fetched.
+    if local and is_folder and not served_elsewhere:
+        ModelFiles.find(name, weights=True)
+
+
+def _check_tasks(results: CheckResults, config: RunConfig) -> list[Task]:
+    """Read the tasks for training and for evaluation, and return them all."""
+    training: list[Task] = []
+    if trains(config):
+        training, sets = tasks_to_train(config)
+    else:
+        sets = held_out_sets(for_evaluation(config))
+    held_out = tasks_in(sets)
+    if not training and not held_out and not config.online:
+        raise LongreinError('There are none. Add an [eval.tasks] table, with source = "your-tasks.jsonl".')
+    results.add("tasks", f"{len(training):,} to train on and {len(held_out):,} to evaluate")
+    return training + held_out
+
+
+async def _check_harness(results: CheckResults, config: RunConfig, tasks: list[Task], *, local: bool) -> None:
+    harness = harness_for(config, tasks)
+    if harness is None:
+        return
+    # A suite's images can take hundreds of GB, so only the first is fetched.
+    sample = [task for task in tasks if task.sandbox.image in (None, tasks[0].sandbox.image)]
+    with results.trying("sandbox"):
+        private = private_files(config, tasks)
+        if local:
+            sandboxes = await prepare_harness(harness, config.sandbox, sample, private)
+            if sandboxes is not None:
+                provider = sandboxes.config.kind
+                results.add("sandbox", f"That of {tasks[0].id!r} starts on {provider}, and the harness is installed.")
+        results.add("harness", harness.kind)

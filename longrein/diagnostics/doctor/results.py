@@ -1,4 +1,4 @@
-"""What the doctor has to say."""
+"""The results of the doctor's checks."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,31 +7,39 @@ from typing import Literal
 
 from longrein.types.errors import LongreinError, first_cause
 
-Status = Literal["ok", "absent", "warning", "problem"]
-"""What is absent is not needed. A problem would stop a run."""
+CheckStatus = Literal["ok", "absent", "warning", "problem"]
+"""How a check came out. What is "absent" is not needed, and a "problem" would stop a run."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CheckResult:
+    """One line of the doctor's report."""
+
     name: str
-    status: Status
+    status: CheckStatus
     text: str
 
 
 class CheckResults(list[CheckResult]):
-    def add(self, name: str, text: str, status: Status = "ok") -> None:
-        self.append(CheckResult(name, status, text))
+    """The results so far, to which each check adds its own."""
+
+    def add(self, name: str, text: str, status: CheckStatus = "ok") -> None:
+        """Add one result."""
+        self.append(CheckResult(name=name, status=status, text=text))
 
     @contextmanager
-    def trying(self, name: str, failure: Status = "problem") -> Iterator[None]:
-        """Notes the error that would have ended a run, and goes on."""
+    def trying(self, name: str, failure: CheckStatus = "problem") -> Iterator[None]:
+        """Turn an error in the block that would have ended a run into a result, and go on after the block."""
         try:
             yield
         except (LongreinError, ExceptionGroup) as error:
-            if not isinstance(cause := first_cause(error), LongreinError):
+            cause = first_cause(error)
+            if not isinstance(cause, LongreinError):
                 raise
             self.add(name, str(cause), failure)
 
 
 def gb(size: float) -> str:
-    return f"{size / 1e9:,.{0 if size >= 1e11 else 1}f} GB"
+    """Format a number of bytes as gigabytes."""
+    decimals = 0 if size >= 1e11 else 1
+    return f"{size / 1e9:,.{decimals}f} GB"

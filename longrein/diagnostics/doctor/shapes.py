@@ -1,65 +1,82 @@
-"""A model's sizes, from its config.json alone. Norms and biases are too small to count."""
+"""A model's sizes, from its config.json alone. Norms and biases are too small to count.
+
+The headers of the safetensors files would give a count of parameters too. But the doctor runs with no weights and no
+network, those files also hold what is not trained (vision towers, MTP layers) or is packed by quantization, and the
+estimates of activations, caches and adapters need each layer's widths anyway.
+"""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from longrein.models.files import ModelFiles
 from longrein.trainer.config import Lora
 from longrein.trainer.layouts import experts_of
 from longrein.types.errors import LongreinError
 
-COUNTED = {
+TESTED_ARCHITECTURES = {
     *("llama", "mistral", "mixtral", "phi3", "smollm3", "olmo3", "gemma2", "gemma3_text", "gpt_oss", "deepseek_v3"),
     *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "glm4_moe"),
 }
-"""The architectures whose counts are tested. Any other is taken to be built as they are."""
-_Linears = dict[str, tuple[int, int]]
+"""The values of `model_type` whose counts are tested against transformers. Any other is taken to be built alike."""
+_MLP_LINEARS = {"gate_proj", "up_proj", "down_proj"}
+_LinearSizes = dict[str, tuple[int, int]]
+"""The numbers of inputs and outputs of some linear layers, by name."""
 
 
-@dataclass(frozen=True)
-class Layer:
-    linears: _Linears
-    """Inputs and outputs by name, apart from a mixture's."""
-    routed: int
-    """Parameters in experts."""
-    shared: int
-    """Parameters in the router and in the experts that take every token."""
-    kept: int
-    """Numbers of one token that attention and the MLP keep for the backward pass."""
-    cached: int
-    """Numbers of one token in the KV cache."""
-    window: int | None
+@dataclass(frozen=True, kw_only=True)
+class LayerShape:
+    """The sizes of one decoder layer."""
+
+    linears: _LinearSizes
+    """Its linear layers, apart from those of a mixture of experts."""
+    routed_parameters: int = 0
+    """The parameters in its routed experts."""
+    shared_parameters: int = 0
+    """The parameters in its router, and in the experts that take every token."""
+    activations: int
+    """How many numbers attention and the MLP keep of each token for the backward pass."""
+    kv_size: int
+    """How many numbers the KV cache keeps of each token. It is 0 for linear attention."""
+    sliding_window: int | None
 
     @property
     def parameters(self) -> int:
-        return sum(a * b for a, b in self.linears.values()) + self.routed + self.shared
+        """The number of all its parameters."""
+        in_linears = sum(inputs * outputs for inputs, outputs in self.linears.values())
+        return in_linears + self.routed_parameters + self.shared_parameters
 
 
-@dataclass(frozen=True)
-class Shape:
+@dataclass(frozen=True, kw_only=True)
+class ModelShape:
+    """The sizes of a language model."""
+
     config: dict[str, Any]
-    """With transformers' defaults filled in."""
-    layers: list[Layer]
+    """Its text config, with transformers' defaults filled in."""
+    layers: list[LayerShape]
     embeddings: int
-    """With the head, unless the two are tied."""
+    """The parameters of the embeddings, and of the head unless the two are tied."""
 
     @classmethod
-    def of(cls, files: ModelFiles) -> "Shape":
+    def of(cls, files: ModelFiles) -> Self:
+        """Read a model's config.json."""
         from transformers import AutoConfig  # It takes seconds, and a machine is checked without it.
 
         try:
             whole = AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
-            model = {key: value for key, value in whole.get_text_config().to_dict().items() if value is not None}
-            if not (layers := [_layer(model, number) for number in range(model["num_hidden_layers"])]):
+            config = {key: value for key, value in whole.get_text_config().to_dict().items() if value is not None}
+            layers = [_layer_shape(config, index) for index in range(config["num_hidden_layers"])]
+            if not layers:
                 raise KeyError("layers")
-            tied = getattr(whole, "tie_word_embeddings", model.get("tie_word_embeddings"))
-            return cls(model, layers, model["vocab_size"] * model["hidden_size"] * (1 if tied else 2))
+            tied = getattr(whole, "tie_word_embeddings", config.get("tie_word_embeddings"))
+            matrices = 1 if tied else 2
+            return cls(config=config, layers=layers, embeddings=matrices * config["vocab_size"] * config["hidden_size"])
         except Exception as error:  # The errors of transformers' validators share no base class.
             why = f"it has no {error}" if isinstance(error, KeyError) else str(error).strip().partition("\n")[0]
             raise LongreinError(f"There is no estimate from {files.folder / 'config.json'}: {why}") from error
 
     @property
     def parameters(self) -> int:
+        """The number of all its parameters."""
         return self.embeddings + sum(layer.parameters for layer in self.layers)
 
     @property
@@ -72,46 +89,109 @@ class Shape:
         unscaled = scaling.get("original_max_position_embeddings") or positions
         return max(int(positions), int(unscaled * (scaling.get("factor") or 1)))
 
-    def trained(self, lora: Lora | None) -> int:
+    def trained_parameters(self, lora: Lora | None) -> int:
+        """Return how many parameters are trained: those of the adapter, or without one all of the model's."""
         if lora is None:
             return self.parameters
-        linears = (item for layer in self.layers for item in layer.linears.items())
-        mixture = {"gate_proj", "up_proj", "down_proj"} if experts_of(self.config) else set()
-        return sum(lora.rank * sum(ends) for name, ends in linears if name in (lora.modules or {name} - mixture))
+        modules = set(lora.modules or ())
+        if not modules:
+            modules = {name for layer in self.layers for name in layer.linears}
+            if experts_of(self.config):  # By default a mixture of experts is adapted only in its attention.
+                modules -= _MLP_LINEARS
+        total = 0
+        for layer in self.layers:
+            for name, (inputs, outputs) in layer.linears.items():
+                if name in modules:
+                    total += lora.rank * (inputs + outputs)
+        return total
 
 
-def _layer(model: dict[str, Any], number: int) -> Layer:
-    hidden, kinds = model["hidden_size"], model.get("layer_types")
-    kind = kinds[number] if kinds else "sliding_attention" if model.get("sliding_window") else "full_attention"
-    linears, cached = _linear_attention(model) if kind == "linear_attention" else _attention(model)
-    kept, experts = sum(outputs for _, outputs in linears.values()), experts_of(model)
-    window = model["sliding_window"] if kind == "sliding_attention" else None
-    dense = number < model.get("first_k_dense_replace", 0) or number in model.get("mlp_only_layers", ())
-    if dense or not experts or (number + 1) % model.get("decoder_sparse_step", 1):
-        inner = model["intermediate_size"]
+def _layer_shape(config: dict[str, Any], index: int) -> LayerShape:
+    hidden = config["hidden_size"]
+    attention_type = _attention_type(config, index)
+    if attention_type == "linear_attention":
+        linears, kv_size = _linear_attention(config)
+    elif config.get("kv_lora_rank"):
+        linears, kv_size = _latent_attention(config)
+    else:
+        linears, kv_size = _grouped_attention(config)
+    attention_activations = sum(outputs for _, outputs in linears.values())
+    window = config["sliding_window"] if attention_type == "sliding_attention" else None
+
+    # A gated MLP has three matrices, and keeps four vectors of its inner width.
+    if not _has_experts(config, index):
+        inner = config["intermediate_size"]
         linears |= {"gate_proj": (hidden, inner), "up_proj": (hidden, inner), "down_proj": (inner, hidden)}
-        return Layer(linears, 0, 0, kept + 4 * inner, cached, window)
-    inner = model.get("moe_intermediate_size") or model["intermediate_size"]
-    shared = model.get("shared_expert_intermediate_size", model.get("n_shared_experts", 0) * inner)
-    kept += 4 * shared + model["num_experts_per_tok"] * (4 * inner + 2 * hidden)
-    return Layer(linears, 3 * hidden * inner * experts, hidden * (3 * shared + experts), kept, cached, window)
+        activations = attention_activations + 4 * inner
+        return LayerShape(linears=linears, activations=activations, kv_size=kv_size, sliding_window=window)
+    experts = experts_of(config)
+    inner = config.get("moe_intermediate_size") or config["intermediate_size"]
+    shared_inner = config.get("shared_expert_intermediate_size", config.get("n_shared_experts", 0) * inner)
+    routed_activations = config["num_experts_per_tok"] * (4 * inner + 2 * hidden)
+    return LayerShape(
+        linears=linears,
+        routed_parameters=3 * hidden * inner * experts,
+        shared_parameters=3 * hidden * shared_inner + hidden * experts,
+        activations=attention_activations + 4 * shared_inner + routed_activations,
+        kv_size=kv_size,
+        sliding_window=window,
+    )
 
 
-def _attention(model: dict[str, Any]) -> tuple[_Linears, int]:
-    hidden, heads = model["hidden_size"], model["num_attention_heads"]
-    if latent := model.get("kv_lora_rank"):
-        plain, rotary, values = model["qk_nope_head_dim"], model["qk_rope_head_dim"], model["v_head_dim"]
-        queries, rank = heads * (plain + rotary), model.get("q_lora_rank")
-        linears = {"q_a_proj": (hidden, rank), "q_b_proj": (rank, queries)} if rank else {"q_proj": (hidden, queries)}
-        linears |= {"kv_a_proj_with_mqa": (hidden, latent + rotary), "kv_b_proj": (latent, heads * (plain + values))}
-        return linears | {"o_proj": (heads * values, hidden)}, latent + rotary
-    width = model.get("head_dim", hidden // heads)
-    queries, keys = heads * width, model.get("num_key_value_heads", heads) * width
-    gated = 1 + ("linear_num_key_heads" in model)  # Qwen's hybrids give each query a gate.
-    linears = {"q_proj": (hidden, queries * gated), "k_proj": (hidden, keys), "v_proj": (hidden, keys)}
-    return linears | {"o_proj": (queries, hidden)}, 2 * keys
+def _attention_type(config: dict[str, Any], index: int) -> str:
+    if config.get("layer_types"):
+        return str(config["layer_types"][index])
+    return "sliding_attention" if config.get("sliding_window") else "full_attention"
 
 
-def _linear_attention(model: dict[str, Any]) -> tuple[_Linears, int]:
-    keys, values = (model[f"linear_num_{each}_heads"] * model[f"linear_{each}_head_dim"] for each in ("key", "value"))
-    return {"in_proj": (model["hidden_size"], 2 * (keys + values)), "out_proj": (values, model["hidden_size"])}, 0
+def _has_experts(config: dict[str, Any], index: int) -> bool:
+    if index < config.get("first_k_dense_replace", 0) or index in config.get("mlp_only_layers", ()):
+        return False
+    return bool(experts_of(config) and (index + 1) % config.get("decoder_sparse_step", 1) == 0)
+
+
+def _grouped_attention(config: dict[str, Any]) -> tuple[_LinearSizes, int]:
+    """Return the linear layers and the KV size of multi-head or grouped-query attention."""
+    hidden = config["hidden_size"]
+    heads = config["num_attention_heads"]
+    head_size = config.get("head_dim", hidden // heads)
+    queries = heads * head_size
+    keys = config.get("num_key_value_heads", heads) * head_size
+    has_gate = "linear_num_key_heads" in config  # Qwen's hybrids give each query a gate.
+    linears = {
+        "q_proj": (hidden, 2 * queries if has_gate else queries),
+        "k_proj": (hidden, keys),
+        "v_proj": (hidden, keys),
+        "o_proj": (queries, hidden),
+    }
+    return linears, 2 * keys
+
+
+def _latent_attention(config: dict[str, Any]) -> tuple[_LinearSizes, int]:
+    """Return the linear layers and the KV size of DeepSeek's multi-head latent attention."""
+    hidden = config["hidden_size"]
+    heads = config["num_attention_heads"]
+    latent = config["kv_lora_rank"]
+    plain = config["qk_nope_head_dim"]
+    rotary = config["qk_rope_head_dim"]
+    values = config["v_head_dim"]
+    linears = {
+        "kv_a_proj_with_mqa": (hidden, latent + rotary),
+        "kv_b_proj": (latent, heads * (plain + values)),
+        "o_proj": (heads * values, hidden),
+    }
+    queries = heads * (plain + rotary)
+    query_rank = config.get("q_lora_rank")
+    if query_rank:
+        linears |= {"q_a_proj": (hidden, query_rank), "q_b_proj": (query_rank, queries)}
+    else:
+        linears["q_proj"] = (hidden, queries)
+    return linears, latent + rotary
+
+
+def _linear_attention(config: dict[str, Any]) -> tuple[_LinearSizes, int]:
+    """Return the linear layers of a gated delta net, and its KV size, which is 0."""
+    hidden = config["hidden_size"]
+    keys = config["linear_num_key_heads"] * config["linear_key_head_dim"]
+    values = config["linear_num_value_heads"] * config["linear_value_head_dim"]
+    return {"in_proj": (hidden, 2 * (keys + values)), "out_proj": (values, hidden)}, 0
