@@ -21,24 +21,27 @@ from longrein.tasks.verifiers import reward_range
 from longrein.types.errors import Fault, LongreinError
 
 
-@dataclass
+@dataclass(kw_only=True)
 class TaskVerdict:
+    """What the check found for one task. Its fields are the keys of `longrein tasks check --json`."""
+
     task: str
     status: Literal["sound", "unsound", "not checked"] = "not checked"
     solution: float | None = None
-    """Its reward, if the task has one."""
+    """The reward of the task's solution, if it has one."""
     nothing: float | None = None
+    """The reward of an agent that does nothing."""
     cheats: dict[str, float] = field(default_factory=dict)
-    """The reward of each that was tried."""
+    """The reward of each cheat that was tried."""
     problem: str | None = None
-    """Why it is unsound."""
+    """Why the task is unsound."""
     unchecked: str | None = None
-    """Why it could not be checked."""
+    """Why the task could not be checked."""
     log: str = ""
 
 
 def all_tasks(config: RunConfig) -> list[tuple[Task, float]]:
-    """Those for training and those held out, each with the reward at which it passes."""
+    """Return the tasks for training and those held out, each with the reward at which it passes."""
     if not suites_of(config):
         raise LongreinError('There are no tasks. Add a [tasks] table, with source = "your-tasks.jsonl".')
     pass_mark = (config.eval or EvalConfig()).pass_mark
@@ -47,12 +50,13 @@ def all_tasks(config: RunConfig) -> list[tuple[Task, float]]:
 
 
 async def check_tasks(config: RunConfig, on_verdict: Callable[[TaskVerdict], None]) -> list[TaskVerdict]:
-    marked = all_tasks(config)
-    tasks = [task for task, _ in marked]
+    """Check every task, `rollout.concurrency` at a time. `on_verdict` is called as each is done."""
+    tasks_with_pass_marks = all_tasks(config)
+    tasks = [task for task, _ in tasks_with_pass_marks]
     checker = await _Checker.prepare(config, tasks)
-    verdicts = [TaskVerdict(task.id) for task in tasks]
+    verdicts = [TaskVerdict(task=task.id) for task in tasks]
 
-    pending = zip(marked, verdicts, strict=True)
+    pending = zip(tasks_with_pass_marks, verdicts, strict=True)  # All the workers draw from this one iterator.
 
     async def work() -> None:
         for (task, pass_mark), verdict in pending:
@@ -65,27 +69,29 @@ async def check_tasks(config: RunConfig, on_verdict: Callable[[TaskVerdict], Non
     return verdicts
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Checker:
+    """Grades scripted attempts at a task as a run would grade an agent's."""
+
     config: RunConfig
     sandboxes: SandboxFactory | None
-    bundles: Collection[Bundle]
-    """The harness's, whose programs a verifier can use."""
+    bundles: Collection[Bundle] = ()
+    """The harness's bundles, whose programs a verifier can use."""
 
     @classmethod
     async def prepare(cls, config: RunConfig, tasks: Sequence[Task]) -> "_Checker":
         sandboxed = [task for task in tasks if task.verifier is not None and _runs_in_a_sandbox(config, task)]
         if not sandboxed:
-            return cls(config, None, ())
+            return cls(config=config, sandboxes=None)
         sandboxes = await SandboxFactory.create(config.sandbox, specs_of(sandboxed), private_files(config, tasks))
         bundle = config.harness.bundle() if isinstance(config.harness, Harness) else None
         if bundle is None:
-            return cls(config, sandboxes, ())
+            return cls(config=config, sandboxes=sandboxes)
         await bundle.build()
-        return cls(config, sandboxes, [bundle])
+        return cls(config=config, sandboxes=sandboxes, bundles=[bundle])
 
     async def check(self, task: Task, pass_mark: float, verdict: TaskVerdict) -> None:
-        """Fills in the verdict."""
+        """Fill in a task's verdict."""
         if task.verifier is None:
             verdict.unchecked = "its environment or its harness gives the reward"
             return
@@ -127,7 +133,7 @@ class _Checker:
         return "; ".join(holes) or None
 
     async def _reward(self, grader: Grader, task: Task, script: Solution) -> tuple[float, str]:
-        """With the script's output and the verifier's."""
+        """Return a script's reward, and a log of its output and the verifier's."""
         try:
             return await self._graded(grader, task, script)
         except Fault as fault:

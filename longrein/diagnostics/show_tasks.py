@@ -12,7 +12,7 @@ from longrein.tasks.verifiers import describe
 
 
 def describe_task(config: RunConfig, task: Task) -> dict[str, Any]:
-    """What is None does not apply to this task."""
+    """Describe a task as a run would see it. A value that is None does not apply to this task."""
     sandboxed = task.env is None and (isinstance(config.harness, Harness) or not is_text_only(task))
     return {
         "id": task.id,
@@ -48,6 +48,7 @@ def _sandbox(table: SandboxConfig, asked: SandboxSpec) -> dict[str, Any]:
 
 
 def _network(setting: bool | None, asked: bool | None, given: bool | None) -> str:
+    """Describe a network, from the `[sandbox]` setting, what the task asked for, and what it is given."""
     if given:
         return "on"
     if not asked:

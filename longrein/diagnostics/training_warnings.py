@@ -27,7 +27,7 @@ class TrainingWarning:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _History:
+class _MetricHistory:
     """One policy's metrics, and its stored config. `total` and `mean` are over the recent steps."""
 
     steps: Sequence[Metrics]
@@ -55,14 +55,14 @@ def training_warnings(
     steps: Sequence[Metrics], recent: Sequence[Metrics], config: Mapping[str, Any]
 ) -> Iterator[TrainingWarning]:
     """Look for each sign in the `recent` steps. Trends are taken over all `steps`."""
-    history = _History(steps=steps, recent=recent, config=config)
+    history = _MetricHistory(steps=steps, recent=recent, config=config)
     for check in (_equal_rewards, _truncation, _limits, _logprob_gap, _dropped_long, _branching, _faults):
         warning = check(history)
         if warning is not None:
             yield warning
 
 
-def _equal_rewards(history: _History) -> TrainingWarning | None:
+def _equal_rewards(history: _MetricHistory) -> TrainingWarning | None:
     advantage = history.config.get("trainer", {}).get("advantage", {}).get("kind")
     if not history.groups or advantage not in _GROUP_RELATIVE_ADVANTAGES:
         return None
@@ -80,7 +80,7 @@ def _equal_rewards(history: _History) -> TrainingWarning | None:
     return TrainingWarning(kind="equal_rewards", finding=finding, fix=fix)
 
 
-def _truncation(history: _History) -> TrainingWarning | None:
+def _truncation(history: _MetricHistory) -> TrainingWarning | None:
     share = history.mean("train/truncated")
     if share <= 0.1:
         return None
@@ -92,7 +92,7 @@ def _truncation(history: _History) -> TrainingWarning | None:
     )
 
 
-def _limits(history: _History) -> TrainingWarning | None:
+def _limits(history: _MetricHistory) -> TrainingWarning | None:
     share = history.mean("train/hit_limit")
     if share <= 0.25:
         return None
@@ -103,7 +103,7 @@ def _limits(history: _History) -> TrainingWarning | None:
     )
 
 
-def _logprob_gap(history: _History) -> TrainingWarning | None:
+def _logprob_gap(history: _MetricHistory) -> TrainingWarning | None:
     gaps = [line["train/logprob_gap"] for line in history.steps if "train/logprob_gap" in line]
     if not gaps or not history.config.get("rollout"):  # A replay has no rollout, and is off policy by its nature.
         return None
@@ -124,7 +124,7 @@ def _logprob_gap(history: _History) -> TrainingWarning | None:
     )
 
 
-def _dropped_long(history: _History) -> TrainingWarning | None:
+def _dropped_long(history: _MetricHistory) -> TrainingWarning | None:
     if history.online:
         unit = "rewards"
         trained = history.total("train/episodes")
@@ -143,7 +143,7 @@ def _dropped_long(history: _History) -> TrainingWarning | None:
     return TrainingWarning(kind="dropped_long", finding=finding, fix=fix)
 
 
-def _branching(history: _History) -> TrainingWarning | None:
+def _branching(history: _MetricHistory) -> TrainingWarning | None:
     branches = history.mean("train/branches")
     if branches <= 2:
         return None
@@ -154,7 +154,7 @@ def _branching(history: _History) -> TrainingWarning | None:
     )
 
 
-def _faults(history: _History) -> TrainingWarning | None:
+def _faults(history: _MetricHistory) -> TrainingWarning | None:
     faults = history.total("train/faults")
     episodes = history.total("train/episodes")
     if episodes == 0 or faults <= 0.05 * episodes:

@@ -1,6 +1,7 @@
 """Tinker's datums as a batch, and its built-in losses. Each is a plain sum over the targets."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,7 +17,7 @@ from longrein.trainer.backends.base import TrainModel
 from longrein.trainer.batch import Sample
 from longrein.trainer.targets import LossBatch, LossInputs
 from longrein.trainer.torch_loss import accumulate_gradient, loss_value
-from longrein.types.turns import common_prefix
+from longrein.types.turns import Ids, common_prefix
 
 LossConfig = Mapping[str, float]
 """A request's `loss_fn_config`, with its defaults filled in."""
@@ -78,66 +79,109 @@ LOSSES = {
 
 
 def run_loss(policy: TrainModel, request: ComputeLoss) -> LossResult:
-    """Each datum's logprobs, and the loss."""
-    data, name, settings, backward = request.data, request.loss_fn, request.loss_fn_config, request.backward
+    """Compute each datum's logprobs and the loss. Unless the request is forward only, accumulate its gradient."""
+    per_target = LOSSES[request.loss_fn].per_target
 
     def loss(logprobs: Tensor, _: Tensor, targets: LossInputs) -> Tensor:
-        return (targets.weights * LOSSES[name].per_target(logprobs, targets, settings)).sum()
+        return (targets.weights * per_target(logprobs, targets, request.loss_fn_config)).sum()
 
-    batch, places = batch_of(data)
-    output = policy.forward(batch.for_backend()) if name == "gspo" or not backward else None
-    if name == "gspo" and output is not None:  # The marks go from the mask to each datum's mean log ratio under it.
-        targets, mask = batch.targets, batch.targets.marks
-        moved = targets.episode_sum(mask * (torch.from_numpy(output.scores) - targets.anchors)) / targets.episode_sum(
-            mask
-        ).clamp(min=1)
-        batch = replace(batch, targets=replace(targets, marks=moved))
-    if backward or output is None:
+    batch, target_indices = batch_of(request.data)
+    output = None
+    if request.loss_fn == "gspo":  # An episode's ratio needs all its logprobs before any gradient.
+        output = policy.forward(batch.for_backend())
+        batch = _with_sequence_ratios(batch, torch.from_numpy(output.scores))
+    if request.backward:
         output = accumulate_gradient(policy, batch, loss)
-    return LossResult(
-        logprobs=[output.scores[each] for each in places],
-        loss=loss_value(loss, output, batch),
-    )
+    elif output is None:
+        output = policy.forward(batch.for_backend())
+    logprobs = [output.scores[target_index] for target_index in target_indices]
+    return LossResult(logprobs=logprobs, loss=loss_value(loss, output, batch))
+
+
+def _with_sequence_ratios(batch: LossBatch, logprobs: Tensor) -> LossBatch:
+    """Replace the mask in `marks` with what GSPO expects there: each datum's mean log ratio under that mask."""
+    targets = batch.targets
+    mask = targets.marks
+    sums = targets.episode_sum(mask * (logprobs - targets.anchors))
+    counts = targets.episode_sum(mask).clamp(min=1)
+    return replace(batch, targets=replace(targets, marks=sums / counts))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _FlatDatum:
+    """A datum's targets in one dimension, however many each position has."""
+
+    positions: NDArray[np.int64]
+    """[targets] The position that predicts each."""
+    keys: Ids
+    """[targets, 3] The position, its token and the target. Targets have one logprob if all keys so far are equal."""
+    loss_inputs: dict[str, NDArray[Any]]
+    """The [targets] fields of `LossInputs`."""
+
+    @property
+    def in_loss(self) -> NDArray[np.bool_]:
+        """[targets] Whether each has any part in the loss."""
+        return self.loss_inputs["weights"].astype(np.bool_) | self.loss_inputs["marks"].astype(np.bool_)
 
 
 def batch_of(data: Sequence[Datum]) -> tuple[LossBatch, list[NDArray[np.int64]]]:
-    """Also gives, in the shape of each datum's targets, where their logprobs will be.
+    """Make a batch. Also return where each datum's logprobs will be in its output, in the shape of its targets.
 
-    A client gets a prompt's logprobs too. Where those take no part in the loss, datums with one prompt share them.
+    A client gets the logprobs of its prompts too. Where those have no part in the loss, datums with the same prompt
+    share one target for each, so that the head computes it once.
     """
-    rows = [_columns(datum, number) for number, datum in enumerate(data)]
-    samples, kept, places, count, before = [], [], {}, 0, None
-    for number in sorted(range(len(data)), key=lambda number: rows[number]["key"].tobytes()):
-        row, shape = rows[number], data[number].targets.shape
-        own, place = np.ones(len(row["tokens"]), bool), np.empty(len(row["tokens"]), np.int64)
-        if before is not None:
-            shared = common_prefix(row["key"].ravel(), rows[before]["key"].ravel()) // row["key"].shape[1]
-            own[:shared] = (row["weights"][:shared] != 0) | (row["marks"][:shared] != 0)
-            place[:shared] = places[before].ravel()[:shared]
-        place[own] = np.arange(count, count := count + int(own.sum()))
-        samples.append(Sample(ids=data[number].ids, positions=row["positions"][own], target_index=place[own]))
-        kept.append({name: column[own] for name, column in row.items() if name not in ("key", "positions")})
-        places[number], before = place.reshape(shape), number
-    columns = {name: torch.from_numpy(np.concatenate([each[name] for each in kept])) for name in kept[0]}
-    return LossBatch(samples, LossInputs(**columns, temperatures=torch.ones(count))), [
-        places[n] for n in range(len(data))
-    ]
+    flat = [_flatten(datum, index) for index, datum in enumerate(data)]
+    samples = []
+    columns: defaultdict[str, list[NDArray[Any]]] = defaultdict(list)
+    target_indices: dict[int, NDArray[np.int64]] = {}
+    target_count = 0
+    previous = None
+    # In this order, a datum shares its longest prefix with the one before it.
+    for index in sorted(range(len(data)), key=lambda index: flat[index].keys.tobytes()):
+        datum = flat[index]
+        is_new = np.ones(len(datum.positions), bool)
+        target_index = np.empty(len(datum.positions), np.int64)
+        if previous is not None:
+            shared = common_prefix(datum.keys.ravel(), flat[previous].keys.ravel()) // datum.keys.shape[1]
+            is_new[:shared] = datum.in_loss[:shared]
+            target_index[:shared] = target_indices[previous][:shared]
+        new_count = int(is_new.sum())
+        target_index[is_new] = np.arange(target_count, target_count + new_count)
+        target_count += new_count
+
+        samples.append(
+            Sample(ids=data[index].ids, positions=datum.positions[is_new], target_index=target_index[is_new])
+        )
+        for name, values in datum.loss_inputs.items():
+            columns[name].append(values[is_new])
+        target_indices[index] = target_index
+        previous = index
+
+    tensors = {name: torch.from_numpy(np.concatenate(parts)) for name, parts in columns.items()}
+    batch = LossBatch(samples, LossInputs(**tensors, temperatures=torch.ones(target_count)))
+    return batch, [target_indices[index].reshape(datum.targets.shape) for index, datum in enumerate(data)]
 
 
-def _columns(datum: Datum, number: int) -> dict[str, NDArray[Any]]:
-    """A value for each target. Two targets have one logprob if their keys, and all the keys before, are the same."""
-    tokens, inputs = datum.targets.ravel(), {name: values.ravel() for name, values in datum.inputs.items()}
-    positions = np.arange(len(datum.ids)).repeat(math.prod(datum.targets.shape[1:]))
-    anchors, advantages = (inputs.get(name, np.zeros(len(tokens), np.float32)) for name in ("logprobs", "advantages"))
-    sampled = (anchors != 0) | (advantages != 0)  # Clients pad a prompt with zeros.
-    weights = sampled if "advantages" in inputs else inputs.get("weights", np.ones(len(tokens)))
-    return {
-        "key": np.stack([positions, datum.ids[positions], tokens], 1).astype("<i4"),
-        "positions": positions,
-        "tokens": tokens.astype(np.int64),
-        "episodes": np.full(len(tokens), number),
-        "weights": weights.astype(np.float32),
-        "anchors": anchors,
-        "advantages": advantages,
-        "marks": (inputs.get(_MASK, sampled) != 0).astype(np.float32),
-    }
+def _flatten(datum: Datum, index: int) -> _FlatDatum:
+    tokens = datum.targets.ravel()
+    inputs = {name: values.ravel() for name, values in datum.inputs.items()}
+    targets_per_position = math.prod(datum.targets.shape[1:])
+    positions = np.arange(len(datum.ids)).repeat(targets_per_position)
+
+    zeros = np.zeros(len(tokens), np.float32)
+    old_logprobs = inputs.get("logprobs", zeros)
+    advantages = inputs.get("advantages", zeros)
+    was_sampled = (old_logprobs != 0) | (advantages != 0)  # Clients pad a prompt with zeros.
+    weights = was_sampled if "advantages" in inputs else inputs.get("weights", np.ones(len(tokens)))
+    return _FlatDatum(
+        positions=positions,
+        keys=np.stack([positions, datum.ids[positions], tokens], 1).astype("<i4"),
+        loss_inputs={
+            "tokens": tokens.astype(np.int64),
+            "episodes": np.full(len(tokens), index),
+            "weights": weights.astype(np.float32),
+            "anchors": old_logprobs,
+            "advantages": advantages,
+            "marks": (inputs.get(_MASK, was_sampled) != 0).astype(np.float32),
+        },
+    )

@@ -51,10 +51,11 @@ class LossInputs:
         return LossInputs(**{name: values[which] if len(values) else values for name, values in vars(self).items()})
 
     def episode_sum(self, values: Tensor) -> Tensor:
-        """For each target, the sum of [targets] values over its episode, whatever branches that has."""
+        """For each target, return the sum of [targets] values over its episode, whatever branches that has."""
         return sums_by(self.episodes, values)[self.episodes]
 
     def episode_mean(self, values: Tensor) -> Tensor:
+        """For each target, return the mean of [targets] values over its episode."""
         return self.episode_sum(values) / self.episodes.bincount()[self.episodes]
 
 

@@ -109,12 +109,14 @@ class SubprocessTransport:
         self._lost = asyncio.Event()
 
     def send(self, request: bytes) -> Awaitable[WorkerReply]:
+        """Write a request to the rank's socket now, and return a wait for its reply."""
         call_id = next(self._call_ids)
         self._pending[call_id] = asyncio.Future()
         self._writer.write(rpc.frame(call_id, request))
         return asyncio.shield(self._pending[call_id])  # The reply comes even if the caller is cancelled.
 
     def lost(self) -> Awaitable[object]:
+        """Wait until the rank has failed or gone."""
         return self._lost.wait()
 
     async def read_replies(self, reader: asyncio.StreamReader) -> None:

@@ -29,6 +29,7 @@ class RewardModelObjective(Objective[list[Example]]):
         self._learning_rate = context.config.learning_rate
 
     def step(self, data: list[Example], lr_scale: float) -> StepReport:
+        """Make one update that widens the margin of each chosen chat over its rejected one."""
         batch = batch_of_examples(data)
         scores = scores_of(self.policy.forward, batch).requires_grad_()
         loss = _loss(scores)
@@ -44,6 +45,7 @@ class RewardModelObjective(Objective[list[Example]]):
         return tally.report(episodes=len(data))
 
     def evaluate(self, data: list[Example]) -> Metrics:
+        """Return the loss and the share of pairs that are ranked rightly."""
         scores = scores_of(self.policy.forward, batch_of_examples(data))
         return {"eval/loss": _loss(scores).item(), "eval/accuracy": _accuracy(scores)}
 

@@ -31,6 +31,7 @@ class RLObjective(Objective[list[Group]]):
         self.policy = self._algorithm.policy
 
     def step(self, data: list[Group], lr_scale: float) -> StepReport:
+        """Read the episodes of the groups, and train on the turns that are this policy's."""
         with Trajectories.in_folder(self._trajectories) as stored:
             episodes = load_episodes(stored, data, self._policy_id)
         groups = groups_with(self._policy_id, episodes, data)
@@ -47,12 +48,14 @@ class RLObjective(Objective[list[Group]]):
         return replace(report, targets_by_version=targets_by_version)
 
     def trained_models(self) -> dict[str, TrainModel]:
+        """Return the policy and any critic."""
         models = {"policy": self.policy}
         if self._algorithm.critic is not None:
             models["critic"] = self._algorithm.critic
         return models
 
     def state(self) -> dict[str, float]:
+        """Return how far an adaptive KL coefficient has moved."""
         kl = self._config.active_kl
         if kl is None:
             return {}
@@ -60,6 +63,7 @@ class RLObjective(Objective[list[Group]]):
         return {"kl_growth": self._algorithm.kl_coefficient / kl.coefficient}
 
     def restore(self, state: Mapping[str, float]) -> None:
+        """Move an adaptive KL coefficient to where it was."""
         kl = self._config.active_kl
         if kl is not None and kl.target is not None:
             self._algorithm.kl_coefficient = kl.coefficient * state.get("kl_growth", 1.0)

@@ -20,6 +20,7 @@ class SFTObjective(Objective[list[Example]]):
         self._learning_rate = context.config.learning_rate
 
     def step(self, data: list[Example], lr_scale: float) -> StepReport:
+        """Make one update on the mean loss of all the targets."""
         batch = batch_of_examples(data)
         target_count = len(batch.targets)
         output = accumulate_gradient(self.policy, batch, lambda logprobs, _, __: -logprobs.sum() / target_count)
@@ -32,5 +33,6 @@ class SFTObjective(Objective[list[Example]]):
         return tally.report(episodes=len(data))
 
     def evaluate(self, data: list[Example]) -> Metrics:
+        """Return the mean loss of all the targets."""
         logprobs = scores_of(self.policy.forward, batch_of_examples(data))
         return {"eval/loss": -float(logprobs.mean())}
