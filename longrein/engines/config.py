@@ -9,6 +9,7 @@ from typing import ClassVar, Literal, NamedTuple, Self
 
 import yaml
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from typing_extensions import override
 
 from longrein.config.base import CommandLine, MayHoldKeys, ScoreNeutral, Timeout
 from longrein.config.plugins import Plugin
@@ -152,10 +153,12 @@ class BuiltinEngine(Engine):
     cache_tokens: PositiveInt = 16384
     """How many tokens the KV cache holds. No prompt with its reply can be longer."""
 
+    @override
     def check(self) -> None:
         if self.url is None:
             require_torch("The built-in engine")
 
+    @override
     def launch(self, model: Path, host: str, port: int, key: str, seed: int) -> tuple[list[str], dict[str, str]]:
         arguments = [str(model), host, str(port), str(seed), str(self.cache_tokens)]
         return [*self.executable(), *arguments], {KEY_VARIABLE: key}
@@ -230,6 +233,7 @@ class SGLangEngine(_StockEngine):
             raise ValueError("SGLang takes no data_parallel on several nodes: use replicas, or --attn-dp-size in args")
         return self
 
+    @override
     def launch(self, model: Path, host: str, port: int, key: str, seed: int) -> tuple[list[str], dict[str, str]]:
         command = [self._program_path, "serve", "--model-path", str(model), "--host", host, "--port", str(port)]
         command += ["--random-seed", str(seed), "--incremental-streaming-output"]
@@ -248,16 +252,20 @@ class SGLangEngine(_StockEngine):
             command += ["--prefill-max-requests", "1"]
         return [*command, *self.args], {"SGLANG_ADMIN_API_KEY": key}
 
+    @override
     def for_adapters(self, rank: int, modules: list[str] | None) -> Self:
         targets = modules or ["all"]
         return self._with_flags("--enable-lora", "--max-lora-rank", rank, "--lora-target-modules", *targets)
 
+    @override
     def on_node(self, number: int, meeting: str) -> Self:
         return self._with_flags("--nnodes", self.nodes, "--node-rank", number, "--dist-init-addr", meeting)
 
+    @override
     def for_replay(self) -> Self:
         return self._with_flags("--enable-return-routed-experts")
 
+    @override
     def with_key(self, host: str, key: str, folder: Path) -> Self:
         # No variable gives SGLang its key for sampling, and a flag would show in the list of processes.
         if host in ("127.0.0.1", "::1", "localhost"):
@@ -287,6 +295,7 @@ class VllmEngine(_StockEngine):
             raise ValueError("vLLM spreads experts over all of tensor_parallel or none, so give the same size or 1")
         return self
 
+    @override
     def launch(self, model: Path, host: str, port: int, key: str, seed: int) -> tuple[list[str], dict[str, str]]:
         command = [self._program_path, "serve", str(model), "--host", host, "--port", str(port)]
         command += ["--seed", str(seed), "--logprobs-mode", "processed_logprobs", "--enable-prompt-tokens-details"]
@@ -310,11 +319,13 @@ class VllmEngine(_StockEngine):
             env["PYTHONPATH"] = self._python_path_with_middleware()
         return [*command, *self.args], env
 
+    @override
     def for_adapters(self, rank: int, modules: list[str] | None) -> Self:
         max_rank = min((allowed for allowed in _VLLM_LORA_RANKS if allowed >= rank), default=rank)
         # A reply may outlast its adapter's files, so vLLM must not have to read them again.
         return self._with_flags("--enable-lora", "--max-lora-rank", max_rank, "--max-loras", 3, "--max-cpu-loras", 16)
 
+    @override
     def on_node(self, number: int, meeting: str) -> Self:
         host, _, port = meeting.rpartition(":")
         flags = ["--nnodes", self.nodes, "--node-rank", number, "--master-addr", host, "--master-port", port]
@@ -336,6 +347,7 @@ class HostedEngine(Engine):
     context_window: PositiveInt = 128_000
     """The model's context length in tokens, which harnesses are told."""
 
+    @override
     def launch(self, model: Path, host: str, port: int, key: str, seed: int) -> tuple[list[str], dict[str, str]]:
         raise LongreinError('An engine of kind "litellm" gives no tokens, so it can only be used by `longrein eval`.')
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import ClassVar, Literal, Self, SupportsFloat
 
 from pydantic import PositiveInt, model_validator
+from typing_extensions import override
 
 from longrein.config.plugins import Plugin
 from longrein.orchestrator.control import RunControl
@@ -120,6 +121,7 @@ class EarlyStop(Callback):
             raise ValueError("early-stop needs patience or reward")
         return self
 
+    @override
     def on_evaluation(self, training: Training) -> None:
         if self.patience is not None:
             lines = [*training.history, {"step": training.step, **training.metrics}]

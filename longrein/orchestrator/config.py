@@ -15,6 +15,7 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from typing_extensions import override
 
 from longrein.config.base import (
     Config,
@@ -138,6 +139,7 @@ class LoopConfig(Config):
     """Corrections to which settings count as keys, and so are left out of what the run stores."""
     _file: Path | None = None
 
+    @override
     def model_post_init(self, context: Any) -> None:
         file = (context or {}).get("file")
         self._file = file.resolve() if file else None
@@ -212,6 +214,7 @@ class RunConfig(LoopConfig):
     """Several models in one run, by their names. Each takes what it leaves out from the settings above."""
     _private_files: tuple[Path, ...] = ()
 
+    @override
     def model_post_init(self, context: Any) -> None:
         super().model_post_init(context)
         if self.file is not None:

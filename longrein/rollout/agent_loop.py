@@ -4,6 +4,8 @@ import asyncio
 from typing import Any, TypeVar
 from weakref import WeakSet
 
+from typing_extensions import override
+
 T = TypeVar("T")
 
 
@@ -20,6 +22,7 @@ class AgentLoop(asyncio.SelectorEventLoop):
         super().__init__()
         self._created_tasks = WeakSet[asyncio.Task[Any]]()
 
+    @override
     def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
         task = super().create_task(coro, **options)
         self._created_tasks.add(task)

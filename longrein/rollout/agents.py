@@ -73,6 +73,7 @@ class SandboxedAgent:
     context_window: int
 
     def prepare(self, task: Task) -> AbstractAsyncContextManager[Sandbox]:
+        """Open the task's sandbox, with the harness and the model's route in it."""
         bundle = self.harness.bundle()
         bundles = [] if bundle is None else [bundle]
         return staged(self.sandboxes, task, bundles, services={MODEL_SERVICE: self.model_socket})
@@ -80,6 +81,7 @@ class SandboxedAgent:
     async def run(
         self, task: Task, sandbox: Sandbox | None, episode: OpenedEpisode, timeout: float, paused_seconds: PausedSeconds
     ) -> AgentExit:
+        """Run the harness in the sandbox until it exits or reaches a limit."""
         assert sandbox is not None
         user = task.sandbox.user
         assignment = Assignment(
@@ -125,11 +127,13 @@ class FunctionAgent:
     sandboxes = None
 
     def prepare(self, task: Task) -> AbstractAsyncContextManager[None]:
+        """Do nothing, as a function needs no sandbox."""
         return nullcontext()
 
     async def run(
         self, task: Task, sandbox: Sandbox | None, episode: OpenedEpisode, timeout: float, paused_seconds: PausedSeconds
     ) -> AgentExit:
+        """Call the function in an event loop of its own, until it returns or its time is up."""
         base_url = f"{episode.base_url.removesuffix('/v1')}/e/{episode.api_key}/v1"
         trace = RolloutTrace()
         agent_exit = await _in_own_loop(self._call(task, base_url, trace), timeout, paused_seconds)

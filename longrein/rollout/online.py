@@ -84,15 +84,18 @@ class OnlineGroupSource:
 
     @property
     def position(self) -> SamplerState:
+        """How far the stored episodes have been read, and those that still wait for a step."""
         waiting = self._to_read_again | {reward.number for reward in self._waiting.values()}
         return SamplerState(sampler={"read_up_to": self._read_up_to, "waiting": sorted(waiting)})
 
     @property
     def running(self) -> int:
+        """The number of episodes that are running now."""
         return len(self._episodes.live)
 
     @property
     def activity(self) -> str:
+        """What `next_batch` is waiting for, in words."""
         ready = self._builder.count_ready(overdue_before=time.time() - self._expire_after)
         activity = f"waiting for rewards, {ready} of {self._batch_size}"
         not_ready = len(self._waiting) - ready
@@ -101,10 +104,12 @@ class OnlineGroupSource:
         return activity
 
     def needed_since(self) -> float:
+        """Return when the oldest episode that is still to be trained began."""
         opened = [reward.episode_opened for reward in (*self._waiting.values(), *self._in_training)]
         return min(opened + self._unread_opened, default=time.time())
 
     def take_metrics(self) -> Metrics:
+        """Return the metrics of what has happened since the last call."""
         metrics: Metrics = {
             "train/dropped_stale": self._dropped_stale,
             "train/dropped_untrainable": self._dropped_untrainable,
@@ -114,6 +119,7 @@ class OnlineGroupSource:
         return metrics
 
     async def next_batch(self) -> list[list[ScoredSample]]:
+        """Wait for the groups of one step."""
         while True:
             self._changed.clear()
             await self._read_rewards()
@@ -128,9 +134,10 @@ class OnlineGroupSource:
             timer.cancel()
 
     async def engines_reached(self, version: Version) -> None:
-        pass
+        """Do nothing, as outside agents start their episodes when they like."""
 
     async def batch_ended(self, *versions: Version) -> None:
+        """Note the versions that the trainers now hold."""
         if versions:
             self._fresh_versions = set()
         for version in versions:

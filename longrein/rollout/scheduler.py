@@ -73,16 +73,20 @@ class RolloutScheduler:
 
     @property
     def position(self) -> SamplerState:
+        """The place in the order of tasks."""
         return self._order.position
 
     @property
     def running(self) -> int:
+        """The number of episodes that are running now."""
         return self._runner.running
 
     def needed_since(self) -> float:
+        """Return when the oldest episode that is still to be trained began."""
         return min(self._admitted_at.values(), default=time.time())
 
     def take_metrics(self) -> Metrics:
+        """Return the metrics of what has happened since the last call."""
         metrics: Metrics = {}
         if self._max_dropped_equal:
             metrics["train/dropped_equal"] = self._dropped_equal
@@ -104,6 +108,7 @@ class RolloutScheduler:
                 await self._start_group(task_group, prefetcher)
 
     async def next_batch(self) -> list[list[ScoredSample]]:
+        """Wait for the groups of one step."""
         for group_id in self._in_training:
             del self._admitted_at[group_id]
         self._in_training = []
@@ -122,11 +127,13 @@ class RolloutScheduler:
         return list(batch.values())
 
     async def engines_reached(self, version: Version) -> None:
+        """Note the new version, which may let more groups start."""
         async with self._window_changed:
             self._window.sampling_step = version.step
             self._window_changed.notify_all()
 
     async def batch_ended(self, *versions: Version) -> None:
+        """Note the versions that the trainers now hold."""
         if not versions:
             async with self._window_changed:
                 self._window.untake()

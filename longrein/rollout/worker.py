@@ -101,6 +101,7 @@ class LocalAttempt:
         self._last_stage_ended = time.time()
 
     async def prepare(self) -> bool:
+        """Start the task's sandbox, and return whether that worked."""
         try:
             with span("sandbox"):
                 self._sandbox = await self._resources.enter_async_context(self._agent.prepare(self._task))
@@ -111,6 +112,7 @@ class LocalAttempt:
         return True
 
     async def run(self) -> None:
+        """Open the episode, and run the agent."""
         with span_since("queue", self._last_stage_ended):
             pass  # The wait for a slot has just ended.
         try:
@@ -130,6 +132,7 @@ class LocalAttempt:
         await self._resources.enter_async_context(self._grading_slots)
 
     async def grade(self) -> AttemptResult:
+        """Score the agent's work, close the sandbox, and store the outcome."""
         outcome = self._failure or await self._score()
         with span("cleanup"):
             await self._resources.aclose()

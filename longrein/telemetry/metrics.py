@@ -72,6 +72,7 @@ def combined(by_policy: Mapping[PolicyFolder, Metrics]) -> Metrics:
 
 
 def evaluations(lines: Iterable[Metrics]) -> list[Metrics]:
+    """Return the lines of the steps that had an evaluation."""
     return [line for line in lines if "eval/reward" in line or "eval/loss" in line]
 
 
@@ -102,6 +103,7 @@ class MetricsFile:
         self._checksums = path.with_suffix(".checksums")
 
     def append(self, step: int, metrics: Metrics) -> Metrics:
+        """Add a step's line with its checksum, and return the line."""
         line = {"step": step, **dict(sorted(metrics.items()))}
         text = json.dumps(line).encode()
         _append_line(self.path, text)

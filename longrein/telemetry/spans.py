@@ -90,6 +90,7 @@ class span:
         self.__exit__(kind, error, trace)
 
     def __call__(self, function: F) -> F:
+        """Decorate a function, so that each call of it is a span."""
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise TypeError("A generator returns at once, so a span would time nothing. Put it around the loop.")
 

@@ -32,6 +32,7 @@ class Guard:
         self._cookie = f"longrein-view-{port}"  # A host's ports share their cookies.
 
     async def __call__(self, request: Request, call_next: Callable[[Request], Awaitable[Response]]) -> Response:
+        """Answer a request if it is allowed, and refuse it otherwise."""
         response = self._intercept(request)
         if response is None:
             response = await call_next(request)

@@ -30,9 +30,11 @@ class Bf16Export:
     dtype = "bfloat16"
 
     def apply(self, tensors: Iterable[NamedTensor]) -> Iterable[NamedTensor]:
+        """Return the tensors as they are, since a backend exports them in bf16."""
         return tensors
 
     def model_config(self, config: dict[str, Any]) -> dict[str, Any]:
+        """Return the model's config, with the type that the weights are stored in."""
         # Older configs call the dtype "torch_dtype".
         return {key: value for key, value in config.items() if key != "torch_dtype"} | {"dtype": self.dtype}
 

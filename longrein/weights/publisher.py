@@ -52,9 +52,11 @@ class SingleRank:
     size = 1
 
     def gather(self, value: T, kind: Any) -> list[T]:
+        """Return the only rank's value as a list."""
         return [value]
 
     def share(self, value: T, kind: Any) -> T:
+        """Return the value as it is."""
         return value
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from typing_extensions import override
 
 from longrein.engines.clients.base import Checksums, EngineClient, EngineInfo, VersionSpan
 from longrein.engines.generation import GenerateRequest, Generation
@@ -45,6 +46,7 @@ class SGLangClient(EngineClient):
     api = "sglang"
     generate_route = "/generate"
 
+    @override
     async def info(self) -> EngineInfo:
         server = await self.call("GET", "/server_info")
         model = await self.call("GET", "/model_info")
@@ -55,31 +57,39 @@ class SGLangClient(EngineClient):
             returns_routed_experts=server.get("enable_return_routed_experts", False),
         )
 
+    @override
     async def pause(self, *, keep_kv: bool) -> None:
         await self.call("POST", "/pause_generation", {"mode": "in_place" if keep_kv else "retract"})
 
+    @override
     async def load_weights(self, folder: Path, version: int, *, keep_kv: bool) -> None:
         update = {"model_path": str(folder), "weight_version": str(version), "flush_cache": not keep_kv}
         await self.call("POST", "/update_weights_from_disk", update)
 
+    @override
     async def resume(self) -> None:
         await self.call("POST", "/continue_generation", {})
 
+    @override
     async def checksums(self, names: list[str] | None) -> list[Checksums]:
         request = {"action": "raw_checksum", "names": names, "selector": "target"}  # Not those of a draft model.
         answer = await self.call("POST", "/weights_checker", request)
         ranks = sorted(answer["ranks"], key=_placement)  # Data-parallel ranks answer in any order.
         return [rank["checksums"] for rank in ranks]
 
+    @override
     async def load_adapter(self, folder: Path) -> None:
         await self.call("POST", "/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})
 
+    @override
     async def unload_adapter(self, name: str) -> None:
         await self.call("POST", "/unload_lora_adapter", {"lora_name": name})
 
+    @override
     async def offload(self) -> None:
         await self.call("POST", "/release_memory_occupation", {})
 
+    @override
     async def onload(self) -> None:
         await self.call("POST", "/resume_memory_occupation", {})
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from typing_extensions import override
 
 from longrein.engines.clients.base import Checksums, EngineClient, EngineInfo, VersionSpan
 from longrein.engines.generation import GenerateRequest, Generation
@@ -49,6 +50,7 @@ class VllmClient(EngineClient):
     api = "vllm"
     generate_route = "/v1/completions"
 
+    @override
     async def info(self) -> EngineInfo:
         # A server gives its settings only on the development routes, so the one that matters is tried out.
         models = await self.call("GET", "/v1/models")
@@ -66,17 +68,21 @@ class VllmClient(EngineClient):
             dtype = "unknown"  # An audit then allows for bf16.
         return EngineInfo(context_length=models["data"][0]["max_model_len"], dtype=dtype, version=hot.versions[0])
 
+    @override
     async def pause(self, *, keep_kv: bool) -> None:
         await self.call("POST", f"/pause?mode=keep&clear_cache={not keep_kv}")
 
+    @override
     async def load_weights(self, folder: Path, version: int, *, keep_kv: bool) -> None:
         update = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
         await self.call("POST", "/collective_rpc", update)
         await self.call("POST", "/update_weight_version", {"new_version": str(version)})
 
+    @override
     async def resume(self) -> None:
         await self.call("POST", "/resume")
 
+    @override
     async def checksums(self, names: list[str] | None) -> list[Checksums]:
         # vLLM always hashes every tensor. Each name starts with its rank's, as in "dp0:pp0:pcp0:tp1:".
         answer = await self.call("POST", "/weight_checker", {"action": "checksum"})
@@ -86,15 +92,19 @@ class VllmClient(EngineClient):
             by_rank.setdefault(rank, {})[name] = checksum
         return [by_rank[rank] for rank in sorted(by_rank)]
 
+    @override
     async def load_adapter(self, folder: Path) -> None:
         await self.call("POST", "/v1/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})
 
+    @override
     async def unload_adapter(self, name: str) -> None:
         await self.call("POST", "/v1/unload_lora_adapter", {"lora_name": name})
 
+    @override
     async def offload(self) -> None:
         await self.call("POST", "/sleep?level=1")
 
+    @override
     async def onload(self) -> None:
         await self.call("POST", "/wake_up")
 

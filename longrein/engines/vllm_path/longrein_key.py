@@ -15,6 +15,7 @@ class RequireKey:
         self._expected_header = f"Bearer {os.environ['VLLM_API_KEY']}".encode()
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        """Pass a request on if it has the key, and refuse it otherwise."""
         header = dict(scope.get("headers", ())).get(b"authorization", b"")
         if scope["type"] == "lifespan" or hmac.compare_digest(header, self._expected_header):
             await self._app(scope, receive, send)

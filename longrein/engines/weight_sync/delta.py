@@ -5,6 +5,8 @@ import secrets
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from typing_extensions import override
+
 from longrein.engines.weight_sync.base import (
     EngineReplica,
     ReceiverContext,
@@ -30,9 +32,11 @@ _UPLOADS_KEPT = 8
 class DeltaWeightSync(WeightSync):
     """Each version goes to the engines as a file of the elements that changed, by HTTP or `engine.weights_url`."""
 
+    @override
     def publisher(self, context: PublisherContext) -> WeightPublisher:
         return StorePublisher(context)
 
+    @override
     def receiver(self, context: ReceiverContext) -> WeightReceiver:
         return DeltaReceiver(context)
 
@@ -50,6 +54,7 @@ class DeltaReceiver(WeightReceiver):
         """The snapshot that each trainer is taking. One that has been lost may never answer."""
         self._longest_pause = 0.0
 
+    @override
     async def prepare(self, engine: EngineReplica, update: WeightUpdate) -> Version:
         version = update.version
         while True:
@@ -59,6 +64,7 @@ class DeltaReceiver(WeightReceiver):
             if len(staged) == 1:  # Otherwise a repair took one node further, and the others must follow.
                 return version
 
+    @override
     async def activate(self, engine: EngineReplica, version: Version) -> str | None:
         adapter = self._store.adapter()
         if adapter is not None:
@@ -70,6 +76,7 @@ class DeltaReceiver(WeightReceiver):
         self._longest_pause = max(self._longest_pause, pause_seconds)
         return None
 
+    @override
     def take_metrics(self, version: Version) -> Metrics:
         metrics = super().take_metrics(version)
         metrics["weights/delta_bytes"] = self._store.delta(version.number).stat().st_size
@@ -77,6 +84,7 @@ class DeltaReceiver(WeightReceiver):
         self._longest_pause = 0.0
         return metrics
 
+    @override
     async def close(self) -> None:
         for repair in self._repairs.values():
             repair.cancel()

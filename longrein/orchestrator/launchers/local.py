@@ -50,9 +50,11 @@ class LocalLauncher:
     def engines(
         self, policy: ResolvedPolicy, engine: Engine, seed: int, key: str
     ) -> AbstractAsyncContextManager[list[EngineLaunch]]:
+        """Provide a policy's engines on this machine."""
         return local_engines(engine, policy.require_files(), self._folder.policy(policy.id), key, seed, self._env)
 
     def trainer(self, config: TrainerConfig, job: TrainJob) -> AbstractAsyncContextManager[Trainer]:
+        """Start a policy's trainer on this machine."""
         if job.checkpoint:  # A cluster may have written it, into its own storage.
             download_to = self._folder.policy(job.policy).scratch / "resumed"
             job = replace(job, checkpoint=str(on_this_machine(Path(job.checkpoint), download_to)))
@@ -60,6 +62,7 @@ class LocalLauncher:
 
     @asynccontextmanager
     async def rollout(self, policies: PolicyRuntimes) -> AsyncIterator[RolloutServices]:
+        """Start the gateway, and what runs episodes, on this machine."""
         resolved = self._resolved
         async with AsyncExitStack() as stack:
             served = [await stack.enter_async_context(self._serve(policy)) for policy in policies]

@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 from msgspec.structs import replace
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
+from typing_extensions import override
 
 from longrein.orchestrator.monitoring.traces import read_ended, time_range
 from longrein.runtime.http import is_loopback
@@ -97,6 +98,7 @@ class InsightExporter(Collector):
                 spans.append((episode.id, replace(span, attributes=identity | span.attributes)))
         self._collector.send(spans)
 
+    @override
     def collect(self) -> Iterable[GaugeMetricFamily]:
         by_step: dict[str, list[_InsightSession]] = {}
         for session in tuple(self._sessions):  # A copy, since `send` runs on another thread.

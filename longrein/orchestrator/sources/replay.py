@@ -20,13 +20,16 @@ class ReplaySource:
 
     @property
     def sampler_state(self) -> SamplerState:
+        """How much of the stored run has been taken."""
         return SamplerState(sampler={"taken": self._taken})
 
     async def next_batch(self) -> list[Group]:
+        """Return the next stored groups."""
         numbers = range(self._taken, self._taken + self._groups_per_step)
         self._batch = [self._groups[number % len(self._groups)] for number in numbers]
         self._taken += self._groups_per_step
         return [tuple(sample.ref for sample in group) for group in self._batch]
 
     async def batch_ended(self, result: StepResult) -> Metrics:
+        """Return the figures of the batch's episodes."""
         return {"train/reward": fmean(sample.reward for group in self._batch for sample in group)}

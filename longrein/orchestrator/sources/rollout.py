@@ -44,6 +44,7 @@ class RolloutSource:
 
     @property
     def sampler_state(self) -> SamplerState:
+        """The place in the order of tasks."""
         return self._groups.position
 
     @property
@@ -56,6 +57,7 @@ class RolloutSource:
         return with_stages(self._groups.activity, self._runner)
 
     async def next_batch(self) -> list[Group]:
+        """Wait for the groups of one step."""
         started = time.monotonic()
         with span("wait"):
             if self._online:
@@ -68,6 +70,7 @@ class RolloutSource:
         return [tuple(sample.ref for sample in group) for group in self._batch]
 
     async def batch_ended(self, result: StepResult) -> Metrics:
+        """Take note of the step's result, and return the figures of its episodes."""
         await self._groups.batch_ended(*result.versions.values())
         if not result.updated:
             return {}

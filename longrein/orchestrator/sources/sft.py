@@ -33,9 +33,11 @@ class SftSource:
 
     @property
     def sampler_state(self) -> SamplerState:
+        """The place in the order of examples."""
         return SamplerState(sampler=copy.deepcopy(self._draw_state))
 
     async def next_batch(self) -> list[Example]:
+        """Draw the examples of one step."""
         sizes = {name: (len(dataset.examples), dataset.weight) for name, dataset in self._datasets.items()}
         batch = []
         for _ in range(self._batch_size):
@@ -44,6 +46,7 @@ class SftSource:
         return batch
 
     async def batch_ended(self, result: StepResult) -> Metrics:
+        """Return no figures, as the trainer reports them all."""
         return {}
 
 

@@ -1,5 +1,7 @@
 """The default provider: Docker where a daemon answers, and bubblewrap elsewhere."""
 
+from typing_extensions import override
+
 from longrein.sandboxes.base import SandboxProvider
 from longrein.sandboxes.providers.bubblewrap import BubblewrapConfig
 from longrein.sandboxes.providers.docker import DockerConfig
@@ -14,6 +16,7 @@ class AutoSandboxConfig(DockerConfig):
     The run logs which it chose. It takes Docker's settings, and with no daemon refuses those that need one.
     """
 
+    @override
     def build(self) -> SandboxProvider:
         settings = self.model_dump(exclude={"kind"}, exclude_defaults=True)
         problem = daemon_problem()

@@ -10,6 +10,8 @@ from collections.abc import AsyncIterator, Collection, Iterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
+from typing_extensions import override
+
 from longrein.sandboxes.base import SandboxConfig, SandboxHandle, SandboxLaunch, SandboxProvider
 from longrein.sandboxes.spec import SandboxSpec
 from longrein.types.errors import Fault, LongreinError
@@ -31,6 +33,7 @@ class BubblewrapConfig(SandboxConfig):
     image or have a network.
     """
 
+    @override
     def build(self) -> SandboxProvider:
         return BubblewrapProvider(self)
 
@@ -44,6 +47,7 @@ class BubblewrapProvider(SandboxProvider):
         super().__init__(config)
         self._system_arguments = _system_arguments()
 
+    @override
     async def check(self, specs: Collection[SandboxSpec]) -> None:
         if self.config.agent_network or self.config.verifier_network:
             raise LongreinError('Only `[sandbox] kind = "docker"` can give a sandbox a network.')
@@ -58,6 +62,7 @@ class BubblewrapProvider(SandboxProvider):
             raise LongreinError("bubblewrap is not installed. Run `sudo apt-get install bubblewrap`, or use Docker.")
 
     @asynccontextmanager
+    @override
     async def start(self, launch: SandboxLaunch) -> AsyncIterator[SandboxHandle]:
         async with AsyncExitStack() as stack:
             try:

@@ -11,6 +11,7 @@ from typing import Any
 from docker.errors import DockerException
 from docker.types import DeviceRequest, LogConfig, Mount, Ulimit
 from pydantic import PositiveFloat
+from typing_extensions import override
 
 from longrein.config.base import ScoreNeutral
 from longrein.sandboxes.base import SandboxConfig, SandboxHandle, SandboxLaunch, SandboxProvider
@@ -43,6 +44,7 @@ class DockerConfig(SandboxConfig):
     gpus: list[str] = []
     """The ids of the GPUs for tasks that need one. By default Docker chooses."""
 
+    @override
     def build(self) -> SandboxProvider:
         return DockerProvider(self)
 
@@ -56,11 +58,13 @@ class DockerProvider(SandboxProvider):
         super().__init__(config)
         self._images = ImageCache(config.images_gb)
 
+    @override
     async def check(self, specs: Collection[SandboxSpec]) -> None:
         problem = await asyncio.to_thread(daemon_problem)
         if problem is not None:
             raise LongreinError(f'{problem} Start Docker, or set `[sandbox] kind = "bubblewrap"`.')
 
+    @override
     async def prepare(self, specs: Collection[SandboxSpec]) -> None:
         network = self.config.network
         if self.config.agent_network or self.config.verifier_network:
@@ -69,10 +73,12 @@ class DockerProvider(SandboxProvider):
         images = dict.fromkeys(spec.image or self.config.image for spec in specs)
         await self._images.fetch_ahead(list(images))
 
+    @override
     def holding_image(self, spec: SandboxSpec) -> AbstractAsyncContextManager[object]:
         return self._images.holding(spec.image or self.config.image)
 
     @asynccontextmanager
+    @override
     async def start(self, launch: SandboxLaunch) -> AsyncIterator[SandboxHandle]:
         container = ContainerHandle(network=self.config.network, disk_bytes=launch.disk_bytes)
         image = name_of(launch.spec.image or self.config.image)

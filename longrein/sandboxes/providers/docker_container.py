@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from docker.errors import APIError, DockerException, NotFound
+from typing_extensions import override
 
 from longrein.sandboxes.base import SandboxHandle
 from longrein.sandboxes.providers.docker_daemon import api, call_daemon, daemon_address
@@ -68,10 +69,12 @@ class ContainerHandle(SandboxHandle):
             self._socket.close()
         remove_container(self.name)
 
+    @override
     async def send(self, data: bytes) -> None:
         self._writer.write(data)
         await self._writer.drain()
 
+    @override
     async def receive(self) -> bytes:
         while True:
             try:
@@ -84,12 +87,14 @@ class ContainerHandle(SandboxHandle):
             elif data:
                 return data
 
+    @override
     async def exit_output(self) -> str:
         last_line = self._stderr.decode(errors="replace").strip().rpartition("\n")[2]
         if not last_line:
             return f"its container exited at once{_NOT_GLIBC}"
         return f"its container exited at once: {with_glibc_hint(last_line)}"
 
+    @override
     async def out_of_memory(self) -> bool:
         def read_events() -> set[str]:
             # The container has removed itself, so only the daemon's events remember. They come a moment late.
@@ -101,6 +106,7 @@ class ContainerHandle(SandboxHandle):
         actions = await call_daemon(read_events, "list a sandbox's events")
         return "oom" in actions and "kill" not in actions
 
+    @override
     async def over_disk(self) -> bool:
         # Most storage drivers have no quota. Measuring walks the files, so that waits until the host's disk has grown.
         host_disk_used = _host_disk_used()
@@ -114,6 +120,7 @@ class ContainerHandle(SandboxHandle):
                 self._written_bytes = await call_daemon(self._measure, "measure a sandbox")
         return self._written_bytes > self._disk_bytes
 
+    @override
     async def set_network(self, *, connected: bool) -> None:
         change = api().connect_container_to_network if connected else api().disconnect_container_from_network
         await call_daemon(lambda: change(self.name, self._network), "change a sandbox's network")

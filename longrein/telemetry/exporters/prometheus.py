@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
+from typing_extensions import override
 
 from longrein.telemetry.catalog import declared
 from longrein.telemetry.metrics import Metrics, split_key
@@ -31,6 +32,7 @@ class RunCollector(Collector):
         self._latest = latest
         self._live = live
 
+    @override
     def collect(self) -> Iterable[GaugeMetricFamily]:
         families: dict[str, GaugeMetricFamily] = {}
 

@@ -53,7 +53,7 @@ def keep_compiled_graphs_in_order() -> None:
 
     A pipeline computes a layer again after later passes, and must then get the graph that it had the first time.
     """
-    torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
+    torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]  # noqa: FBT003
 
 
 @_patches("megatron-core")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 from longrein.telemetry.metrics import Metrics
 from longrein.trainer.objectives.base import Objective, ObjectiveContext
@@ -28,6 +29,7 @@ class RewardModelObjective(Objective[list[Example]]):
         self.policy = context.load_model(Path(context.job.model), head="scalar")
         self._learning_rate = context.config.learning_rate
 
+    @override
     def step(self, data: list[Example], lr_scale: float) -> StepReport:
         """Make one update that widens the margin of each chosen chat over its rejected one."""
         batch = batch_of_examples(data)
@@ -44,6 +46,7 @@ class RewardModelObjective(Objective[list[Example]]):
         tally.update_policy(self.policy, self._learning_rate * lr_scale)
         return tally.report(episodes=len(data))
 
+    @override
     def evaluate(self, data: list[Example]) -> Metrics:
         """Return the loss and the share of pairs that are ranked rightly."""
         scores = scores_of(self.policy.forward, batch_of_examples(data))

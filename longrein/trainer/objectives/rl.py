@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from msgspec.structs import replace
+from typing_extensions import override
 
 from longrein.runtime.run_folder import RunFolder
 from longrein.trainer.backends.base import TrainModel
@@ -30,6 +31,7 @@ class RLObjective(Objective[list[Group]]):
         self._algorithm = PolicyGradient.load(context.config, context.load_model, Path(job.model), teacher)
         self.policy = self._algorithm.policy
 
+    @override
     def step(self, data: list[Group], lr_scale: float) -> StepReport:
         """Read the episodes of the groups, and train on the turns that are this policy's."""
         with Trajectories.in_folder(self._trajectories) as stored:
@@ -47,6 +49,7 @@ class RLObjective(Objective[list[Group]]):
         targets_by_version = dict(zip(versions.tolist(), counts.tolist(), strict=True))
         return replace(report, targets_by_version=targets_by_version)
 
+    @override
     def trained_models(self) -> dict[str, TrainModel]:
         """Return the policy and any critic."""
         models = {"policy": self.policy}
@@ -54,6 +57,7 @@ class RLObjective(Objective[list[Group]]):
             models["critic"] = self._algorithm.critic
         return models
 
+    @override
     def state(self) -> dict[str, float]:
         """Return how far an adaptive KL coefficient has moved."""
         kl = self._config.active_kl
@@ -62,6 +66,7 @@ class RLObjective(Objective[list[Group]]):
         # The ratio is kept and not the coefficient itself, because a resume may configure another.
         return {"kl_growth": self._algorithm.kl_coefficient / kl.coefficient}
 
+    @override
     def restore(self, state: Mapping[str, float]) -> None:
         """Move an adaptive KL coefficient to where it was."""
         kl = self._config.active_kl

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from typing_extensions import override
+
 from longrein.telemetry.metrics import Metrics
 from longrein.trainer.objectives.base import Objective, ObjectiveContext
 from longrein.trainer.objectives.examples import batch_of_examples
@@ -19,6 +21,7 @@ class SFTObjective(Objective[list[Example]]):
         self.policy = context.load_model(Path(context.job.model))
         self._learning_rate = context.config.learning_rate
 
+    @override
     def step(self, data: list[Example], lr_scale: float) -> StepReport:
         """Make one update on the mean loss of all the targets."""
         batch = batch_of_examples(data)
@@ -32,6 +35,7 @@ class SFTObjective(Objective[list[Example]]):
         tally.update_policy(self.policy, self._learning_rate * lr_scale)
         return tally.report(episodes=len(data))
 
+    @override
     def evaluate(self, data: list[Example]) -> Metrics:
         """Return the mean loss of all the targets."""
         logprobs = scores_of(self.policy.forward, batch_of_examples(data))

@@ -123,6 +123,7 @@ class RayLauncher:
     async def engines(
         self, policy: ResolvedPolicy, engine: Engine, seed: int, key: str
     ) -> AsyncIterator[list[EngineLaunch]]:
+        """Provide a policy's engines on the cluster."""
         place = self._place_beside_trainers if engine.colocate else self._place_apart
         folder = self.folder.policy(policy.id)
         async with (
@@ -134,6 +135,7 @@ class RayLauncher:
             yield launches
 
     def trainer(self, config: TrainerConfig, job: TrainJob) -> AbstractAsyncContextManager[Trainer]:
+        """Start a policy's trainer on the cluster."""
         model = self.resolved.policies[job.policy].config.model
         teacher = config.teacher.model if config.teacher else None
         return ray_trainer(
@@ -147,6 +149,7 @@ class RayLauncher:
 
     @asynccontextmanager
     async def rollout(self, policies: PolicyRuntimes) -> AsyncIterator[RolloutServices]:
+        """Start the rollout workers on the cluster."""
         config = self.resolved.config
         harness = self.resolved.harness
         assert harness is not None, "Only an online run has no harness, and that cannot use a cluster."

@@ -12,6 +12,7 @@ from pathlib import Path
 from types import NoneType
 
 import ray
+from typing_extensions import override
 
 from longrein.orchestrator.checkpoints import RemoteCheckpoint, point_to, stored_at
 from longrein.orchestrator.launchers.ray.actors import ActorClient, ActorFactory, part_name
@@ -38,9 +39,11 @@ class RayTransport:
         self._rank_actor = rank_actor
 
     def send(self, request: bytes) -> Awaitable[WorkerReply]:
+        """Pass a request to the rank's actor, and return its reply."""
         return self._rank_actor.call("send", request)
 
     async def lost(self) -> None:
+        """Wait until the rank is gone."""
         with suppress(LongreinError):
             await self._rank_actor.wait_for_failure()
 
@@ -69,6 +72,7 @@ class RayTrainer(Trainer):
         self._trajectories = trajectories
         self._storage_url = storage_url
 
+    @override
     async def step(self, step: int, data: Sequence[Group]) -> StepReport:
         episodes = ray.put(await self._trajectories.pack({ref.episode for group in data for ref in group}))
         await asyncio.gather(*(actor.call("take_episodes", episodes) for actor in self._rank_actors))
@@ -77,11 +81,13 @@ class RayTrainer(Trainer):
             await self._collect_profiles()
         return report
 
+    @override
     async def publish(self, step: int) -> Version:
         version = await super().publish(step)
         await self.collect_weights()
         return version
 
+    @override
     async def snapshot(self) -> Version:
         version = await super().snapshot()
         await self.collect_weights()

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from typing_extensions import override
+
 from longrein.trainer.backends.base import (
     OPTIONAL_SETTINGS,
     Backend,
@@ -19,15 +21,18 @@ class FsdpBackend(Backend):
 
     supported_settings = frozenset(OPTIONAL_SETTINGS) - {"pipeline_parallel", "expert_parallel"}
 
+    @override
     def build(self, config: BackendConfig, context: RankContext) -> BackendRuntime:
         from longrein.trainer.backends.fsdp.runtime import FsdpRuntime
 
         return FsdpRuntime(config, context)
 
+    @override
     def layout_unsupported_reason(self, layout: ParallelLayout, model_config: dict[str, Any]) -> str | None:
         # The ranks that split a layer take whole experts.
         return uneven_split(layout, model_config, expert_parts=layout.tensor_parallel)
 
+    @override
     def estimate_memory(self, layout: ParallelLayout, model: ModelSize, *, value_bytes: int) -> RankMemory:
         # Tensor parallelism leaves the embeddings whole.
         held = (model.total + model.embeddings * (layout.tensor_parallel - 1)) / layout.ranks

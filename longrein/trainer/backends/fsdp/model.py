@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from transformers.core_model_loading import revert_weight_conversion
+from typing_extensions import override
 
 from longrein.models.adapters.base import model_adapter_for
 from longrein.models.lora import AttachedLoRA, peft_name
@@ -74,29 +75,36 @@ class FsdpModel(TrainModel):
                 parameter.to_local().copy_(parameter.to_local().bfloat16())
 
     @torch.no_grad()
+    @override
     def forward(self, batch: Batch) -> BatchOutput:
         return self._run(batch, None)
 
+    @override
     def forward_base(self, batch: Batch) -> BatchOutput:
         assert self._lora is not None
         with self._lora.disabled():
             return self.forward(batch)
 
+    @override
     def forward_backward(self, batch: Batch, loss_gradient: LossGradient) -> BatchOutput:
         return self._run(batch, loss_gradient)
 
+    @override
     def optim_step(self, learning_rate: float) -> float:
         assert self._optimizer is not None
         return self._optimizer.step(learning_rate)
 
+    @override
     def save(self, folder: Path) -> Future[None]:
         assert self._optimizer is not None
         return self._optimizer.save(folder)
 
+    @override
     def load(self, folder: Path) -> None:
         assert self._optimizer is not None
         self._optimizer.load(folder)
 
+    @override
     def export_weights(self) -> Iterator[NamedTensor]:
         if self._lora is not None:
             for name, parameter in self.trained.items():

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
+from typing_extensions import override
 
 from longrein.models.lora import LoRAWeights, MultiLoRA, factor_shapes, target_layers
 from longrein.trainer.backends.fsdp.model import FsdpModel
@@ -50,9 +51,11 @@ class FsdpSharedBase(SharedBase):
             attention=adaptable & attention, mlp=adaptable - attention, head=self._head_name.rpartition(".")[2]
         )
 
+    @override
     def new_adapter(self, lora: Lora, seed: int) -> "FsdpAdapter":
         return FsdpAdapter(self, lora, seed)
 
+    @override
     def forward(self, batch: Batch, adapter_folder: Path | None) -> BatchOutput:
         with self.activate({} if adapter_folder is None else self._read_adapter(adapter_folder)):
             return self.model.forward(batch)
@@ -106,16 +109,20 @@ class FsdpAdapter(SharedBaseAdapter):
         self._optimizer = FsdpOptimizer({"adapter": self._flat}, base.config, base.dims)
 
     @property
+    @override
     def has_gradient(self) -> bool:
         return self._flat.grad is not None
 
+    @override
     def forward(self, batch: Batch) -> BatchOutput:
         with self._base.activate(self._weights(self._flat.to_local())):
             return self._base.model.forward(batch)
 
+    @override
     def forward_base(self, batch: Batch) -> BatchOutput:
         return self._base.forward(batch, None)
 
+    @override
     def forward_backward(self, batch: Batch, loss_gradient: LossGradient) -> BatchOutput:
         values = self._flat.to_local().detach().requires_grad_()
         with self._base.activate(self._weights(values)):
@@ -126,23 +133,29 @@ class FsdpAdapter(SharedBaseAdapter):
         self._flat.grad = added if self._flat.grad is None else self._flat.grad + added
         return output
 
+    @override
     def configure_optimizer(
         self, *, betas: tuple[float, float], eps: float, weight_decay: float, max_grad_norm: float
     ) -> None:
         self._optimizer.configure(betas=betas, eps=eps, weight_decay=weight_decay, max_grad_norm=max_grad_norm)
 
+    @override
     def reset_optimizer(self) -> None:
         self._optimizer.reset()
 
+    @override
     def optim_step(self, learning_rate: float) -> float:
         return self._optimizer.step(learning_rate)
 
+    @override
     def save(self, folder: Path) -> Future[None]:
         return self._optimizer.save(folder)
 
+    @override
     def load(self, folder: Path) -> None:
         self._optimizer.load(folder)
 
+    @override
     def export_weights(self) -> Iterator[NamedTensor]:
         for name, factor in self._factors(self._flat.to_local().bfloat16()).items():
             yield named(name, factor)

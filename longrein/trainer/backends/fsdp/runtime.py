@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from typing_extensions import override
+
 from longrein.trainer.backends.base import Head, RankContext
 from longrein.trainer.backends.fsdp.model import FsdpModel
 from longrein.trainer.backends.fsdp.multi_lora import FsdpSharedBase
@@ -17,8 +19,10 @@ class FsdpRuntime(TorchRuntime):
         if context.colocated and self.dims.device.type == "cuda":
             self.config = config.model_copy(update={"cpu_offload": True})
 
+    @override
     def load_model(self, folder: Path, *, head: Head = "tokens", frozen: bool = False) -> FsdpModel:
         return FsdpModel(folder, self.config, self.dims, head=head, frozen=frozen)
 
+    @override
     def load_shared_base(self, folder: Path) -> FsdpSharedBase:
         return FsdpSharedBase(folder, self.config, self.dims)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from typing_extensions import override
+
 from longrein.runtime.extras import require
 from longrein.trainer.backends.base import (
     OPTIONAL_SETTINGS,
@@ -22,20 +24,25 @@ class MegatronBackend(Backend):
 
     supported_settings = frozenset(OPTIONAL_SETTINGS) - {"cpu_offload"}
 
+    @override
     def build(self, config: BackendConfig, context: RankContext) -> BackendRuntime:
         from longrein.trainer.backends.megatron.runtime import MegatronRuntime
 
         return MegatronRuntime(config, context)
 
+    @override
     def check_installed(self) -> None:
         require("mbridge", "megatron", "The Megatron backend")
 
+    @override
     def layout_unsupported_reason(self, layout: ParallelLayout, model_config: dict[str, Any]) -> str | None:
         return uneven_split(layout, model_config, expert_parts=layout.expert_parallel)
 
+    @override
     def suits_mixture(self, model_type: str) -> bool:
         return model_type in _TESTED_MIXTURES
 
+    @override
     def estimate_memory(self, layout: ParallelLayout, model: ModelSize, *, value_bytes: int) -> RankMemory:
         dense = model.total - model.embeddings - model.routed_experts
         in_layers = dense / layout.tensor_parallel + model.routed_experts / layout.expert_parallel

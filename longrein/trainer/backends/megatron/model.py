@@ -11,6 +11,7 @@ import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
+from typing_extensions import override
 
 from longrein.models.adapters.base import model_adapter_for
 from longrein.models.lora import peft_name
@@ -77,32 +78,39 @@ class MegatronModel(TrainModel):
             self._optimizer = MegatronOptimizer(self._model, parameters, config)
 
     @torch.no_grad()
+    @override
     def forward(self, batch: Batch) -> BatchOutput:
         return self._run(batch, None)
 
+    @override
     def forward_base(self, batch: Batch) -> BatchOutput:
         assert self._lora is not None
         with self._lora.disabled():
             return self.forward(batch)
 
+    @override
     def forward_backward(self, batch: Batch, loss_gradient: LossGradient) -> BatchOutput:
         return self._run(batch, loss_gradient)
 
+    @override
     def optim_step(self, learning_rate: float) -> float:
         assert self._optimizer is not None
         if self._pending_save is not None:  # It writes the optimizer's own tensors, and no copy of them.
             wait([self._pending_save])
         return self._optimizer.step(learning_rate)
 
+    @override
     def save(self, folder: Path) -> Future[None]:
         assert self._optimizer is not None
         self._pending_save = self._dims.checkpoint_thread.submit(checkpoint.save, self._optimizer, folder)
         return self._pending_save
 
+    @override
     def load(self, folder: Path) -> None:
         assert self._optimizer is not None
         checkpoint.load(self._optimizer, folder)
 
+    @override
     def export_weights(self) -> Iterator[NamedTensor]:
         trained = self.catalog.gather(lambda parameter: parameter.tensor.data, torch.bfloat16, self._dims.device)
         if self._lora is not None:

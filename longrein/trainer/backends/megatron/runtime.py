@@ -3,6 +3,8 @@
 import importlib.util
 from pathlib import Path
 
+from typing_extensions import override
+
 from longrein.trainer.backends import compat
 from longrein.trainer.backends.base import Head, RankContext, TrainModel
 from longrein.trainer.backends.torch_common.runtime import TorchRuntime
@@ -29,6 +31,7 @@ class MegatronRuntime(TorchRuntime):
             compat.remove_transformer_engine_placeholders()
         _form_groups(config)
 
+    @override
     def load_model(self, folder: Path, *, head: Head = "tokens", frozen: bool = False) -> TrainModel:
         from longrein.trainer.backends.megatron.model import MegatronModel
 

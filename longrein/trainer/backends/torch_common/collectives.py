@@ -19,6 +19,7 @@ class TorchCollectives:
         self._group = group
 
     def gather(self, value: T, kind: Any) -> list[T]:
+        """Collect every rank's value on rank 0. The other ranks get an empty list."""
         if self.rank != 0:
             for tensor in _length_and_bytes(value):
                 dist.send(tensor, 0, self._group)
@@ -33,6 +34,7 @@ class TorchCollectives:
         return values
 
     def share(self, value: T, kind: Any) -> T:
+        """Return the first rank's value on every rank."""
         if self.rank == 0:
             for tensor in _length_and_bytes(value):
                 dist.broadcast(tensor, 0, self._group)

@@ -2,6 +2,7 @@
 
 import torch
 import torch.distributed as dist
+from typing_extensions import override
 
 from longrein.trainer.backends.base import BackendRuntime, RankContext
 from longrein.trainer.backends.torch_common.collectives import TorchCollectives
@@ -21,6 +22,7 @@ class TorchRuntime(BackendRuntime):
         self.dims = ParallelDims(config.layout, device)
         self.collectives = TorchCollectives()
 
+    @override
     def release_memory(self) -> None:
         torch.cuda.empty_cache()
 
