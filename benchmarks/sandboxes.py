@@ -81,7 +81,7 @@ async def report_starts(report):
 
     async def start_sandbox():
         async with factory.open() as sandbox:
-            await sandbox.exec(["sh", "-c", CLOCK])
+            await sandbox.run(["sh", "-c", CLOCK], timeout=60)
 
     bare = []
     ours = []
