@@ -12,22 +12,33 @@ from longrein.config.base import CommandLine, ConfigPath, MayHoldKeys
 from longrein.harnesses.base import FOLDER, Assignment, Harness, Launch
 from longrein.runtime.client_environment import client_environment
 from longrein.runtime.private_files import files_under
-from longrein.sandboxes.bundles import Bundle
+from longrein.sandboxes.bundles import DEFAULT_PYTHON, Bundle
 from longrein.types.errors import LongreinError
+
+_PROMPT_FILE = f"{FOLDER}.prompt"
 
 
 class CommandHarness(Harness):
+    """Any command as a harness, described by a TOML table.
+
+    The command gets the gateway's URL and key in the variables that the usual clients read. In `command`, `env`,
+    `stdin`, `write` and `logs`, placeholders such as `{prompt}`, `{base_url}`, `{python}` and `{files}` are filled in.
+    """
+
     command: CommandLine[list[str]] = Field(min_length=1)
     """The program and its arguments. No shell reads them, so a prompt stays text."""
     env: MayHoldKeys[dict[str, str]] = {}
+    """The variables to set for the command."""
     stdin: MayHoldKeys[str] = ""
+    """The text on the command's standard input, such as `{prompt}`."""
     files: list[ConfigPath] = []
     """Files and folders to copy into `{files}`."""
     write: MayHoldKeys[dict[str, str]] = {}
     """Files to write into `{files}`, by name, such as a config that holds `{base_url}`."""
     logs: list[str] = []
+    """Glob patterns of the agent's log files, which are kept with the episode."""
     install: list[str] = []
-    """Packages from PyPI, or after `npm:` or `conda:` from those."""
+    """The packages to install. They come from PyPI, unless they start with `npm:` or `conda:`."""
     _contents: dict[str, bytes] = {}
 
     @field_validator("files")
@@ -48,38 +59,47 @@ class CommandHarness(Harness):
         return texts
 
     def bundle(self) -> Bundle:
-        npm, conda = (
-            [p.removeprefix(source) for p in self.install if p.startswith(source)] for source in ("npm:", "conda:")
-        )
-        pip = [package for package in self.install if not package.startswith(("npm:", "conda:"))]
-        if (
-            npm
-            and not pip
-            and "{python}" in self.command
-            and not any(package.startswith("python") for package in conda)
-        ):
-            conda.append("python=3.12")
-        return Bundle(tuple(pip), tuple(npm), tuple(conda))
+        pip = []
+        npm = []
+        conda = []
+        for package in self.install:
+            if package.startswith("npm:"):
+                npm.append(package.removeprefix("npm:"))
+            elif package.startswith("conda:"):
+                conda.append(package.removeprefix("conda:"))
+            else:
+                pip.append(package)
+        has_python = pip or not npm or any(package.startswith("python") for package in conda)
+        if "{python}" in self.command and not has_python:
+            conda.append(DEFAULT_PYTHON)
+        return Bundle(pip=tuple(pip), npm=tuple(npm), conda=tuple(conda))
 
     def launch(self, assignment: Assignment) -> Launch:
-        bundle, prompt_file = self.bundle(), f"{FOLDER}.prompt"
-        places = {"python": bundle.python, "bin": bundle.bin, "files": FOLDER, "prompt_file": prompt_file}
-        values = vars(assignment) | places | {"root_url": assignment.root_url}
+        bundle = self.bundle()
+        placeholders = vars(assignment) | {
+            "root_url": assignment.root_url,
+            "python": bundle.python,
+            "bin": bundle.bin,
+            "files": FOLDER,
+            "prompt_file": _PROMPT_FILE,
+        }
 
         def fill(text: str) -> str:
-            return re.sub(r"\{(\w+)\}", lambda match: str(values.get(match[1], match[0])), text)
+            """Replace the placeholders in one pass, so that braces in a prompt stay as they are."""
+            return re.sub(r"\{(\w+)\}", lambda match: str(placeholders.get(match[1], match[0])), text)
 
+        env = {name: fill(value) for name, value in self.env.items()}
         written = {f"{FOLDER}/{name}": fill(text) for name, text in self.write.items()}
         return Launch(
-            list(map(fill, self.command)),
-            client_environment(assignment.base_url, assignment.api_key) | {k: fill(v) for k, v in self.env.items()},
-            {**self._contents, **written, prompt_file: assignment.prompt},
-            fill(self.stdin),
-            list(map(fill, self.logs)),
+            command=[fill(word) for word in self.command],
+            env=client_environment(assignment.base_url, assignment.api_key) | env,
+            files={**self._contents, **written, _PROMPT_FILE: assignment.prompt},
+            stdin=fill(self.stdin),
+            logs=[fill(pattern) for pattern in self.logs],
         )
 
     def read_files(self, private: Collection[Path]) -> None:
-        """Reads the files once, so that an edit to one does not change a run half-way."""
+        """Read the files once, so that an edit to one does not change a run half-way."""
         self._contents = {}
         for path in self.files:
             if path in private:

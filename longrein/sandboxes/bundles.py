@@ -20,7 +20,7 @@ from longrein.types.errors import LongreinError
 FORMAT = 1
 BUNDLES_ROOT = "/opt/longrein"
 """The folder in which a sandbox has its bundles."""
-_PYTHON = "python=3.12"
+DEFAULT_PYTHON = "python=3.12"
 _NODE = "nodejs=24"
 _GLIBC = "2.17"
 """The oldest glibc that a task's image may have."""
@@ -87,7 +87,7 @@ class Bundle:
     def _conda_packages(self) -> tuple[str, ...]:
         runtimes = []
         if self.pip or not self.npm:
-            runtimes.append(_PYTHON)
+            runtimes.append(DEFAULT_PYTHON)
         if self.npm:
             runtimes.append(_NODE)
         if self.pip:

@@ -36,7 +36,7 @@ def qwen(tmp_path_factory):
 
 
 @pytest.fixture
-def play(qwen, docker_daemon, tmp_path_factory):
+def check(qwen, docker_daemon, tmp_path_factory):
     files, model = qwen
 
     async def run(name, *overrides, script=None, prepare=lambda engine: None, **engine_settings):
@@ -58,19 +58,19 @@ def play(qwen, docker_daemon, tmp_path_factory):
     return run
 
 
-async def test_each_harness_keeps_promises_1_and_2_and_the_docs_say_how_it_branches(play, subtests, request):
+async def test_each_harness_keeps_promises_1_and_2_and_the_docs_say_how_it_branches(check, subtests, request):
     lines = [
         "| harness | version | protocol | turns | sequences | with `sampled` | branches because |",
         "|---" * 7 + "|",
     ]
     for name in (*APPEND, *DROP, "aider"):
         with subtests.test(name):
-            harness, sent, _ = await play(name)
-            _, sampled, _ = await play(name, "history=sampled")
+            harness, sent, _ = await check(name)
+            _, sampled, _ = await check(name, "history=sampled")
             assert (sent.sequences == 1) == (name in APPEND), sent.branches
             assert (sampled.sequences == 1) == (name != "aider"), sampled.branches
-            own_logs = sent.logs.keys() - {"stdout", "stderr", "verifier", "verifier steps"}
-            assert name in LIBRARIES or own_logs, "its own log is not kept"
+            harness_logs = sent.logs.keys() - {"stdout", "stderr", "verifier", "verifier steps"}
+            assert name in LIBRARIES or harness_logs, "its own log is not kept"
             version = harness.install[0].partition("==")[2] if name in LIBRARIES else harness.version
             [protocol] = {label for word, label in PROTOCOLS.items() for route in sent.routes if word in route}
             causes = "; ".join(dict.fromkeys(branch.cause.removeprefix("the harness ") for branch in sent.branches))
@@ -80,11 +80,11 @@ async def test_each_harness_keeps_promises_1_and_2_and_the_docs_say_how_it_branc
     assert_page_has(REPOSITORY / "docs/how-to/harnesses.md", MARKER, lines, request)
 
 
-async def test_an_argument_that_claude_code_edits_branches_unless_history_is_sampled(play, qwen):
+async def test_an_argument_that_claude_code_edits_branches_unless_history_is_sampled(check, qwen):
     script = ScriptedModel(qwen[1], [shell(f"cd /workspace && echo hello > {scripted_model.FILE}"), "Done."])
-    _, sent, _ = await play("claude-code", script=script)
+    _, sent, _ = await check("claude-code", script=script)
     assert [branch.cause for branch in sent.branches] == ["the harness edited a tool call"]
-    assert (await play("claude-code", "history=sampled", script=script))[1].sequences == 1
+    assert (await check("claude-code", "history=sampled", script=script))[1].sequences == 1
 
 
 CHILD = "Helper, note the animal."
@@ -100,12 +100,16 @@ SPAWN = {
 SUMMARY = "A summary of the long work."
 
 
-class LongPlay:
-    """Starts a sub-agent, fills the context until the harness compacts, and only then does the task."""
+class LongEpisodeScript:
+    """A model that starts a sub-agent, fills the context until the harness compacts, and only then does the task."""
 
     def __init__(self, model, name):
-        self.model, self.name, self.actor = model, name, ScriptedModel(model, [])
-        self.spawn, self.fillers, self.summaries, self.helped = list(SPAWN[name]), 0, 0, False
+        self.model = model
+        self.actor = ScriptedModel(model, [])
+        self.spawn = list(SPAWN[name])
+        self.fillers = 0
+        self.summaries = 0
+        self.helped = False
 
     def __call__(self, exchange):
         prompt = self.model.vocabulary.decode(exchange.prompt)
@@ -140,14 +144,14 @@ class LongPlay:
 
 
 @pytest.mark.parametrize("name", SPAWN)
-async def test_a_compaction_and_a_sub_agent_are_trained_branches(play, qwen, name):
-    script = LongPlay(qwen[1], name)
-    _, report, tree = await play(name, script=script, context_length=65536)
+async def test_a_compaction_and_a_sub_agent_are_trained_branches(check, qwen, name):
+    script = LongEpisodeScript(qwen[1], name)
+    _, report, tree = await check(name, script=script, context_length=65536)
     print(json.dumps([script.fillers, script.summaries, report.sequences, [b.cause for b in report.branches]]))
     assert script.helped and script.summaries and report.sequences >= 3 and all(turn.trainable for turn in tree.turns)
 
 
-async def test_a_weight_update_and_a_two_minute_stall_in_mid_reply_are_survived(play):
+async def test_a_weight_update_and_a_two_minute_stall_in_mid_reply_are_survived(check):
     def stall_and_update(engine):
         async def before_token(exchange):
             if engine.log[1:2] == [exchange] and len(exchange.output) == 14:
@@ -156,6 +160,6 @@ async def test_a_weight_update_and_a_two_minute_stall_in_mid_reply_are_survived(
 
         engine.before_token = before_token
 
-    for _, report, tree in await asyncio.gather(*(play(name, prepare=stall_and_update) for name in SPAWN)):
+    for _, report, tree in await asyncio.gather(*(check(name, prepare=stall_and_update) for name in SPAWN)):
         assert (report.turns, report.sequences) == (3, 1)
         assert [sorted(set(turn.versions.tolist())) for turn in tree.turns] == [[0], [0, 1], [1]]

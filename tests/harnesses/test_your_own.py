@@ -10,7 +10,7 @@ import pytest
 from uv import find_uv_bin
 
 from longrein.trajectories.reader import Trajectories
-from tests.support.commands import REPOSITORY, longrein
+from tests.support.commands import REPOSITORY, longrein, longrein_here
 from tests.support.tiny_run import write_config
 
 GUIDE = (REPOSITORY / "docs/how-to/own-harness.md").read_text()
@@ -23,8 +23,8 @@ def example(first_line):
     return code
 
 
-def check(*arguments, code=0, **options):
-    return json.loads(longrein("harness", "check", *arguments, "--json", code=code, **options).stdout)
+def check(*arguments, code=0):
+    return json.loads(longrein_here("harness", "check", *arguments, "--json", code=code).stdout)
 
 
 @pytest.fixture
@@ -33,13 +33,18 @@ def agent(tmp_path):
 
 
 def test_the_guides_table_runs(tmp_path, agent):
-    (tmp_path / "harness.toml").write_text(code := example("# harness.toml"))
+    code = example("# harness.toml")
+    (tmp_path / "harness.toml").write_text(code)
     report = check(tmp_path / "harness.toml", BUBBLEWRAP)
-    assert len(code.splitlines()) <= 10 and report["tool_ran"] and report["routes"]["/v1/chat/completions"] > 1
+    assert len(code.splitlines()) <= 10
+    assert report["tool_ran"]
+    assert report["routes"]["/v1/chat/completions"] > 1
 
 
 def test_a_package_adds_the_guides_class_by_entry_point(tmp_path, agent):
-    package, site, code = tmp_path / "package", tmp_path / "site", example("# my_harness.py")
+    package = tmp_path / "package"
+    site = tmp_path / "site"
+    code = example("# my_harness.py")
     package.mkdir()
     (package / "my_harness.py").write_text(code)
     project = '[project]\nname = "my-harness"\nversion = "1"\n'
@@ -53,11 +58,16 @@ def test_a_package_adds_the_guides_class_by_entry_point(tmp_path, agent):
         "codex": "longrein",
     }.items()
     assert len(code.splitlines()) <= 10
-    assert check("mine", "harness.script=agent.py", BUBBLEWRAP, env=env, cwd=tmp_path)["tool_ran"]
+    checked = longrein(
+        "harness", "check", "mine", "harness.script=agent.py", BUBBLEWRAP, "--json", env=env, cwd=tmp_path
+    )
+    assert json.loads(checked.stdout)["tool_ran"]
 
 
+@pytest.mark.slow
 def test_the_guides_function_trains_with_no_sandbox_and_no_verifier(tiny_model, tmp_path):
-    config, code = write_config(tmp_path, tiny_model), example("# solve.py")
+    config = write_config(tmp_path, tiny_model)
+    code = example("# solve.py")
     (tmp_path / "solve.py").write_text(code)
     (tmp_path / "train.jsonl").write_text('{"prompt": "Say e.", "metadata": {"answer": "e"}}\n')
     text = re.sub(r"(?s)\[eval.tasks\].*\[engine\]", '[harness]\nkind = "solve.py:solve"\n[engine]', config.read_text())
@@ -65,14 +75,14 @@ def test_the_guides_function_trains_with_no_sandbox_and_no_verifier(tiny_model, 
     longrein("train", config, "steps=1", "rollout.max_tokens=8", "rollout.group_size=8")
     with Trajectories.in_folder(tmp_path / "run/trajectories") as stored:
         scored = [(e.outcome.reward, stored.tree(e.id).turns[0].reply.text) for e in stored.episodes()]
-    assert (
-        len(code.splitlines()) <= 10 and len(scored) == 16 and all(reward == ("e" in text) for reward, text in scored)
-    )
+    assert len(code.splitlines()) <= 10
+    assert len(scored) == 16
+    assert all(reward == ("e" in text) for reward, text in scored)
 
 
 def test_a_check_fails_and_shows_why_when_the_harness_does_not_act(tmp_path, agent):
     (tmp_path / "harness.toml").write_text(example("# harness.toml"))
-    printed = longrein("harness", "check", tmp_path / "harness.toml", BUBBLEWRAP, "--reply", "No.", code=1).stdout
+    printed = longrein_here("harness", "check", tmp_path / "harness.toml", BUBBLEWRAP, "--reply", "No.", code=1).stdout
     assert "NOT carried out" in printed and "--reply" in printed
     deaf = check(
         tmp_path / "harness.toml", BUBBLEWRAP, 'harness.command=["{python}", "{files}/agent.py", "{task}"]', code=1

@@ -20,7 +20,7 @@ from tests.support.scripted_run import runner_on
 
 pytestmark = pytest.mark.real(area="tasks")
 SANDBOX = {"kind": "docker", "image": IMAGE, "memory_mb": 128, "disk_mb": 100, "processes": 48}
-DEEDS = {
+BEHAVIORS = {
     "behave": "touch made",
     "hang": "sleep 9999 && touch made",
     "memory": "perl -e '$x .= \"x\" x 1e7 while 1' && touch made",
@@ -34,7 +34,7 @@ DEEDS = {
 def script_for(rig):
     def script(exchange):
         prompt = rig.decode(exchange.prompt)
-        text = "Done." if "exit " in prompt else f"```bash\n{DEEDS[re.search('Deed: (.*)[.]', prompt)[1]]}\n```"
+        text = "Done." if "exit " in prompt else f"```bash\n{BEHAVIORS[re.search('Behavior: (.*)[.]', prompt)[1]]}\n```"
         return [*rig.encode(text), *rig.policy.model.stop_ids[:1]]
 
     return script
@@ -42,16 +42,17 @@ def script_for(rig):
 
 def task(name, number=0):
     seconds = {"behave": 120, "wait": 120, "memory": 60, "disk": 60}.get(name, 6)
-    return Task(f"{name}-{number}", f"Deed: {name}.", CommandVerifier("test -f made", {}, 60), timeout=seconds)
+    return Task(f"{name}-{number}", f"Behavior: {name}.", CommandVerifier("test -f made", {}, 60), timeout=seconds)
 
 
 async def test_300_episodes_some_of_which_misbehave_are_all_scored_and_leave_nothing(docker_daemon, rig):
-    rig.engine.script, kinds = script_for(rig), ["hang", "memory", "fork", "flood", "disk"]
+    rig.engine.script = script_for(rig)
+    kinds = ["hang", "memory", "fork", "flood", "disk"]
     tasks = [task(kinds[i // 10 % 5] if i % 10 == 0 else "behave", i) for i in range(300)]
     async with runner_on(rig, tasks, sandbox=SANDBOX, concurrency=8) as runner:
         scored = await run_all(runner, tasks, 1.0, lambda: None)
     rewards = Counter(
-        (name.partition("-")[0], *(each.reward for each in episodes)) for name, episodes in scored.items()
+        (name.partition("-")[0], *(episode.reward for episode in episodes)) for name, episodes in scored.items()
     )
     assert rewards == {("behave", 1): 270} | {(kind, 0): 6 for kind in kinds}
     assert all(scored[name][0].metrics["hit_limit"] for name in scored if name.startswith(("hang", "flood", "disk")))
@@ -60,7 +61,8 @@ async def test_300_episodes_some_of_which_misbehave_are_all_scored_and_leave_not
 
 
 async def test_a_restart_of_the_daemon_gives_faults_and_the_run_goes_on(docker_daemon, rig):
-    rig.engine.script, tasks = script_for(rig), [task("wait", i) for i in range(4)]
+    rig.engine.script = script_for(rig)
+    tasks = [task("wait", i) for i in range(4)]
     async with runner_on(rig, tasks, sandbox=SANDBOX) as runner:
         playing = asyncio.create_task(run_all(runner, tasks, 1.0, lambda: None))
         await until(lambda: sum(exchange.finished for exchange in rig.engine.log) == 4, 60)
@@ -68,7 +70,9 @@ async def test_a_restart_of_the_daemon_gives_faults_and_the_run_goes_on(docker_d
         assert not any((await playing).values())
         assert (await runner.run(task("behave"), temperature=1.0, group="g")).reward == 1
     episodes = await rig.gateway.episodes.writer.read(lambda stored: list(stored.episodes()))
-    assert [(each.status, each.outcome.reward) for each in episodes] == [("failed", None)] * 4 + [("finished", 1)]
+    assert [(episode.status, episode.outcome.reward) for episode in episodes] == [("failed", None)] * 4 + [
+        ("finished", 1)
+    ]
     await until(lambda: not docker_daemon.containers(all=True))
 
 

@@ -1,4 +1,4 @@
-"""The contract of a sandbox provider. Every test that takes `config`, `factory` or `sandbox` runs on each of them.
+"""The contract of a sandbox provider. Every test that takes `table`, `factory` or `sandbox` runs on each of them.
 
 `piped` is the example of docs/how-to/write-a-sandbox-provider.md, which shares no mount and no socket with the host. To
 test another provider, put its `[sandbox]` table in LONGREIN_TEST_SANDBOX, as JSON.
@@ -199,7 +199,7 @@ c.request("GET", {route!r}, headers={{"authorization": "Bearer {key}"}}); print(
 
 
 @core
-async def test_an_episode_is_played_through_the_gateway_and_graded(table, rig):
+async def test_an_episode_runs_through_the_gateway_and_graded(table, rig):
     task = task_with("grep -qx given made", files={"given": "given\n"})
     async with runner_on(rig, [task], sandbox=table) as runner:
         _, outcome = await play(rig, runner, task, "cp given made")

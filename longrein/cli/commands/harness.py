@@ -16,9 +16,9 @@ app = typer.Typer(no_args_is_help=True, help="List the harnesses, or check one a
 @app.command("list")
 def list_harnesses(as_json: AsJson = False) -> None:
     """List the built-in harnesses, and those of installed packages."""
-    from longrein.harnesses.catalog import catalogue
+    from longrein.harnesses.catalog import installed_harnesses
 
-    entries = catalogue()
+    entries = installed_harnesses()
     if as_json:
         print_json([dataclasses.asdict(entry) for entry in entries])
         return

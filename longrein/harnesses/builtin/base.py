@@ -1,4 +1,4 @@
-"""What the built-in adapters share: a pinned version, and room for the user's own settings."""
+"""What the built-in harnesses share: a pinned version, and room for the user's settings."""
 
 import dataclasses
 from abc import abstractmethod
@@ -10,39 +10,54 @@ from longrein.config.base import CommandLine, MayHoldKeys
 from longrein.harnesses.base import FOLDER, Assignment, Harness, Launch
 from longrein.sandboxes.bundles import Bundle
 
-PATIENCE_SECONDS = 24 * 3600
-"""For a harness's own time-outs on a model call. Its waits are ours to bound, and not held against it."""
+MODEL_TIMEOUT_SECONDS = 24 * 3600
+"""What to set an agent's time-out on a model call to. Longrein bounds those waits, and does not count them."""
 
 
 class BuiltinHarness(Harness):
+    """A published agent, installed from its registry at a pinned version and run unmodified.
+
+    A subclass points the agent at the gateway. The user's `config`, `env` and `args` are laid over what it sets.
+    """
+
     version: str
+    """The version of the agent to install."""
     config: MayHoldKeys[dict[str, Any]] = {}
-    """The harness's own settings, laid over the adapter's."""
+    """Settings in the agent's own format, which are merged into those that Longrein gives it."""
     env: MayHoldKeys[dict[str, str]] = {}
+    """More variables for the agent."""
     args: CommandLine[list[str]] = []
+    """More arguments for the agent's command."""
 
     @abstractmethod
-    def bundle(self) -> Bundle: ...
+    def bundle(self) -> Bundle:
+        """Name the agent's packages, at `version`."""
 
     @abstractmethod
-    def plain_launch(self, assignment: Assignment) -> Launch:
-        """Without `env` and `args`. The command's first word is the name of one of the bundle's programs."""
+    def base_launch(self, assignment: Assignment) -> Launch:
+        """Say how to start the agent, leaving out `env` and `args`. The first word is one of the bundle's programs."""
 
     def launch(self, assignment: Assignment) -> Launch:
-        plain = self.plain_launch(assignment)
-        command = [f"{self.bundle().bin}/{plain.command[0]}", *plain.command[1:], *self.args]
-        return dataclasses.replace(plain, command=command, env={**plain.env, **self.env})
+        base = self.base_launch(assignment)
+        program, *arguments = base.command
+        command = [f"{self.bundle().bin}/{program}", *arguments, *self.args]
+        return dataclasses.replace(base, command=command, env={**base.env, **self.env})
 
-    def settings(self, ours: Mapping[str, Any]) -> dict[str, Any]:
-        return _overlaid(ours, self.config)
+    def with_user_config(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Merge the user's `config` into these settings, table by table."""
+        return _merge(settings, self.config)
 
 
 def driver(name: str) -> tuple[list[str], dict[str, bytes]]:
-    """The command and the file of a script that starts an agent which comes as a library."""
+    """Return the command and the file of a script in `drivers/`, which starts an agent that comes as a library."""
     path = f"{FOLDER}/{name}"
-    return ["python", "-I", path], {path: Path(__file__).with_name("drivers").joinpath(name).read_bytes()}
+    script = Path(__file__).with_name("drivers").joinpath(name).read_bytes()
+    return ["python", "-I", path], {path: script}
 
 
-def _overlaid(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    both = {key for key in over if isinstance(over[key], dict) and isinstance(under.get(key), dict)}
-    return {**under, **over} | {key: _overlaid(under[key], over[key]) for key in both}
+def _merge(defaults: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    merged = {**defaults, **overrides}
+    for key, override in overrides.items():
+        if isinstance(override, dict) and isinstance(defaults.get(key), dict):
+            merged[key] = _merge(defaults[key], override)
+    return merged

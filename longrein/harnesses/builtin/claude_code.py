@@ -3,20 +3,26 @@
 import json
 
 from longrein.harnesses.base import FOLDER, Assignment, Launch
-from longrein.harnesses.builtin.base import PATIENCE_SECONDS, BuiltinHarness
+from longrein.harnesses.builtin.base import MODEL_TIMEOUT_SECONDS, BuiltinHarness
 from longrein.sandboxes.bundles import Bundle
 
 
 class ClaudeCode(BuiltinHarness):
+    """Anthropic's Claude Code.
+
+    `config` is its `settings.json`.
+    """
+
     version: str = "2.1.358"
+    """The version of `@anthropic-ai/claude-code` on npm."""
 
     def bundle(self) -> Bundle:
         return Bundle(npm=(f"@anthropic-ai/claude-code@{self.version}",))
 
-    def plain_launch(self, assignment: Assignment) -> Launch:
+    def base_launch(self, assignment: Assignment) -> Launch:
         home = f"{FOLDER}/claude"
         return Launch(
-            ["claude", "--print", "--model", assignment.model, "--dangerously-skip-permissions"],
+            command=["claude", "--print", "--model", assignment.model, "--dangerously-skip-permissions"],
             env={
                 "ANTHROPIC_BASE_URL": assignment.root_url,
                 "ANTHROPIC_API_KEY": assignment.api_key,
@@ -24,8 +30,8 @@ class ClaudeCode(BuiltinHarness):
                 "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(assignment.context_window),
                 "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(assignment.max_tokens),
                 "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
-                "CLAUDE_STREAM_IDLE_TIMEOUT_MS": str(PATIENCE_SECONDS * 1000),
-                "API_TIMEOUT_MS": str(PATIENCE_SECONDS * 1000),
+                "CLAUDE_STREAM_IDLE_TIMEOUT_MS": str(MODEL_TIMEOUT_SECONDS * 1000),
+                "API_TIMEOUT_MS": str(MODEL_TIMEOUT_SECONDS * 1000),
                 "IS_SANDBOX": "1",  # Or it refuses to skip permissions as root.
             },
             files={f"{home}/settings.json": json.dumps(self.config)},

@@ -8,12 +8,18 @@ from longrein.sandboxes.bundles import Bundle
 
 
 class Codex(BuiltinHarness):
+    """OpenAI's Codex CLI.
+
+    `config` is merged into its `config.toml`.
+    """
+
     version: str = "0.177.3"
+    """The version of `@openai/codex` on npm."""
 
     def bundle(self) -> Bundle:
         return Bundle(npm=(f"@openai/codex@{self.version}",))
 
-    def plain_launch(self, assignment: Assignment) -> Launch:
+    def base_launch(self, assignment: Assignment) -> Launch:
         home = f"{FOLDER}/codex"
         provider = {
             "name": "longrein",
@@ -30,9 +36,9 @@ class Codex(BuiltinHarness):
             "web_search": "disabled",
         }
         return Launch(
-            ["codex", "exec", "--skip-git-repo-check", "--dangerously-bypass-approvals-and-sandbox"],
+            command=["codex", "exec", "--skip-git-repo-check", "--dangerously-bypass-approvals-and-sandbox"],
             env={"CODEX_HOME": home, "MODEL_KEY": assignment.api_key},
-            files={f"{home}/config.toml": tomli_w.dumps(self.settings(settings))},
+            files={f"{home}/config.toml": tomli_w.dumps(self.with_user_config(settings))},
             stdin=assignment.prompt,
             logs=[f"{home}/sessions/**/*.jsonl"],
         )

@@ -2,20 +2,26 @@
 
 import json
 
-from longrein.harnesses.base import FOLDER, Assignment, Launch, Rules
+from longrein.harnesses.base import FOLDER, Assignment, Launch, SideCallRules
 from longrein.harnesses.builtin.base import BuiltinHarness
 from longrein.sandboxes.bundles import Bundle
 
 
 class GeminiCli(BuiltinHarness):
+    """Google's Gemini CLI.
+
+    `config` is merged into its `settings.json`.
+    """
+
     version: str = "0.72.0"
-    side_calls: Rules = [{"model": "^gemini-"}]
-    """Its loop checks and other helpers name Google's own models, whatever `--model` says."""
+    """The version of `@google/gemini-cli` on npm."""
+    side_calls: SideCallRules = [{"model": "^gemini-"}]
+    """By default, its loop checks and other helpers are not trained. They name Google's models whatever it is told."""
 
     def bundle(self) -> Bundle:
         return Bundle(npm=(f"@google/gemini-cli@{self.version}",))
 
-    def plain_launch(self, assignment: Assignment) -> Launch:
+    def base_launch(self, assignment: Assignment) -> Launch:
         settings = {
             "security": {"auth": {"selectedType": "gemini-api-key"}},
             "privacy": {"usageStatisticsEnabled": False},
@@ -23,14 +29,14 @@ class GeminiCli(BuiltinHarness):
             "model": {"compressionThreshold": min(0.5, (assignment.context_window - assignment.max_tokens) / 2**20)},
         }
         return Launch(
-            ["gemini", "--model", assignment.model, "--yolo"],
+            command=["gemini", "--model", assignment.model, "--yolo"],
             env={
                 "GOOGLE_GEMINI_BASE_URL": assignment.root_url,
                 "GEMINI_API_KEY": assignment.api_key,
                 "GEMINI_CLI_HOME": FOLDER,
                 "GEMINI_CLI_TRUST_WORKSPACE": "true",
             },
-            files={f"{FOLDER}/.gemini/settings.json": json.dumps(self.settings(settings))},
+            files={f"{FOLDER}/.gemini/settings.json": json.dumps(self.with_user_config(settings))},
             stdin=assignment.prompt,
             logs=[f"{FOLDER}/.gemini/tmp/*/chats/*.json*"],
         )

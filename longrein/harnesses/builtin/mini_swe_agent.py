@@ -26,32 +26,39 @@ exec "$@" < /dev/null
 
 
 class MiniSweAgent(BuiltinHarness):
+    """mini-swe-agent, whose one tool is bash.
+
+    `config` is merged into its YAML config. On SWE-bench tasks, it starts from its own settings for that benchmark.
+    """
+
     version: str = "2.4.6"
+    """The version of `mini-swe-agent` on PyPI."""
     actions: Literal["tools", "text"] = "tools"
     """With "text", the model writes each command in a code block. That suits templates that ignore tools."""
 
     def bundle(self) -> Bundle:
         return Bundle(pip=(f"mini-swe-agent=={self.version}",))
 
-    def plain_launch(self, assignment: Assignment) -> Launch:
-        path, log = f"{FOLDER}/mini.yaml", f"{FOLDER}/trajectory.json"
+    def base_launch(self, assignment: Assignment) -> Launch:
+        config_path = f"{FOLDER}/mini.yaml"
+        log_path = f"{FOLDER}/trajectory.json"
         defaults = _GENERAL_SETTINGS[self.actions]
-        ours: dict[str, Any] = {"run": {"task": assignment.prompt}}
+        settings: dict[str, Any] = {"run": {"task": assignment.prompt}}
         files = {}
         if assignment.benchmark == "swebench":
             defaults = _SWEBENCH_SETTINGS[self.actions]
             executable = f"{FOLDER}/exec-here"
             files[executable] = _EXEC_HERE
-            ours = {
+            settings = {
                 "run": {"task": issue_in(assignment.prompt)},
                 "environment": {"image": "sandbox", "executable": executable},
             }
-        files[path] = yaml.safe_dump(self.settings(ours))
+        files[config_path] = yaml.safe_dump(self.with_user_config(settings))
         return Launch(
-            [
-                *("mini", "--yolo", "--exit-immediately", "--config", defaults, "--config", path),
+            command=[
+                *("mini", "--yolo", "--exit-immediately", "--config", defaults, "--config", config_path),
                 *("--model", f"openai/{assignment.model}", "--model-class", _MODEL_CLASSES[self.actions]),
-                *("--output", log),
+                *("--output", log_path),
             ],
             env={
                 "OPENAI_API_BASE": assignment.base_url,
@@ -62,5 +69,5 @@ class MiniSweAgent(BuiltinHarness):
                 "LITELLM_LOCAL_MODEL_COST_MAP": "True",
             },
             files=files,
-            logs=[log],
+            logs=[log_path],
         )

@@ -8,12 +8,18 @@ from longrein.sandboxes.bundles import Bundle
 
 
 class Opencode(BuiltinHarness):
+    """opencode, the terminal coding agent.
+
+    `config` is merged into its `opencode.json`.
+    """
+
     version: str = "1.19.5"
+    """The version of `opencode-ai` on npm."""
 
     def bundle(self) -> Bundle:
         return Bundle(npm=(f"opencode-ai@{self.version}",), conda=("ripgrep",))  # Or it tries to download one.
 
-    def plain_launch(self, assignment: Assignment) -> Launch:
+    def base_launch(self, assignment: Assignment) -> Launch:
         provider = {
             "npm": "@ai-sdk/openai-compatible",
             "options": {"baseURL": assignment.base_url, "apiKey": assignment.api_key},
@@ -24,9 +30,9 @@ class Opencode(BuiltinHarness):
         settings = {"model": f"longrein/{assignment.model}", "permission": "allow", "provider": {"longrein": provider}}
         switches = ("MODELS_FETCH", "AUTOUPDATE", "DEFAULT_PLUGINS", "LSP_DOWNLOAD")
         return Launch(
-            ["opencode", "run", "--title=task"],  # With no title, it asks the model for one.
+            command=["opencode", "run", "--title=task"],  # With no title, it asks the model for one.
             env={"OPENCODE_CONFIG": f"{FOLDER}/opencode.json"} | {f"OPENCODE_DISABLE_{name}": "1" for name in switches},
-            files={f"{FOLDER}/opencode.json": json.dumps(self.settings(settings))},
+            files={f"{FOLDER}/opencode.json": json.dumps(self.with_user_config(settings))},
             stdin=assignment.prompt,
             logs=["~/.local/share/opencode/log/*.log"],
         )

@@ -10,13 +10,20 @@ from longrein.sandboxes.bundles import Bundle
 
 
 class OpenHands(BuiltinHarness):
+    """The default agent of the OpenHands SDK.
+
+    `config` takes the tables `llm` and `conversation`, with the arguments of the SDK's classes of those names.
+    """
+
     version: str = "1.58.2"
+    """The version of `openhands-sdk` and `openhands-tools` on PyPI."""
     args: list[str] = Field([], max_length=0)
+    """This agent is a library, so it takes no arguments."""
 
     def bundle(self) -> Bundle:
         return Bundle(pip=(f"openhands-sdk=={self.version}", f"openhands-tools=={self.version}"), conda=("tmux",))
 
-    def plain_launch(self, assignment: Assignment) -> Launch:
+    def base_launch(self, assignment: Assignment) -> Launch:
         llm = {
             "model": f"openai/{assignment.model}",
             "base_url": assignment.base_url,
@@ -24,10 +31,10 @@ class OpenHands(BuiltinHarness):
             "max_input_tokens": assignment.context_window,
             "max_output_tokens": assignment.max_tokens,
         }
-        settings = self.settings({"llm": llm, "conversation": {"persistence_dir": f"{FOLDER}/openhands"}})
+        settings = self.with_user_config({"llm": llm, "conversation": {"persistence_dir": f"{FOLDER}/openhands"}})
         command, files = driver("run_openhands.py")
         return Launch(
-            command,
+            command=command,
             env={"LITELLM_LOCAL_MODEL_COST_MAP": "True", "OPENHANDS_SUPPRESS_BANNER": "1"},
             files=files,
             stdin=json.dumps([assignment.prompt, settings]),

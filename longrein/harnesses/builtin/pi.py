@@ -8,13 +8,20 @@ from longrein.sandboxes.bundles import Bundle
 
 
 class Pi(BuiltinHarness):
+    """The pi coding agent.
+
+    `config` is merged into its `settings.json`.
+    """
+
     version: str = "1.10.0"
+    """The version of `@earendil-works/pi-coding-agent` on npm."""
 
     def bundle(self) -> Bundle:
         return Bundle(npm=(f"@earendil-works/pi-coding-agent@{self.version}",))
 
-    def plain_launch(self, assignment: Assignment) -> Launch:
-        home, limits = f"{FOLDER}/pi", {"contextWindow": assignment.context_window, "maxTokens": assignment.max_tokens}
+    def base_launch(self, assignment: Assignment) -> Launch:
+        home = f"{FOLDER}/pi"
+        limits = {"contextWindow": assignment.context_window, "maxTokens": assignment.max_tokens}
         provider = {
             "baseUrl": assignment.base_url,
             "api": "openai-completions",
@@ -27,11 +34,11 @@ class Pi(BuiltinHarness):
             "keepRecentTokens": min(20_000, assignment.context_window // 4),
         }
         return Launch(
-            ["pi", "--provider", "longrein", "--model", assignment.model, "--print"],
+            command=["pi", "--provider", "longrein", "--model", assignment.model, "--print"],
             env={"PI_OFFLINE": "1", "PI_CODING_AGENT_DIR": home},
             files={
                 f"{home}/models.json": json.dumps({"providers": {"longrein": provider}}),
-                f"{home}/settings.json": json.dumps(self.settings({"compaction": compaction})),
+                f"{home}/settings.json": json.dumps(self.with_user_config({"compaction": compaction})),
             },
             stdin=assignment.prompt,
             logs=[f"{home}/sessions/**/*.jsonl"],

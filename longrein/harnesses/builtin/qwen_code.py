@@ -8,26 +8,32 @@ from longrein.sandboxes.bundles import Bundle
 
 
 class QwenCode(BuiltinHarness):
+    """Alibaba's Qwen Code.
+
+    `config` is merged into its `settings.json`.
+    """
+
     version: str = "0.24.4"
+    """The version of `@qwen-code/qwen-code` on npm."""
 
     def bundle(self) -> Bundle:
         return Bundle(npm=(f"@qwen-code/qwen-code@{self.version}",))
 
-    def plain_launch(self, assignment: Assignment) -> Launch:
+    def base_launch(self, assignment: Assignment) -> Launch:
         home = f"{FOLDER}/qwen"
         settings = {
             "model": {"generationConfig": {"contextWindowSize": assignment.context_window}},
             "privacy": {"usageStatisticsEnabled": False},
         }
         return Launch(
-            ["qwen", "--auth-type", "openai", "--yolo"],
+            command=["qwen", "--auth-type", "openai", "--yolo"],
             env={
                 "OPENAI_BASE_URL": assignment.base_url,
                 "OPENAI_API_KEY": assignment.api_key,
                 "OPENAI_MODEL": assignment.model,
                 "QWEN_HOME": home,
             },
-            files={f"{home}/settings.json": json.dumps(self.settings(settings))},
+            files={f"{home}/settings.json": json.dumps(self.with_user_config(settings))},
             stdin=assignment.prompt,
             logs=[f"{home}/projects/**/*.jsonl"],
         )

@@ -10,14 +10,20 @@ from longrein.sandboxes.bundles import Bundle
 
 
 class Terminus2(BuiltinHarness):
+    """terminus-2, from Harbor.
+
+    `config` holds arguments of Harbor's `Terminus2` class.
+    """
+
     version: str = "0.26.0"
-    """Harbor's."""
+    """The version of `harbor` on PyPI."""
     args: list[str] = Field([], max_length=0)
+    """This agent is a library, so it takes no arguments."""
 
     def bundle(self) -> Bundle:
         return Bundle(pip=(f"harbor=={self.version}",), conda=("tmux",))
 
-    def plain_launch(self, assignment: Assignment) -> Launch:
+    def base_launch(self, assignment: Assignment) -> Launch:
         settings = {
             "logs_dir": FOLDER,
             "model_name": f"openai/{assignment.model}",
@@ -28,9 +34,9 @@ class Terminus2(BuiltinHarness):
         }
         command, files = driver("run_terminus.py")
         return Launch(
-            command,
+            command=command,
             env={"OPENAI_API_KEY": assignment.api_key, "LITELLM_LOCAL_MODEL_COST_MAP": "True"},
             files=files,
-            stdin=json.dumps([assignment.prompt, self.settings(settings)]),
+            stdin=json.dumps([assignment.prompt, self.with_user_config(settings)]),
             logs=[f"{FOLDER}/trajectory*.json"],
         )

@@ -1,4 +1,4 @@
-"""Starts OpenHands as its SDK's own examples do. It runs in the sandbox, on the bundle's Python."""
+"""A script that starts OpenHands as its SDK's own examples do. It runs in the sandbox, on the bundle's Python."""
 
 import json
 import sys

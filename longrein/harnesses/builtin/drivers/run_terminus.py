@@ -1,4 +1,4 @@
-"""Starts terminus-2 with the sandbox that it runs in as its environment, on the bundle's Python."""
+"""A script that starts terminus-2 with the sandbox that it runs in as its environment, on the bundle's Python."""
 
 import asyncio
 import json
@@ -12,7 +12,7 @@ from harbor.environments.base import ExecResult
 from harbor.models.agent.context import AgentContext
 
 
-class Here:
+class LocalEnvironment:
     """The part of Harbor's environment interface that the agent uses."""
 
     default_user = None
@@ -31,7 +31,8 @@ class Here:
                 ["bash", "-c", command], cwd=cwd, env=os.environ | (env or {}), timeout=timeout_sec, capture_output=True
             )
         )
-        stdout, stderr = (output.decode(errors="replace") for output in (done.stdout, done.stderr))
+        stdout = done.stdout.decode(errors="replace")
+        stderr = done.stderr.decode(errors="replace")
         return ExecResult(stdout=stdout, stderr=stderr, return_code=done.returncode)
 
     async def is_dir(self, path: str, user: object = None) -> bool:
@@ -40,9 +41,11 @@ class Here:
 
 async def main() -> None:
     prompt, settings = json.load(sys.stdin)
-    agent, here = Terminus2(Path(settings.pop("logs_dir")), **settings), Here()
-    await agent.setup(here)
-    await agent.run(prompt, here, AgentContext())
+    logs_dir = Path(settings.pop("logs_dir"))
+    agent = Terminus2(logs_dir, **settings)
+    environment = LocalEnvironment()
+    await agent.setup(environment)
+    await agent.run(prompt, environment, AgentContext())
 
 
 asyncio.run(main())
