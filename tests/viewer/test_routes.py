@@ -1,4 +1,5 @@
 import asyncio
+import json
 import shutil
 import subprocess
 import sys
@@ -131,8 +132,8 @@ async def test_a_live_run_shows_what_happens_and_a_finished_one_is_left_untouche
 
 async def test_every_point_of_a_long_series_is_sent_as_it_is(tmp_path):
     run = bare_run(tmp_path / "run")
-    for step in range(1000):
-        MetricsFile(run.metrics).append(step, {"mine": step % 7, "train/loss": float("nan")})
+    lines = [json.dumps({"step": step, "mine": step % 7, "train/loss": float("nan")}) for step in range(1000)]
+    run.metrics.write_text("\n".join(lines) + "\n")  # `MetricsFile.append` would wait for the disk 2,000 times.
     async with viewer(run.path) as get:
         series = await get("/api/series", run="run")
     assert series["mine"]["stretches"] == [[[step, step % 7] for step in range(1000)]]
