@@ -113,7 +113,7 @@ async def test_an_engine_that_fails_is_never_a_reward(rig, runner_for):
     "function",
     [
         lambda _: 1 / 0,
-        lambda _: float("nan"),
+        slow(lambda _: float("nan")),
         slow(lambda _: None),
         slow(lambda _: Score(1, log=None)),
         slow(lambda _: Score(turn_rewards=[1])),
@@ -136,6 +136,7 @@ async def test_an_agent_that_runs_out_of_time_is_scored(runner_for):
     assert (scored.reward, scored.metrics["hit_limit"]) == (0, 1)
 
 
+@pytest.mark.slow
 async def test_tests_that_hang_on_the_agents_work_are_scored(runner_for):
     task = Task("t", "Go.", CommandVerifier("test -f made && sleep 600", {}, 2))
     scored = await run_episode(runner_for(after_the_agent("touch made")), task)
@@ -177,7 +178,8 @@ async def test_a_harness_that_gives_up_on_a_silent_engine_is_not_scored(
     assert scored or "of waiting for the model" in outcomes(rig)[0].fault
 
 
-@pytest.mark.parametrize(("code", "scored"), [(0, True), slow(1, False)])
+@pytest.mark.parametrize(("code", "scored"), [(0, True), (1, False)])
+@pytest.mark.slow
 async def test_a_harness_that_ends_well_may_leave_a_call_that_a_later_one_overtook(
     rig, runner_for, monkeypatch, code, scored
 ):
@@ -189,6 +191,7 @@ async def test_a_harness_that_ends_well_may_leave_a_call_that_a_later_one_overto
     assert len(rig.engine.log) == 3 and (result is not None) == scored
 
 
+@pytest.mark.slow
 async def test_a_refusal_that_is_slow_to_come_is_an_answer(rig, runner_for, monkeypatch):
     async def slowly_too_long(*arguments):
         if not rig.engine.log:
