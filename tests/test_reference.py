@@ -9,7 +9,7 @@ import pytest
 from mkdocs.config import load_config
 
 import longrein
-from scripts.manual import hooks, python_api, snapshot
+from scripts.manual import commands, config, hooks, python_api, routes, snapshot
 from tests.support.commands import REPOSITORY
 
 
@@ -50,6 +50,19 @@ def test_the_snapshot_sees_a_records_fields_reordered_or_gone():
     assert "name(prompt, id)" in describe(make_dataclass("Record", ["prompt", "id"]), ["__init__"])
     with pytest.raises(LookupError, match="reward"):
         describe(record, ["reward"])
+
+
+def test_each_key_flag_and_route_has_a_meaning():
+    meanings = {}
+    for table in config.config_tables():
+        meanings[table.name] = table.description
+        meanings |= {f"{table.name}: {key}": config.meaning_of(table.config_class, key) for key in table.fields}
+    for words, command in commands.commands().items():
+        meanings[words] = command.help
+        meanings |= {f"{words} {parameter.name}": parameter.help for parameter in command.params}
+    for server, server_routes in routes.routes_by_server().items():
+        meanings |= {f"{server}: {route.method} {route.path}": route.meaning for route in server_routes}
+    assert [name for name, meaning in meanings.items() if not meaning] == [], "Give each of these a docstring."
 
 
 def test_the_reference_has_each_environment_variable():

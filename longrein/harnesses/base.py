@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, model_validator
+from typing_extensions import override
 
 from longrein.config.plugins import Plugin, find
 from longrein.runtime.private_files import files_under
@@ -93,6 +94,7 @@ class AnyHarness(Plugin):
         return [file for path in paths for file in files_under(path)]
 
     @classmethod
+    @override
     def class_for(cls, kind: str, target: Any) -> Any:
         if inspect.iscoroutinefunction(target):
             return FunctionHarness

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from pydantic import Field, field_validator
+from typing_extensions import override
 
 from longrein.config.base import CommandLine, ConfigPath, MayHoldKeys
 from longrein.harnesses.base import FOLDER, Assignment, Harness, Launch
@@ -58,6 +59,7 @@ class CommandHarness(Harness):
             raise ValueError("a prompt's quotes would break out of the file's syntax. Use {prompt_file}")
         return texts
 
+    @override
     def bundle(self) -> Bundle:
         pip = []
         npm = []
@@ -74,6 +76,7 @@ class CommandHarness(Harness):
             conda.append(DEFAULT_PYTHON)
         return Bundle(pip=tuple(pip), npm=tuple(npm), conda=tuple(conda))
 
+    @override
     def launch(self, assignment: Assignment) -> Launch:
         bundle = self.bundle()
         placeholders = vars(assignment) | {

@@ -3,6 +3,7 @@
 import json
 
 import yaml
+from typing_extensions import override
 
 from longrein.harnesses.base import FOLDER, Assignment, Launch, SideCallRules
 from longrein.harnesses.builtin.base import BuiltinHarness
@@ -32,9 +33,11 @@ class Aider(BuiltinHarness):
     side_calls: SideCallRules = [{"system": "one-line Git commit messages"}]
     """By default, the calls that write commit messages are not trained."""
 
+    @override
     def bundle(self) -> Bundle:
         return Bundle(pip=(f"aider-chat=={self.version}",))
 
+    @override
     def base_launch(self, assignment: Assignment) -> Launch:
         model = f"openai/{assignment.model}"
         limits = {"max_input_tokens": assignment.context_window, "max_output_tokens": assignment.max_tokens}

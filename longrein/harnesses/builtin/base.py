@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from typing_extensions import override
+
 from longrein.config.base import CommandLine, MayHoldKeys
 from longrein.harnesses.base import FOLDER, Assignment, Harness, Launch
 from longrein.sandboxes.bundles import Bundle
@@ -37,6 +39,7 @@ class BuiltinHarness(Harness):
     def base_launch(self, assignment: Assignment) -> Launch:
         """Say how to start the agent, leaving out `env` and `args`. The first word is one of the bundle's programs."""
 
+    @override
     def launch(self, assignment: Assignment) -> Launch:
         base = self.base_launch(assignment)
         program, *arguments = base.command
@@ -57,7 +60,7 @@ def driver(name: str) -> tuple[list[str], dict[str, bytes]]:
 
 def _merge(defaults: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     merged = {**defaults, **overrides}
-    for key, override in overrides.items():
-        if isinstance(override, dict) and isinstance(defaults.get(key), dict):
-            merged[key] = _merge(defaults[key], override)
+    for key, replacement in overrides.items():
+        if isinstance(replacement, dict) and isinstance(defaults.get(key), dict):
+            merged[key] = _merge(defaults[key], replacement)
     return merged

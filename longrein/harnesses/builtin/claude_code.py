@@ -2,6 +2,8 @@
 
 import json
 
+from typing_extensions import override
+
 from longrein.harnesses.base import FOLDER, Assignment, Launch
 from longrein.harnesses.builtin.base import MODEL_TIMEOUT_SECONDS, BuiltinHarness
 from longrein.sandboxes.bundles import Bundle
@@ -16,9 +18,11 @@ class ClaudeCode(BuiltinHarness):
     version: str = "2.1.358"
     """The version of `@anthropic-ai/claude-code` on npm."""
 
+    @override
     def bundle(self) -> Bundle:
         return Bundle(npm=(f"@anthropic-ai/claude-code@{self.version}",))
 
+    @override
     def base_launch(self, assignment: Assignment) -> Launch:
         home = f"{FOLDER}/claude"
         return Launch(

@@ -1,6 +1,7 @@
 """OpenAI's Codex CLI."""
 
 import tomli_w
+from typing_extensions import override
 
 from longrein.harnesses.base import FOLDER, Assignment, Launch
 from longrein.harnesses.builtin.base import BuiltinHarness
@@ -16,9 +17,11 @@ class Codex(BuiltinHarness):
     version: str = "0.177.3"
     """The version of `@openai/codex` on npm."""
 
+    @override
     def bundle(self) -> Bundle:
         return Bundle(npm=(f"@openai/codex@{self.version}",))
 
+    @override
     def base_launch(self, assignment: Assignment) -> Launch:
         home = f"{FOLDER}/codex"
         provider = {

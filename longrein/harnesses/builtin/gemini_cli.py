@@ -2,6 +2,8 @@
 
 import json
 
+from typing_extensions import override
+
 from longrein.harnesses.base import FOLDER, Assignment, Launch, SideCallRules
 from longrein.harnesses.builtin.base import BuiltinHarness
 from longrein.sandboxes.bundles import Bundle
@@ -18,9 +20,11 @@ class GeminiCli(BuiltinHarness):
     side_calls: SideCallRules = [{"model": "^gemini-"}]
     """By default, its loop checks and other helpers are not trained. They name Google's models whatever it is told."""
 
+    @override
     def bundle(self) -> Bundle:
         return Bundle(npm=(f"@google/gemini-cli@{self.version}",))
 
+    @override
     def base_launch(self, assignment: Assignment) -> Launch:
         settings = {
             "security": {"auth": {"selectedType": "gemini-api-key"}},

@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 import yaml
+from typing_extensions import override
 
 from longrein.harnesses.base import FOLDER, Assignment, Launch
 from longrein.harnesses.builtin.base import BuiltinHarness
@@ -36,9 +37,11 @@ class MiniSweAgent(BuiltinHarness):
     actions: Literal["tools", "text"] = "tools"
     """With "text", the model writes each command in a code block. That suits templates that ignore tools."""
 
+    @override
     def bundle(self) -> Bundle:
         return Bundle(pip=(f"mini-swe-agent=={self.version}",))
 
+    @override
     def base_launch(self, assignment: Assignment) -> Launch:
         config_path = f"{FOLDER}/mini.yaml"
         log_path = f"{FOLDER}/trajectory.json"

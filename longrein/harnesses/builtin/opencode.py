@@ -2,6 +2,8 @@
 
 import json
 
+from typing_extensions import override
+
 from longrein.harnesses.base import FOLDER, Assignment, Launch
 from longrein.harnesses.builtin.base import BuiltinHarness
 from longrein.sandboxes.bundles import Bundle
@@ -16,9 +18,11 @@ class Opencode(BuiltinHarness):
     version: str = "1.19.5"
     """The version of `opencode-ai` on npm."""
 
+    @override
     def bundle(self) -> Bundle:
         return Bundle(npm=(f"opencode-ai@{self.version}",), conda=("ripgrep",))  # Or it tries to download one.
 
+    @override
     def base_launch(self, assignment: Assignment) -> Launch:
         provider = {
             "npm": "@ai-sdk/openai-compatible",

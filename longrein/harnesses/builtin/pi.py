@@ -2,6 +2,8 @@
 
 import json
 
+from typing_extensions import override
+
 from longrein.harnesses.base import FOLDER, Assignment, Launch
 from longrein.harnesses.builtin.base import BuiltinHarness
 from longrein.sandboxes.bundles import Bundle
@@ -16,9 +18,11 @@ class Pi(BuiltinHarness):
     version: str = "1.10.0"
     """The version of `@earendil-works/pi-coding-agent` on npm."""
 
+    @override
     def bundle(self) -> Bundle:
         return Bundle(npm=(f"@earendil-works/pi-coding-agent@{self.version}",))
 
+    @override
     def base_launch(self, assignment: Assignment) -> Launch:
         home = f"{FOLDER}/pi"
         limits = {"contextWindow": assignment.context_window, "maxTokens": assignment.max_tokens}

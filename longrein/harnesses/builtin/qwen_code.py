@@ -2,6 +2,8 @@
 
 import json
 
+from typing_extensions import override
+
 from longrein.harnesses.base import FOLDER, Assignment, Launch
 from longrein.harnesses.builtin.base import BuiltinHarness
 from longrein.sandboxes.bundles import Bundle
@@ -16,9 +18,11 @@ class QwenCode(BuiltinHarness):
     version: str = "0.24.4"
     """The version of `@qwen-code/qwen-code` on npm."""
 
+    @override
     def bundle(self) -> Bundle:
         return Bundle(npm=(f"@qwen-code/qwen-code@{self.version}",))
 
+    @override
     def base_launch(self, assignment: Assignment) -> Launch:
         home = f"{FOLDER}/qwen"
         settings = {

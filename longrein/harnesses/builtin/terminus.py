@@ -3,6 +3,7 @@
 import json
 
 from pydantic import Field
+from typing_extensions import override
 
 from longrein.harnesses.base import FOLDER, Assignment, Launch
 from longrein.harnesses.builtin.base import BuiltinHarness, driver
@@ -20,9 +21,11 @@ class Terminus2(BuiltinHarness):
     args: list[str] = Field([], max_length=0)
     """This agent is a library, so it takes no arguments."""
 
+    @override
     def bundle(self) -> Bundle:
         return Bundle(pip=(f"harbor=={self.version}",), conda=("tmux",))
 
+    @override
     def base_launch(self, assignment: Assignment) -> Launch:
         settings = {
             "logs_dir": FOLDER,

@@ -26,6 +26,7 @@ class LocalEnvironment:
         timeout_sec: float | None = None,
         user: object = None,
     ) -> ExecResult:
+        """Run a shell command in this sandbox."""
         done = await asyncio.to_thread(
             lambda: subprocess.run(
                 ["bash", "-c", command], cwd=cwd, env=os.environ | (env or {}), timeout=timeout_sec, capture_output=True
@@ -36,10 +37,12 @@ class LocalEnvironment:
         return ExecResult(stdout=stdout, stderr=stderr, return_code=done.returncode)
 
     async def is_dir(self, path: str, user: object = None) -> bool:
+        """Return whether a path is a folder."""
         return Path(path).is_dir()
 
 
 async def main() -> None:
+    """Run the agent on the prompt and the settings that standard input has."""
     prompt, settings = json.load(sys.stdin)
     logs_dir = Path(settings.pop("logs_dir"))
     agent = Terminus2(logs_dir, **settings)
