@@ -16,7 +16,7 @@ theme:
 extra_css: [assets/manual.css]
 
 validation:
-  omitted_files: info
+  omitted_files: warn
   absolute_links: warn
   unrecognized_links: warn
   anchors: warn

@@ -26,7 +26,7 @@ def operations(batch, shape):
     width = shape["hidden_size"]
     heads = shape["num_attention_heads"]
     weights = width * (2 * 64 * (heads + shape["num_key_value_heads"]) + 3 * shape["intermediate_size"])
-    layer = sum(6 * weights * len(tree) + 12 * 64 * heads * int((tree.depths + 1).sum()) for tree in trees)
+    layer = sum(6 * weights * len(tree) + 12 * 64 * heads * int((tree.position_ids + 1).sum()) for tree in trees)
     return shape["num_hidden_layers"] * layer + 6 * width * shape["vocab_size"] * len(batch.tokens)
 
 

@@ -15,7 +15,7 @@ from longrein.types.turns import DEFAULT_POLICY
 _EPISODE_LIMITS = ("context_length_exceeded", "turn_limit")
 
 
-async def play(task: Task, base_url: str) -> Score:
+async def run_env_episode(task: Task, base_url: str) -> Score:
     """Play a task's text environment. A task with none is asked once, and its verifier grades the reply."""
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as session:
         complete = functools.partial(_complete, session, f"{base_url}/chat/completions")

@@ -49,4 +49,4 @@ async def local_worker(
     else:
         agent = FunctionAgent(find(harness.entry_points, harness.kind))
     async with GatewayClient(gateway_url, admin_key) as gateway:
-        yield LocalEpisodeWorker(config, agent, gateway, FunctionAgent(env_agent.play))
+        yield LocalEpisodeWorker(config, agent, gateway, FunctionAgent(env_agent.run_env_episode))

@@ -155,31 +155,31 @@ class GroupBuilder:
     def take_all(self) -> list[list[ScoredSample]]:
         """Take every group, oldest first. Named groups stay whole, and pools are cut into groups of `group_size`."""
         groups = []
-        for members in self._by_group():
-            samples = [member.sample for member in members]
-            size = len(samples) if members[0].group is not None else self._group_size
+        for waiting in self._by_group():
+            samples = [pending.sample for pending in waiting]
+            size = len(samples) if waiting[0].group is not None else self._group_size
             groups += [samples[start : start + size] for start in range(0, len(samples), size)]
         self._pending.clear()
         return [group for group in groups if len(group) >= MIN_GROUP_SIZE]
 
     def _by_group(self) -> list[list[_PendingSample]]:
         """List each named group and each pool, in the order of their first samples."""
-        members = defaultdict[tuple[str, str | None], list[_PendingSample]](list)
+        by_group = defaultdict[tuple[str, str | None], list[_PendingSample]](list)
         for pending in list(self._pending.values()):  # A display asks from its own thread, hence the copy.
             key = ("task", pending.task) if pending.group is None else ("group", pending.group)
-            members[key].append(pending)
-        return list(members.values())
+            by_group[key].append(pending)
+        return list(by_group.values())
 
     def _ready(self, overdue_before: float) -> tuple[list[list[ScoredSample]], list[ScoredSample]]:
         """Return the named groups that are ready, and the pooled samples if there are enough to compare."""
         named = []
         unnamed = []
         alone = []  # The only sample of an overdue group can still be compared with the pool.
-        for members in self._by_group():
-            samples = [member.sample for member in members]
+        for waiting in self._by_group():
+            samples = [pending.sample for pending in waiting]
             is_full = len({sample.ref.episode for sample in samples}) >= self._group_size
-            is_overdue = members[-1].rewarded_at < overdue_before
-            if members[0].group is None:
+            is_overdue = waiting[-1].rewarded_at < overdue_before
+            if waiting[0].group is None:
                 unnamed += samples
             elif is_overdue and len(samples) < MIN_GROUP_SIZE:
                 alone += samples

@@ -14,7 +14,7 @@ class SandboxPrefetcher:
     def __init__(self, runner: EpisodeRunner, task_group: asyncio.TaskGroup) -> None:
         self._runner = runner
         self._task_group = task_group
-        self._places = asyncio.Semaphore(runner.config.prepare_ahead or runner.config.concurrency)
+        self._slots = asyncio.Semaphore(runner.config.prepare_ahead or runner.config.concurrency)
 
     async def start(
         self,
@@ -26,15 +26,15 @@ class SandboxPrefetcher:
         overrides: EvalOverrides = NO_OVERRIDES,
     ) -> asyncio.Task[ScoredSample | None]:
         """Wait until there is room for another sandbox, and start an episode as `EpisodeRunner.run` does."""
-        await self._places.acquire()
-        holds_place = True
+        await self._slots.acquire()
+        holds_slot = True
 
         def release_place() -> None:
             """Make room at the episode's first slot, or at its end if it never got one."""
-            nonlocal holds_place
-            if holds_place:
-                holds_place = False
-                self._places.release()
+            nonlocal holds_slot
+            if holds_slot:
+                holds_slot = False
+                self._slots.release()
 
         work = self._runner.run(
             task, temperature=temperature, group=group, overrides=overrides, admitted=admitted, on_slot=release_place

@@ -63,10 +63,10 @@ def by_owner(line: Metrics, kind: Literal["policy", "source"]) -> dict[str, Metr
 
 def combined(by_policy: Mapping[PolicyFolder, Metrics]) -> Metrics:
     """Each policy's figures, and the run's totals."""
-    line = {metric_key(policy, key): value for policy, own in by_policy.items() for key, value in own.items()}
+    line = {metric_key(policy, key): value for policy, metrics in by_policy.items() for key, value in metrics.items()}
     for total, keys in ((sum, _SUMMED), (max, _LARGEST)):
         for key in keys:
-            if values := [own[key] for own in by_policy.values() if key in own]:
+            if values := [metrics[key] for metrics in by_policy.values() if key in metrics]:
                 line[key] = total(values)
     return line
 
@@ -113,18 +113,19 @@ class MetricsFile:
     def read(self) -> list[Metrics]:
         """Raises if a line that was written is damaged or gone. Those of earlier releases have no checksum."""
         expected = _whole_lines(self._checksums)
-        lines, found = [], set()
+        lines = []
+        present = set()
         for number, text in enumerate(_whole_lines(self.path), 1):
             try:
                 line = json.loads(text)
-                found.add(_entry(line, text))
+                present.add(_entry(line, text))
             except (ValueError, TypeError, KeyError) as error:
                 raise LongreinError(
                     f"Line {number} of {self.path} is damaged. Restore the file from a copy. To go on without that "
                     f"line, delete it and {self._checksums.name}."
                 ) from error
             lines.append(line)
-        lost = [entry for entry in expected if entry not in found]
+        lost = [entry for entry in expected if entry not in present]
         if lost and lost[0] in _whole_lines(self._checksums):  # Or a resume has just rolled it back.
             step = lost[0].partition(b" ")[0].decode(errors="replace")
             raise LongreinError(

@@ -93,14 +93,14 @@ class TinkerWorker:
 
     def _modules_to_adapt(self, spec: AdapterSpec) -> list[str]:
         """Turn Tinker's three switches into the last names of linear layers."""
-        adaptable = self._base.modules
+        targets = self._base.modules
         modules: list[str] = []
         if spec.train_attn:
-            modules += adaptable.attention
+            modules += targets.attention
         if spec.train_mlp:
-            modules += adaptable.mlp
+            modules += targets.mlp
         if spec.train_unembed:
-            modules.append(adaptable.head)
+            modules.append(targets.head)
         if not modules:
             raise RequestError("That would train no layer of this model. Set train_attn=True.")
         return modules

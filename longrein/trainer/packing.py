@@ -36,7 +36,7 @@ class PackedTree:
 
     tokens: Int64s
     """The token id of each node."""
-    depths: Int64s
+    position_ids: Int64s
     """Each node's position in its own sequence."""
     ends: Int64s
     """For each node, the index after that of its last descendant."""
@@ -58,7 +58,7 @@ class PackedTree:
         return replace(
             self,
             tokens=np.pad(self.tokens, (0, padding)),
-            depths=np.pad(self.depths, (0, padding)),
+            position_ids=np.pad(self.position_ids, (0, padding)),
             ends=np.concatenate([self.ends, len(self) + 1 + np.arange(padding)]),
         )
 
@@ -137,27 +137,29 @@ class TreePacker:
     def _tree(self, start: int, end: int) -> PackedTree:
         samples = self._samples[start:end]
         shared_lengths = [0, *self._shared[start + 1 : end].tolist()]
-        members = list(zip(samples, shared_lengths, strict=True))
-        nodes = concatenate_inputs([sample.model_input.between(shared, len(sample.ids)) for sample, shared in members])
+        with_shared_length = list(zip(samples, shared_lengths, strict=True))
+        nodes = concatenate_inputs(
+            [sample.model_input.between(shared, len(sample.ids)) for sample, shared in with_shared_length]
+        )
 
-        depths = np.empty(len(nodes), np.int64)
+        position_ids = np.empty(len(nodes), np.int64)
         ends = np.empty(len(nodes), np.int64)
         positions = []
         routed_spans = []
         path = np.empty(0, np.int64)  # The node of each token of the sample.
         node_count = 0
-        for sample, shared in members:
+        for sample, shared in with_shared_length:
             new_nodes = node_count + np.arange(len(sample.ids) - shared)
             node_count += len(new_nodes)
             path = np.concatenate([path[:shared], new_nodes])
-            depths[new_nodes] = np.arange(shared, len(path))
+            position_ids[new_nodes] = np.arange(shared, len(path))
             ends[path] = node_count
             positions.append(path[sample.positions])
             if sample.routed_experts is not None:
                 routed_spans.append(_RoutedSpan(experts=sample.routed_experts, start=shared, end=len(sample.ids)))
         return PackedTree(
             tokens=nodes.ids.astype(np.int64),
-            depths=depths,
+            position_ids=position_ids,
             ends=ends,
             positions=np.concatenate(positions),
             target_index=np.concatenate([sample.target_index for sample in samples]),

@@ -150,7 +150,7 @@ def test_a_micro_batch_is_never_cut_inside_a_span(seed):
         ends_at = {}
         node = 0
         while node < len(tree):
-            depth = int(tree.depths[node])
+            depth = int(tree.position_ids[node])
             piece = spans[node].content_hash if node in spans else int(tree.tokens[node])
             path = [entry for entry in path if entry[0] < depth] + [(depth, piece)]
             node += spans[node].length if node in spans else 1

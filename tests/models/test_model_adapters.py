@@ -65,12 +65,14 @@ def test_text_is_taken_and_media_is_refused(family):
 
 @torch.no_grad()
 def test_the_position_ids_of_a_sequence_are_the_models_own(family):
-    def logits_at(depths):
-        return family.model(IDS, position_ids=family.position_ids(depths), attention_mask=torch.ones_like(IDS)).logits
+    def logits_at(text_positions):
+        return family.model(
+            IDS, position_ids=family.position_ids(text_positions), attention_mask=torch.ones_like(IDS)
+        ).logits
 
-    depths = torch.arange(IDS.shape[1])[None]
-    torch.testing.assert_close(logits_at(depths), family.model(IDS).logits)
-    assert not torch.allclose(logits_at(3 * depths), logits_at(depths), atol=1e-4)
+    text_positions = torch.arange(IDS.shape[1])[None]
+    torch.testing.assert_close(logits_at(text_positions), family.model(IDS).logits)
+    assert not torch.allclose(logits_at(3 * text_positions), logits_at(text_positions), atol=1e-4)
 
 
 def test_the_routers_are_found_with_or_without_weights(name, folder, family):

@@ -47,11 +47,11 @@ class Table:
 def step(groups, table, **parts):
     """The gradient by each token's logprob and entropy, and the metrics."""
     config = TrainerConfig.model_validate(table)
-    learner = PolicyGradient(
+    objective = PolicyGradient(
         config=config, policy=Table(), kl_coefficient=config.kl.coefficient if config.kl else 0, **parts
     )
-    metrics = learner.step(experience_of(*as_played(groups)), 1.0).metrics
-    return sum(learner.policy.slopes).T, metrics
+    metrics = objective.step(experience_of(*as_played(groups)), 1.0).metrics
+    return sum(objective.policy.slopes).T, metrics
 
 
 def says(*turns, **more):
@@ -137,9 +137,9 @@ def test_decoupled_ppo_clips_around_the_trainer_and_weighs_for_the_sampler():
 
 def test_each_token_counts_once_in_each_pass():
     groups = [[(says([n, n + 1]), n % 4) for n in (first, first + 2)] for first in (1, 5, 9)]
-    learner = PolicyGradient(config=TrainerConfig(minibatches=3, passes=2), policy=Table())
-    assert learner.step(experience_of(*as_played(groups)), 1.0).updates == 6
-    for slopes in (learner.policy.slopes[:3], learner.policy.slopes[3:]):
+    objective = PolicyGradient(config=TrainerConfig(minibatches=3, passes=2), policy=Table())
+    assert objective.step(experience_of(*as_played(groups)), 1.0).updates == 6
+    for slopes in (objective.policy.slopes[:3], objective.policy.slopes[3:]):
         assert sorted(n for each in slopes for n in each[:, 0].nonzero()[:, 0].tolist()) == list(range(1, 13))
 
 

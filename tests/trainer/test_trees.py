@@ -32,7 +32,7 @@ def random_sequences(seed, count=30, growth=40):
 def ancestors(tree):
     """By walking up: a node's parent is the last node before it that is one less deep."""
     rows, path = torch.zeros(len(tree), len(tree), dtype=torch.bool), []
-    for node, depth in enumerate(tree.depths.tolist()):
+    for node, depth in enumerate(tree.position_ids.tolist()):
         path = [*path[:depth], node]
         rows[node, path] = True
     return rows
@@ -43,11 +43,11 @@ def test_trees_keep_their_budget_and_give_each_target_its_own_prefix(seed):
     sequences = random_sequences(seed)
     packer, budget = TreePacker(samples_of(sequences)), [20, 100, 300][seed % 3]
     assert len(packer) == len({tuple(ids[: end + 1]) for ids in sequences for end in range(len(ids))})
-    assert all(tree.depths.tolist() == list(range(len(tree))) for tree in packer.sequences())
+    assert all(tree.position_ids.tolist() == list(range(len(tree))) for tree in packer.sequences())
     for trees in (packer.trees(budget, 1 + seed % 4), packer.sequences()):
         results = {}
         for tree in trees:
-            assert len(tree) <= budget or tree.depths[-1] == len(tree) - 1
+            assert len(tree) <= budget or tree.position_ids[-1] == len(tree) - 1
             results |= {
                 int(n): tree.tokens[ancestors(tree)[p].numpy()].tolist()
                 for n, p in zip(tree.target_index, tree.positions, strict=True)
@@ -73,15 +73,15 @@ def test_ranks_get_even_work():
 def test_both_masks_are_the_trees_and_skip_what_is_masked(seed, window):
     [tree] = TreePacker(samples_of(random_sequences(seed, 12, 500))).trees(10**6, 1)
     tree, size = tree.padded(attention.FLEX_BLOCK), attention.FLEX_BLOCK
-    depths = torch.tensor(tree.depths)
+    position_ids = torch.tensor(tree.position_ids)
     ends = torch.tensor(tree.ends)
-    expected = ancestors(tree) & (depths[:, None] - depths < window)
+    expected = ancestors(tree) & (position_ids[:, None] - position_ids < window)
     rows = []
-    for keys, mask in attention._blocks(depths, ends, window):
+    for keys, mask in attention._blocks(position_ids, ends, window):
         rows.append(torch.zeros(len(mask), len(tree), dtype=torch.bool).index_copy(1, keys, mask == 0))
     assert torch.equal(torch.cat(rows), expected)
 
-    mask, nodes = attention.block_mask(depths, ends, window), torch.arange(len(tree))
+    mask, nodes = attention.block_mask(position_ids, ends, window), torch.arange(len(tree))
     partial, full = (torch.zeros(len(tree) // size, len(tree) // size, dtype=torch.bool) for _ in range(2))
     for row in range(len(full)):
         partial[row, mask.kv_indices[0, 0, row, : mask.kv_num_blocks[0, 0, row]]] = True
@@ -102,7 +102,7 @@ def test_flex_attention_without_its_kernel_agrees_with_the_cpus_path(window, cap
     inputs = [torch.randn(1, heads, len(tree), 16, requires_grad=True) for heads in (4, 2, 2)]
     inputs += [torch.randn(4, requires_grad=True)] * sinks
     for attend, mask_of in ((attention._flex, attention.block_mask), (attention._by_blocks, attention._blocks)):
-        mask = mask_of(torch.tensor(tree.depths).int(), torch.tensor(tree.ends).int(), window)
+        mask = mask_of(torch.tensor(tree.position_ids).int(), torch.tensor(tree.ends).int(), window)
         output = attend(*inputs[:3], mask, 0.25, inputs[3] if sinks else None, cap)
         results.append([output, *torch.autograd.grad(output.square().sum(), inputs)])
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)

@@ -66,9 +66,9 @@ class ModelAdapter:
         """Refuse an input that the family cannot process. By default that is any input with media."""
         model_input.text_ids("The training backend")
 
-    def position_ids(self, depths: Tensor) -> Tensor:
+    def position_ids(self, text_positions: Tensor) -> Tensor:
         """Return the model's `position_ids`, given each token's position in its own sequence as [1, tokens]."""
-        return depths
+        return text_positions
 
     def routers(self) -> list[ExpertRouter]:
         """Return the routers whose choices can be counted, replayed and balanced. A dense model has none."""
@@ -88,14 +88,14 @@ class ModelAdapter:
 
     def lora_modules(self) -> set[str]:
         """Return the last names of the linear layers that can take LoRA. By default they all do."""
-        return adaptable_linear_names(self.model)
+        return lora_linear_names(self.model)
 
     def is_untrained_part(self, tensor_name: str) -> bool:
         """Return whether a checkpoint's tensor lies outside the language model, as a vision tower's does."""
         return _UNTRAINED_PARTS.search(tensor_name) is not None
 
 
-def adaptable_linear_names(model: Any) -> set[str]:
+def lora_linear_names(model: Any) -> set[str]:
     """Return the last names of a model's linear layers, but for those of its head, routers and experts."""
     modules = model.base_model.named_modules()
     names = {name.rpartition(".")[2] for name, module in modules if isinstance(module, torch.nn.Linear)}

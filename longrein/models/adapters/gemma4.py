@@ -1,6 +1,6 @@
 """The model adapter for Gemma 4."""
 
-from longrein.models.adapters.base import ModelAdapter, adaptable_linear_names
+from longrein.models.adapters.base import ModelAdapter, lora_linear_names
 
 _ROUTER_PROJECTION = "proj"
 
@@ -15,4 +15,4 @@ class Gemma4Adapter(ModelAdapter):
 
     def lora_modules(self) -> set[str]:
         """Return the linear layers of the language model alone, without the one inside each router."""
-        return adaptable_linear_names(self.model.get_decoder()) - {_ROUTER_PROJECTION}
+        return lora_linear_names(self.model.get_decoder()) - {_ROUTER_PROJECTION}

@@ -11,7 +11,7 @@ from longrein.trainer.config import Lora
 
 
 @dataclass(frozen=True, kw_only=True)
-class AdaptableModules:
+class LoRATargets:
     """The last names of the linear layers that an adapter may change, by the part of the model that they are in."""
 
     attention: frozenset[str]
@@ -46,7 +46,7 @@ class SharedBaseAdapter(TrainModel):
 class SharedBase(ABC):
     """A frozen model on which any number of adapters train. It keeps the values of its files, as the engines do."""
 
-    modules: AdaptableModules
+    modules: LoRATargets
     """What `Lora.modules` may name for an adapter on this model."""
 
     @abstractmethod

@@ -46,7 +46,7 @@ class Experience:
 
 @dataclass(frozen=True, kw_only=True)
 class _TrainedEpisode:
-    """One member of a group, with the turns that its reward is for."""
+    """One episode of a group, with the turns that its reward is for."""
 
     ref: SampleRef
     group_index: int
@@ -101,7 +101,7 @@ def experience_of(
             episode = episodes[ref.episode]
             own_turns = _trained_turns(ref, episode, policy)
             trained.append(_TrainedEpisode(ref=ref, group_index=group_index, outcome=episode.outcome, turns=own_turns))
-    turns = [turn for member in trained for turn in member.turns]
+    turns = [turn for episode in trained for turn in episode.turns]
     lengths = [turn.free_length for turn in turns]
 
     def per_target(per_turn: Sequence[float]) -> Tensor:
@@ -110,15 +110,15 @@ def experience_of(
     targets = LossInputs(
         tokens=torch.from_numpy(np.concatenate([turn.sampled[: turn.free_length] for turn in turns])).long(),
         temperatures=per_target([float(turn.sampling.temperature) for turn in turns]),
-        episodes=per_target([index for index, member in enumerate(trained) for _ in member.turns]),
+        episodes=per_target([index for index, episode in enumerate(trained) for _ in episode.turns]),
         logprobs=torch.from_numpy(np.concatenate([turn.logprobs[: turn.free_length] for turn in turns])).float(),
     )
     rewards = Rewards(
-        tokens=torch.cat([_token_rewards(member) for member in trained]),
-        totals=torch.tensor([member.ref.reward(member.outcome) for member in trained], dtype=torch.float64),
-        groups=torch.tensor([member.group_index for member in trained]),
+        tokens=torch.cat([_token_rewards(episode) for episode in trained]),
+        totals=torch.tensor([episode.ref.reward(episode.outcome) for episode in trained], dtype=torch.float64),
+        groups=torch.tensor([episode.group_index for episode in trained]),
         episodes=targets.episodes,
-        turns=per_target([index for member in trained for index in range(len(member.turns))]),
+        turns=per_target([index for episode in trained for index in range(len(episode.turns))]),
     )
 
     target_index = dict(zip(turns, torch.arange(sum(lengths)).split(lengths), strict=True))
@@ -130,7 +130,7 @@ def experience_of(
         batch=LossBatch(samples, targets),
         rewards=rewards,
         versions=torch.from_numpy(np.concatenate([turn.versions[: turn.free_length] for turn in turns])),
-        truncated=torch.tensor([any(turn.finish_reason == "length" for turn in member.turns) for member in trained]),
+        truncated=torch.tensor([any(turn.finish_reason == "length" for turn in episode.turns) for episode in trained]),
     )
 
 
@@ -174,22 +174,22 @@ def _samples(tree: TokenTree, target_index: Mapping[Turn, Tensor], experts_width
     return samples
 
 
-def _token_rewards(member: _TrainedEpisode) -> Tensor:
-    """Spread a member's reward over its targets. What was not placed on a turn or a token comes at the end."""
-    turn_of_target = torch.tensor([turn.number for turn in member.turns for _ in range(turn.free_length)])
+def _token_rewards(episode: _TrainedEpisode) -> Tensor:
+    """Spread an episode's reward over its targets. What was not placed on a turn or a token comes at the end."""
+    turn_of_target = torch.tensor([turn.number for turn in episode.turns for _ in range(turn.free_length)])
     rewards = torch.zeros(len(turn_of_target), dtype=torch.float64)
-    if not member.turns:
+    if not episode.turns:
         return rewards
-    if member.ref.turn == "all":
-        for turn_number, reward in member.outcome.turn_rewards.items():
+    if episode.ref.turn == "all":
+        for turn_number, reward in episode.outcome.turn_rewards.items():
             # On a turn that is not trained, it goes to the last token that was sampled before.
             targets_so_far = int((turn_of_target <= turn_number).sum())
             rewards[max(0, targets_so_far - 1)] += reward
-    for turn_number, values in member.outcome.token_rewards.items():
+    for turn_number, values in episode.outcome.token_rewards.items():
         in_turn = turn_of_target == turn_number
         if in_turn.any():
             # What is on tokens that a schema bound goes to the last one before them.
             last = int(in_turn.sum()) - 1
             rewards[in_turn] += torch.tensor([*values[:last], sum(values[last:])], dtype=torch.float64)
-    rewards[-1] += (member.ref.reward(member.outcome) or 0) - rewards.sum()
+    rewards[-1] += (episode.ref.reward(episode.outcome) or 0) - rewards.sum()
     return rewards

@@ -167,7 +167,7 @@ class FsdpModel(TrainModel):
     def _inputs(self, micro_batch: MicroBatch) -> dict[str, Any]:
         inputs: dict[str, Any] = {
             "input_ids": micro_batch.tokens,
-            "position_ids": self.family.position_ids(micro_batch.depths),
+            "position_ids": self.family.position_ids(micro_batch.position_ids),
         }
         if self.tree_unsupported_reason is None:
             inputs["tree"] = micro_batch.attention

@@ -18,7 +18,7 @@ from typing_extensions import override
 from longrein.models.lora import LoRAWeights, MultiLoRA, factor_shapes, target_layers
 from longrein.trainer.backends.fsdp.model import FsdpModel
 from longrein.trainer.backends.fsdp.optimizer import FsdpOptimizer
-from longrein.trainer.backends.shared_base import AdaptableModules, SharedBase, SharedBaseAdapter
+from longrein.trainer.backends.shared_base import LoRATargets, SharedBase, SharedBaseAdapter
 from longrein.trainer.backends.torch_common.adapter_config import adapter_config_for
 from longrein.trainer.backends.torch_common.parallel_dims import ParallelDims
 from longrein.trainer.backends.torch_common.tensors import named
@@ -43,12 +43,12 @@ class FsdpSharedBase(SharedBase):
 
         head = self.model.family.model.get_output_embeddings()
         self._head_name = next(name for name, layer in self.multi_lora.layers.items() if layer is head)
-        adaptable = frozenset(self.model.family.lora_modules())
+        targets = frozenset(self.model.family.lora_modules())
         attention = {
             name.rpartition(".")[2] for name in self.multi_lora.layers if "attn" in name or "attention" in name
         }
-        self.modules = AdaptableModules(
-            attention=adaptable & attention, mlp=adaptable - attention, head=self._head_name.rpartition(".")[2]
+        self.modules = LoRATargets(
+            attention=targets & attention, mlp=targets - attention, head=self._head_name.rpartition(".")[2]
         )
 
     @override

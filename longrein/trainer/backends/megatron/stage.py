@@ -87,7 +87,7 @@ class PipelineStage:
     ) -> Any:
         """Tell a layer of its micro-batch each time that it runs, since a pipeline has several under way."""
         micro_batch = attention_mask
-        angles = micro_batch.depths[0, :, None].float() * self._frequencies.to(micro_batch.depths.device)
+        angles = micro_batch.position_ids[0, :, None].float() * self._frequencies.to(micro_batch.position_ids.device)
         angles = torch.cat([angles, angles], 1)[:, None, None]
         if self._config.multi_latent_attention:
             layer.self_attention.rotary_pos_emb.angles = angles

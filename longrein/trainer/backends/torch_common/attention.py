@@ -30,7 +30,7 @@ class TreeAttention:
     """
 
     def __init__(self, tree: PackedTree, device: torch.device, context: DeviceMesh) -> None:
-        self._depths = torch.tensor(tree.depths, dtype=torch.int32, device=device)
+        self._position_ids = torch.tensor(tree.position_ids, dtype=torch.int32, device=device)
         self._ends = torch.tensor(tree.ends, dtype=torch.int32, device=device)
         self._context = context
         self._masks_by_window: dict[int, Any] = {}
@@ -68,7 +68,7 @@ class TreeAttention:
     ) -> Tensor:
         if window not in self._masks_by_window:
             make_mask = block_mask if query.is_cuda else _blocks
-            self._masks_by_window[window] = make_mask(self._depths, self._ends, window)
+            self._masks_by_window[window] = make_mask(self._position_ids, self._ends, window)
         attend = _flex if query.is_cuda else _by_blocks
         return attend(query, key, value, self._masks_by_window[window], scale, sinks, cap)
 
@@ -89,18 +89,18 @@ def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, _: Any, *
 AttentionInterface.register(NAME, _attention)
 
 
-def _sees(depths: Tensor, ends: Tensor, window: int | Tensor, queries: Tensor, keys: Tensor) -> Tensor:
-    return (keys <= queries) & (queries < ends[keys]) & (depths[queries] - depths[keys] < window)
+def _sees(position_ids: Tensor, ends: Tensor, window: int | Tensor, queries: Tensor, keys: Tensor) -> Tensor:
+    return (keys <= queries) & (queries < ends[keys]) & (position_ids[queries] - position_ids[keys] < window)
 
 
-def _blocks(depths: Tensor, ends: Tensor, window: int) -> list[tuple[Tensor, Tensor]]:
+def _blocks(position_ids: Tensor, ends: Tensor, window: int) -> list[tuple[Tensor, Tensor]]:
     """Return, for each run of queries, the keys that any of them sees and an additive [queries, keys] mask."""
     blocks = []
     for queries in torch.arange(len(ends)).split(_CPU_BLOCK):
         # In depth-first order, an ancestor from before the run is an ancestor of its first node.
         keys = torch.cat([(ends[: queries[0]] > queries[0]).nonzero()[:, 0], queries])
-        keys = keys[depths[keys] > depths[queries].min() - window]
-        blocks.append((keys, _sees(depths, ends, window, queries[:, None], keys).float().log()))
+        keys = keys[position_ids[keys] > position_ids[queries].min() - window]
+        blocks.append((keys, _sees(position_ids, ends, window, queries[:, None], keys).float().log()))
     return blocks
 
 
@@ -129,9 +129,9 @@ def _for_every_query_head(query: Tensor, key: Tensor, value: Tensor) -> tuple[Te
     return key.repeat_interleave(repeats, _HEADS), value.repeat_interleave(repeats, _HEADS)
 
 
-def block_mask(depths: Tensor, ends: Tensor, window: int) -> BlockMask:
+def block_mask(position_ids: Tensor, ends: Tensor, window: int) -> BlockMask:
     """Make flex attention's mask from each block's extremes alone. The nodes must fill whole blocks."""
-    shallowest, deepest = depths.view(-1, FLEX_BLOCK).aminmax(dim=1)
+    shallowest, deepest = position_ids.view(-1, FLEX_BLOCK).aminmax(dim=1)
     first_end, last_end = ends.view(-1, FLEX_BLOCK).aminmax(dim=1)
     key_starts = torch.arange(0, len(ends), FLEX_BLOCK, device=ends.device)
     query_starts = key_starts[:, None]
@@ -146,7 +146,7 @@ def block_mask(depths: Tensor, ends: Tensor, window: int) -> BlockMask:
         return blocks.sum(-1).int(), blocks.argsort(dim=-1, descending=True, stable=True).int()
 
     def sees(_: Tensor, __: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return _sees(depths, ends, window_tensor, query, key)
+        return _sees(position_ids, ends, window_tensor, query, key)
 
     return BlockMask.from_kv_blocks(
         *counts_and_indices(any_seen & ~all_seen), *counts_and_indices(all_seen), FLEX_BLOCK, sees

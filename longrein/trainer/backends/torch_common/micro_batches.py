@@ -19,7 +19,7 @@ from longrein.trainer.packing import PackedTree, TreePacker
 
 _IDLE_TREE = PackedTree(
     tokens=np.zeros(1, np.int64),
-    depths=np.zeros(1, np.int64),
+    position_ids=np.zeros(1, np.int64),
     ends=np.ones(1, np.int64),
     positions=np.zeros(0, np.int64),
     target_index=np.zeros(0, np.int64),
@@ -32,7 +32,7 @@ class MicroBatch:
     """This rank's run of one tree's nodes, and the targets that those predict. The tensors are on its device."""
 
     tokens: Tensor  # [1, nodes]
-    depths: Tensor  # [1, nodes]
+    position_ids: Tensor  # [1, nodes]
     attention: TreeAttention
     routing: Routing | None
     """What the routers are to do, if the model has any."""
@@ -127,7 +127,7 @@ class MicroBatches:
         target_index = tree.target_index[is_here]
         return MicroBatch(
             tokens=self._on_device(tree.tokens[None, nodes]),
-            depths=self._on_device(tree.depths[None, nodes]),
+            position_ids=self._on_device(tree.position_ids[None, nodes]),
             attention=TreeAttention(tree, self._dims.device, context),
             routing=self._routing(tree, nodes, positions, target_index),
             positions=positions,
