@@ -63,6 +63,7 @@ nav:
   - index.md
   - Tutorials:
       - tutorials/quickstart.md
+      - tutorials/swe-on-gpus.md
   - How-to guides:
       - Set up and run:
           - how-to/install.md
