@@ -1,11 +1,15 @@
 from dataclasses import replace
 
+import pytest
+
 from longrein.trainer.objectives.experience import experience_of, groups_with
 from longrein.types.episodes import Outcome
+from longrein.types.errors import LongreinError
 from tests.trainer.episodes import Call, as_played
 
 TALK = [Call([0], [1, 2], policy="a"), Call([0, 1, 2], [3], policy="b"), Call([0, 1, 2, 3], [4], policy="a")]
 ALONE = [Call([0], [5], policy="a")]
+OUT_OF_TIME = [Call([0], [6], policy="a", delivered=False)]
 
 
 def experience(policy, groups):
@@ -27,3 +31,14 @@ def test_an_episode_without_a_policy_is_no_part_of_its_baseline():
     groups = [[(TALK, 1.0), (ALONE, 100.0), (TALK, 2.0)], [(TALK, 3.0), (ALONE, 4.0)]]
     assert experience("b", groups).rewards.totals.tolist() == [1, 2]
     assert experience("a", groups).rewards.totals.tolist() == [1, 100, 2, 3, 4]
+
+
+def test_with_one_policy_an_episode_that_has_no_turn_to_train_stays_in_the_baseline():
+    trained = experience(None, [[(ALONE, 1.0), (OUT_OF_TIME, 0.0)]])
+    assert trained.rewards.totals.tolist() == [1, 0]
+    assert trained.batch.targets.tokens.tolist() == [5]
+
+
+def test_a_step_that_has_no_turn_to_train_is_refused():
+    with pytest.raises(LongreinError, match="check the harness's time-outs"):
+        experience(None, [[(OUT_OF_TIME, 1.0), (OUT_OF_TIME, 0.0)]])

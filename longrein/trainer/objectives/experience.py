@@ -55,7 +55,7 @@ class _TrainedEpisode:
 
 
 def load_episodes(stored: Trajectories, groups: Sequence[Group], policy: str | None = None) -> LoadedEpisodes:
-    """Read the episodes of a step's groups. Refuse a step that has nothing to train any policy on."""
+    """Read the episodes of a step's groups, each with the outcome that the policy sees."""
     episodes: dict[str, LoadedEpisode] = {}
     for group in groups:
         for ref in group:
@@ -66,20 +66,18 @@ def load_episodes(stored: Trajectories, groups: Sequence[Group], policy: str | N
                 tree = stored.tree(record.id)
                 outcome = tree.outcome_for(policy or DEFAULT_POLICY, record.outcome)
                 episodes[record.id] = LoadedEpisode(tree=tree, outcome=outcome)
-    refs = [ref for group in groups for ref in group]
-    if not any(_trained_turns(ref, episodes[ref.episode], policy=None) for ref in refs):
-        raise LongreinError(
-            "No turn of this step's episodes can be trained. A reply that the harness hung up on, or that a "
-            "response_format constrained, is context only: check the harness's time-outs and settings."
-        )
     return episodes
 
 
 def groups_with(policy: str | None, episodes: LoadedEpisodes, groups: Sequence[Group]) -> list[Group]:
     """Keep the episodes in which the policy has a turn to train, and the groups that still have two.
 
-    An episode without such a turn says nothing about the policy, and so is no part of its baseline.
+    Among several policies, an episode without such a turn says nothing about this one, and so is no part of its
+    baseline. If `policy` is None there is only one, which has earned every reward, so all episodes are kept. One that
+    ran out of time in its first reply has no turn to train, but the others of its group must still gain over it.
     """
+    if policy is None:
+        return list(groups)
     kept_groups = []
     for group in groups:
         kept = tuple(ref for ref in group if _trained_turns(ref, episodes[ref.episode], policy))
@@ -102,6 +100,11 @@ def experience_of(
             own_turns = _trained_turns(ref, episode, policy)
             trained.append(_TrainedEpisode(ref=ref, group_index=group_index, outcome=episode.outcome, turns=own_turns))
     turns = [turn for episode in trained for turn in episode.turns]
+    if not turns:
+        raise LongreinError(
+            "No turn of this step's episodes can be trained. A reply that the harness hung up on, or that a "
+            "response_format constrained, is context only: check the harness's time-outs and settings."
+        )
     lengths = [turn.free_length for turn in turns]
 
     def per_target(per_turn: Sequence[float]) -> Tensor:
