@@ -4,6 +4,7 @@ import asyncio
 import json
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from longrein.orchestrator.checkpoints import Checkpoint, Checkpoints, on_this_machine
 from longrein.orchestrator.trainable import fetch_trainable
@@ -54,7 +55,7 @@ async def _snapshot_of(checkpoint: Checkpoint, policy: PolicyFolder, scratch: Pa
     trainer_folder = await asyncio.to_thread(on_this_machine, trainer_folder, scratch / "checkpoint")
     trainer_table = policy.settings()["trainer"]
     config = BackendConfig(
-        backend=json.loads((trainer_folder / "learner.json").read_bytes()).get("backend", "fsdp"),
+        backend=backend_of_checkpoint(trainer_folder, trainer_table),
         lora=trainer_table.get("lora"),
         precision=trainer_table.get("precision"),
         env={"CUDA_VISIBLE_DEVICES": ""},
@@ -76,3 +77,16 @@ async def _snapshot_of(checkpoint: Checkpoint, policy: PolicyFolder, scratch: Pa
                 f"{record.model} has changed. Put back what has changed."
             )
     return WeightStore.of(RunFolder(scratch).policy()).snapshot(number)
+
+
+def backend_of_checkpoint(trainer_folder: Path, trainer_table: dict[str, Any]) -> Any:
+    """Return the `trainer.backend` setting that can read a checkpoint, given the run's stored `[trainer]` table.
+
+    A checkpoint has only its backend's name. The folder of the backend's file, and its options, are in the config.
+    """
+    name = json.loads((trainer_folder / "learner.json").read_bytes()).get("backend", "fsdp")
+    setting = trainer_table.get("backend", name)
+    kind = setting.get("kind", "") if isinstance(setting, dict) else setting
+    if Path(kind).name == name:
+        return setting
+    return name  # A finished run takes a config with another backend, as it loads no checkpoint.
