@@ -260,6 +260,48 @@ async def test_another_sandbox_can_reach_its_servers(factory, sandbox):
     assert (await serving).succeeded
 
 
+async def test_a_server_with_a_full_backlog_holds_up_nothing_else(sandbox):
+    server = """import socket
+listener = socket.create_server(("", 8123), backlog=0)
+open("up", "w")
+open("go").read()
+for _ in range(2):
+    connection, _ = listener.accept()
+    connection.sendall(connection.recv(1))"""
+    await sh(sandbox, "mkfifo go")
+    serving = asyncio.create_task(python(sandbox, server))
+    await sh(sandbox, "until [ -e up ]; do sleep 0.02; done")
+    first = await sandbox.connect(8123)  # It fills the backlog.
+    abandoned = asyncio.create_task(sandbox.connect(8123))
+    waiting = asyncio.create_task(sandbox.connect(8123))
+    await asyncio.sleep(0)
+
+    assert await sandbox.read("up") == b""
+    assert not waiting.done()
+    abandoned.cancel()
+    await sh(sandbox, "echo > go")
+
+    for connection in (first, await waiting):
+        with closing(connection):
+            await connection.send(b"x")
+            assert await connection.receive() == b"x"
+    assert (await serving).succeeded
+    with pytest.raises(SandboxError, match="nothing answers on port 8123"):
+        await sandbox.connect(8123)
+
+
+async def test_a_server_on_ipv6_alone_can_be_reached(sandbox):
+    server = """import socket
+listener = socket.create_server(("::1", 8123), family=socket.AF_INET6)
+open("up", "w")
+listener.accept()[0].sendall(b"x")"""
+    serving = asyncio.create_task(python(sandbox, server))
+    await sh(sandbox, "until [ -e up ]; do sleep 0.02; done", timeout=10)
+    with closing(await sandbox.connect(8123)) as connection:
+        assert await connection.receive() == b"x"
+    assert (await serving).succeeded
+
+
 @core
 async def test_commands_and_files_are_served_while_a_command_runs(sandbox):
     harness = asyncio.create_task(sh(sandbox, "echo so far > log; until [ -e stop ]; do sleep 0.02; done; echo done"))

@@ -5,9 +5,15 @@ import _socket
 from . import frames
 from .loop import CHUNK_BYTES, EpollLoop, HostStream
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 MAX_CONNECTIONS = 512
 """Each one also takes file descriptors and memory on the host."""
-_CONNECT_SECONDS = 10
+_LOOPBACK_ADDRESSES = ((_socket.AF_INET, b"127.0.0.1"), (_socket.AF_INET6, b"::1"))
+_CONNECT_RETRIES = 3
+"""With this many, the kernel gives up after about 15 s on a server whose backlog stays full."""
 _LISTENING = "0A"
 """A socket's state, as /proc/net/tcp gives it."""
 
@@ -19,6 +25,7 @@ class Relay:
         self._loop = loop
         self._host = host
         self._connections: dict[int, RelayedSocket] = {}
+        self._connecting: dict[int, _socket.socket] = {}
         self._listener_ports: set[int] = set()
         self._next_id = 1
 
@@ -39,18 +46,35 @@ class Relay:
         self._loop.watch(listener.fileno(), lambda: self._accept(listener, listener_id))
         return {"port": port}
 
-    def connect(self, connection_id: int, port: int) -> dict[str, object]:
-        """Connect to one of the sandbox's own servers, and carry that connection to the host."""
-        for family, host in ((_socket.AF_INET, b"127.0.0.1"), (_socket.AF_INET6, b"::1")):
-            try:
-                server = _socket.socket(family)
-                server.settimeout(_CONNECT_SECONDS)
-                server.connect((host, port))
-            except OSError:
-                continue
-            self._add(server, connection_id)
-            return {}
-        raise OSError(f"nothing answers on port {port}")
+    def connect(self, connection_id: int, port: int, reply: "Callable[[dict[str, object]], None]") -> None:
+        """Start to connect to one of the sandbox's own servers, and carry that connection to the host.
+
+        This must not wait. A busy server takes no new connection until it has served those that this loop carries.
+        """
+        untried = list(_LOOPBACK_ADDRESSES)
+
+        def try_next_address() -> None:
+            while untried:
+                family, host = untried.pop(0)
+                try:
+                    server = _start_connecting(family, host, port)
+                except OSError:
+                    continue
+                self._connecting[connection_id] = server
+                self._loop.watch(server.fileno(), on_outcome, read=False, write=True)
+                return
+            reply({"error": f"nothing answers on port {port}"})
+
+        def on_outcome() -> None:
+            server = self._stop_connecting(connection_id)
+            if server.getsockopt(_socket.SOL_SOCKET, _socket.SO_ERROR):
+                server.close()
+                try_next_address()
+            else:
+                self._add(server, connection_id)
+                reply({})
+
+        try_next_address()
 
     def listening_ports(self) -> dict[str, object]:
         """List the TCP ports on which the sandbox's own programs listen."""
@@ -70,6 +94,13 @@ class Relay:
         """Hand a frame to its connection, unless that has closed in the meantime."""
         if frame.id in self._connections:
             self._connections[frame.id].on_frame(frame)
+        elif frame.id in self._connecting and frame.kind == frames.CLOSE:  # The host has stopped waiting for it.
+            self._stop_connecting(frame.id).close()
+
+    def _stop_connecting(self, connection_id: int) -> _socket.socket:
+        server = self._connecting.pop(connection_id)
+        self._loop.forget(server.fileno())
+        return server
 
     def _accept(self, listener: _socket.socket, listener_id: int) -> None:
         # Running out of descriptors or connections is the agent's doing, and costs it only that connection.
@@ -93,6 +124,18 @@ class Relay:
         self._connections[connection_id] = RelayedSocket(
             socket=socket, connection_id=connection_id, loop=self._loop, host=self._host, registry=self._connections
         )
+
+
+def _start_connecting(family: int, host: bytes, port: int) -> _socket.socket:
+    """Return a socket that becomes writable once it has connected or failed to."""
+    server = _socket.socket(family)
+    server.settimeout(0)
+    server.setsockopt(_socket.IPPROTO_TCP, _socket.TCP_SYNCNT, _CONNECT_RETRIES)
+    try:
+        server.connect((host, port))
+    except BlockingIOError:
+        pass
+    return server
 
 
 class RelayedSocket:

@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 class Supervisor:
     """The server of the host's requests.
 
-    A `run` request is answered when its command exits, and others are served in the meantime. Every other action is
-    done at once, and returns its reply.
+    A `run` request is answered when its command exits, and a `connect` request when its server has taken the
+    connection. Others are served in the meantime. Every other action is done at once, and returns its reply.
     """
 
     def __init__(self, host: HostStream, settings: "dict[str, Any]") -> None:
@@ -37,7 +37,7 @@ class Supervisor:
         self._relay = Relay(self._loop, host)
         actions: list[Callable[..., dict[str, object]]] = [
             self._commands.end_processes,
-            *(self._relay.listen, self._relay.connect, self._relay.listening_ports),
+            *(self._relay.listen, self._relay.listening_ports),
             *(files.write, files.read, files.collect, files.clear, files.logs),
             *(trees.list_tree, trees.read_parts, trees.resolve),
             *(trees.rebuild, trees.append_parts, trees.set_attributes),
@@ -104,6 +104,8 @@ class Supervisor:
                 self._commands.start(
                     request_id=request_id, on_exit=lambda result: self._reply(request_id, result), **arguments
                 )
+            elif action == "connect":
+                self._relay.connect(reply=lambda result: self._reply(request_id, result), **arguments)
             else:
                 self._reply(request_id, self._actions[action](**arguments))
         except (OSError, ValueError) as error:
