@@ -109,6 +109,13 @@ def test_a_source_is_filtered_and_split(tmp_path):
         ids(where={"levl": 1})
 
 
+def test_a_row_whose_messages_are_broken_can_be_excluded(tmp_path):
+    data = b'id,prompt\ngood,Go.\nbroken,"[{""role"": ""user"", ""content"": }]"\n'
+    with pytest.raises(LongreinError, match=r"line 3: .* is not valid JSON"):
+        load(tmp_path, data, "tasks.csv")
+    assert [task.id for task in load(tmp_path, data, "tasks.csv", exclude=["broken"])] == ["good"]
+
+
 def test_rows_without_ids_keep_their_side_of_a_split_when_the_file_is_edited(tmp_path):
     data = "\n".join(json.dumps({"prompt": f"p{i}"}) for i in range(100)).encode()
     before, after = ([task.prompt for task in load(tmp_path, text, part=[0.8, 1])] for text in (data, b"\n" + data))

@@ -3,6 +3,7 @@
 import functools
 import re
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -88,6 +89,13 @@ class FileTasks(TaskSuite):
         return tasks
 
 
+@dataclass(frozen=True)
+class _PromptCell:
+    """A table's cell with a prompt. It is parsed late, so that a row with broken messages can still be excluded."""
+
+    text: str
+
+
 class _RowReader:
     """The maker of one suite's tasks, which remembers what it has seen in earlier rows."""
 
@@ -104,7 +112,7 @@ class _RowReader:
 
     def parse_cell(self, column: str, text: str) -> Any:
         is_prompt = self._keys_of_columns.get(column, column) == "prompt"
-        return text_or_messages(text) if is_prompt else text
+        return _PromptCell(text) if is_prompt else text
 
     def task(self, columns: Row, number: int) -> Task | None:
         fields, extras = self._split_columns(columns)
@@ -115,6 +123,8 @@ class _RowReader:
         if isinstance(prompt, list):
             messages = checked_messages(prompt, "prompt")
             fields["prompt"] = as_one_text(messages)
+        elif prompt is not None:
+            fields["prompt"] = prompt
         row = _TaskRow.model_validate(fields, context=self._context)
         if not row.prompt.strip():
             raise LongreinError("its prompt is empty. Fill it in, or remove the row.")
@@ -218,6 +228,8 @@ class _RowReader:
 
 def _prompt_in(value: Any) -> Any:
     """Parse messages that are stored as JSON text, as in a parquet file that was once CSV. Other text stays text."""
+    if isinstance(value, _PromptCell):
+        return text_or_messages(value.text)
     if isinstance(value, str) and value.endswith("}]"):
         with suppress(LongreinError, ValueError):
             return text_or_messages(value)
