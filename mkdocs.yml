@@ -87,6 +87,7 @@ nav:
           - how-to/gateway.md
       - Training:
           - how-to/trainer.md
+          - how-to/lora.md
           - how-to/megatron.md
           - how-to/offline.md
           - how-to/online.md
@@ -100,8 +101,7 @@ nav:
           - how-to/watching.md
           - how-to/viewer.md
           - how-to/telemetry.md
-          - how-to/debugging.md
-          - how-to/out-of-memory.md
+          - how-to/troubleshooting.md
       - Extend:
           - how-to/extending.md
           - how-to/write-a-loss.md
@@ -111,6 +111,7 @@ nav:
       - explanation/architecture.md
       - explanation/tokens.md
       - explanation/staleness.md
+      - explanation/training.md
       - explanation/weight-sync.md
       - explanation/algorithms.md
       - explanation/faults.md
