@@ -7,7 +7,7 @@ import pytest
 
 from longrein.trajectories.reader import Trajectories
 from longrein.weights.store import WeightStore
-from tests.orchestrator.test_learning import GAIN, cells, learn
+from tests.orchestrator.test_learning import GAIN, learn
 from tests.support import toy
 from tests.support.commands import REPOSITORY, longrein, read_lines
 from tests.support.engines import assert_engine_holds, read_weights
@@ -45,9 +45,10 @@ def test_a_run_resumes_in_another_layout_and_not_in_another_backend(tiny_model, 
 
 @pytest.mark.real(area="megatron")
 def test_the_quickstart_learns_on_two_stages(smol, tmp_path):
-    found = learn(REPOSITORY / "examples/quickstart.toml", tmp_path, *MEGATRON, "trainer.pipeline_parallel=2")
-    print(cells(*found))
-    assert found[1] - found[0] >= GAIN
+    before, after, _ = learn(
+        REPOSITORY / "examples/quickstart.toml", tmp_path, *MEGATRON, "trainer.pipeline_parallel=2"
+    )
+    assert after - before >= GAIN
     longrein("audit", tmp_path, "--sample", 16)
 
 
