@@ -6,9 +6,10 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppres
 from dataclasses import dataclass
 from functools import partial
 
+import aiohttp
 from msgspec.structs import replace
 
-from longrein.engines.clients.base import EngineClient
+from longrein.engines.clients.base import EngineClient, engine_session
 from longrein.engines.config import Engine
 from longrein.engines.failed_proof import WrongWeights
 from longrein.engines.router import EngineState, describe
@@ -133,22 +134,24 @@ class EnginePool:
         """
 
         @asynccontextmanager
-        async def borrow(number: int) -> AsyncIterator[list[SidecarClient]]:
+        async def borrow(number: int, session: aiohttp.ClientSession) -> AsyncIterator[list[SidecarClient]]:
             async with self._changed:
                 await self._changed.wait_for(lambda: number in self._serving)
                 sidecars = self._serving[number].sidecars
-            yield [sidecar.for_slot(slot) for sidecar in sidecars]
+            yield [sidecar.for_slot(slot, session) for sidecar in sidecars]
 
-        launches = [partial(borrow, number) for number in range(len(self._launches))]
-        pool = EnginePool(self.config, self.key, launches, receiver, poll_seconds=self._poll_seconds)
-        try:
-            async with background_task(pool.run()):
-                yield pool
-        finally:
-            for engine in pool._started.values():
-                for sidecar in engine.sidecars:
-                    with suppress(LongreinError):  # A sidecar that is gone holds nothing.
-                        await sidecar.drop()
+        # An engine's own session closes when the engine is lost, maybe before the adapter's pool has noticed.
+        async with engine_session() as session:
+            launches = [partial(borrow, number, session) for number in range(len(self._launches))]
+            pool = EnginePool(self.config, self.key, launches, receiver, poll_seconds=self._poll_seconds)
+            try:
+                async with background_task(pool.run()):
+                    yield pool
+            finally:
+                for engine in pool._started.values():
+                    for sidecar in engine.sidecars:
+                        with suppress(LongreinError):  # A sidecar that is gone holds nothing.
+                            await sidecar.drop()
 
     @asynccontextmanager
     async def offloaded(self) -> AsyncIterator[None]:

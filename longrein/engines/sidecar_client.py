@@ -47,9 +47,9 @@ class SidecarClient:
         self._key = key
         self._slot = slot
 
-    def for_slot(self, name: str) -> "SidecarClient":
+    def for_slot(self, name: str, session: aiohttp.ClientSession) -> "SidecarClient":
         """Return a client of the same sidecar, for one of several adapters. Each slot has versions of its own."""
-        return SidecarClient(self._session, self.url, self._key, name)
+        return SidecarClient(session, self.url, self._key, name)
 
     async def status(self) -> SidecarStatus:
         """Ask whether the engine is ready, and which weights are staged."""
