@@ -23,9 +23,12 @@ from longrein.telemetry.logs import warn_once
 from longrein.trainer import rpc
 from longrein.trainer.config import BackendConfig
 from longrein.trainer.rpc import CallErrorKind, JobT, StartRequest, WorkerReply
-from longrein.types.errors import Fault, LongreinError, RequestError
+from longrein.types.errors import Fault, LongreinError, ProcessLost, RequestError
 
 ResultT = TypeVar("ResultT")
+
+EXIT_SECONDS = 60
+"""How long a rank that has closed its socket may take to exit."""
 
 
 class RankTransport(Protocol):
@@ -120,15 +123,17 @@ class SubprocessTransport:
         return self._lost.wait()
 
     async def read_replies(self, reader: asyncio.StreamReader) -> None:
-        """Hand each reply to its caller, until the rank exits. Raise if the rank reports a fatal error."""
+        """Hand each reply to its caller, until the rank reports a fatal error or hangs up, and then raise."""
         while True:
             try:
                 call_id, length = rpc.FRAME_HEADER.unpack(await reader.readexactly(rpc.FRAME_HEADER.size))
                 reply: WorkerReply = rpc.decode(await reader.readexactly(length), WorkerReply)
-            except (asyncio.IncompleteReadError, ConnectionError):
-                # The socket closes only when the process ends, and `child_process` reports that with its log's end.
+            except (asyncio.IncompleteReadError, ConnectionError) as error:
                 self._lost.set()
-                return
+                # The rank is most likely exiting, which `child_process` reports with the end of its log. But it can
+                # hang on its way out, as in a collective that its peers have left.
+                await asyncio.sleep(EXIT_SECONDS)
+                raise ProcessLost("The trainer hung up, and has not exited. See its log.") from error
             if reply.error is not None and reply.error.kind is CallErrorKind.FATAL:
                 self._lost.set()
                 raise LongreinError(reply.error.message)
