@@ -302,6 +302,20 @@ def test_a_policy_may_go_unasked_but_not_without_a_finite_gradient(config, parts
     assert "The policy second has missed 5 steps, as its gradient is not finite" in failed.stderr
 
 
+def test_a_batch_in_which_no_policy_has_a_turn_to_train_is_no_step(config, parts, run, two_policies):
+    parts.report = lambda policy_id, step: NO_GROUP if len(parts.batches[policy_id]) == 1 else UPDATED
+    trained = longrein_here("train", config, *two_policies, "steps=2")
+    assert "step 1 is skipped, as no group had two episodes in which a policy that is trained" in trained.stderr
+    for name in ("lead", "second"):
+        assert [step for step, _ in parts.batches[name]] == [1, 1, 2]
+        assert [line[f"policy/{name}/weights/version"] for line in read_lines(run.metrics)[1:]] == [1, 2]
+
+    parts.report = lambda policy_id, step: NO_GROUP
+    failed = longrein_here("train", config, *two_policies, "steps=3", code=1)
+    assert "Step 3 was tried on 5 batches" in failed.stderr
+    assert "Check which models the harness asks for" in failed.stderr
+
+
 def test_a_policy_that_is_named_policy_is_stored_as_a_named_one(config, run):
     longrein_here("train", config, "policies={policy={}}")
     assert (run.path / "policies/policy/model").is_dir() and not (run.path / "model").exists()

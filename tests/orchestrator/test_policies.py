@@ -139,6 +139,15 @@ async def test_the_doctor_looks_at_each_policy(models, tmp_path):
     assert [each.name for each in report.checks if each.status == "problem"] == ["lead: model", "guest: adapter"]
 
 
+async def test_the_doctor_wants_no_engine_on_this_machine_if_the_policies_train_on_a_cluster(models, tmp_path):
+    config = team.write_config(tmp_path, *models)
+    overrides = ["engine={kind='sglang', program='not-installed'}", "trainer={}"]
+    here = await run_checks(config, overrides, None, None)
+    on_cluster = await run_checks(config, [*overrides, "cluster.storage=/shared"], None, None)
+    assert "lead: engine" in [check.name for check in here.checks if check.status == "problem"]
+    assert [check.name for check in on_cluster.checks if check.status == "problem"] == []
+
+
 @pytest.mark.slow
 def test_a_killed_run_resumes_each_policy(models, tmp_path):
     config, run = team.write_config(tmp_path, *models), RunFolder(tmp_path / "run")
