@@ -73,7 +73,8 @@ class Audit:
 def audit(policy: PolicyFolder, sample: int) -> Audit:
     """Check the hashes and the prompt of each of a policy's turns, and then score up to `sample` turns again."""
     if not policy.tokenizer.exists():
-        raise LongreinError(f"The policy {policy.id} is a hosted model, which has no tokens to check.")
+        subject = f"The policy {policy.id}" if policy.named else "This run's policy"
+        raise LongreinError(f"{subject} is a hosted model, which has no tokens to check.")
     record = policy.record()
     model = ChatModel.load(ModelFiles(policy.tokenizer))
     fp32_engines = set(record.engine_dtypes) <= {"float32"}
