@@ -19,20 +19,28 @@ from longrein.runtime.http import listen, serving, url_of
 from tests.support.collector import collector
 from tests.support.materials import Family
 
-TURNS, LONG_TURNS, ROUNDS, CROWD = 50, 500, 15, 1000
+TURNS = 50
+LONG_TURNS = 500
+ROUNDS = 15
+CROWD = 1000
 
 
 class Bench:
     def __init__(self, report, scratch, session, model, engine, url):
-        self.report, self.scratch, self.session = report, scratch, session
-        self.model, self.engine, self.url = model, engine, url
+        self.report = report
+        self.scratch = scratch
+        self.session = session
+        self.model = model
+        self.engine = engine
+        self.url = url
 
     def ours(self, name, *flags):
         return Longrein(self.scratch / name, self.session).start(self.url, self.model, *flags)
 
     async def episode(self, gateway, turns=TURNS, stream=False):
         """The gateway's CPU milliseconds and the request's bytes, for each call."""
-        agent, sizes = Agent(self.session, *await gateway.open(), self.engine, stream), []
+        agent = Agent(self.session, *await gateway.open(), self.engine, stream)
+        sizes = []
         clock = [gateway.cpu_seconds()]
         for turn in range(turns):
             await agent.call()
@@ -64,7 +72,8 @@ class Bench:
         def cost(name, turns=slice(None)):
             return median(fmean(times[turns]) for times in runs[name][1:])
 
-        early, late = slice(0, 10), slice(40, 50)
+        early = slice(0, 10)
+        late = slice(40, 50)
         for name in cases:
             self.report.note(f"{name}: {cost(name):.1f} ms a call ({cost(name, early):.1f} to {cost(name, late):.1f})")
         faster_peer = min(cost("rllm"), cost("verifiers"))
@@ -87,7 +96,8 @@ class Bench:
             runs = {plain: [], traced: [], unheard: []}
             for _ in range(2 * ROUNDS + 1):
                 for gateway, times in runs.items():
-                    before, started = gateway.cpu_seconds(), time.monotonic()
+                    before = gateway.cpu_seconds()
+                    started = time.monotonic()
                     await self.episode(gateway)
                     await gateway.finish()
                     took = time.monotonic() - started
@@ -131,14 +141,14 @@ class Bench:
                 async with asyncio.timeout(900):
                     await together.wait()
 
-        async def play(gateway):
+        async def run_episode(gateway):
             agent = Agent(self.session, *await gateway.open(), self.engine, stream=True)
             for _ in range(TURNS):
                 await agent.call()
 
         self.engine.before_reply = hold_last_reply  # So that all are in mid-stream at their full length at once.
         with await self.ours("crowd") as ours:
-            results = await asyncio.gather(*(play(ours) for _ in range(CROWD)), return_exceptions=True)
+            results = await asyncio.gather(*(run_episode(ours) for _ in range(CROWD)), return_exceptions=True)
             peak = ours.peak_bytes()
         errors = list(filter(None, results))
         for error in errors[:3]:
@@ -151,7 +161,8 @@ async def main(report, python):
     async with AsyncExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         model = Family.named("qwen3").write(scratch / "model", "qwen")
-        engine, listener = PlaybackEngine(model, LONG_TURNS), stack.enter_context(listen("127.0.0.1", 0))
+        engine = PlaybackEngine(model, LONG_TURNS)
+        listener = stack.enter_context(listen("127.0.0.1", 0))
         await stack.enter_async_context(serving(engine, listener))
         session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout())
         bench = Bench(report, scratch, await stack.enter_async_context(session), model, engine, url_of(listener))

@@ -50,7 +50,7 @@ SHOWN = """async (action) => {
 """Seconds until three frames after the change: tokens that come into sight in the first are coloured in the second."""
 
 
-async def play(model, folder, turns):
+async def record_episode(model, folder, turns):
     """One episode through a real gateway, with about 500 tokens a turn."""
     draw = random.Random(0)
 
@@ -58,7 +58,8 @@ async def play(model, folder, turns):
         return "\n".join(f"test_{draw.getrandbits(64):x} passed" for _ in range(count))
 
     async with gateway_rig(model, folder) as rig:
-        episode, messages = await rig.open(), []
+        episode = await rig.open()
+        messages = []
         for _ in range(turns):
             rig.replies.append(reply := lines(4))
             messages.append(user(lines(15)))
@@ -72,7 +73,8 @@ async def play(model, folder, turns):
 def multiply(source, folder, count):
     """Copies of the source's one episode, with their own ids, times, tasks, rewards and versions."""
     shutil.copytree(source, folder)
-    draw, ids = random.Random(0), []
+    draw = random.Random(0)
+    ids = []
     with closing(schema.connect(folder / "trajectories/gateway-0.sqlite")) as db, db:
         [episode], turns = (list(map(dict, db.execute(f"SELECT * FROM {name}"))) for name in ("episodes", "turns"))
         db.execute("BEGIN")
@@ -83,7 +85,8 @@ def multiply(source, folder, count):
 
         for number in range(count - 1):
             ids.append(name := draw.randbytes(8).hex())
-            failed, opened = draw.random() < 0.06, episode["opened"] + number
+            failed = draw.random() < 0.06
+            opened = episode["opened"] + number
             outcome = {"fault": "The sandbox died."} if failed else {"reward": draw.random()}
             own = {"id": name, "opened": opened, "ended": opened + 60 * draw.random()}
             own["status"], own["outcome"] = "failed" if failed else "finished", json.dumps(outcome)
@@ -148,9 +151,11 @@ async def one_long(report, page, ids):
 
 
 async def main(report, folder):
-    model, runs, played = write_tokenizer(folder / "model", byte_tokenizer()), folder / "runs", {}
+    model = write_tokenizer(folder / "model", byte_tokenizer())
+    runs = folder / "runs"
+    played = {}
     for name, turns in TURNS.items():
-        played[name], tokens = await play(model, runs / name, turns)
+        played[name], tokens = await record_episode(model, runs / name, turns)
         report.note(f"The {name} episode has {tokens:,} tokens.")
     assert tokens >= 100_000
     ids = {name: multiply(runs / "short", runs / name, count) for name, count in SIZES.items()}

@@ -23,7 +23,8 @@ def pytest_runtest_setup(item):
 def pytest_runtest_makereport(item):
     report = yield
     if report.skipped and item.get_closest_marker("real"):
-        report.outcome, report.longrepr = "failed", f"A real test may not skip: {report.longrepr}"
+        report.outcome = "failed"
+        report.longrepr = f"A real test may not skip: {report.longrepr}"
     return report
 
 

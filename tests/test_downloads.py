@@ -16,7 +16,8 @@ from longrein.types.errors import LongreinError
 from tests.support.models import reference_model
 from tests.support.real import SMOL
 
-NAME, COMMIT = "someone/tiny", "c0ffee" * 6 + "1234"
+NAME = "someone/tiny"
+COMMIT = "c0ffee" * 6 + "1234"
 
 
 class Mirror(BaseHTTPRequestHandler):
@@ -52,7 +53,9 @@ class Mirror(BaseHTTPRequestHandler):
 def mirror(tiny_model, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
         server.folder = shutil.copytree(tiny_model, tmp_path / "served")
-        server.refusals, server.fetched, server.delay = {}, [], 0
+        server.refusals = {}
+        server.fetched = []
+        server.delay = 0
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")

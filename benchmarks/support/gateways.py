@@ -35,7 +35,8 @@ def peers_python():
 class Gateway(ExitStack):
     def __init__(self, folder, session):
         super().__init__()
-        self.folder, self.session = folder, session
+        self.folder = folder
+        self.session = session
         folder.mkdir()
 
     async def launch(self, program, *arguments, ready):
@@ -67,7 +68,8 @@ class Longrein(Gateway):
         return episode["base_url"], episode["api_key"]
 
     async def finish(self):
-        url, admin = f"{self.url}/episodes/{self.opened}/finish", {"authorization": "Bearer admin"}
+        url = f"{self.url}/episodes/{self.opened}/finish"
+        admin = {"authorization": "Bearer admin"}
         async with self.session.post(url, json={"reward": 1}, headers=admin) as reply:
             reply.raise_for_status()
 

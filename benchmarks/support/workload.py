@@ -11,7 +11,9 @@ from tokenizers import Tokenizer
 from longrein.engines.chunks import SampledToken, chunk_of
 from tests.support.writer import TOOLS
 
-REASONING, COMMAND, RESULT = 85, 30, 440
+REASONING = 85
+COMMAND = 30
+RESULT = 440
 OPENING = [{"role": "system", "content": "You are a careful engineer."}, {"role": "user", "content": "Fix the bug."}]
 
 
@@ -39,9 +41,12 @@ class Corpus:
 
 def make_steps(tokenizer, text, count):
     """Also gives the ids of one whole conversation."""
-    rng, steps, whole = random.Random(0), [], tokenizer.encode(json.dumps([TOOLS, OPENING])).ids
+    rng = random.Random(0)
+    steps = []
+    whole = tokenizer.encode(json.dumps([TOOLS, OPENING])).ids
     for _ in range(count):
-        reasoning, result = text(REASONING), text(RESULT)
+        reasoning = text(REASONING)
+        result = text(RESULT)
         arguments = json.dumps({"command": " ".join(text(COMMAND).split())})
         call = f'<tool_call>\n{{"name": "run", "arguments": {arguments}}}\n</tool_call>'
         ids = tokenizer.encode(f"<think>\n{reasoning}\n</think>\n\n{call}<|im_end|>").ids
@@ -66,8 +71,10 @@ class PlaybackEngine:
         blocks = [await receive()]
         while blocks[-1].get("more_body"):
             blocks.append(await receive())
-        body, path = b"".join(block.get("body", b"") for block in blocks).replace(b" ", b""), scope["path"]
-        turn, stream = body.count(self.result_token) or body.count(b'"role":"tool"'), b'"stream":true' in body
+        body = b"".join(block.get("body", b"") for block in blocks).replace(b" ", b"")
+        path = scope["path"]
+        turn = body.count(self.result_token) or body.count(b'"role":"tool"')
+        stream = b'"stream":true' in body
         del blocks, body
         if (path, turn, stream) not in self._replies:
             self._replies[path, turn, stream] = self._reply(path, self.steps[turn], turn, stream)
@@ -113,7 +120,8 @@ class PlaybackEngine:
             "type": "function",
             "function": {"name": "run", "arguments": step.arguments},
         }
-        head, prompt = {"id": f"r{turn}", "model": "policy"}, {"prompt_token_ids": self.whole[: step.prompt_length]}
+        head = {"id": f"r{turn}", "model": "policy"}
+        prompt = {"prompt_token_ids": self.whole[: step.prompt_length]}
         if not stream:
             message = {"role": "assistant", "content": None, "reasoning_content": step.reasoning, "tool_calls": [call]}
             choice = {"message": message, "token_ids": step.ids, "logprobs": {"content": content}}
@@ -133,7 +141,10 @@ class Agent:
     """A harness that only appends. It checks that each reply has the call which the engine wrote."""
 
     def __init__(self, session, base_url, key, engine, stream):
-        self._session, self._url, self._engine, self._stream = session, f"{base_url}/chat/completions", engine, stream
+        self._session = session
+        self._url = f"{base_url}/chat/completions"
+        self._engine = engine
+        self._stream = stream
         self._headers = {"authorization": f"Bearer {key}", "content-type": "application/json"}
         self._messages = list(OPENING)
         self.body_bytes = 0

@@ -24,7 +24,9 @@ def or_fail(check: str, message: str) -> str:
 
 def chore(kind: str, words: list[str], rng: random.Random) -> dict[str, object]:
     first, second, third = rng.sample(words, 3)
-    old, new, other = f"{first}.txt", f"{second}.txt", f"{third}.txt"
+    old = f"{first}.txt"
+    new = f"{second}.txt"
+    other = f"{third}.txt"
     files = {old: f"{first}\n", other: f"{third}\n"}
     names, checks = {
         "copy": ([old, new, other], [or_fail(f"grep -qx {first} {old}", f"{old} was changed."), f"cmp {old} {new}"]),
@@ -45,7 +47,8 @@ def chore(kind: str, words: list[str], rng: random.Random) -> dict[str, object]:
 
 
 def write(name: str, words: str, count: int) -> None:
-    rng, kinds = random.Random(name), list(WORDINGS)
+    rng = random.Random(name)
+    kinds = list(WORDINGS)
     rows = [{"id": f"{name}-{i}", **chore(kinds[i % 4], words.split(), rng)} for i in range(count)]
     Path(__file__).with_name(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 

@@ -8,7 +8,8 @@ from longrein import Step
 
 class Guess:
     def __init__(self, seed: int) -> None:
-        self.hidden, self.tries = random.Random(seed).randint(1, 9), 0
+        self.hidden = random.Random(seed).randint(1, 9)
+        self.tries = 0
 
     def reset(self) -> str:
         return "I am thinking of a digit from 1 to 9. Guess it. Answer with only the digit."

@@ -19,7 +19,8 @@ class Letters(Environment):
     SUPPORTS_CONCURRENT_SESSIONS = True
 
     def reset(self, seed=None, episode_id=None, **kwargs):
-        self.letter, self.steps = random.Random(seed).choice("aeiou"), 0
+        self.letter = random.Random(seed).choice("aeiou")
+        self.steps = 0
         return Heard(text=f"Name some words that have the letter {self.letter}.")
 
     def step(self, action, timeout_s=None, **kwargs):

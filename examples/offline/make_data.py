@@ -13,7 +13,9 @@ COMMANDS = {
 }
 
 if __name__ == "__main__":
-    rng, chats, pairs = random.Random(0), [], []
+    rng = random.Random(0)
+    chats = []
+    pairs = []
     for chore in list(COMMANDS) * 30:
         names = dict(zip("ab", rng.sample(WORDS.split(), 2), strict=True))
         other = rng.choice([each for each in COMMANDS if each != chore])

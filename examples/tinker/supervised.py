@@ -4,19 +4,24 @@ import random
 
 import tinker
 
-MODEL, STEPS, BATCH = "HuggingFaceTB/SmolLM2-135M-Instruct", 12, 4
-WHO, DOES = ["the cat", "my aunt", "a pilot", "our dog"], ["sings", "eats rice", "is late", "reads", "walks home"]
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STEPS = 12
+BATCH = 4
+WHO = ["the cat", "my aunt", "a pilot", "our dog"]
+DOES = ["sings", "eats rice", "is late", "reads", "walks home"]
 
 with tinker.ServiceClient() as service:
     trainer = service.create_lora_training_client(MODEL, rank=8, seed=0).result()
-    tokenizer, rng = trainer.get_tokenizer(), random.Random(0)
+    tokenizer = trainer.get_tokenizer()
+    rng = random.Random(0)
 
     def example() -> tinker.Datum:
         sentence = f"{rng.choice(WHO)} {rng.choice(DOES)}"
         chat = [{"role": "user", "content": sentence}]
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
         reply = tokenizer.encode(f"{sentence.upper()}!{tokenizer.eos_token}")
-        ids, weights = prompt + reply, [0.0] * len(prompt) + [1 / len(reply) / BATCH] * len(reply)
+        ids = prompt + reply
+        weights = [0.0] * len(prompt) + [1 / len(reply) / BATCH] * len(reply)
         return tinker.Datum(tinker.ModelInput.from_ints(ids[:-1]), {"target_tokens": ids[1:], "weights": weights[1:]})
 
     for step in range(STEPS):

@@ -87,7 +87,8 @@ def _score_lines(title: str, metrics: Metrics) -> list[str]:
     lines = [f"{title}: reward {reward} over {counts}."]
     passes = [key for key in metrics if re.fullmatch(r"eval/pass@\d+", key)]
     for key in sorted(passes, key=lambda key: int(key.partition("@")[2])):
-        low, high = metrics[f"{key}_low"], metrics[f"{key}_high"]
+        low = metrics[f"{key}_low"]
+        high = metrics[f"{key}_high"]
         lines.append(f"  {key.removeprefix('eval/'):<8} {metrics[key]:6.1%}  (95% interval {low:.1%} to {high:.1%})")
     shown: list[str] = [key for key in ("eval/turns", "eval/hit_limit") if key in metrics]
     if metrics.get("eval/broke_verifier"):

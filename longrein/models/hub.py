@@ -35,7 +35,8 @@ _SMALL_FILES = (
     *("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"),
 )
 """What transformers and the engines read of a model, besides its weights. No model has them all."""
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
 _THREADS = 8
 _FAILURES = (OSError, ValueError, RuntimeError, httpx2.HTTPError, XetDownloadError)
 

@@ -44,7 +44,8 @@ async def kernel_in(folder):
 async def test_the_example_runs_and_goes_on_after_an_interruption(tiny_model, tmp_path):
     assert not any(cell.get("outputs") for cell in nbformat.read(NOTEBOOK, 4).cells)
     async with kernel_in(tmp_path) as kernel:
-        cells, run = kernel.cells, tmp_path / "runs/notebook"
+        cells = kernel.cells
+        run = tmp_path / "runs/notebook"
         await kernel.run(f"{cells.pop('settings')}\nmodel, steps = {str(tiny_model)!r}, 1000")
         await kernel.run(cells.pop("task"))
         training = asyncio.create_task(kernel.run(cells["train"]))

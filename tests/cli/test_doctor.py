@@ -159,7 +159,8 @@ async def test_gpus_and_engines_are_found_and_tried(programs, tmp_path, monkeypa
     ],
 )
 async def test_a_config_that_does_not_fit_passes_with_the_split(config, tmp_path, name, machine, settings, expected):
-    overrides, machine = [without_weights(tmp_path, name), *SGLANG, *settings], Machine.described(*machine)
+    overrides = [without_weights(tmp_path, name), *SGLANG, *settings]
+    machine = Machine.described(*machine)
     before = await run_checks(config, overrides, machine, None)
     assert not before.passed and set(expected) <= set(before.split), before.split
     after = await run_checks(config, overrides + before.split, machine, None)
@@ -196,7 +197,8 @@ async def test_gpus_that_are_shared_or_absent(config, settings, words):
 )
 async def test_the_trainers_of_the_examples_fit_their_machines(config, tmp_path, example, name, nodes):
     tasks = f"tasks={{source='{tmp_path}/train.jsonl'}}", f"eval.tasks={{source='{tmp_path}/eval.jsonl'}}"
-    overrides, machine = [without_weights(tmp_path, name), *tasks], Machine.described(8, 80, nodes)
+    overrides = [without_weights(tmp_path, name), *tasks]
+    machine = Machine.described(8, 80, nodes)
     report = await run_checks(REPOSITORY / f"examples/swebench/{example}.toml", overrides, machine, None)
     assert report.passed and "A trainer rank takes" in said(report, "ok")
     assert not any("_parallel" in override for override in report.split)  # A layout that fits is left alone.

@@ -36,7 +36,8 @@ async def test_a_command_becomes_one_episode_of_the_gateway_that_serves_here(rig
 
 
 async def test_the_command_does_not_get_the_admin_key(rig, tmp_path_factory):
-    env, elsewhere = os.environ | {"LONGREIN_ADMIN_KEY": rig.run.admin_key()}, tmp_path_factory.mktemp("elsewhere")
+    env = os.environ | {"LONGREIN_ADMIN_KEY": rig.run.admin_key()}
+    elsewhere = tmp_path_factory.mktemp("elsewhere")
     done = await asyncio.to_thread(longrein, "run", "--gateway", f"{rig.url}/v1", "--", "env", env=env, cwd=elsewhere)
     assert "OPENAI_API_KEY=lr-episode-" in done.stdout and rig.run.admin_key() not in done.stdout
     assert "made no model call" in done.stderr
@@ -49,7 +50,8 @@ async def test_the_context_manager_takes_its_reward_on_leaving_or_later(rig):
     async with package.Episode(task="t") as now:
         _, reply = await rig.chat({"api_key": now.api_key}, [user("Go.")])
         await asyncio.to_thread(now.reward_completion, reply["id"], 0.25)
-        now.reward, now.metrics = 1, {"steps": 2}
+        now.reward = 1
+        now.metrics = {"steps": 2}
     record = await rig.read({"id": now.id})
     assert [record[key] for key in ("task", "reward", "metrics", "turn_rewards")] == ["t", 1, {"steps": 2}, {"0": 0.25}]
     with pytest.raises(KeyError):

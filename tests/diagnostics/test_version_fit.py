@@ -10,7 +10,8 @@ from longrein.diagnostics.version_fit import Comparison
 
 def verdicts(held, tokens, drift, repeats=1):
     """Over 300 audits. `drift` is how far the other version's logprobs are, in units of the noise."""
-    generator, found = np.random.default_rng(0), Counter()
+    generator = np.random.default_rng(0)
+    found = Counter()
     for _ in range(300):
         scale = 0.03 * generator.lognormal(size=tokens)
         logprobs = {"recorded": -generator.exponential(size=tokens)}

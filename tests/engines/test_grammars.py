@@ -28,7 +28,8 @@ from tests.support.models import reference_logprobs, reference_model
 
 TOOLS = [{"type": "function", "function": {"name": "run"}}]
 THOUGHT = "<think>\nOne; two;\n</think>\n\n"
-PROSE, CALL = "Yes; no", '<tool_call>\n{"name": "run", "arguments": {}}\n</tool_call>'
+PROSE = "Yes; no"
+CALL = '<tool_call>\n{"name": "run", "arguments": {}}\n</tool_call>'
 SCHEMA = {
     "type": "object",
     "properties": {"colour": {"enum": ["red", "blue"]}},
@@ -60,7 +61,8 @@ def write_talker(folder):
 
 @pytest.mark.real(area="loop")
 async def test_sglang_binds_and_stops_only_the_answer(sglang_env, offline, tmp_path, subtests):
-    files, run = write_talker(tmp_path / "model"), RunFolder(tmp_path / "run")
+    files = write_talker(tmp_path / "model")
+    run = RunFolder(tmp_path / "run")
     program = f"{sglang_env['PATH'].partition(':')[0]}/sglang"
     # Without that flag the grammar allows any amount of white space, which a model that knows no JSON may go on with.
     args = ["--grammar-backend", "xgrammar", "--constrained-json-disable-any-whitespace"]

@@ -63,7 +63,8 @@ def test_a_tasks_rollouts_meet_on_one_engine_unless_it_is_overloaded():
     assert all(30 < list(chosen.values()).count(engine) < 70 for engine in idle)
     without_d = dict.fromkeys("abc", 10)
     assert all(choose(without_d, task, None) == usual for task, usual in chosen.items() if usual != "d")
-    busy, swamped = idle | {chosen["0"]: 16}, idle | {chosen["0"]: 40}
+    busy = idle | {chosen["0"]: 16}
+    swamped = idle | {chosen["0"]: 40}
     assert choose(busy, "0", chosen["0"]) == chosen["0"] != choose(busy, "0", None)
     assert choose(swamped, "0", chosen["0"]) != chosen["0"]
 
@@ -72,7 +73,9 @@ def test_a_tasks_rollouts_meet_on_one_engine_unless_it_is_overloaded():
 async def test_a_lost_engines_reply_goes_on_elsewhere_from_its_tokens_so_far(streamed):
     async with two_engines() as (router, engines):
         (usual, first), (_, second) = engines.items()
-        first.before_token, second.version, seen = dies_after(5), 1, []
+        first.before_token = dies_after(5)
+        second.version = 1
+        seen = []
 
         async def on_tokens(so_far):
             seen.append(list(so_far.ids))

@@ -12,8 +12,11 @@ from tests.support.models import reference_logprobs, reference_model, write_mode
 
 @pytest.mark.parametrize(("kind", "settings"), [("llama", {}), ("mistral", {"sliding_window": 8})])
 def test_requests_that_overflow_the_cache_take_turns_and_stay_exact(tmp_path, kind, settings):
-    folder, rng = write_model(tmp_path, kind, **settings), random.Random(0)
-    scheduler, model, stem = Scheduler(folder, 120, 0), reference_model(folder), rng.choices(range(3, 300), k=30)
+    folder = write_model(tmp_path, kind, **settings)
+    rng = random.Random(0)
+    scheduler = Scheduler(folder, 120, 0)
+    model = reference_model(folder)
+    stem = rng.choices(range(3, 300), k=30)
     replies = [[] for _ in range(12)]
     prompts = [stem[: rng.randint(1, 30)] + rng.choices(range(3, 300), k=rng.randint(0, 20)) for _ in replies]
     for prompt, reply in zip(prompts, replies, strict=True):
@@ -38,6 +41,7 @@ def test_requests_that_overflow_the_cache_take_turns_and_stay_exact(tmp_path, ki
     ],
 )
 def test_tokens_are_drawn_as_often_as_their_probability(params, expected):
-    logits, generator = torch.tensor([0.5, 0.3, 0.2]).log(), torch.Generator().manual_seed(0)
+    logits = torch.tensor([0.5, 0.3, 0.2]).log()
+    generator = torch.Generator().manual_seed(0)
     tokens = [draw(logits, params, [], generator)[0] for _ in range(3000)]
     assert [tokens.count(token) / 3000 for token in range(3)] == pytest.approx(expected, abs=0.03)

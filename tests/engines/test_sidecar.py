@@ -22,7 +22,8 @@ class Mute(Engine):
 
 
 async def test_an_engine_that_listens_and_never_answers_is_given_up_at_its_start_timeout(tiny_model, tmp_path):
-    config, files = Mute.model_construct(start_timeout=1), ModelFiles(tiny_model)
+    config = Mute.model_construct(start_timeout=1)
+    files = ModelFiles(tiny_model)
 
     async def host():
         with listen("127.0.0.1", 0) as listener:
@@ -43,7 +44,8 @@ def test_sglang_prefills_one_prompt_at_a_time_on_the_lora_backend_that_confuses_
 
 @pytest.mark.slow
 async def test_a_keyless_sidecar_and_its_engine_refuse_what_a_web_page_can_send(tiny_model, tmp_path):
-    config, files = BuiltinEngine(env={"CUDA_VISIBLE_DEVICES": ""}), ModelFiles(tiny_model)
+    config = BuiltinEngine(env={"CUDA_VISIBLE_DEVICES": ""})
+    files = ModelFiles(tiny_model)
     with listen("127.0.0.1", 0) as listener:
         status_url = f"{url_of(listener)}/status"
         async with (

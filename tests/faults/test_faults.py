@@ -18,7 +18,8 @@ from longrein.trajectories.reader import Trajectories
 from tests.support.commands import in_background, longrein, read_lines, survivors
 from tests.support.witnessed_run import witness, write_config
 
-FAULTS, SEED = int(os.environ.get("FAULTS", 200)), int(os.environ.get("FAULT_SEED", 0))
+FAULTS = int(os.environ.get("FAULTS", 200))
+SEED = int(os.environ.get("FAULT_SEED", 0))
 SETTINGS = ("engine.replicas=2", "engine.silence_timeout=10", "stall_timeout=90", "rollout.timeout=20")
 MARKS = {"engine": "longrein.engines.builtin", "trainer": "longrein.trainer", "sandbox": "inside.supervisor"}
 
@@ -28,12 +29,14 @@ class Subject:
 
     def __init__(self, folder, config, run):
         self.folder, self.config, self.run, self.rng = folder, config, run, random.Random(SEED)
-        self._running, self._starts = ExitStack(), 0
+        self._running = ExitStack()
+        self._starts = 0
 
     def start(self):
         self.close()
         self._starts += 1
-        env, log = {"TMPDIR": str(self.folder / "tmp")}, self.folder / f"start-{self._starts}.log"
+        env = {"TMPDIR": str(self.folder / "tmp")}
+        log = self.folder / f"start-{self._starts}.log"
         self.command = self._running.enter_context(in_background("train", self.config, *SETTINGS, log=log, env=env))
 
     def close(self):
@@ -66,7 +69,8 @@ class Subject:
         def taken():
             return len(re.findall(r"^step +\d+/", self.command.log.read_text(), re.MULTILINE))
 
-        wanted, deadline = taken() + steps, time.monotonic() + 300
+        wanted = taken() + steps
+        deadline = time.monotonic() + 300
         while self.command.process.poll() is None:
             if taken() >= wanted and MetricsFile(self.run / "metrics.jsonl").read()[-1]["engine/serving"] == 2:
                 return True
@@ -76,7 +80,8 @@ class Subject:
 
     def last_words(self):
         """Once it has stopped, with nothing left behind."""
-        code, log = self.command.process.wait(), self.command.log.read_text()
+        code = self.command.process.wait()
+        log = self.command.log.read_text()
         assert not survivors(self.command.descendants(), 20)
         if code == -signal.SIGKILL:
             return "killed"

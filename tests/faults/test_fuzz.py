@@ -170,7 +170,9 @@ def within_megabytes(limit):
 
 @pytest.mark.parametrize("route", REQUESTS)
 async def test_no_request_gets_a_500(qwen_rig, route, rounds):
-    rng, statuses, failures = random.Random(route), [], {}
+    rng = random.Random(route)
+    statuses = []
+    failures = {}
     with within_megabytes(200):
         for number in range(rounds):
             if number % 4 == 0:
@@ -188,14 +190,17 @@ async def test_no_request_gets_a_500(qwen_rig, route, rounds):
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_coder", "glm4moe", "gptoss", "deepseekv3", "llama3_1", "gemma4"])
 def test_any_reply_is_read_and_each_call_in_it_is_json(family, rounds, tmp_path):
-    rng, model = random.Random(family), ChatModel.load(ModelFiles(Family.named(family).write(tmp_path)))
+    rng = random.Random(family)
+    model = ChatModel.load(ModelFiles(Family.named(family).write(tmp_path)))
     writer = Writer(Family.named(family), tmp_path, model.traits)
     prompt = writer.render([{"role": "user", "content": "Q"}], tools=TOOLS)
     good = writer.write("I think.", "", [("run", {"command": "ls", "seconds": 3, "paths": ["a"]})])[0]
-    pieces, calls = [*'{}[]":,<>\\\n', "[" * 3000, "1e999", "NaN", "9" * 5000, "\\ud800", "-" * 3000 + "1", good], 0
+    pieces = [*'{}[]":,<>\\\n', "[" * 3000, "1e999", "NaN", "9" * 5000, "\\ud800", "-" * 3000 + "1", good]
+    calls = 0
     with within_megabytes(50):
         for _ in range(rounds):
-            parser, text = ReplyParser(model.format, prompt[-PROMPT_END:], TOOLS), spliced(rng, good, pieces)
+            parser = ReplyParser(model.format, prompt[-PROMPT_END:], TOOLS)
+            text = spliced(rng, good, pieces)
             parser.feed(text[: (cut := rng.randrange(len(text) + 1))])
             parser.feed(text[cut:])
             parser.finish(cut_short=rng.random() < 0.2)
@@ -205,17 +210,23 @@ def test_any_reply_is_read_and_each_call_in_it_is_json(family, rounds, tmp_path)
 
 
 def test_a_delta_is_applied_exactly_or_not_at_all(rounds, tmp_path):
-    rng, bits = random.Random(0), np.arange(2000, dtype=np.uint16)
+    rng = random.Random(0)
+    bits = np.arange(2000, dtype=np.uint16)
     store = WeightStore(tmp_path / "weights")
     publisher = single_rank_publisher(store, tmp_path, 9, lambda: [NamedTensor("a", "F16", bits.shape, bits.copy())])
     publisher.start(0)
     bits[::7] += 1
     publisher.publish(1)
-    good, bad, after = store.delta(1), tmp_path / "bad", store.materialize(1, tmp_path / "after").path.read_bytes()
+    good = store.delta(1)
+    bad = tmp_path / "bad"
+    after = store.materialize(1, tmp_path / "after").path.read_bytes()
     with safetensors.safe_open(good, "numpy") as file:
-        header, planes = file.metadata(), zstandard.decompress(file.get_tensor("a").tobytes())
-    bomb, size = zstandard.compress(bytes(2**28)), int.from_bytes(good.read_bytes()[:8], "little")
-    layout, data = json.loads(good.read_bytes()[8 : 8 + size]), good.read_bytes()[8 + size :]
+        header = file.metadata()
+        planes = zstandard.decompress(file.get_tensor("a").tobytes())
+    bomb = zstandard.compress(bytes(2**28))
+    size = int.from_bytes(good.read_bytes()[:8], "little")
+    layout = json.loads(good.read_bytes()[8 : 8 + size])
+    data = good.read_bytes()[8 + size :]
     with within_megabytes(20):
         for number in range(rounds):
             if number % 3 == 0:
@@ -235,7 +246,9 @@ def test_a_delta_is_applied_exactly_or_not_at_all(rounds, tmp_path):
 
 @pytest.mark.parametrize("suffix", ["jsonl", "json", "csv", "parquet"])
 def test_a_task_file_loads_or_is_refused_with_its_name(suffix, rounds, tmp_path):
-    rng, path, loaded = random.Random(suffix), tmp_path / f"tasks.{suffix}", 0
+    rng = random.Random(suffix)
+    path = tmp_path / f"tasks.{suffix}"
+    loaded = 0
     row = {"id": "a", "prompt": "Do it.", "files": {"x/y": "z"}, "solution": "true", "metadata": {"level": [1]}}
     row["verifier"] = {"command": "true", "timeout": 5, "files": {"t": "u"}}
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "good")

@@ -11,7 +11,8 @@ from tests.support.tiny_run import write_config
 @pytest.mark.parametrize("sandbox", ['{kind="bubblewrap"}', f'{{kind="docker", image="{IMAGE}"}}'])
 def test_a_run_is_not_disturbed_as_another_starts_dies_and_resumes(sandbox, tiny_model, docker_daemon, tmp_path):
     command = ["train", write_config(tmp_path, tiny_model), f"sandbox={sandbox}", "steps=100000"]
-    steady, other = tmp_path / "steady", tmp_path / "other"
+    steady = tmp_path / "steady"
+    other = tmp_path / "other"
     with in_background(*command, f"run_dir={steady}", log=tmp_path / "steady.log") as first:
         with in_background(*command, f"run_dir={other}", log=tmp_path / "other.log") as second:
             first.wait_for(r"step +1/")

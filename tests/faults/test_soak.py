@@ -12,7 +12,8 @@ import pytest
 from tests.support.commands import in_background, longrein, read_lines
 from tests.support.witnessed_run import witness, write_config
 
-SECONDS, KEEP_GB = 60 * float(os.environ.get("SOAK_MINUTES", 30)), 0.002
+SECONDS = 60 * float(os.environ.get("SOAK_MINUTES", 30))
+KEEP_GB = 0.002
 
 
 def size_of(*folders):
@@ -37,7 +38,8 @@ def test_memory_files_and_disk_stay_flat(tiny_model, tmp_path):
                 processes |= {
                     kind: child for kind in ("engine", "trainer") if f"longrein.{kind}" in str(child.cmdline())
                 }
-        samples, deadline = [], time.monotonic() + SECONDS
+        samples = []
+        deadline = time.monotonic() + SECONDS
         while time.monotonic() < deadline:
             time.sleep(5)
             sample = {f"{kind} MB": process.memory_info().rss / 1e6 for kind, process in processes.items()}
@@ -47,7 +49,8 @@ def test_memory_files_and_disk_stay_flat(tiny_model, tmp_path):
             sample |= {"episodes and logs MB": size_of(run / "trajectories", run / "logs") / 1e6}
             samples.append(sample | {"weights and checkpoints MB": size_of(run / "weights", run / "checkpoints") / 1e6})
         longrein("stop", run)
-    lines, third = read_lines(run / "metrics.jsonl"), len(samples) // 3
+    lines = read_lines(run / "metrics.jsonl")
+    third = len(samples) // 3
     middle, last = (
         {key: median(s[key] for s in part) for key in samples[0]} for part in (samples[third:-third], samples[-third:])
     )

@@ -136,7 +136,8 @@ async def test_anthropics_memory_tool_takes_every_command_as_our_schema_spells_i
 )
 async def test_anthropics_bash_and_editor_are_shown_as_each_version_has_them(qwen_rig, kind, name, has, lacks):
     qwen_rig.replies.append(call(name, command="view"))
-    client, tools = Anthropic(await qwen_rig.open(), False).client().beta.messages, [{"type": kind, "name": name}]
+    client = Anthropic(await qwen_rig.open(), False).client().beta.messages
+    tools = [{"type": kind, "name": name}]
     reply = await client.create(model="x", max_tokens=900, messages=[user("Go.")], tools=tools)
     schema = json.dumps(shown_tools(prompts(qwen_rig)[0])[name]["parameters"])
     assert f'"{has}"' in schema and f'"{lacks}"' not in schema
@@ -152,7 +153,8 @@ async def respond(client, stream, **request):
 
 @BOTH
 async def test_the_shells_and_apply_patch_go_there_and_back_as_their_own_items(qwen_rig, stream):
-    client, items = Responses(await qwen_rig.open(), stream).openai(), [user("Go.")]
+    client = Responses(await qwen_rig.open(), stream).openai()
+    items = [user("Go.")]
     skill = {"name": "tidy", "description": "Tidies up.", "path": "/skills/tidy"}
     tools = [{"type": "local_shell"}, {"type": "apply_patch"}]
     tools.append({"type": "shell", "environment": {"type": "local", "skills": [skill]}})
@@ -207,7 +209,8 @@ async def test_the_shells_and_apply_patch_go_there_and_back_as_their_own_items(q
 
 @BOTH
 async def test_a_custom_tool_of_chat_completions_goes_there_and_back(qwen_rig, stream):
-    client, tools = qwen_rig.client(await qwen_rig.open()), [{"type": "custom", "custom": {"name": "patch"}}]
+    client = qwen_rig.client(await qwen_rig.open())
+    tools = [{"type": "custom", "custom": {"name": "patch"}}]
     qwen_rig.replies += [call("patch", input='*** "x"\n'), "Done."]
     reply = await client.chat.completions.create(model="x", messages=[user("Go.")], tools=tools, stream=stream)
     if stream:
@@ -284,7 +287,8 @@ class Greeting(pydantic.BaseModel):
 
 
 async def test_openais_parsed_replies_can_be_sent_back_as_they_are(qwen_rig):
-    client, tools = qwen_rig.client(await qwen_rig.open()), [openai.pydantic_function_tool(Greeting)]
+    client = qwen_rig.client(await qwen_rig.open())
+    tools = [openai.pydantic_function_tool(Greeting)]
     qwen_rig.replies += [call("Greeting", who="a"), "Done."] * 2
     message = (await client.chat.completions.parse(model="x", messages=[user("Go.")], tools=tools)).choices[0].message
     result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "ok"}

@@ -20,7 +20,9 @@ def text_of(chunks):
 @pytest.mark.parametrize("incremental", [True, False])
 async def test_a_conversation_that_appends_is_one_exact_sequence(chatml, tmp_path, incremental):
     async with gateway_rig(chatml, tmp_path, incremental=incremental) as rig:
-        episode, messages, reference = await rig.open(), [], AutoTokenizer.from_pretrained(chatml)
+        episode = await rig.open()
+        messages = []
+        reference = AutoTokenizer.from_pretrained(chatml)
         for text in ("hello world", "naïve 🐎", "the answer"):
             # One token for each character: no tokenizer would split the text this way.
             rig.replies.append([i for character in text for i in rig.encode(character)] + rig.encode("<|im_end|>"))
@@ -88,7 +90,8 @@ async def test_a_client_that_goes_away_aborts_its_generation(rig, stream):
 
 async def test_usage_counts_what_the_engine_saw_and_gave(rig):
     chunks = await streamed(rig.client(await rig.open()), [user("hi")], stream_options={"include_usage": True})
-    [exchange], usage = rig.engine.log, chunks[-1].usage
+    [exchange] = rig.engine.log
+    usage = chunks[-1].usage
     assert (usage.prompt_tokens, usage.completion_tokens) == (len(exchange.prompt), len(exchange.output))
 
 
@@ -161,7 +164,8 @@ async def test_a_lone_surrogate_becomes_a_replacement_character(rig):
 
 @pytest.mark.parametrize("stream", [True, False])
 async def test_n_replies_each_have_their_own_seed_logprobs_and_turn(rig, stream):
-    episode, options = await rig.open(), {"n": 3, "seed": 5, "logprobs": True, "top_logprobs": 2}
+    episode = await rig.open()
+    options = {"n": 3, "seed": 5, "logprobs": True, "top_logprobs": 2}
     rig.engine.script = lambda exchange: rig.encode(f"é{exchange.params['sampling_seed']}<|im_end|>")
     if stream:
         async with rig.client(episode).chat.completions.stream(model="x", messages=[user("hi")], **options) as events:

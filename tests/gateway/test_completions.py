@@ -6,7 +6,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says 
 
 
 async def test_a_text_prompt_that_continues_a_reply_keeps_its_sampled_ids(rig):
-    episode, prompt = await rig.open(), "<|im_start|>the"
+    episode = await rig.open()
+    prompt = "<|im_start|>the"
     create = rig.client(episode).completions.create
     for stream in (False, True, False):
         rig.replies.append([i for letter in " world" for i in rig.encode(letter)])

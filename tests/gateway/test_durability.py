@@ -23,8 +23,11 @@ class Harness:
     """Sends the same request again after a failure, as real ones do."""
 
     def __init__(self, session, episode, stream):
-        self.session, self.episode, self.stream = session, episode, stream
-        self.messages, self.received = [user(episode["id"])], []
+        self.session = session
+        self.episode = episode
+        self.stream = stream
+        self.messages = [user(episode["id"])]
+        self.received = []
 
     async def call(self, url):
         headers = {"authorization": f"Bearer {self.episode['api_key']}"}
@@ -44,12 +47,15 @@ class Harness:
 
 @pytest.mark.parametrize("kills", [1, pytest.param(3, marks=pytest.mark.slow)])
 async def test_after_kill_9_under_load_every_received_reply_is_stored_and_its_episode_goes_on(chatml, tmp_path, kills):
-    tokenizer, numbers, rng = Tokenizer.from_file(str(chatml / "tokenizer.json")), itertools.count(), random.Random(0)
+    tokenizer = Tokenizer.from_file(str(chatml / "tokenizer.json"))
+    numbers = itertools.count()
+    rng = random.Random(0)
 
     def script(_):
         return [i for piece in [*f"hello{next(numbers)}", "<|im_end|>"] for i in tokenizer.encode(piece).ids]
 
-    engine, harnesses = ScriptedEngine(script, tokenizer.decode), []
+    engine = ScriptedEngine(script, tokenizer.decode)
+    harnesses = []
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(listen("127.0.0.1", 0))
         await stack.enter_async_context(serving(engine.create_app(), listener))
@@ -87,7 +93,8 @@ async def test_after_kill_9_under_load_every_received_reply_is_stored_and_its_ep
 @pytest.mark.parametrize("needed_since", [float("inf"), 0])
 async def test_retention_drops_the_oldest_ended_episodes_and_log_lines(rig, monkeypatch, needed_since):
     monkeypatch.setattr(retention, "CHECK_SECONDS", 0.01)
-    rng, episodes = random.Random(0), [await rig.open() for _ in range(60)]
+    rng = random.Random(0)
+    episodes = [await rig.open() for _ in range(60)]
     for episode in episodes:
         await rig.chat(episode, [user(rng.randbytes(5000).hex())])
     for episode in episodes[1:]:

@@ -86,7 +86,8 @@ async def test_each_token_keeps_the_version_that_sampled_it(rig):
 
 
 async def test_a_version_that_goes_down_fails_the_episode(rig):
-    episode, rig.engine.version = await rig.open(), 3
+    episode = await rig.open()
+    rig.engine.version = 3
     await rig.chat(episode, [user("hi")])
     rig.engine.version = 2
     assert (await rig.chat(episode, [user("again")]))[0] == 502
@@ -105,7 +106,8 @@ async def test_closing_an_episode_aborts_its_generation(rig):
 
 
 async def test_a_turn_is_committed_before_its_reply_ends(rig):
-    add_turn, committed = rig.gateway.episodes.writer.add_turn, []
+    add_turn = rig.gateway.episodes.writer.add_turn
+    committed = []
 
     async def slow_disk(turn):
         await asyncio.sleep(0.2)
@@ -132,7 +134,8 @@ async def test_a_restarted_gateway_continues_its_open_episodes(chatml, tmp_path)
 
 
 async def test_a_long_conversation_is_stored_as_it_was_sent_and_its_ids_are_held_once(rig):
-    episode, messages = await rig.open(), []
+    episode = await rig.open()
+    messages = []
     for _ in range(3):
         messages.append(user("1 2 3 4 5 6 7 8 9 " * 1000))
         await rig.chat(episode, messages)

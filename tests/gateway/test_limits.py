@@ -126,7 +126,8 @@ async def test_a_flood_of_connections_ends_the_oldest_idle_ones_and_no_call(chat
 
 
 async def test_wide_json_is_refused_in_the_body_and_in_a_calls_arguments(qwen_rig):
-    episode, wide = await qwen_rig.open(), "[" + "[]," * 1_100_000 + "[]]"
+    episode = await qwen_rig.open()
+    wide = "[" + "[]," * 1_100_000 + "[]]"
     tool = f'{{"type": "function", "function": {{"name": "run", "parameters": {{"enum": {wide}}}}}}}'
     call = {"id": "c", "type": "function", "function": {"name": "run", "arguments": f'{{"a": {wide}}}'}}
     bodies = [
@@ -169,10 +170,12 @@ async def test_a_prompt_far_over_the_context_is_refused_with_little_of_it_tokeni
     chatml, tmp_path, monkeypatch, characters
 ):
     async with gateway_rig(chatml, tmp_path, context_length=4096) as rig:
-        vocabulary, tokenized = rig.policy.model.vocabulary, []
+        vocabulary = rig.policy.model.vocabulary
+        tokenized = []
         encode = vocabulary.encode
         monkeypatch.setattr(vocabulary, "encode", lambda text: tokenized.append(len(text)) or encode(text))
-        episode, text = await rig.open(), "é" * characters
+        episode = await rig.open()
+        text = "é" * characters
         for route, body in {CHAT: {"messages": [user(text)]}, "/v1/completions": {"prompt": text}}.items():
             status, problem = await post(rig, episode, json.dumps(body, ensure_ascii=False), route)
             assert (status, problem["error"]["code"]) == (400, "context_length_exceeded")
@@ -291,9 +294,11 @@ async def test_a_few_pipelined_requests_are_answered_and_a_flood_ends_the_connec
 @pytest.mark.parametrize(("limit", "value"), [("MAX_EPISODE_REQUESTS", 2), ("MAX_EPISODE_BYTES", 2500)])
 async def test_an_episode_with_too_much_under_way_holds_up_only_itself(rig, monkeypatch, limit, value):
     monkeypatch.setattr(limits, limit, value)
-    release, messages = asyncio.Event(), [user("z" * 1000)]
+    release = asyncio.Event()
+    messages = [user("z" * 1000)]
     rig.engine.before_token = lambda _: release.wait()
-    greedy, other = await rig.open(), await rig.open()
+    greedy = await rig.open()
+    other = await rig.open()
     calls = [asyncio.create_task(rig.chat(episode, messages)) for episode in (greedy, greedy, other)]
     await until(lambda: rig.engine.running == 3)
     assert (await rig.chat(greedy, messages))[0] == 429

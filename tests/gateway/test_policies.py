@@ -12,7 +12,8 @@ async def pair(chatml, tmp_path):
 
 
 async def test_one_policys_reply_is_only_text_to_the_other(pair):
-    episode, messages = await pair.open(), [user("Go.")]
+    episode = await pair.open()
+    messages = [user("Go.")]
     letters = [token for letter in "hello" for token in pair.encode(letter)]  # Not how the tokenizer splits it.
     pair.replies += [[*letters, *pair.policy.model.stop_ids[:1]], "no", "yes"]
     for name in ("writer", "critic", "policy"):
@@ -49,8 +50,10 @@ async def test_a_hosted_policys_turns_carry_its_name(pair, hosted):
 async def test_a_policys_reward_is_stored_and_a_misspelt_name_loses_nothing(pair):
     with pytest.raises(longrein.LongreinError, match="Did you mean 'critic'"):
         async with longrein.Episode(pair.url, admin_key=pair.run.admin_key()) as episode:
-            episode.reward, episode.policy_rewards = 1, {"critik": 0.5}
-    route, outcome = f"/episodes/{episode.id}/finish", {"reward": 1.0, "policy_rewards": {"critic": 0.5}}
+            episode.reward = 1
+            episode.policy_rewards = {"critik": 0.5}
+    route = f"/episodes/{episode.id}/finish"
+    outcome = {"reward": 1.0, "policy_rewards": {"critic": 0.5}}
     assert (await pair.request("POST", route, outcome | {"policy_rewards": {"policy": 1}}))[0] == 400
     assert (await pair.request("POST", route, outcome))[0] == 200
     assert (await pair.read({"id": episode.id})).items() >= outcome.items()

@@ -26,7 +26,8 @@ async def assert_one_sequence(rig, episode):
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_namespaced_custom_and_searched_tools_go_there_and_back(qwen_rig, stream):
-    episode, spawn = await qwen_rig.open(), {"type": "function", "name": "spawn", "parameters": SCHEMA}
+    episode = await qwen_rig.open()
+    spawn = {"type": "function", "name": "spawn", "parameters": SCHEMA}
     tools = [
         {"type": "namespace", "name": "agents", "description": "Helpers.", "tools": [spawn]},
         {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": "start: X"}},
@@ -36,7 +37,8 @@ async def test_namespaced_custom_and_searched_tools_go_there_and_back(qwen_rig, 
     searched_tools = {"type": "namespace", "name": "mail", "description": "Post.", "tools": [{**spawn, "name": "send"}]}
     qwen_rig.replies += [call("agents__spawn", who="a"), call("patch", input='*** "x"\n'), call("tool_search", who="b")]
     qwen_rig.replies += [call("mail__send", who="c"), "Done."]
-    client, items = Responses(episode, stream).openai().responses, [user("Go.")]
+    client = Responses(episode, stream).openai().responses
+    items = [user("Go.")]
     for expected, result in (
         (
             {"type": "function_call", "namespace": "agents", "name": "spawn"},
@@ -69,10 +71,8 @@ async def test_namespaced_custom_and_searched_tools_go_there_and_back(qwen_rig, 
 @pytest.mark.parametrize("keyless", [False, True])
 async def test_a_previous_response_is_continued_under_the_new_instructions(qwen_rig, keyless):
     episode = {"base_url": f"{qwen_rig.url}/v1", "api_key": "any"} if keyless else await qwen_rig.open()
-    client, tools = (
-        Responses(episode, False).openai().responses,
-        [{"type": "function", "name": "greet", "strict": False, "parameters": SCHEMA}],
-    )
+    client = Responses(episode, False).openai().responses
+    tools = [{"type": "function", "name": "greet", "strict": False, "parameters": SCHEMA}]
     qwen_rig.replies += [call("greet", who="a"), "Greeted."]
     first = await client.create(model="x", instructions="Rule one.", input="Go.", tools=tools)
     result = {"type": "function_call_output", "call_id": first.output[-1].call_id, "output": "ok"}
@@ -89,14 +89,17 @@ async def test_a_previous_response_is_continued_under_the_new_instructions(qwen_
 
 async def test_a_response_of_another_episode_cannot_be_read(qwen_rig):
     first = await Responses(await qwen_rig.open(), False).openai().responses.create(model="x", input="Secret.")
-    body, other = {"input": "Go.", "previous_response_id": first.id}, await qwen_rig.open()
+    body = {"input": "Go.", "previous_response_id": first.id}
+    other = await qwen_rig.open()
     status, answer = await qwen_rig.request("POST", "/v1/responses", body, other["api_key"])
     assert (status, answer["error"]["code"]) == (400, "previous_response_not_found")
 
 
 async def test_claude_codes_habits_do_not_branch(qwen_rig):
-    episode, marker = await qwen_rig.open(), {"cache_control": {"type": "ephemeral"}}
-    client, tools = Anthropic(episode, False).client().messages, [{"name": "ToolSearch", "input_schema": SCHEMA}]
+    episode = await qwen_rig.open()
+    marker = {"cache_control": {"type": "ephemeral"}}
+    client = Anthropic(episode, False).client().messages
+    tools = [{"name": "ToolSearch", "input_schema": SCHEMA}]
     qwen_rig.replies += [call("ToolSearch", who="mail"), call("Mail", who="a")]
 
     async def ask(billing, messages):
@@ -120,7 +123,8 @@ async def test_claude_codes_habits_do_not_branch(qwen_rig):
 async def test_each_protocol_says_why_a_reply_stopped(qwen_rig):
     episode = await qwen_rig.open()
     qwen_rig.replies += ["one two three"] * 4
-    claude, gemini = Anthropic(episode, False).client().messages, Gemini(episode, False)
+    claude = Anthropic(episode, False).client().messages
+    gemini = Gemini(episode, False)
     stopped = await claude.create(model="x", max_tokens=99, messages=[user("Go.")], stop_sequences=["zz", "two"])
     assert (stopped.content[0].text, stopped.stop_reason, stopped.stop_sequence) == ("one ", "stop_sequence", "two")
     assert (await claude.create(model="x", max_tokens=2, messages=[user("Go.")])).stop_reason == "max_tokens"
@@ -155,7 +159,8 @@ async def test_googles_client_calls_a_python_function_by_itself(qwen_rig):
 
     episode = await qwen_rig.open()
     qwen_rig.replies += [call("greet", first_name="Ada"), "Greeted."]
-    config, gemini = types.GenerateContentConfig(tools=[greet], top_k=5, temperature=0.5), Gemini(episode, False)
+    config = types.GenerateContentConfig(tools=[greet], top_k=5, temperature=0.5)
+    gemini = Gemini(episode, False)
     assert (await gemini.client().models.generate_content(model="x", contents="Go.", config=config)).text == "Greeted."
     assert (
         '"first_name": {' in prompt(qwen_rig)

@@ -23,7 +23,8 @@ BOTH = pytest.mark.parametrize("stream", [False, True], ids=["plain", "streamed"
 
 async def converse(rig, kind, stream, episode=None):
     rig.replies += REPLIES
-    client, received = kind(episode or await rig.open(), stream), []
+    client = kind(episode or await rig.open(), stream)
+    received = []
     client.user("What is here?")
     for _ in REPLIES:
         received.append(await client.ask())
@@ -41,7 +42,8 @@ async def converse(rig, kind, stream, episode=None):
 
 async def test_the_same_conversation_gives_the_same_ids_in_every_protocol(qwen_rig):
     qwen_rig.engine.before_token = lambda _: asyncio.sleep(0.001)  # So that a stream has many chunks.
-    sequences, ids = [], []
+    sequences = []
+    ids = []
     for kind in FOUR:
         for stream in (False, True):
             episode = await qwen_rig.open()

@@ -13,7 +13,9 @@ from longrein.gateway.protocols.gemini_schema import json_schema
 from tests.support.clients import Anthropic, Gemini
 from tests.support.gateway import gateway_rig, user
 
-CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
+CHAT = "/v1/chat/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
 GEMINI = "/v1beta/models/m:generateContent"
 TEXTS = ["Count to 1", "2 is too far"]
 SMALLEST = {
@@ -78,7 +80,8 @@ async def test_text_blocks_are_joined_with_a_newline(qwen_rig):
 
 
 async def test_a_line_stands_in_the_place_of_an_image_in_a_result(qwen_rig):
-    text, image = {"type": "text", "text": "Seen:"}, {"inlineData": {"mimeType": "image/png", "data": "AAAA"}}
+    text = {"type": "text", "text": "Seen:"}
+    image = {"inlineData": {"mimeType": "image/png", "data": "AAAA"}}
     result = {"name": "f", "response": {"output": "Seen:"}}
     for route, content in (
         (CHAT, [text, {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]),
@@ -247,7 +250,9 @@ async def test_each_client_retrieves_a_model_with_its_context(qwen3, tmp_path):
     async with gateway_rig(qwen3, tmp_path, policies={"Qwen/solver": qwen3, "critic": qwen3}) as rig:
         episode = await rig.open()
         gemini = Gemini(episode, False)
-        models, claude, googles = rig.client(episode).models, Anthropic(episode, False).client().models, gemini.client()
+        models = rig.client(episode).models
+        claude = Anthropic(episode, False).client().models
+        googles = gemini.client()
         assert (await models.retrieve("Qwen/solver")).id == "Qwen/solver"
         assert (await claude.retrieve("critic")).max_input_tokens == 2**20
         assert [model.max_input_tokens for model in (await claude.list()).data] == [2**20] * 2

@@ -45,7 +45,9 @@ class Observer:
     """Sends requests to one episode, and tells all that each led to."""
 
     def __init__(self, rig, episode, route):
-        self.rig, self.episode, self.route = rig, episode, route
+        self.rig = rig
+        self.episode = episode
+        self.route = route
         self._seen = {}
         rig.engine.script = self._reply
 
@@ -110,7 +112,8 @@ class GeminiObserver(Observer):
 
 
 def check(name, verdicts, request):
-    path, text = HERE / "sdk_types" / f"{name}.txt", "".join(f"{key}: {value}\n" for key, value in verdicts.items())
+    path = HERE / "sdk_types" / f"{name}.txt"
+    text = "".join(f"{key}: {value}\n" for key, value in verdicts.items())
     if request.config.getoption("write_docs"):
         path.write_text(text)
     assert text.splitlines() == path.read_text().splitlines()
@@ -183,7 +186,8 @@ async def responses_walk(rig):
 )
 async def test_responses(qwen_rig, request, name, module):
     walk = await responses_walk(qwen_rig)
-    request_type, walk.skipped = module.ResponseCreateParamsBase, [*HEADERS, "tool_choice"]
+    request_type = module.ResponseCreateParamsBase
+    walk.skipped = [*HEADERS, "tool_choice"]
     verdicts = await walk.verdicts(request_type)
     walk.base = walk.base | {"tools": [*walk.base["tools"], {"type": "shell"}, {"type": "apply_patch"}]}
     check(name, verdicts | await walk.verdicts(request_type, only=["tool_choice"]), request)
@@ -237,7 +241,8 @@ async def test_anthropics_messages(qwen_rig, request, name, module):
 )
 async def test_a_count_reads_a_request_as_a_call_does(qwen_rig, make_walk, route, request_type):
     walk = await make_walk(qwen_rig)
-    observer, counts = walk.observe, set()
+    observer = walk.observe
+    counts = set()
 
     async def count_and_call(request):
         status, count = await observer.post(route, request)
@@ -248,7 +253,8 @@ async def test_a_count_reads_a_request_as_a_call_does(qwen_rig, make_walk, route
         counts.add(count["input_tokens"])
         return str(count)
 
-    walk.observe, walk.descends = count_and_call, False
+    walk.observe = count_and_call
+    walk.descends = False
     await walk.verdicts(request_type)
     assert len(counts) > 10
 
@@ -276,7 +282,8 @@ async def test_gemini(qwen_rig, request):
         r"\.(defs|properties)": [{name: {"type": "STRING"}} for name in NAMES],
     }
     contents = [{"role": "user", "parts": [{"text": text}]} for text in ("Go.", "So?")]
-    observe, verdicts = GeminiObserver(qwen_rig, await qwen_rig.open()), {}
+    observe = GeminiObserver(qwen_rig, await qwen_rig.open())
+    verdicts = {}
     for role in ("user", "model"):
         walk = Walk(observe, {"contents": contents}, samples | {r"^contents\[\]!": {"role": role}})
         role_verdicts = await walk.verdicts(GeminiContents, only=["contents"])

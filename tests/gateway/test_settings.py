@@ -302,7 +302,8 @@ async def test_the_trainer_gets_the_reasoning_of_a_reply_and_not_its_bound_answe
     [turn] = tree.turns
     outcome = Outcome(len(turn.sampled), token_rewards={0: [1.0] * len(turn.sampled)})
     experience = experience_of({episode.id: LoadedEpisode(tree=tree, outcome=outcome)}, [(SampleRef(episode.id),)])
-    [sample], prompt = experience.batch.samples, qwen_rig.engine.log[0].prompt
+    [sample] = experience.batch.samples
+    prompt = qwen_rig.engine.log[0].prompt
     assert experience.batch.targets.tokens.tolist() == thought
     assert sample.ids.tolist() == prompt + thought[:-1] and sample.positions[0] == len(prompt) - 1
     assert experience.rewards.tokens.tolist() == [1] * (len(thought) - 1) + [2 + len(qwen_rig.encode(BOUND))]

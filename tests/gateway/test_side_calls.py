@@ -9,7 +9,8 @@ from tests.support.gateway import assert_trained_is_sampled, assistant, gateway_
 )
 async def test_a_side_call_is_stored_and_not_trained(rig, rule):
     episode = await rig.open(side_calls=[rule])
-    client, messages = rig.client(episode).chat.completions, [{"role": "system", "content": "Write a title."}]
+    client = rig.client(episode).chat.completions
+    messages = [{"role": "system", "content": "Write a title."}]
     await client.create(model="small", messages=[*messages, user("Name it.")], extra_headers={"X-Kind": "title"})
     await client.create(model="small", messages=[user("Do it.")])
     record = await rig.read(episode)

@@ -18,7 +18,8 @@ def results_for(message):
 
 async def test_parallel_calls_stream_as_they_come_whole_and_continue_one_sequence(rig_for):
     rig = await rig_for("qwen3")
-    episode, messages = await rig.open(), [user("go")]
+    episode = await rig.open()
+    messages = [user("go")]
     rig.replies += [f"<think>\nHm.\n</think>\n\nLooking.\n{CALL}\n{CALL}"] * 2
     async with rig.client(episode).chat.completions.stream(model="x", messages=messages, tools=TOOLS) as stream:
         first = (await stream.get_final_completion()).choices[0]
@@ -109,7 +110,8 @@ async def test_kimi_sees_its_own_call_id_whatever_the_harness_calls_it(rig_for):
 
 
 async def test_template_settings_reach_the_template(rig_for):
-    qwen, oss = await rig_for("qwen3"), await rig_for("gptoss")
+    qwen = await rig_for("qwen3")
+    oss = await rig_for("gptoss")
     await qwen.chat(await qwen.open(), [user("go")], chat_template_kwargs={"enable_thinking": False})
     await oss.chat(await oss.open(), [user("go")], reasoning_effort="high")
     assert qwen.decode(qwen.engine.log[0].prompt).endswith("<think>\n\n</think>\n\n")

@@ -30,7 +30,9 @@ class Stop(longrein.Callback):
 
 class Watched:
     def __init__(self, training, run, nodes):
-        self.training, self.run, self.nodes = training, run, nodes
+        self.training = training
+        self.run = run
+        self.nodes = nodes
 
     def logs(self):
         """The nodes' folders go with the cluster, so a failure has to quote them."""
@@ -62,7 +64,8 @@ def finished_in(shards):
 
 def kill_with_episodes_in_hand(watched, node, name):
     """The controller is held until that node has finished episodes which are nowhere else. Gives their ids."""
-    [victim], held = watched.until(lambda: node.processes(name)), set()
+    [victim] = watched.until(lambda: node.processes(name))
+    held = set()
     while not held:
         watched.until(lambda: node.processes("agent.py"))
         watched.training.process.send_signal(signal.SIGSTOP)
@@ -119,7 +122,8 @@ def test_a_run_on_two_nodes_outlives_each_of_its_parts(tiny_model, sglang_env, t
         print(training.log.read_text())
         assert "Traceback" not in training.log.read_text() and not survivors(started)
 
-        lines, store = watched.lines, WeightStore(run / "weights")
+        lines = watched.lines
+        store = WeightStore(run / "weights")
         assert [line["step"] for line in lines] == list(range(1, len(lines) + 1))
         assert all(line["weights/delta_bytes"] > 1000 and line["train/staleness_max"] <= 1 for line in lines)
         assert held <= finished_in(run.glob("trajectories/*.sqlite"))

@@ -82,7 +82,8 @@ batch_size = {2 if tokens < 1000 else 1}
 data.source = "rows.jsonl"
 trainer = {{micro_batch_tokens = {tokens}, env.CUDA_VISIBLE_DEVICES = ""}}
 """)
-    estimate, peak = json.loads(longrein("doctor", config, *settings, "--json").stdout)["memory"][0]["bytes"], 0
+    estimate = json.loads(longrein("doctor", config, *settings, "--json").stdout)["memory"][0]["bytes"]
+    peak = 0
     with in_background("sft", config, *settings, log=tmp_path / "log") as run:
         while run.process.poll() is None:
             with suppress(psutil.Error, OSError, TypeError):

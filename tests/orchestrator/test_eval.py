@@ -26,10 +26,8 @@ engine.kind = "litellm"
     async with gateway_rig(chatml, tmp_path / "hosted", any_key=True) as hosted:
         hosted.replies += ["```bash\ntouch made\n```", "Done."] * 7
         hosted.engine.before_token = lambda _: asyncio.Future() if len(hosted.engine.log) == 9 else asyncio.sleep(0)
-        env, command = (
-            {"OPENAI_BASE_URL": f"{hosted.url}/v1", "OPENAI_API_KEY": "any"},
-            ["eval", tmp_path / "eval.toml"],
-        )
+        env = {"OPENAI_BASE_URL": f"{hosted.url}/v1", "OPENAI_API_KEY": "any"}
+        command = ["eval", tmp_path / "eval.toml"]
         with in_background(*command, "rollout.concurrency=1", log=tmp_path / "log", env=env) as stopped:
             await until(lambda: len(hosted.engine.log) == 9 or stopped.process.poll() is not None, 120)
             await asyncio.sleep(2)  # The fourth is graded while the fifth runs.

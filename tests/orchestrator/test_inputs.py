@@ -153,7 +153,8 @@ def test_what_bears_on_no_score_is_no_change(project):
 
 
 def test_a_limit_of_training_does_not_count_where_the_evaluation_has_its_own(project):
-    before, after = inputs(project, "eval.max_turns=9"), inputs(project, "eval.max_turns=9", "rollout.max_turns=3")
+    before = inputs(project, "eval.max_turns=9")
+    after = inputs(project, "eval.max_turns=9", "rollout.max_turns=3")
     assert changes(before, after) == [] and before.fingerprint == after.fingerprint
 
 
@@ -169,7 +170,8 @@ def test_a_limit_of_training_does_not_count_where_the_evaluation_has_its_own(pro
     ],
 )
 def test_a_setting_that_bears_on_scores_is_a_change(project, setting):
-    before, after = inputs(project), inputs(project, setting)
+    before = inputs(project)
+    after = inputs(project, setting)
     assert setting.partition("=")[0] in changes(before, after)[0] and before.fingerprint != after.fingerprint
 
 

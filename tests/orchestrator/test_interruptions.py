@@ -84,7 +84,8 @@ async def test_a_call_that_the_end_of_its_episode_cuts_short_logs_nothing(rig, m
     monkeypatch.setattr(structlog, "configure", lambda **_: None)
     configure_logs()
     episode, rig.engine.before_token = await rig.open(), lambda _: asyncio.Future()
-    url, body = f"{rig.url}/e/{episode['api_key']}/v1/chat/completions", {"messages": [user("Go.")]}
+    url = f"{rig.url}/e/{episode['api_key']}/v1/chat/completions"
+    body = {"messages": [user("Go.")]}
     async with rig.session.post(url, json=body) as reply:
         await rig.gateway.episodes.close(episode["id"])
         with pytest.raises(aiohttp.ClientPayloadError):

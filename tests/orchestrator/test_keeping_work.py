@@ -120,7 +120,8 @@ def test_the_model_is_exported_from_a_checkpoint_when_a_delta_is_damaged(run):
 @pytest.mark.parametrize("settings", [["trainer.backend=megatron"], ["trainer.lora.rank=4"]], ids=["megatron", "lora"])
 def test_a_checkpoint_of_two_ranks_is_checked_and_exported(tiny_model, tmp_path, monkeypatch, settings):
     monkeypatch.chdir(write_project(tmp_path))
-    training, run = ["sft", "sft.toml", f"model={tiny_model}", "trainer.ranks=2", *settings], tmp_path / "runs/sft"
+    training = ["sft", "sft.toml", f"model={tiny_model}", "trainer.ranks=2", *settings]
+    run = tmp_path / "runs/sft"
     command(*training)
     change_a_byte(run / "weights/policy/000000.safetensors")
     kind = "adapter" if (run / "adapter").exists() else "model"

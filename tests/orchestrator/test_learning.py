@@ -44,13 +44,15 @@ def teacher(tiny_model, tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(entry_points(group="longrein.presets").names - QUICKSTART.keys()))
 def test_a_toy_task_is_learned_and_is_not_with_the_advantages_negated(name, tiny_model, tmp_path, request):
-    config, settings = toy.write_config(tmp_path, tiny_model), [f"trainer.preset={name}"]
+    config = toy.write_config(tmp_path, tiny_model)
+    settings = [f"trainer.preset={name}"]
     if name == "distill":
         settings.append(f"trainer.teacher.model={request.getfixturevalue('teacher')}")
     loss = find("longrein.presets", name).get("loss", {"kind": "dppo"})
     negated = [f"trainer.loss.{key}={value}" for key, value in loss.items()]
     negated.append(f"trainer.loss.kind={toy.__file__}:negated_{loss['kind']}")
-    right, wrong = learn(config, tmp_path / "right", *settings), learn(config, tmp_path / "wrong", *settings, *negated)
+    right = learn(config, tmp_path / "right", *settings)
+    wrong = learn(config, tmp_path / "wrong", *settings, *negated)
     assert right[1] - right[0] >= GAIN > wrong[1] - wrong[0]
     assert sum(wrong[2][-4:]) < sum(right[2][-4:]) / 2
 

@@ -51,7 +51,8 @@ def test_it_prints_plain_lines_and_ends_with_the_scores_and_the_model(trained):
 
 
 def test_the_final_folder_is_the_trainers_model(trained, tiny_model):
-    masters, before = read_masters(trained[1] / "checkpoints/000006"), reference_model(tiny_model).state_dict()
+    masters = read_masters(trained[1] / "checkpoints/000006")
+    before = reference_model(tiny_model).state_dict()
     for name, parameter in reference_model(trained[1] / "model").named_parameters():
         assert torch.equal(parameter, masters[name].bfloat16().float())
         assert not torch.equal(parameter, before[name])

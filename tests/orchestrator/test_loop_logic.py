@@ -246,7 +246,9 @@ async def test_a_resume_rolls_back_the_steps_after_the_checkpoint(config, parts,
 async def test_a_cancelled_run_waits_for_its_checkpoint_while_that_can_be_had(
     config, parts, run, monkeypatch, steps, then
 ):
-    asked, written, failing = asyncio.Event(), asyncio.Event(), asyncio.Event()
+    asked = asyncio.Event()
+    written = asyncio.Event()
+    failing = asyncio.Event()
 
     def may_save():
         asked.set()

@@ -56,7 +56,8 @@ def test_the_quickstart_learns_on_two_stages(smol, tmp_path):
 @pytest.mark.parametrize("trainer", [[*MEGATRON, "trainer.expert_parallel=2"], []], ids=["megatron", "fsdp"])
 def test_a_mixture_of_experts_trains_with_sglang_and_replays_its_routes(trainer, sglang_env, offline, tmp_path):
     experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True}
-    model, run = write_model(tmp_path / "model", "qwen3_moe", tie_word_embeddings=False, **experts), tmp_path / "run"
+    model = write_model(tmp_path / "model", "qwen3_moe", tie_word_embeddings=False, **experts)
+    run = tmp_path / "run"
     (tmp_path / "checksums.py").write_text(CHECKSUMS)
     settings = ['engine={kind="sglang", port=30000, env={CPU_NO_PINNING="1"}}', "trainer.experts.replay=true", *trainer]
     settings += [f'callbacks=[{{kind="{tmp_path}/checksums.py:Checksums"}}]', "trainer.experts.balance=0.01"]

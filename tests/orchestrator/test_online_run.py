@@ -37,7 +37,8 @@ async def test_a_run_with_no_tasks_trains_on_the_rewards_that_arrive(tiny_model,
 
 @pytest.mark.slow
 def test_rewards_that_wait_for_a_step_outlive_a_stop_and_a_kill(tiny_model, tmp_path):
-    run, env = tmp_path / "run", {"LONGREIN_ADMIN_KEY": "admin", "CUDA_VISIBLE_DEVICES": ""}
+    run = tmp_path / "run"
+    env = {"LONGREIN_ADMIN_KEY": "admin", "CUDA_VISIBLE_DEVICES": ""}
     command = ["train", EXAMPLE / "online.toml", f"run_dir={run}", f"model={tiny_model}", "steps=2"]
 
     def give(training, rewards):

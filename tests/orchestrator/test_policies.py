@@ -150,7 +150,8 @@ async def test_the_doctor_wants_no_engine_on_this_machine_if_the_policies_train_
 
 @pytest.mark.slow
 def test_a_killed_run_resumes_each_policy(models, tmp_path):
-    config, run = team.write_config(tmp_path, *models), RunFolder(tmp_path / "run")
+    config = team.write_config(tmp_path, *models)
+    run = RunFolder(tmp_path / "run")
     settings = "steps=8", "rollout.max_staleness=1", "trainer.checkpoint_every=3", "policies.adviser.frozen=false"
     settings += "policies.adviser.trainer.lora.rank=2", "trainer.snapshot_every=2", "trainer.keep_checkpoints=1"
     with in_background("train", config, *settings, log=tmp_path / "log") as first:
@@ -179,7 +180,8 @@ def test_a_killed_run_resumes_each_policy(models, tmp_path):
 def test_eval_of_the_trained_policies_repeats_the_runs_last_evaluation(trained):
     config, run, _ = trained
     final = f"policies.lead.model={run.policy('lead').model}", f"policies.second.adapter={run.policy('second').adapter}"
-    scored, lines = json.loads(longrein("eval", config, *final, "--json").stdout), read_lines(run.metrics)
+    scored = json.loads(longrein("eval", config, *final, "--json").stdout)
+    lines = read_lines(run.metrics)
     keys = "eval/reward", "policy/second/eval/reward"
     assert [scored[key] for key in keys] == [lines[-1][key] for key in keys] != [lines[0][key] for key in keys]
     longrein("audit", scored["run_dir"])
@@ -187,11 +189,13 @@ def test_eval_of_the_trained_policies_repeats_the_runs_last_evaluation(trained):
 
 @pytest.mark.slow
 def test_a_replay_of_one_policy_gives_its_first_gradient(trained, tmp_path):
-    run, config = trained[1], tmp_path / "replay.toml"
+    run = trained[1]
+    config = tmp_path / "replay.toml"
     config.write_text(f'run_dir = "{tmp_path}/run"\nsource = "{run.path}"\nsteps = 1\ngroups_per_step = 1\n')
     assert "Name one with the key `policy`" in longrein("replay", config, code=1).stderr
     longrein("replay", config, "policy=lead")
-    [line], first = read_lines(tmp_path / "run/metrics.jsonl"), read_lines(run.metrics)[1]
+    [line] = read_lines(tmp_path / "run/metrics.jsonl")
+    first = read_lines(run.metrics)[1]
     for key in ("train/reward", "train/sampled_tokens", "train/grad_norm"):
         assert line[key] == pytest.approx(first[f"policy/lead/{key}"], rel=1e-4)
 
@@ -200,7 +204,8 @@ def test_a_replay_of_one_policy_gives_its_first_gradient(trained, tmp_path):
 async def test_agents_elsewhere_reward_each_policy(tiny_model, tmp_path):
     overrides = [f"run_dir={tmp_path}/run", f"model={tiny_model}", "steps=2", "rollout.groups_per_step=1"]
     overrides += ["policies={a={trainer.lora={}}, b={trainer.lora={}}, c={frozen=true}}"]
-    config, env = REPOSITORY / "examples/online/online.toml", {"LONGREIN_ADMIN_KEY": "admin"}
+    config = REPOSITORY / "examples/online/online.toml"
+    env = {"LONGREIN_ADMIN_KEY": "admin"}
     with in_background("train", config, *overrides, log=tmp_path / "log", env=env) as training:
         url = training.wait_for(r"open at (\S+)", 900)[1]
         for reward in range(16):
@@ -208,7 +213,8 @@ async def test_agents_elsewhere_reward_each_policy(tiny_model, tmp_path):
                 client = openai.AsyncOpenAI(base_url=episode.base_url, api_key=episode.api_key)
                 for model in "abc":
                     await client.chat.completions.create(model=model, messages=[user("Go.")], max_tokens=4)
-                episode.reward, episode.policy_rewards = reward, {"b": -reward}
+                episode.reward = reward
+                episode.policy_rewards = {"b": -reward}
         assert await asyncio.to_thread(training.process.wait) == 0, training.log.read_text()
     lines = read_lines(tmp_path / "run/metrics.jsonl")
     assert [[line[f"policy/{name}/train/reward"] for name in "ab"] for line in lines] == [[3.5, -3.5], [11.5, -11.5]]

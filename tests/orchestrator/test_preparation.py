@@ -15,7 +15,7 @@ from longrein.orchestrator.task_sets import tasks_of
 from longrein.sandboxes.spec import SandboxSpec
 from longrein.types.errors import LongreinError
 from tests.support.backends import task_with
-from tests.support.scripted_run import SHELL_AGENT, play, runner_on
+from tests.support.scripted_run import SHELL_AGENT, run_commands, runner_on
 
 SECRET = "the-answer-is-42"
 
@@ -87,7 +87,7 @@ async def test_a_prompt_that_cannot_be_an_argument_is_refused_and_works_as_input
             pass
     counting = SHELL_AGENT | {"command": ["sh", "-c", 'wc -c; echo Go. | "$@"', "sh", *SHELL_AGENT["command"]]}
     async with runner_on(rig, [task], counting) as runner:
-        scored, outcome = await play(rig, runner, task, "touch made")
+        scored, outcome = await run_commands(rig, runner, task, "touch made")
     assert scored.reward == 1 and outcome.logs["stdout"].startswith(f"{len(prompt.encode())}\n")
 
 
@@ -104,5 +104,5 @@ class Mine(Harness):
     )
     task = task_with("test -f made")
     async with runner_on(rig, [task], {"kind": f"{tmp_path}/mine.py:Mine"}) as runner:
-        scored, _ = await play(rig, runner, task, "touch made")
+        scored, _ = await run_commands(rig, runner, task, "touch made")
     assert scored.reward == 1

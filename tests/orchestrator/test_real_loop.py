@@ -24,7 +24,9 @@ from tests.support.engines import assert_engine_holds, read_masters, read_weight
 from tests.support.real import IMAGE
 
 EXAMPLE = REPOSITORY / "examples/mini-swe-agent.toml"
-PORT, KEY, STEPS = 30000, "engine-key", 4
+PORT = 30000
+KEY = "engine-key"
+STEPS = 4
 
 
 def ask_sglang(route, body=None):
@@ -61,7 +63,8 @@ def test_mini_swe_agent_trains_in_docker_on_sglang(smol, sglang_env, docker_daem
     for bundle in (RUNTIME, load_config(EXAMPLE, [], RunConfig).harness.bundle()):
         asyncio.run(bundle.build())
     offline()
-    run, held_out = tmp_path / "run", tmp_path / "eval.jsonl"
+    run = tmp_path / "run"
+    held_out = tmp_path / "eval.jsonl"
     held_out.write_text("".join((EXAMPLE.parent / "chores/eval.jsonl").read_text().splitlines(True)[:4]))
     command = ["train", EXAMPLE, f"run_dir={run}", f"steps={STEPS}", f"eval.tasks.source={held_out}"]
     command += [f"sandbox.image={IMAGE}", f"engine.port={PORT}"]

@@ -34,7 +34,8 @@ def config(tiny_model, tmp_path):
 
 
 def test_lora_publishes_only_its_adapter_resumes_and_exports_both_forms(config, tiny_model, tmp_path):
-    settings, run = ["trainer.lora.rank=2", "trainer.preset=ppo", "trainer.kl.target=1e-9"], tmp_path / "run"
+    settings = ["trainer.lora.rank=2", "trainer.preset=ppo", "trainer.kl.target=1e-9"]
+    run = tmp_path / "run"
     longrein("train", config, *settings, "steps=3", "trainer.kl.horizon=32")
     assert "its trainer.lora.rank is 2" in longrein("train", config, "trainer.lora.rank=4", code=1).stderr
     assert "--format model" in longrein("train", run / "config.toml", "steps=5", "trainer.ranks=2").stdout
@@ -51,10 +52,12 @@ def test_lora_publishes_only_its_adapter_resumes_and_exports_both_forms(config, 
     )
     longrein("audit", run)
 
-    tokens, base = torch.arange(20)[None], reference_model(tiny_model)
+    tokens = torch.arange(20)[None]
+    base = reference_model(tiny_model)
     before = base(tokens).logits
     longrein("export", run, "--format", "model")
-    adapted, merged = peft.PeftModel.from_pretrained(base, run / "adapter"), reference_model(run / "exports/model-5")
+    adapted = peft.PeftModel.from_pretrained(base, run / "adapter")
+    merged = reference_model(run / "exports/model-5")
     moved = (adapted(tokens).logits - before).norm()
     assert (adapted(tokens).logits - merged(tokens).logits).norm() < moved / 10
     longrein("export", run, "--format", "adapter", "--step", 2)
@@ -106,7 +109,8 @@ schedule = "cosine"
 warmup_steps = 2
 checkpoint_every = 4
 """)
-    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    whole = tmp_path / "whole"
+    broken = tmp_path / "broken"
     longrein("replay", replay, f"run_dir={whole}")
     with in_background("replay", replay, f"run_dir={broken}", log=tmp_path / "log") as training:
         training.wait_for("step 10/30")

@@ -14,7 +14,10 @@ from tests.support.models import reference_logprobs, reference_model
 
 
 def assert_a_streamed_conversation_is_one_exact_sequence(url, run_dir, model_folder):
-    client, messages, episodes, sampled = openai.OpenAI(base_url=f"{url}/v1", api_key="any"), [], set(), 0
+    client = openai.OpenAI(base_url=f"{url}/v1", api_key="any")
+    messages = []
+    episodes = set()
+    sampled = 0
     for question in ("Name a horse.", "Name another.", "Which is faster?"):
         messages.append(user(question))
         options = {"max_tokens": 12, "stream": True, "stream_options": {"include_usage": True}}
@@ -23,7 +26,8 @@ def assert_a_streamed_conversation_is_one_exact_sequence(url, run_dir, model_fol
         messages.append(assistant("".join(chunk.choices[0].delta.content or "" for chunk in chunks)))
         episodes.add(stream.response.headers["x-longrein-episode"])
         sampled += last.usage.completion_tokens
-    [episode], key = episodes, (run_dir / "admin.key").read_text().strip()
+    [episode] = episodes
+    key = (run_dir / "admin.key").read_text().strip()
     request = urllib.request.Request(f"{url}/episodes/{episode}", headers={"authorization": f"Bearer {key}"})
     [sequence] = json.load(urllib.request.urlopen(request))["sequences"]
     expected = reference_logprobs(reference_model(model_folder), sequence["token_ids"], 1)
@@ -45,7 +49,8 @@ def test_the_openai_client_streams_one_exact_sequence(tiny_model, tmp_path):
 
 @pytest.mark.real(area="loop")
 def test_the_base_install_serves_sglang_with_no_torch_and_no_weights(smol, sglang_env, offline, tmp_path):
-    base, bare = tmp_path / "venv", tmp_path / "bare"
+    base = tmp_path / "venv"
+    bare = tmp_path / "bare"
     subprocess.run([find_uv_bin(), "venv", "--quiet", "--python", sys.executable, base], check=True)
     subprocess.run([find_uv_bin(), "pip", "install", "--quiet", "--python", base, REPOSITORY], check=True)
     assert subprocess.run([base / "bin/python", "-c", "import torch"], capture_output=True).returncode == 1

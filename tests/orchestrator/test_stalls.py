@@ -32,7 +32,8 @@ async def test_a_run_that_stands_still_stops_and_one_that_moves_or_is_paused_doe
 
 async def test_an_agents_clock_stops_while_this_process_stands_still(monkeypatch):
     monkeypatch.setattr("longrein.runtime.clock._TICK_SECONDS", 0.1)
-    loop, work = asyncio.get_running_loop(), asyncio.Future()
+    loop = asyncio.get_running_loop()
+    work = asyncio.Future()
     loop.call_later(0.05, lambda: (time.sleep(2.1), loop.call_later(0.2, work.set_result, None)))
     assert await done_within(work, 2, None)
 

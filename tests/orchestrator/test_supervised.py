@@ -62,7 +62,8 @@ def test_sft_lowers_the_held_out_loss_which_is_transformers_own(tiny_model, tmp_
     config = write_config(tmp_path, tiny_model, map(chat, range(64)), [chat(100)], more)
     result = json.loads(longrein_here("sft", config, "steps=12", "--json").stdout)
     assert result["after"] < result["before"] / 2
-    tokenizer, messages = AutoTokenizer.from_pretrained(tiny_model), chat(100)["messages"]
+    tokenizer = AutoTokenizer.from_pretrained(tiny_model)
+    messages = chat(100)["messages"]
     prompt = tokenizer.apply_chat_template(messages[:1], add_generation_prompt=True)["input_ids"]
     ids = tokenizer.apply_chat_template(messages)["input_ids"][:-1]  # The last is a newline after the stop token.
     for folder, loss in ((tiny_model, result["before"]), (result["model"], result["after"])):
@@ -170,7 +171,8 @@ def test_reasoning_that_the_template_drops_later_is_still_trained(family, stop, 
 
 
 async def test_each_export_of_an_episode_gives_what_was_sampled(rig, chatml, tmp_path):
-    episode, rig.replies[:] = await rig.open(), ["one", "two"]
+    episode = await rig.open()
+    rig.replies[:] = ["one", "two"]
     await rig.chat(episode, [user("a")])
     await rig.chat(episode, [user("a"), assistant("one"), user("b")])
     for kind in ("jsonl", "sft"):

@@ -8,7 +8,8 @@ from longrein.runtime.threads import in_own_thread
 
 @pytest.mark.parametrize("fails", [False, True])
 async def test_what_an_agent_leaves_running_is_ended_without_a_search_of_the_process(fails, monkeypatch):
-    ended, held = [], []
+    ended = []
+    held = []
 
     async def background():
         try:

@@ -250,7 +250,8 @@ async def test_rewards_on_turns_and_tokens_add_up_and_are_stored(rig, runner_for
 
 
 async def test_grading_and_preparing_hold_no_slot(runner_for):
-    set_up, second_ran = [], asyncio.Event()
+    set_up = []
+    second_ran = asyncio.Event()
 
     async def note(sandbox):
         set_up.append(runner.slots.locked())
@@ -260,7 +261,8 @@ async def test_grading_and_preparing_hold_no_slot(runner_for):
         await second_ran.wait() if attempt.task.id == "first" else second_ran.set()
         return 1
 
-    runner, verifier = runner_for(concurrency=2), FunctionVerifier("judge", wait_for_the_other, 60)
+    runner = runner_for(concurrency=2)
+    verifier = FunctionVerifier("judge", wait_for_the_other, 60)
     async with runner.slots, runner.slots:
         episodes = [
             asyncio.create_task(run_episode(runner, Task(name, "Go.", verifier, setup=note)))
@@ -283,7 +285,8 @@ async def test_verifiers_that_never_return_take_no_thread_from_the_gateway(runne
 
 
 def test_quick_faults_do_not_stop_a_run_while_an_earlier_agent_is_still_at_work():
-    faults, began = FaultLog(), time.monotonic()
+    faults = FaultLog()
+    began = time.monotonic()
     for _ in range(40):
         faults.note_fault("t", "broken", began)
     with pytest.raises(LongreinError, match="41 episodes in a row"):
@@ -313,7 +316,8 @@ async def test_a_run_in_which_most_episodes_fail_stops_with_the_first_cause(runn
 
 
 def test_neither_a_share_of_broken_tasks_nor_an_outage_that_has_passed_stops_a_run(monkeypatch):
-    faults, rng = FaultLog(), random.Random(0)
+    faults = FaultLog()
+    rng = random.Random(0)
     for _ in range(5000):
         faults.note_lost_episode("The daemon is away.", 0)
     monkeypatch.setattr("longrein.rollout.failures.PATIENCE_SECONDS", 0)

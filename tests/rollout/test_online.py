@@ -75,7 +75,10 @@ async def test_tokens_that_are_too_old_or_rolled_back_are_left_out_and_counted(r
 
 
 async def test_a_completions_reward_trains_that_turn_and_the_episodes_trains_the_others(rig):
-    stream, episode, messages, ids = await start(rig), await rig.open(), [], []
+    stream = await start(rig)
+    episode = await rig.open()
+    messages = []
+    ids = []
     rig.replies += ["a", "bb", "ccc", "dddd"]
     for _ in range(4):
         messages.append(user("Go."))
@@ -102,7 +105,8 @@ async def test_a_completions_reward_trains_that_turn_and_the_episodes_trains_the
 
 @pytest.mark.parametrize("closed", [False, True])
 async def test_an_episode_that_is_never_scored_expires_and_one_that_waits_for_the_model_does_not(rig, closed):
-    idle, busy = await rig.open(), await rig.open()
+    idle = await rig.open()
+    busy = await rig.open()
     await rig.request("POST", f"/episodes/{idle['id']}/close") if closed else None
     rig.engine.before_token = lambda _: asyncio.Future()
     calling = asyncio.create_task(rig.chat(busy, [user("Go.")]))
@@ -118,7 +122,8 @@ async def test_an_episode_that_is_never_scored_expires_and_one_that_waits_for_th
 
 
 async def test_a_completions_reward_leaves_the_next_call_alone_and_a_group_waits_for_its_episodes(rig):
-    stream, release = await start(rig), asyncio.Event()
+    stream = await start(rig)
+    release = asyncio.Event()
     for episode in (await rig.open(group="g"), await rig.open(group="g")):
         ids = [(await rig.chat(episode, [user(text)]))[1]["id"] for text in "ab"]
         release.clear()

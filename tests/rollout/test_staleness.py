@@ -13,9 +13,13 @@ from longrein.tasks.samplers import Shuffle
 @pytest.mark.parametrize("bound", [0, 1, 3])
 @pytest.mark.parametrize("seed", range(20))
 def test_no_group_is_trained_late_or_lost_whatever_the_timing(bound, seed):
-    rng, group_ids = random.Random(seed), itertools.count()
+    rng = random.Random(seed)
+    group_ids = itertools.count()
     window = StalenessWindow(batch=3, max_staleness=bound, step=0, last_step=12)
-    born, running, staleness, taken = {}, [], [], 0
+    born = {}
+    running = []
+    staleness = []
+    taken = 0
     for _ in range(20_000):
         event = rng.choice(["admit", "admit", "end", "train", "update"])
         if event == "admit" and window.has_room:
@@ -36,9 +40,13 @@ def test_no_group_is_trained_late_or_lost_whatever_the_timing(bound, seed):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_dropping_never_holds_a_step_and_never_trains_a_late_group(seed):
-    rng, group_ids = random.Random(seed), itertools.count()
+    rng = random.Random(seed)
+    group_ids = itertools.count()
     window = StalenessWindow(batch=3, max_staleness=2, step=0, last_step=30, waits=False)
-    born, running, ready, dropped = {}, set(), set(), 0
+    born = {}
+    running = set()
+    ready = set()
+    dropped = 0
     for taken in range(30):
         while len(ready) < 3:
             while window.has_room:
@@ -53,7 +61,10 @@ def test_dropping_never_holds_a_step_and_never_trains_a_late_group(seed):
         assert set(window.overdue()) == late
         for group_id in late:
             window.discard(group_id)
-        running, ready, dropped, window.sampling_step = running - late, set(), dropped + len(late), taken + 1
+        running = running - late
+        ready = set()
+        dropped = dropped + len(late)
+        window.sampling_step = taken + 1
     assert dropped and not window.has_room
 
 

@@ -20,7 +20,8 @@ with temporary_folder(pathlib.Path(sys.argv[1])) as folder:
 def test_a_killed_processs_folder_is_removed_and_those_of_others_are_not(tmp_path):
     (someone_elses := tmp_path / "longrein-project").mkdir()
     with ExitStack() as stack:
-        command, pipes = [sys.executable, "-c", HOLDER, tmp_path], {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        command = [sys.executable, "-c", HOLDER, tmp_path]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         killed, live = (stack.enter_context(subprocess.Popen(command, text=True, **pipes)) for _ in range(2))
         abandoned, in_use = (Path(process.stdout.readline().strip()) for process in (killed, live))
         killed.kill()

@@ -33,7 +33,7 @@ from tests.support.backends import piped_provider, task_with
 from tests.support.commands import in_background
 from tests.support.gateway import until
 from tests.support.real import IMAGE
-from tests.support.scripted_run import play, runner_on
+from tests.support.scripted_run import run_commands, runner_on
 
 LIMITS = {"memory_mb": 200, "processes": 40}
 DOCKER = pytest.param("docker", marks=pytest.mark.real(area="loop"))
@@ -202,7 +202,7 @@ c.request("GET", {route!r}, headers={{"authorization": "Bearer {key}"}}); print(
 async def test_an_episode_runs_through_the_gateway_and_graded(table, rig):
     task = task_with("grep -qx given made", files={"given": "given\n"})
     async with runner_on(rig, [task], sandbox=table) as runner:
-        _, outcome = await play(rig, runner, task, "cp given made")
+        _, outcome = await run_commands(rig, runner, task, "cp given made")
     assert (outcome.reward, outcome.metrics["turns"]) == (1, 2)
 
 

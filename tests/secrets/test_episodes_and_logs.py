@@ -20,7 +20,7 @@ from longrein.runtime.processes import capture_error, child_process
 from longrein.sandboxes.bundles import Bundle
 from longrein.tasks.verifiers import VerifierConfig
 from tests.support.gateway import assert_trained_is_sampled, assistant, user
-from tests.support.scripted_run import play, runner_on
+from tests.support.scripted_run import run_commands, runner_on
 
 KEY = "q7Zp2Lx9Vb4Nc8Rt1Km6"
 AWKWARD = 'p@ss/w0"rd+é&9x\\Q<7>'
@@ -31,7 +31,8 @@ def load(**tables):
 
 
 async def test_the_model_sees_no_key_and_the_episode_is_still_one_exact_sequence(qwen_rig):
-    rig, episode = qwen_rig, await qwen_rig.open()
+    rig = qwen_rig
+    episode = await qwen_rig.open()
     load(harness={"command": ["a"], "env": {"A": KEY, "LEVEL": "debug"}})
     printed = f"A={KEY}\nLEVEL=debug\nOURS={episode['api_key']} {rig.run.admin_key()}"
     messages = [user("Go.")]
@@ -43,7 +44,8 @@ async def test_the_model_sees_no_key_and_the_episode_is_still_one_exact_sequence
     assert "A=<not stored>\nLEVEL=debug\nOURS=<not stored> <not stored>" in rig.decode(rig.engine.log[-1].prompt)
     assert KEY not in json.dumps(record) and len(record["sequences"]) == 1
     assert_trained_is_sampled(record["sequences"], rig.engine.log)
-    stored, tree = await rig.gateway.episodes.get(episode["id"]), await rig.gateway.episodes.tree(episode["id"])
+    stored = await rig.gateway.episodes.get(episode["id"])
+    tree = await rig.gateway.episodes.tree(episode["id"])
     assert list(wrong_prompts(rig.policy.model, stored, tree)) == []
 
 
@@ -99,7 +101,7 @@ async def test_keys_that_only_code_holds_are_cut_from_logs_and_causes(rig, monke
     spec = SandboxSpec(env={"THEIRS": KEY.swapcase(), "SEED": "7f3a9c1e2b"})
     task = Task("t", "Go.", VerifierConfig(command="true").build(), sandbox=spec)
     async with runner_on(rig, [task], {"kind": f"{__name__}:Leaky"}) as runner:
-        _, outcome = await play(rig, runner, task)
+        _, outcome = await run_commands(rig, runner, task)
     assert outcome.fault.endswith("Its last line: <not stored>")
     for line in ("THEIRS=<not stored>", "SEED=7f3a9c1e2b", '{"apiKey": "<not stored>", "commit": "4b825dc642cb6eb9"}'):
         assert line in outcome.logs["stdout"]

@@ -244,7 +244,8 @@ def test_a_resume_names_a_changed_key_and_stores_no_plain_digest(tmp_path):
 
 
 def test_a_config_that_an_earlier_release_stored_resumes_and_loses_its_keys(tmp_path):
-    run, env = started(tmp_path), {"GITHUB_PAT": KEY, "GONE": KEY[::-1], "HF_TOKEN": "hf_hunter2"}
+    run = started(tmp_path)
+    env = {"GITHUB_PAT": KEY, "GONE": KEY[::-1], "HF_TOKEN": "hf_hunter2"}
     earlier = load(**agent(env=env)).as_table()
     earlier["harness"]["env"]["HF_TOKEN"] = "<not stored>"
     run.config.write_text(tomli_w.dumps(earlier))
@@ -254,7 +255,8 @@ def test_a_config_that_an_earlier_release_stored_resumes_and_loses_its_keys(tmp_
 
 
 def test_a_resume_from_the_runs_own_config_keeps_what_is_written_there_and_stores_no_override(tmp_path):
-    run, env = started(tmp_path), {"LANG": "en_US.UTF-8", "A": KEY}
+    run = started(tmp_path)
+    env = {"LANG": "en_US.UTF-8", "A": KEY}
     keep_config(run, load(**agent(env=env)))
     run.config.write_text(run.config.read_text().replace('LANG = "<not stored>"', 'LANG = "en_US.UTF-8"'))
     for _ in range(2):
@@ -310,7 +312,9 @@ def test_runs_can_be_compared_without_showing_their_keys(tmp_path):
         keep_config(run := started(tmp_path / name), load(**agent(env={"A": key}), trainer={"betas": [0.8, 0.9]}))
         return comparable_settings(run.settings() | {"run_dir": "run"}, run.secret_digests().digests)
 
-    first, same, other = shown("first", KEY), shown("same", KEY), shown("other", KEY[::-1])
+    first = shown("first", KEY)
+    same = shown("same", KEY)
+    other = shown("other", KEY[::-1])
     assert first == same and [key for key in first if first[key] != other[key]] == ["harness.env.A"]
     assert (first["trainer.betas"], first["trainer.reduction"]) == ([0.8, 0.9], "token-mean")
     earlier = {"engine": {"url": "http://me:hush@host", "env": {"PIN": 1234}}, "callbacks": [{"channel": KEY}]}
@@ -321,7 +325,8 @@ def test_runs_can_be_compared_without_showing_their_keys(tmp_path):
 
 
 def test_a_checkpoint_in_storage_is_recorded_without_the_password(tmp_path, monkeypatch):
-    url, trainer = f"sftp://me:{KEY}@example.com/runs/a", tmp_path / "1/trainer"
+    url = f"sftp://me:{KEY}@example.com/runs/a"
+    trainer = tmp_path / "1/trainer"
     point_to(trainer, url)
     assert KEY not in (trainer / "stored-at.json").read_text() and stored_at(trainer).url == url
     monkeypatch.setattr(storage, "_logins", {})  # As in a later command that was not given it.

@@ -25,7 +25,8 @@ SHOWN = r"a\u001b]0;title\u0007\u001b[2J\u009b31m\rb\b\u202e[blink]c[/nothing]"
 def on_a_terminal(*arguments):
     """What a terminal gets, but for our own colours and live display."""
     ours, theirs = pty.openpty()
-    command, env = [sys.executable, "-m", "longrein", *map(str, arguments)], os.environ | {"TERM": "xterm"}
+    command = [sys.executable, "-m", "longrein", *map(str, arguments)]
+    env = os.environ | {"TERM": "xterm"}
     with (
         subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=theirs, stderr=theirs, env=env),
         os.fdopen(ours, "rb", 0) as screen,

@@ -90,7 +90,8 @@ def command_lines(process):
 
 @pytest.mark.slow
 def test_no_key_is_stored_exported_traced_printed_or_on_a_command_line(tiny_model, tmp_path):
-    draw, run = random.Random(0), tmp_path / "run"
+    draw = random.Random(0)
+    run = tmp_path / "run"
     keys = {name: "".join(draw.choices(string.ascii_letters + string.digits, k=24)) for name in FOR_THE_AGENT + OTHERS}
     (tmp_path / "agent.py").write_text(AGENT)
     (tmp_path / "plugins.py").write_text(PLUGINS)
@@ -131,7 +132,8 @@ def test_no_key_is_stored_exported_traced_printed_or_on_a_command_line(tiny_mode
             "callbacks": [{"kind": "plugins.py:Notify", "hook": f"https://db/{keys['hook']}", "pin": keys["pin"]}],
         }
         (tmp_path / "run.toml").write_text(tomli_w.dumps(config))
-        arguments, seen = ["train", tmp_path / "run.toml", f"harness.env.MORE={keys['override']}"], set()
+        arguments = ["train", tmp_path / "run.toml", f"harness.env.MORE={keys['override']}"]
+        seen = set()
         with in_background(*arguments, log=tmp_path / "printed", env=env) as training:
             while training.process.poll() is None:
                 if children := command_lines(training.process):
@@ -144,7 +146,8 @@ def test_no_key_is_stored_exported_traced_printed_or_on_a_command_line(tiny_mode
         longrein("export", run, "--format", kind)
     assert json.loads(longrein("audit", run, "--json").stdout)["passed"]
 
-    episodes, vocabulary = read_lines(run / "exports/episodes.jsonl"), ChatModel.load(ModelFiles(tiny_model)).vocabulary
+    episodes = read_lines(run / "exports/episodes.jsonl")
+    vocabulary = ChatModel.load(ModelFiles(tiny_model)).vocabulary
     places = {
         **{str(path): b"".join(stored_bytes(path)).decode("latin-1") for path in run.rglob("*") if path.is_file()},
         "tokens": "".join(vocabulary.decode(seq["token_ids"]) for one in episodes for seq in one["sequences"]),
@@ -172,7 +175,8 @@ async def test_sglang_off_127_0_0_1_needs_a_key_that_is_in_no_command_line_or_lo
     tiny_model, tmp_path, sglang_env, offline
 ):
     offline()
-    key, program = "lr-engine-" + "k7Q2" * 8, f"{sglang_env['PATH'].partition(':')[0]}/sglang"
+    key = "lr-engine-" + "k7Q2" * 8
+    program = f"{sglang_env['PATH'].partition(':')[0]}/sglang"
     config = Engine.model_validate({"kind": "sglang", "program": program, "env": sglang_env})
     with listen("127.0.0.2", 0) as listener:
         places = {"scratch": tmp_path / "scratch", "log": tmp_path / "log"}

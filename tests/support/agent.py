@@ -7,7 +7,8 @@ import subprocess
 import sys
 import urllib.request
 
-url, headers = os.environ["OPENAI_BASE_URL"] + "/chat/completions", {"x-api-key": os.environ["OPENAI_API_KEY"]}
+url = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
+headers = {"x-api-key": os.environ["OPENAI_API_KEY"]}
 messages = [{"role": "user", "content": "".join(sys.argv[1:]) or sys.stdin.read()}]
 while True:
     reply = urllib.request.urlopen(urllib.request.Request(url, json.dumps({"messages": messages}).encode(), headers))

@@ -35,7 +35,8 @@ def main():
     from longrein.engines.builtin import process, scheduler
     from longrein.models.tree_attention import load_model
 
-    conduct, first_model = sys.argv.pop(1), Path(sys.argv[1])
+    conduct = sys.argv.pop(1)
+    first_model = Path(sys.argv[1])
 
     class Scheduler(scheduler.Scheduler):
         def __init__(self, folder, **settings):

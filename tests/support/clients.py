@@ -28,8 +28,12 @@ class Said:
 
 class Client:
     def __init__(self, episode, stream, **options):
-        self.url, self.key, self.stream, self.options = episode["base_url"], episode["api_key"], stream, options
-        self.root, self.history = self.url.removesuffix("/v1"), []
+        self.url = episode["base_url"]
+        self.key = episode["api_key"]
+        self.stream = stream
+        self.options = options
+        self.root = self.url.removesuffix("/v1")
+        self.history = []
 
     def openai(self):
         return openai.AsyncOpenAI(
@@ -180,7 +184,8 @@ class Gemini(Client):
             for f in FUNCTIONS
         ]
         config = {"system_instruction": SYSTEM, "tools": [types.Tool(function_declarations=declarations)]}
-        request, models = {"model": "policy", "contents": self.history, "config": config}, self.client().models
+        request = {"model": "policy", "contents": self.history, "config": config}
+        models = self.client().models
         if self.stream:
             chunks = [chunk async for chunk in await models.generate_content_stream(**request)]
         else:

@@ -51,7 +51,8 @@ def collector(zipkin=None):
             assert self.path == "/v1/traces"
             server.spans += (spans := list(_spans(self.rfile.read(int(self.headers["content-length"])))))
             if zipkin:
-                body, headers = json.dumps(list(map(_for_zipkin, spans))).encode(), {"content-type": "application/json"}
+                body = json.dumps(list(map(_for_zipkin, spans))).encode()
+                headers = {"content-type": "application/json"}
                 urllib.request.urlopen(urllib.request.Request(f"{zipkin}/api/v2/spans", body, headers)).close()
             self.send_response(200)
             self.send_header("content-length", "0")
@@ -61,7 +62,8 @@ def collector(zipkin=None):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.spans, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        server.spans = []
+        server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()

@@ -91,7 +91,9 @@ async def gateway_rig(
     **engine_settings,
 ):
     """`policies` names several, each with its model folder or its litellm name. One scripted engine answers for all."""
-    files, run, replies = ModelFiles(model_folder), RunFolder(run_dir), []
+    files = ModelFiles(model_folder)
+    run = RunFolder(run_dir)
+    replies = []
     model = ChatModel.load(files, arguments=arguments)
 
     def script(_):
@@ -128,7 +130,8 @@ def assert_trained_is_sampled(sequences, exchanges):
     """Promise 1, against the engine's own log: each exchange is trained once, after the ids that it saw."""
     unclaimed = [{i for i, on in enumerate(sequence["loss_mask"]) if on} for sequence in sequences]
     for exchange in exchanges:
-        start, end = len(exchange.prompt), len(exchange.prompt) + len(exchange.output)
+        start = len(exchange.prompt)
+        end = len(exchange.prompt) + len(exchange.output)
         holders = [
             places
             for sequence, places in zip(sequences, unclaimed, strict=True)

@@ -20,7 +20,8 @@ from tokenizers import AddedToken, Tokenizer
 from longrein.runtime.files import cache_folder, remove
 from tests.support.models import byte_tokenizer, write_tokenizer
 
-TRL, LLAMA_CPP = "trl==1.20.0", "0.3.38"
+TRL = "trl==1.20.0"
+LLAMA_CPP = "0.3.38"
 MORE_TEMPLATES = (
     "Apertus-8B-Instruct",
     "Apriel-1.6-15b-Thinker-fixed",

@@ -109,7 +109,8 @@ def own_daemon():
 @pytest.fixture
 def offline(monkeypatch):
     """Call it, once all is installed, to leave the test and what it starts with loopback alone."""
-    libc, home = ctypes.CDLL(None, use_errno=True), os.open("/proc/thread-self/ns/net", os.O_RDONLY)
+    libc = ctypes.CDLL(None, use_errno=True)
+    home = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
 
     def cut():
         assert libc.unshare(_CLONE_NEWNET) == 0, "Cannot make a network namespace. Run the real tests as root."

@@ -37,7 +37,7 @@ async def runner_on(rig, tasks, harness=SHELL_AGENT, sandbox=None, **rollout):
         )
 
 
-async def play(rig, runner, task, *commands, fence="bash"):
+async def run_commands(rig, runner, task, *commands, fence="bash"):
     """The model runs these in turn. Gives the score, if there is one, and the episode as it is stored."""
     rig.replies[:] = [f"```{fence}\n{command}\n```" for command in commands]
     scored = await runner.run(task, temperature=1.0, group="g")

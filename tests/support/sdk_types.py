@@ -12,7 +12,10 @@ from typing import get_args, get_origin
 import typing_extensions
 from typing_extensions import is_typeddict
 
-HONOURED, REFUSED, NO_EFFECT, NOT_SENT = "honoured", "refused", "no effect", "not sent by the SDK"
+HONOURED = "honoured"
+REFUSED = "refused"
+NO_EFFECT = "no effect"
+NOT_SENT = "not sent by the SDK"
 AS_ABOVE = "as above"
 _ABSENT = object()
 _WRAPPERS = (typing.Annotated, typing_extensions.Required, typing_extensions.NotRequired)
@@ -50,7 +53,8 @@ class Walk:
 
     async def verdicts(self, request_type, only=None):
         """For each path in the type, whether it is honoured, is refused or has no effect."""
-        hints, found = _fields(request_type), {}
+        hints = _fields(request_type)
+        found = {}
         for name in only or sorted(hints.keys() - set(self.skipped), key=lambda name: (name != "tools", name)):
             found |= await self._field(name, hints[name][0], self._placer(name), True)
         return found
@@ -101,7 +105,8 @@ class Walk:
         if not self.descends or (option.value in self._walked and not says_nothing):
             return {path: AS_ABOVE if without is None else NO_EFFECT if outcome == without else HONOURED}
         self._walked.add(option.value)
-        walked, found = set(self._walked), {}
+        walked = set(self._walked)
+        found = {}
         for name, (hint, required) in _fields(option.value).items():
 
             def place_field(value, name=name):
@@ -162,7 +167,8 @@ def _ordered(hint):
 
 
 def _options(hint):
-    origin, arguments = get_origin(hint), get_args(hint)
+    origin = get_origin(hint)
+    arguments = get_args(hint)
     if isinstance(hint, typing_extensions.TypeAliasType):
         yield from _options(hint.__value__)
     elif origin in _WRAPPERS:

@@ -4,7 +4,8 @@ import json
 
 from tests.support.scripted_run import tasks_of
 
-BUGGY, FIXED = "def twice(n):\n    return n\n", "def twice(n):\n    return 2 * n\n"
+BUGGY = "def twice(n):\n    return n\n"
+FIXED = "def twice(n):\n    return 2 * n\n"
 TESTS = """\
 from twice import twice
 
@@ -15,13 +16,15 @@ def test_three():
     assert twice(3) == 6
 """
 TEST_FILE = "tests/test_twice.py"
-THREE, ZERO = f"{TEST_FILE}::test_three", f"{TEST_FILE}::test_zero"
+THREE = f"{TEST_FILE}::test_three"
+ZERO = f"{TEST_FILE}::test_zero"
 PRO_ID = "instance_toy__twice-abc-vnan"
 
 
 def replacing(path, old, new):
     """A patch that replaces a whole file, or adds it if there is no old text."""
-    removed, added = old.splitlines(), new.splitlines()
+    removed = old.splitlines()
+    added = new.splitlines()
     origin = f"--- a/{path}" if old else "new file mode 100644\n--- /dev/null"
     header = f"diff --git a/{path} b/{path}\n{origin}\n+++ b/{path}\n"
     hunk = [f"@@ -{int(bool(old))},{len(removed)} +1,{len(added)} @@", *(f"-{line}" for line in removed)]

@@ -108,7 +108,8 @@ snapshot_every = 10
 def witness(folder):
     """Gives the replies that agents have got, by their ids."""
     (folder / "witness").mkdir(0o755)
-    replies, ending = {}, threading.Event()
+    replies = {}
+    ending = threading.Event()
 
     def listen():
         while not ending.is_set():

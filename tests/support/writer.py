@@ -34,7 +34,8 @@ _CLOSED = ("</think>", "<channel|>", "<|END_THINKING|>", "</think:opensource>")
 
 class Writer:
     def __init__(self, family, folder, traits):
-        self.family, self.traits = family, traits
+        self.family = family
+        self.traits = traits
         self.reference = AutoTokenizer.from_pretrained(folder)
 
     def render(self, chats, **variables):
@@ -46,7 +47,8 @@ class Writer:
 
     def write(self, reasoning, text, calls, /, *, first_id=0, **variables):
         """The reply and the token that ends it. A part that the template does not write is not in it."""
-        question, message = {"role": "user", "content": "Q"}, {"role": "assistant", "content": text}
+        question = {"role": "user", "content": "Q"}
+        message = {"role": "assistant", "content": text}
         variables = {"tools": TOOLS if calls else None, **variables}
         asked = self.render([question], **variables)
         thinks = not asked.rstrip().endswith(_CLOSED)

@@ -71,7 +71,8 @@ def test_a_mixs_own_ids_work_on_the_mix_and_on_its_sources(tmp_path):
 
     assert mix({}, {}) == ["1/t:1", "1/t:2", "a", "2/t:1", "2/t:2", "t:3"]
     (tmp_path / "ids.txt").write_text("2/t:1\na\nt:3\n")
-    exclude, include = {"exclude": "@ids.txt"}, {"include": "@ids.txt"}
+    exclude = {"exclude": "@ids.txt"}
+    include = {"include": "@ids.txt"}
     assert mix(exclude, {}) == mix({}, exclude) == ["1/t:1", "1/t:2", "2/t:2"]
     assert mix(include, {}) == ["a", "2/t:1", "t:3"]
     assert mix({}, include) == ["a", "t:1", "t:3"]

@@ -20,7 +20,8 @@ def load(tmp_path, data, name="tasks.jsonl", **settings):
 
 
 def as_parquet(rows):
-    sink, names = io.BytesIO(), dict.fromkeys(name for row in rows for name in row)
+    sink = io.BytesIO()
+    names = dict.fromkeys(name for row in rows for name in row)
     pyarrow.parquet.write_table(pyarrow.table({name: [row.get(name) for row in rows] for name in names}), sink)
     return sink.getvalue()
 
@@ -103,7 +104,8 @@ def test_a_source_is_filtered_and_split(tmp_path):
         return {task.id for task in load(tmp_path, data, **settings)}
 
     assert ids(include=["t1?"], exclude=["t13"], where={"level": [1, 2]}, limit=4) == {"t10", "t11", "t14", "t16"}
-    most, rest = ids(part=[0, 0.9]), ids(part=[0.9, 1])
+    most = ids(part=[0, 0.9])
+    rest = ids(part=[0.9, 1])
     assert len(most | rest) == 300 and not most & rest and 15 < len(rest) < 45
     with pytest.raises(LongreinError, match="Did you mean 'level'"):
         ids(where={"levl": 1})
@@ -126,6 +128,7 @@ def test_a_mix_is_drawn_by_weight_and_not_by_size(tmp_path):
     for name, count in (("small", 2), ("large", 50)):
         (tmp_path / f"{name}.jsonl").write_text('{"prompt": "x"}\n' * count)
     table = {"kind": "mix", "sources": [{"source": "small.jsonl", "weight": 3}, {"source": "large.jsonl"}]}
-    tasks, state = TaskSuite.model_validate(table, context={"folder": tmp_path}).chosen(), {"seed": 0}
+    tasks = TaskSuite.model_validate(table, context={"folder": tmp_path}).chosen()
+    state = {"seed": 0}
     drawn = Counter(Shuffle().next(tasks, state).id for _ in range(200))
     assert (drawn["small:1"], drawn["small:2"], len(drawn)) == (75, 75, 52)

@@ -12,7 +12,7 @@ from longrein.tasks.staging import specs_of
 from longrein.types.errors import LongreinError
 from tests.support.commands import REPOSITORY, longrein
 from tests.support.harbor import PLAIN_TEST, TWO_REWARDS, write_task
-from tests.support.scripted_run import play, runner_on, tasks_of
+from tests.support.scripted_run import run_commands, runner_on, tasks_of
 
 EXAMPLE = REPOSITORY / "examples/terminal-bench"
 OFFLINE = ["sandbox.agent_network=false", "sandbox.verifier_network=false"]
@@ -67,7 +67,7 @@ async def test_what_an_agent_leaves_behind(docker, rig, folder):
     forge = """echo 1 > /logs/verifier/reward.txt; echo '{"reward": 1}' > /logs/verifier/reward.json"""
     keep_forging = f"(while true; do {forge}; sleep 0.01; done) > /dev/null 2>&1 &"
     async with runner_on(rig, tasks, sandbox={"kind": "docker"}) as runner:
-        scored, outcome = await play(
+        scored, outcome = await run_commands(
             rig,
             runner,
             server,
@@ -80,12 +80,12 @@ async def test_what_an_agent_leaves_behind(docker, rig, folder):
             and "No such" in outcome.logs["stderr"]
         )
         for task in (server, silent):
-            scored, outcome = await play(rig, runner, task, f"{forge}; touch /tmp/stop; ls /logs/verifier")
+            scored, outcome = await run_commands(rig, runner, task, f"{forge}; touch /tmp/stop; ls /logs/verifier")
             assert scored.reward == 0 and "reward.json" in outcome.logs["stdout"]
             assert scored.metrics["broke_verifier"] == (task is silent)
-        scored, _ = await play(rig, runner, separate, keep_forging, "echo 7 > total.txt")
+        scored, _ = await run_commands(rig, runner, separate, keep_forging, "echo 7 > total.txt")
         assert (scored.reward, scored.metrics["verifier/written"]) == (0, 1)
-        assert (await play(rig, runner, separate, "echo 1065 > total.txt"))[0].reward == 1
+        assert (await run_commands(rig, runner, separate, "echo 1065 > total.txt"))[0].reward == 1
 
 
 @REAL
@@ -110,7 +110,7 @@ healthcheck = { command = "test -f /ready", interval_sec = 0.3, retries = 30 }
     sandbox = {"kind": "docker", "network": "outside", "agent_network": True, "verifier_network": True}
     async with runner_on(rig, tasks, sandbox=sandbox) as runner:
         playing = asyncio.create_task(
-            play(rig, runner, tasks[0], "ls /ready; echo $GREETING; grep -c eth /proc/net/dev; sleep 99")
+            run_commands(rig, runner, tasks[0], "ls /ready; echo $GREETING; grep -c eth /proc/net/dev; sleep 99")
         )
         while not rig.engine.log:
             await asyncio.sleep(0.05)

@@ -16,7 +16,7 @@ from tests.support.commands import REPOSITORY, longrein
 from tests.support.gateway import gateway_rig
 from tests.support.materials import cached, sdist
 from tests.support.models import write_model
-from tests.support.scripted_run import play, runner_on, tasks_of, train_step
+from tests.support.scripted_run import run_commands, runner_on, tasks_of, train_step
 from tests.support.swe_rows import COMMON, load, replacing
 
 DATA = REPOSITORY.parent / "shared/data/swebench"
@@ -71,7 +71,8 @@ def test_an_old_row_is_graded_by_its_repositorys_runner(tmp_path, repo, test_fil
 
 @needs_real_rows
 def test_all_of_verified_loads_and_the_prompt_gives_nothing_away():
-    tasks, rows = tasks_of(kind="swebench", source=DATA / "verified.parquet"), rows_of("verified")
+    tasks = tasks_of(kind="swebench", source=DATA / "verified.parquet")
+    rows = rows_of("verified")
     assert len(tasks) == 500
     for task, row in zip(tasks, rows, strict=True):
         assert task.sandbox.image == row["image"] and row["problem_statement"].strip() in task.prompt
@@ -155,7 +156,7 @@ async def test_a_real_instance_is_scored_through_mini_swe_agent_and_trained_on(r
     ):
 
         async def attempt(*commands):
-            return await play(rig, runner, task, *commands, SUBMIT, fence="mswea_bash_command")
+            return await run_commands(rig, runner, task, *commands, SUBMIT, fence="mswea_bash_command")
 
         gold, outcome = await attempt(fix, "printf '\\0\\1\\377' > new.bin; git commit -qam mine; git init -q empty")
         assert gold.reward == 1 and gold.metrics["verifier/fail_to_pass"] == 1, outcome

@@ -9,13 +9,13 @@ from longrein.tasks.grading import Grader
 from longrein.tasks.task import Attempt, Score, Task
 from tests.support.backends import task_with
 from tests.support.commands import REPOSITORY, read_lines
-from tests.support.scripted_run import play, runner_on
+from tests.support.scripted_run import run_commands, runner_on
 
 
 async def outcome_of(rig, verifier, command="echo working"):
     task = task_with(verifier)
     async with runner_on(rig, [task]) as runner:
-        _, outcome = await play(rig, runner, task, command)
+        _, outcome = await run_commands(rig, runner, task, command)
     return outcome
 
 

@@ -22,8 +22,11 @@ from tests.support.materials import wheel
 from tests.support.watched_run import with_gpus, write_config
 
 pytestmark = pytest.mark.real(area="telemetry")
-MONITORING, PROGRAMS = REPOSITORY / "examples/monitoring", Bundle(conda=("jaeger-all-in-one", "docker-compose"))
-PROMETHEUS, JAEGER, INSIGHT = "http://127.0.0.1:9090", "http://127.0.0.1:16686", "http://127.0.0.1:18080"
+MONITORING = REPOSITORY / "examples/monitoring"
+PROGRAMS = Bundle(conda=("jaeger-all-in-one", "docker-compose"))
+PROMETHEUS = "http://127.0.0.1:9090"
+JAEGER = "http://127.0.0.1:16686"
+INSIGHT = "http://127.0.0.1:18080"
 INSIGHT_SERVER = """
 import sys, uvicorn
 from omegaconf import OmegaConf
@@ -97,7 +100,8 @@ def test_jaeger_shows_an_episode_as_one_connected_trace(tiny_model, tmp_path, pr
     """conda-forge's Jaeger is from before OTLP, so the spans reach it through a bridge to its Zipkin port."""
     offline()
     with ExitStack() as stack:
-        flag, program = "--collector.zipkin.host-port=127.0.0.1:9411", programs / "jaeger-all-in-one"
+        flag = "--collector.zipkin.host-port=127.0.0.1:9411"
+        program = programs / "jaeger-all-in-one"
         stack.enter_context(in_background(flag, program=program, log=tmp_path / "jaeger.log")).wait_for('"ready"')
         bridge = stack.enter_context(collector(zipkin="http://127.0.0.1:9411"))
         longrein("train", write_config(tmp_path, tiny_model), "steps=2", f"telemetry.otlp={bridge.url}")
@@ -124,7 +128,8 @@ def test_rl_insight_scrapes_the_run_and_its_dashboard_finds_the_episodes(tiny_mo
     package = wheel("rl-insight==0.3.0")
     offline()
     with ExitStack() as stack:
-        traces, env = stack.enter_context(collector()), {"PYTHONPATH": str(package), "HOME": str(tmp_path)}
+        traces = stack.enter_context(collector())
+        env = {"PYTHONPATH": str(package), "HOME": str(tmp_path)}
         command = ["-c", INSIGHT_SERVER, tmp_path / "insight", traces.server_port]
         server = in_background(*command, program=sys.executable, log=tmp_path / "insight.log", env=env)
         stack.enter_context(server).wait_for("Uvicorn running")
@@ -161,7 +166,8 @@ def matches(span, query):
     """As much of Tempo's TraceQL as that dashboard uses. Tempo itself is in no registry that the tests have."""
     for condition in query[1 : query.index("}")].split(" && "):
         scope, key, sign, wanted = re.fullmatch(r"(span|resource)\.([\w.]+) ?(=~|>=|=) ?(.*)", condition).groups()
-        value, wanted = (span.attributes if scope == "span" else span.resource).get(key), json.loads(wanted)
+        value = (span.attributes if scope == "span" else span.resource).get(key)
+        wanted = json.loads(wanted)
         if type(value) is not type(wanted):
             return False
         if not (re.fullmatch(wanted, value) if sign == "=~" else value >= wanted if sign == ">=" else value == wanted):
@@ -178,15 +184,21 @@ def test_wandb_gets_every_line_and_a_missing_key_is_named(tiny_model, tmp_path, 
     assert "wandb login" in longrein(*command, env=env, stdin=subprocess.DEVNULL, code=1).stderr
     longrein(*command, env=env | {"WANDB_MODE": "offline"})
     [file] = (tmp_path / "watched/wandb").glob("offline-run-*/*.wandb")
-    data, place, whole, records = file.read_bytes(), 7, b"", []
+    data = file.read_bytes()
+    place = 7
+    whole = b""
+    records = []
     while place < len(data):  # LevelDB's log format, after a header.
         if (left := -place % 2**15) < 7 and left:
             place += left
             continue
-        size, kind = int.from_bytes(data[place + 4 : place + 6], "little"), data[place + 6]
-        whole, place = whole + data[place + 7 : place + 7 + size], place + 7 + size
+        size = int.from_bytes(data[place + 4 : place + 6], "little")
+        kind = data[place + 6]
+        whole = whole + data[place + 7 : place + 7 + size]
+        place = place + 7 + size
         if kind in (1, 4):
-            records, whole = [*records, Record.FromString(whole)], b""
+            records = [*records, Record.FromString(whole)]
+            whole = b""
     logged = [
         {i.key or i.nested_key[0]: json.loads(i.value_json) for i in r.history.item} for r in records if r.history.item
     ]

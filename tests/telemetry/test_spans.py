@@ -39,7 +39,8 @@ async def test_spans_nest_through_tasks_and_threads():
 
 
 def test_any_attribute_can_be_stored_and_an_error_is_noted():
-    spans, odd = [], {"nan": float("nan"), "huge": 2**70, "list": [1], "half": "\ud800", "name": True}
+    spans = []
+    odd = {"nan": float("nan"), "huge": 2**70, "list": [1], "half": "\ud800", "name": True}
     with recording(lambda span, _: spans.append(span), ""), pytest.raises(KeyError), longrein.span("x", **odd):
         raise KeyError("gone")
     stored = msgspec.json.decode(msgspec.json.encode(spans[0]), type=Span)
@@ -55,7 +56,8 @@ def test_outside_a_run_the_code_just_runs_and_a_missing_name_is_refused():
 
 def test_a_service_that_hangs_blocks_no_one_and_takes_bounded_memory(monkeypatch):
     monkeypatch.setattr(export_queue, "_CAPACITY", 100)
-    release, got = threading.Event(), []
+    release = threading.Event()
+    got = []
     box = export_queue.ExportQueue("It", lambda batch: (release.wait(), got.extend(batch)))
     with capture_logs() as logs:
         for number in range(1000):

@@ -38,7 +38,8 @@ def seen(tiny_model, tmp_path_factory):
             seen.saved, seen.text = ask("checkpoint"), longrein("status", seen.run).stdout
             seen.checkpoints = [path.name for path in (seen.run / "checkpoints").iterdir()]
             time.sleep(1)
-            seen.later, url = ask("status"), seen.running["metrics_url"]
+            seen.later = ask("status")
+            url = seen.running["metrics_url"]
             seen.scraped = urllib.request.urlopen(url).read().decode()
             with pytest.raises(urllib.error.HTTPError) as seen.keyless:
                 urllib.request.urlopen(url.replace("/metrics", "/stop"), b"")
@@ -100,10 +101,12 @@ def test_prometheus_gets_the_latest_line(seen):
 
 def test_tensorboard_gets_every_step(seen):
     [file] = (seen.run / "tensorboard").iterdir()
-    data, rewards = file.read_bytes(), {}
+    data = file.read_bytes()
+    rewards = {}
     while data:  # A length and its checksum, then the event and its checksum.
         size = int.from_bytes(data[:8], "little")
-        event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
+        event = Event.FromString(data[12 : 12 + size])
+        data = data[16 + size :]
         if event.summary.value and (value := event.summary.value[0]).tag == "train/reward":
             rewards[event.step] = value.simple_value
     assert rewards == pytest.approx({line["step"]: line["train/reward"] for line in seen.lines[1:]})
@@ -135,7 +138,8 @@ def test_a_fault_is_counted_and_traced_with_its_stage(seen):
 
 
 def test_steps_and_updates_are_in_the_timeline_and_at_the_collector(seen):
-    kept, steps = TimelineFile(seen.run / "timeline.jsonl").read(), seen.lines[-1]["step"]
+    kept = TimelineFile(seen.run / "timeline.jsonl").read()
+    steps = seen.lines[-1]["step"]
     assert [span.attributes["longrein.step"] for span in kept if span.name == "step"] == list(range(1, steps + 1))
     names = {"step", "wait", "train", "publish", "update", "evaluation", "checkpoint", "paused"}
     assert {span.name for span in kept} == names
@@ -144,7 +148,8 @@ def test_steps_and_updates_are_in_the_timeline_and_at_the_collector(seen):
 
 
 def test_an_episodes_stages_add_up_to_its_time(seen):
-    first, stages = seen.lines[1], ("sandbox", "queue", "generation", "tools", "grading", "cleanup")
+    first = seen.lines[1]
+    stages = ("sandbox", "queue", "generation", "tools", "grading", "cleanup")
     assert first["time/generation"] > first["time/grading"] > 0
     longest = max(e.ended - e.outcome.spans[0].started for e in seen.episodes if e.outcome.spans)
     assert sum(first[f"time/{stage}"] for stage in stages) <= longest

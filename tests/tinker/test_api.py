@@ -23,7 +23,8 @@ from tests.support.folders import change_a_byte
 from tests.support.models import reference_logprobs, reference_model
 from tests.support.tinker_server import datum, same, tinker_server
 
-STEP, PROMPT = AdamParams(learning_rate=1e-2), list(range(10, 30))
+STEP = AdamParams(learning_rate=1e-2)
+PROMPT = list(range(10, 30))
 HELLO = [{"role": "user", "content": "hello"}]
 
 
@@ -96,8 +97,10 @@ FORMULAS = [
 
 
 def test_each_loss_has_the_value_and_the_gradient_of_its_formula(server, new, subtests):
-    model, rows = server.reference(saved(client := train(new(), 0))), texts(9)
-    generator, zeros = torch.Generator().manual_seed(0), [0.0] * 19
+    model = server.reference(saved(client := train(new(), 0)))
+    rows = texts(9)
+    generator = torch.Generator().manual_seed(0)
+    zeros = [0.0] * 19
 
     def scores():
         return [reference_logprobs(model, ids, 1) for ids in rows]
@@ -105,7 +108,8 @@ def test_each_loss_has_the_value_and_the_gradient_of_its_formula(server, new, su
     def check(future, loss):
         model.zero_grad()
         loss.backward()
-        output, step = future.result(), client.optim_step(AdamParams(learning_rate=0)).result()
+        output = future.result()
+        step = client.optim_step(AdamParams(learning_rate=0)).result()
         assert output.metrics["loss:sum"] == pytest.approx(loss.item(), rel=1e-4)
         assert step.metrics["grad_norm"] == pytest.approx(gradient_norm(model), rel=1e-4)
         for ours, theirs in zip(output.loss_fn_outputs, scores(), strict=True):
@@ -132,7 +136,8 @@ def test_each_loss_has_the_value_and_the_gradient_of_its_formula(server, new, su
 
 def test_a_position_may_have_several_targets_dense_or_sparse(server, new):
     targets = torch.randint(3, 300, (20, 3), generator=torch.Generator().manual_seed(0))
-    weights, client = torch.zeros(20, 3).index_fill(0, torch.tensor([7, 19]), 0.5), new()
+    weights = torch.zeros(20, 3).index_fill(0, torch.tensor([7, 19]), 0.5)
+    client = new()
     expected = reference_model(server.model)(torch.tensor([PROMPT])).logits[0].log_softmax(-1).gather(1, targets)
     for pack in (TensorData.from_torch, TensorData.from_torch_sparse):
         inputs = {"target_tokens": TensorData.from_torch(targets), "weights": pack(weights)}
@@ -217,8 +222,11 @@ def test_a_batch_that_the_sdk_sends_in_chunks_comes_back_in_order(server, new):
 
 
 def test_a_refused_request_tells_its_client_why_and_costs_nobody_anything(server, service, new):
-    expected, bystander, client = server.weights(saved(train(new(), 0))), train(new(), 0, 1), train(new(), 0, 1)
-    good, sampler = chats(0)[0], service.create_sampling_client(base_model=server.model).result()
+    expected = server.weights(saved(train(new(), 0)))
+    bystander = train(new(), 0, 1)
+    client = train(new(), 0, 1)
+    good = chats(0)[0]
+    sampler = service.create_sampling_client(base_model=server.model).result()
     image = ModelInput(chunks=[tinker.types.ImageChunk(data=b"x", format="png", expected_tokens=1)])
     rl = datum(PROMPT, logprobs=[-1.0] * 19, advantages=[1.0] * 19)
 
@@ -261,7 +269,8 @@ def test_a_refused_request_tells_its_client_why_and_costs_nobody_anything(server
 
 def test_a_state_goes_on_exactly_and_without_its_optimizer_starts_adam_anew(server, service, new):
     client = train(new(train_attn=False), 0)
-    path, start = client.save_state("two").result().path, server.weights(saved(client, "two"))
+    path = client.save_state("two").result().path
+    start = server.weights(saved(client, "two"))
     whole = service.create_training_client_from_state_with_optimizer(path).result()
     bare = service.create_training_client_from_state(path).result()
     assert same(server.weights(saved(bare, "start")), start)
@@ -272,7 +281,8 @@ def test_a_state_goes_on_exactly_and_without_its_optimizer_starts_adam_anew(serv
 
 
 def test_checkpoints_are_listed_kept_apart_and_deleted(server, service, new):
-    client, rest = new(user_metadata={"renderer": "plain"}), tinker.RestClient()
+    client = new(user_metadata={"renderer": "plain"})
+    rest = tinker.RestClient()
     state = client.save_state("a", ttl_seconds=3600, user_metadata={"step": "1"}).result().path
     sampler = saved(client, "a")
     with pytest.raises(tinker.RequestFailedError, match="exists already"):
@@ -330,7 +340,8 @@ def test_only_the_key_opens_the_api(server):
 
 
 def test_each_sampler_keeps_its_own_weights_however_many_there_are(server, service, new):
-    client, prompt = new(), ModelInput.from_ints(PROMPT)
+    client = new()
+    prompt = ModelInput.from_ints(PROMPT)
     samplers = [(service.create_sampling_client(base_model=server.model).result(), reference_model(server.model))]
     for step in range(6):  # More than stay on the engine.
         path = saved(train(client, step, 1), f"step-{step}")
@@ -347,7 +358,8 @@ def test_each_sampler_keeps_its_own_weights_however_many_there_are(server, servi
 
 
 def test_an_inflight_sampler_moves_on_with_later_saves(new):
-    client, prompt = new(), ModelInput.from_ints(PROMPT)
+    client = new()
+    prompt = ModelInput.from_ints(PROMPT)
     moving, fixed = (
         client.save_weights_and_get_sampling_client(kind=kind).result() for kind in ("inflight", "snapshot")
     )
@@ -363,7 +375,8 @@ def test_sampling_follows_its_parameters(server, new):
     for _ in range(15):  # It learns to say "hello", and end.
         client.forward_backward([datum([*PROMPT, *client.get_tokenizer().encode("hello<|im_end|>")])], "cross_entropy")
         client.optim_step(STEP)
-    sampler, decode = client.save_weights_and_get_sampling_client().result(), client.get_tokenizer().decode
+    sampler = client.save_weights_and_get_sampling_client().result()
+    decode = client.get_tokenizer().decode
 
     def draw(count=1, prompt=PROMPT, top=0, **settings):
         settings = SamplingParams(**{"temperature": 0, "max_tokens": 12} | settings)
@@ -371,7 +384,8 @@ def test_sampling_follows_its_parameters(server, new):
             sampler.sample(ModelInput.from_ints(prompt), count, settings, topk_sample_logprobs=top).result().sequences
         )
 
-    [plain], [endless] = draw(top=3), draw(stop=[])
+    [plain] = draw(top=3)
+    [endless] = draw(stop=[])
     assert (decode(plain.tokens), plain.stop_reason) == ("hello<|im_end|>", "stop")
     assert (len(endless.tokens), endless.stop_reason) == (12, "length")
     assert plain.topk_logprobs_np.token_ids[:, 0].tolist() == plain.tokens
@@ -395,7 +409,8 @@ def test_a_harness_samples_a_path_at_the_gateway_and_its_episode_is_trained_as_i
             second = chat(episode, name, [*HELLO, first.choices[0].message, *HELLO])
             episode.reward = 1
         [data] = episode.datums(0.5)
-        count, trained = first.usage.completion_tokens + second.usage.completion_tokens, data.loss_fn_inputs
+        count = first.usage.completion_tokens + second.usage.completion_tokens
+        trained = data.loss_fn_inputs
         assert sorted(trained["advantages"].tolist())[-count - 1 :] == [0] + [0.5] * count
         [output] = client.forward([data], "importance_sampling").result().loss_fn_outputs
         gaps = (output["logprobs"].to_torch() - trained["logprobs"].to_torch()) * trained["advantages"].to_torch()
@@ -420,12 +435,14 @@ def test_closing_finishes_what_was_asked_and_frees_the_rest(server):
         train(client, 0).save_weights_and_get_sampling_client().result()
         assert any(server.run.glob(".scratch/samplers/*/*"))
     assert not any(server.run.glob(".scratch/samplers/*/*"))
-    headers, body = {"x-api-key": server.env["TINKER_API_KEY"]}, {"model_id": client.model_id}
+    headers = {"x-api-key": server.env["TINKER_API_KEY"]}
+    body = {"model_id": client.model_id}
     assert "session has ended" in httpx.post(f"{server.url}/api/v1/get_info", json=body, headers=headers).text
 
 
 async def test_a_request_that_never_comes_holds_up_the_later_ones_only_for_a_time(monkeypatch):
-    order, done = sessions.RequestSequencer(), []
+    order = sessions.RequestSequencer()
+    done = []
 
     async def request(number):
         async with order.turn(number):

@@ -27,7 +27,8 @@ def test_sigterm_finishes_the_save_that_is_under_way(tmp_path):
         client = service.create_lora_training_client(server.model, 4).result()
         state = client.save_state("first").result().path
 
-        children, saves = psutil.Process(server.process.process.pid).children(), server.folder(state).parent
+        children = psutil.Process(server.process.process.pid).children()
+        saves = server.folder(state).parent
         send_to_all(children, psutil.Process.suspend)
         saving = client.save_state("last")
         asyncio.run(until((saves / ".last.partial").exists, 60))

@@ -51,7 +51,8 @@ def test_what_was_saved_outlives_a_kill_and_goes_on_with_any_ranks_or_engines(
         client = train(tinker.ServiceClient().create_lora_training_client(server.model, 4).result(), 0)
         state = client.save_state("one").result().path
         expected = server.weights(path := train(client, 1).save_weights_for_sampler("two").result().path)
-        started, port = server.process.descendants(), server.url.rpartition(":")[2]
+        started = server.process.descendants()
+        port = server.url.rpartition(":")[2]
         server.process.process.kill()
         assert len(started) >= 2 and not survivors(started)
     for layout in ([], ["trainer.ranks=2", "trainer.micro_batch_tokens=40", "engine.replicas=2"], [SGLANG]):

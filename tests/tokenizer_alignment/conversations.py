@@ -27,14 +27,19 @@ class Conversation:
 
     def __init__(self, rig, writer, seed, *, echo=(), tools=True, users=True, variables=None):
         self.rig, self.writer, self.rng, self.echo, self.users = rig, writer, random.Random(seed), set(echo), users
-        self.model, self.asked = rig.policy.model, variables or {}
+        self.model = rig.policy.model
+        self.asked = variables or {}
         # The template gets a request's `enable_thinking` under its own names for it.
         request = core_messages.Conversation((), core_messages.TemplateArgs(template_kwargs=json.dumps(self.asked)))
         self.variables = json.loads(self.model.settings.applied_to(request).template_args.template_kwargs)
         self.tools = list(TOOLS) if tools and self.model.format.call_style else None
         self.numbers, self.first = itertools.count(), len(rig.engine.log)
         self.messages = [{"role": "system", "content": self.words()}] * self.rng.randint(0, 1) + [user(self.words())]
-        self.ids, self.bodies, self.keeps_prefix, self.unfinished, self.written = set(), [], True, False, ""
+        self.ids = set()
+        self.bodies = []
+        self.keeps_prefix = True
+        self.unfinished = False
+        self.written = ""
 
     def words(self, *awkward):
         return " ".join([*self.rng.choices(WORDS, k=2), *awkward, f"zq{next(self.numbers)}qz"])
@@ -44,7 +49,7 @@ class Conversation:
         control_texts = [s for s in self.model.vocabulary.controls if not re.search("tool_response|image", s)]
         return self.words(*self.rng.choices(control_texts, k=2))
 
-    async def play(self, turns, changes=()):
+    async def converse(self, turns, changes=()):
         self.episode = await self.rig.open()
         for _ in range(turns):
             before = copy.deepcopy(self.messages)
@@ -64,7 +69,8 @@ class Conversation:
         return reply
 
     async def call(self, messages, *, blank=False, tools=True, **fields):
-        tools, rng = self.tools if tools else None, self.rng
+        tools = self.tools if tools else None
+        rng = self.rng
         count = rng.choice([0, 1, 1, 2] if self.users else [1, 1, 2]) if tools else 0
         if self.model.format.call_style and self.model.format.call_style.name in ("harmony", "llama"):
             count = min(count, 1)  # Their turn ends with a call.
@@ -86,7 +92,8 @@ class Conversation:
         if status != 200:
             assert status == 400 and (expected is None or "would leave out" in answer["error"]["message"]), answer
             return None
-        exchange, reply = self.rig.engine.log[-1], answer["choices"][0]["message"]
+        exchange = self.rig.engine.log[-1]
+        reply = answer["choices"][0]["message"]
         if self.rig.run.record().history == "sent":
             self.check_text(exchange.prompt, expected, messages)
         self.keeps_prefix &= (expected or "").startswith(self.written)
@@ -98,7 +105,8 @@ class Conversation:
 
     def split(self, text):
         """Ids for the text that its tokenizer would not choose."""
-        tokenizer, ids = self.model.vocabulary.tokenizer, []
+        tokenizer = self.model.vocabulary.tokenizer
+        ids = []
         for token in tokenizer.encode(text, add_special_tokens=False).ids:
             piece = tokenizer.id_to_token(token)
             letters = [tokenizer.token_to_id(letter) for letter in piece]
@@ -107,7 +115,8 @@ class Conversation:
 
     def render(self, messages, tools):
         """By transformers. A reply that came back with the same meaning may keep the model's own spelling."""
-        live, chats = self.rig.gateway.episodes.live[self.episode["id"]], []
+        live = self.rig.gateway.episodes.live[self.episode["id"]]
+        chats = []
         history = live.session(self.rig.policy).history
         nodes = history.find(live.tree.conversation(live.tree.turns[-1])).since() if self.took else []
         for message, node in itertools.zip_longest(map(parsed, messages), nodes):
@@ -119,7 +128,8 @@ class Conversation:
 
     def check_text(self, prompt, expected, messages):
         """Outside the model's own turns the texts are equal, and inside each they hold the same parts."""
-        decode, tokenizer = self.model.vocabulary.decode, self.model.vocabulary.tokenizer
+        decode = self.model.vocabulary.decode
+        tokenizer = self.model.vocabulary.tokenizer
         actual = self.without_ids(decode(prompt))
         # SentencePiece decodes no ids at all to some texts, so those are compared after a round trip.
         wanted = [
@@ -266,7 +276,8 @@ async def compact(c):
 
 
 async def run_a_sub_agent(c):
-    parent, c.messages = c.messages, [{"role": "system", "content": c.words()}, user(c.words())]
+    parent = c.messages
+    c.messages = [{"role": "system", "content": c.words()}, user(c.words())]
     await c.exchange()
     await c.exchange()
     c.messages = parent

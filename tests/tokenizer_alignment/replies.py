@@ -12,7 +12,8 @@ from tests.support.writer import TOOLS, Writer
 
 
 def read(model, prompt, ids, step, *, cut_short=False, tools=TOOLS):
-    parser, detokenizer = ReplyParser(model.format, prompt[-PROMPT_END:], tools), Detokenizer(model.vocabulary)
+    parser = ReplyParser(model.format, prompt[-PROMPT_END:], tools)
+    detokenizer = Detokenizer(model.vocabulary)
     parts = [part for end in range(step, len(ids), step) for part in parser.feed(detokenizer.feed(ids[:end]))]
     parts += parser.feed(detokenizer.finish(ids)) + parser.finish(cut_short=cut_short)
     streamed, whole = (summary(message) for message in (Message("assistant", tuple(parts)), parser.message()))

@@ -23,7 +23,8 @@ class View(pydantic.BaseModel):
 
 @pytest.mark.parametrize("name", ["qwen3_coder", "qwen3_8", "glm4moe"])
 async def test_a_nested_pydantic_model_comes_back_through_the_official_client(name, tmp_path):
-    family, view = Family.named(name), View(lines=Lines(start=1), more=None, version="1.10", sizes=[2])
+    family = Family.named(name)
+    view = View(lines=Lines(start=1), more=None, version="1.10", sizes=[2])
     tool = openai.pydantic_function_tool(View)
     assert tool["function"]["parameters"]["properties"]["lines"] == {"$ref": "#/$defs/Lines"}
     async with gateway_rig(family.write(tmp_path / "model"), tmp_path / "run") as rig:

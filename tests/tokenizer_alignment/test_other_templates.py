@@ -15,7 +15,9 @@ from tests.support.gateway import gateway_rig, user
 from tests.support.materials import Family, by_tier, llama_cpp_templates
 from tests.support.writer import TOOLS, Writer
 
-THOUGHT, ANSWER, ARGUMENTS = "Six times seven.", "It is 42.", {"command": "ls -l", "seconds": 3}
+THOUGHT = "Six times seven."
+ANSWER = "It is 42."
+ARGUMENTS = {"command": "ls -l", "seconds": 3}
 THINKING = {"enable_thinking": True, "thinking": True, "reasoning_effort": "high"}
 REFUSED = {
     "CohereForAI-c4ai-command-r-plus-tool_use": "cannot render a plain conversation",
@@ -46,7 +48,7 @@ SAMPLE += ["GigaChat3-10B-A1.8B", "GigaChat3.1-10B-A1.8B", "olmo3_instruct", "de
 SAMPLE += ["meetkai-functionary-medium-v3.2", "openbmb-MiniCPM5-1B", "tencent-Hy3", "upstage-Solar-Open-100B"]
 
 
-async def examine(name, folder):
+async def check_template(name, folder):
     family = Family.named(name)
     files = ModelFiles(family.write(folder / "model"))
     if name in REFUSED:
@@ -83,7 +85,7 @@ async def check_reply(rig, writer, text, calls, variables):
     "name", by_tier(SAMPLE, default=["Qwen3-ASR", "Kimi-K2-Instruct", "Apertus-8B-Instruct", "MiniMax-M3"])
 )
 async def test_a_template_is_served_whole_or_refused_by_name(name, tmp_path):
-    await examine(name, tmp_path)
+    await check_template(name, tmp_path)
 
 
 @pytest.mark.real(area="templates")
@@ -91,4 +93,4 @@ async def test_each_of_llama_cpps_templates_is_served_whole_or_refused_by_name(t
     assert len(llama_cpp_templates()) == 82
     for name in llama_cpp_templates():
         with subtests.test(name):
-            await examine(name, tmp_path / name)
+            await check_template(name, tmp_path / name)

@@ -107,7 +107,8 @@ async def test_markup_that_the_model_spells_in_ordinary_tokens_is_text(qwen_rig,
     def ordinary_ids(text):
         return [token for character in text for token in qwen_rig.encode(character)]
 
-    thought, answer = f"The file has </think> and then {CALL} in it.", f"It has {CALL} and <|im_end|>."
+    thought = f"The file has </think> and then {CALL} in it."
+    answer = f"It has {CALL} and <|im_end|>."
     opening, closing, end = map(qwen_rig.encode, ("<think>", "</think>", "<|im_end|>"))
     assert len(closing) == 1
     qwen_rig.replies.append([*opening, *ordinary_ids(thought), *closing, *ordinary_ids(answer), *end])

@@ -29,7 +29,8 @@ def strings_in(value):
 
 
 def check_round_trips(name, model, writer, prompt, cases):
-    vocabulary, style = model.vocabulary, model.format.call_style.name
+    vocabulary = model.vocabulary
+    style = model.format.call_style.name
     banned = next((characters for start, characters in ENDS_A_KEY.items() if style.startswith(start)), "")
     keys = [key for key in KEYS if not set(key) & set(banned)]
 
@@ -38,7 +39,8 @@ def check_round_trips(name, model, writer, prompt, cases):
         return writer.write("", "", [("run", vocabulary.escape(arguments))])[0]
 
     quoted_call = writer.write("", "", [("other", {"first": "1", "second": "2"})])[0]
-    markup, equal = [*vocabulary.controls, quoted_call], 0
+    markup = [*vocabulary.controls, quoted_call]
+    equal = 0
     for case in range(cases):
         rng = random.Random(f"{name} {case}")
         schema, arguments = RandomTool(rng, keys, markup).make()

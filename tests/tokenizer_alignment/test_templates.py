@@ -27,10 +27,11 @@ VOCABULARIES += [("mistral_v2", "sentencepiece"), ("mistral_medium_3_5", "senten
 MARKER = "<!-- The rest is generated: pytest -m real tests/tokenizer_alignment --write-docs -->\n"
 
 
-async def examine(name, folder, *, vocabulary=None, seeds=3):
+async def check_template(name, folder, *, vocabulary=None, seeds=3):
     """Checks one template, and gives its row of the table."""
     family = Family.named(name)
-    model_folder, kept = family.write(folder / "model", vocabulary), {}
+    model_folder = family.write(folder / "model", vocabulary)
+    kept = {}
     async with gateway_rig(model_folder, folder / "sent") as rig:
         model = rig.policy.model
         writer = Writer(family, model_folder, model.traits)
@@ -38,25 +39,27 @@ async def examine(name, folder, *, vocabulary=None, seeds=3):
             rng = random.Random(f"{name} {seed}")
             echo = rng.sample(HARMLESS_ECHOES, 3) + ["drop reasoning"] * (seed % 3 == 2)
             variables = rng.choice([{}, {}, {"enable_thinking": False}, {"enable_thinking": True}])
-            await Conversation(rig, writer, rng.random(), echo=echo, variables=variables).play(16, CHANGES)
+            await Conversation(rig, writer, rng.random(), echo=echo, variables=variables).converse(16, CHANGES)
         for kind, settings in {"tools": {"users": False}, "users": {"tools": False}, "both": {}}.items():
             conversation = Conversation(
                 rig, writer, 0, echo=HARMLESS_ECHOES[:3] + HARMLESS_ECHOES[3:5] * (kind == "both"), **settings
             )
-            kept[kind] = await conversation.play(10) == 1
+            kept[kind] = await conversation.converse(10) == 1
             assert kept[kind] or not conversation.keeps_prefix, f"appending {kind} gave several sequences"
         with Trajectories.in_folder(rig.run.trajectories) as stored:
             alarms = [text for e in stored.episodes() for _, text in wrong_prompts(model, e, stored.tree(e.id))]
         assert not alarms, f"the audit finds fault with a prompt that is right: {alarms[0]}"
     async with gateway_rig(model_folder, folder / "sampled", history="sampled") as rig:
         echo = ["trim", "drop reasoning", "edit arguments", "controls"]
-        assert await Conversation(rig, writer, 1, echo=echo).play(12) == 1
-        await Conversation(rig, writer, 2, echo=echo).play(16, CHANGES)
+        assert await Conversation(rig, writer, 1, echo=echo).converse(12) == 1
+        await Conversation(rig, writer, 2, echo=echo).converse(16, CHANGES)
     return row(model, kept)
 
 
 def row(model, kept):
-    traits, reasoning, style = model.traits, model.format.reasoning, model.format.call_style
+    traits = model.traits
+    reasoning = model.format.reasoning
+    style = model.format.call_style
     notes = {
         "arguments as a string": traits.arguments == "string",
         "does not show `tools`": style and not traits.shows_tools,
@@ -80,7 +83,7 @@ def row(model, kept):
 
 @pytest.mark.parametrize("name", by_tier(SAMPLE, default=["qwen3", "gptoss", "glm4moe"]))
 async def test_a_template_keeps_promises_1_and_2(name, tmp_path):
-    await examine(name, tmp_path)
+    await check_template(name, tmp_path)
 
 
 async def test_sampled_history_stays_whole_where_a_template_does_not_end_a_turn_with_calls(tmp_path):
@@ -88,19 +91,20 @@ async def test_sampled_history_stays_whole_where_a_template_does_not_end_a_turn_
     async with gateway_rig(family.write(tmp_path / "model"), tmp_path / "run", history="sampled") as rig:
         assert not rig.policy.model.ends_calls
         writer = Writer(family, tmp_path / "model", rig.policy.model.traits)
-        assert await Conversation(rig, writer, 1, users=False).play(4) == 1
+        assert await Conversation(rig, writer, 1, users=False).converse(4) == 1
         assert rig.decode(rig.engine.log[-1].prompt).count(family.stops[0]) == 3
 
 
 @pytest.mark.real(area="templates")
 @pytest.mark.parametrize(("name", "vocabulary"), VOCABULARIES)
 async def test_a_real_vocabulary_keeps_promises_1_and_2(name, vocabulary, tmp_path):
-    await examine(name, tmp_path, vocabulary=vocabulary, seeds=6)
+    await check_template(name, tmp_path, vocabulary=vocabulary, seeds=6)
 
 
 @pytest.mark.real(area="templates")
 async def test_every_template_keeps_promises_1_and_2_and_the_docs_say_how(tmp_path, subtests, request):
-    rows, refused = defaultdict(list), []
+    rows = defaultdict(list)
+    refused = []
     for name in [*trl_templates(), *MORE_TEMPLATES]:
         with subtests.test(name):
             try:
@@ -108,7 +112,7 @@ async def test_every_template_keeps_promises_1_and_2_and_the_docs_say_how(tmp_pa
             except LongreinError:
                 refused.append(name)
                 continue
-            rows[await examine(name, tmp_path / name, seeds=4)].append(name)
+            rows[await check_template(name, tmp_path / name, seeds=4)].append(name)
     assert refused == ["idefics2", "idefics3", "llava_next", "smolvlm"]  # They take only lists of parts.
     lines = [
         f"{sum(map(len, rows.values()))} templates pass.",

@@ -59,7 +59,8 @@ def random_episode(rng, prompt, vocabulary=300):
     def tokens(most):
         return rng.choices(range(3, vocabulary), k=rng.randint(2, most))
 
-    calls, moves = [], ["retry", "fork", *rng.choices(["append", "append", "compact", "resample"], k=rng.randint(1, 3))]
+    calls = []
+    moves = ["retry", "fork", *rng.choices(["append", "append", "compact", "resample"], k=rng.randint(1, 3))]
     for move in rng.sample(moves, len(moves)):
         calls.append(call := Call(prompt, tokens(12), rng.choice([1.0, 0.7])))
         calls += {"retry": [call], "resample": [Call(prompt, call.sampled[:1] + tokens(5))]}.get(move, [])
@@ -71,7 +72,8 @@ def random_episode(rng, prompt, vocabulary=300):
 def random_groups(seed, sizes=(3, 2, 4)):
     """Lists of (calls, reward). The first two episodes are the same, with the highest reward and the lowest."""
     rng = random.Random(seed)
-    system, groups = rng.choices(range(3, 300), k=9), []
+    system = rng.choices(range(3, 300), k=9)
+    groups = []
     for size in sizes:
         prompt = system + rng.choices(range(3, 300), k=rng.randint(3, 30))
         groups.append([(random_episode(rng, prompt), rng.random()) for _ in range(size)])
@@ -79,7 +81,7 @@ def random_groups(seed, sizes=(3, 2, 4)):
     return groups
 
 
-def as_played(groups):
+def as_loaded(groups):
     """What `experience_of` takes. A reward may be a whole outcome."""
     played = {
         f"{g}.{e}": LoadedEpisode(

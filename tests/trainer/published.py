@@ -143,7 +143,8 @@ def qwen3_5_config(moe, tied):
 
 def with_mtp_layer(tensors):
     """Add Qwen's MTP layer, which is shaped as a layer of full attention."""
-    width, layer = SIZES["hidden_size"], "model.language_model.layers.1."
+    width = SIZES["hidden_size"]
+    layer = "model.language_model.layers.1."
     mtp = {name.replace(layer, "mtp.layers.0."): tensor.clone() for name, tensor in tensors.items() if layer in name}
     mtp["mtp.fc.weight"] = torch.randn(width, 2 * width).bfloat16()
     for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):

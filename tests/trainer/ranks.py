@@ -26,7 +26,7 @@ from longrein.types.errors import LongreinError
 from longrein.weights.publisher import PublisherContext, StorePublisher
 from longrein.weights.store import WeightStore
 from tests.support.commands import REPOSITORY
-from tests.trainer.episodes import as_played
+from tests.trainer.episodes import as_loaded
 
 
 def slow_unless(is_default, *values):
@@ -71,7 +71,7 @@ def algorithm_for(runtime, layout, model, table):
 
 
 def batch_of(groups):
-    return experience_of(*as_played(groups)).batch.for_backend()
+    return experience_of(*as_loaded(groups)).batch.for_backend()
 
 
 def sum_of_scores(target_index, scores, entropies):
@@ -105,7 +105,7 @@ def gradients(runtime, layout, model, table, groups, original=None):
         if policy is not None:
             policy.optim_step = lambda _, prefix=prefix, policy=policy: take_gradient(policy, prefix, updates)
     torch.manual_seed(1)
-    metrics = algorithm.step(experience_of(*as_played(groups)), 1.0).metrics
+    metrics = algorithm.step(experience_of(*as_loaded(groups)), 1.0).metrics
     return {"gradients": updates, "metrics": metrics, "no tree": algorithm.policy.tree_unsupported_reason}
 
 
@@ -119,7 +119,7 @@ def take_gradient(policy, prefix, updates):
 def steps(runtime, layout, model, table, groups, load=None, save=None):
     """Take two steps, and save between them. Or load such a checkpoint in place of the first."""
     algorithm = algorithm_for(runtime, layout, model, table)
-    experience = experience_of(*as_played(groups))
+    experience = experience_of(*as_loaded(groups))
     exported = {"first": bits_of(algorithm.policy)}
     if load:
         algorithm.policy.load(load)
@@ -149,7 +149,7 @@ def publishes(runtime, layout, model, table, groups, folder):
     algorithm = algorithm_for(runtime, layout, model, table)
     publisher = publisher_in(runtime, folder, algorithm.policy.export_weights)
     publisher.start(0)
-    metrics = algorithm.step(experience_of(*as_played(groups)), 1.0).metrics
+    metrics = algorithm.step(experience_of(*as_loaded(groups)), 1.0).metrics
     publisher.publish(1)
     algorithm.policy.save(folder / "checkpoint").result()
 

@@ -21,7 +21,8 @@ from tests.support.materials import cached
 RECORD = Path(__file__).with_name("verl_outputs.json")
 VERL = json.loads(RECORD.read_text())
 GIVEN = {name: torch.tensor(values, dtype=torch.float64) for name, values in VERL["inputs"].items()}
-EPISODES, GROUPS = torch.arange(len(VERL["lengths"])).repeat_interleave(torch.tensor(VERL["lengths"])), VERL["groups"]
+EPISODES = torch.arange(len(VERL["lengths"])).repeat_interleave(torch.tensor(VERL["lengths"]))
+GROUPS = VERL["groups"]
 REWARDS = Rewards(
     GIVEN["rewards"], sums_by(EPISODES, GIVEN["rewards"]), torch.tensor(GROUPS), EPISODES, EPISODES * 0, GIVEN["values"]
 )
@@ -65,7 +66,8 @@ def test_the_critics_returns_and_gradient_are_verls():
 
 @pytest.mark.parametrize("name", VERL["losses"])
 def test_a_losss_gradient_is_verls(name):
-    loss, now = Loss.model_validate({"kind": name} | LOSSES.get(name, {})), GIVEN["logprobs"]
+    loss = Loss.model_validate({"kind": name} | LOSSES.get(name, {}))
+    now = GIVEN["logprobs"]
     targets = replace(TARGETS, marks=loss.survey(now, TARGETS)) if loss.surveys else TARGETS
     shares = weights("sequence-mean" if name in ("gspo", "sapo") else "token-mean")
     assert_agrees(gradient(lambda logprobs: loss(logprobs, targets) * shares, now), VERL["losses"][name])
@@ -79,13 +81,15 @@ def test_a_reduction_is_verls(reduction):
 
 @pytest.mark.parametrize("estimator", VERL["kl"])
 def test_a_kl_estimate_and_its_gradient_are_verls(estimator):
-    kl, (values, slopes) = KL(estimator=estimator, place="reward"), VERL["kl"][estimator]
+    kl = KL(estimator=estimator, place="reward")
+    (values, slopes) = VERL["kl"][estimator]
     assert_agrees(kl(GIVEN["logprobs"], GIVEN["references"]), values)
     assert_agrees(gradient(lambda logprobs: kl(logprobs, GIVEN["references"]), GIVEN["logprobs"]), slopes)
 
 
 def test_the_adaptive_coefficient_is_verls():
-    kl, coefficient = KL(target=0.1, horizon=100), 0.05
+    kl = KL(target=0.1, horizon=100)
+    coefficient = 0.05
     assert [coefficient := kl.adapted(coefficient, each, 9) for each in (0.11, 3, 0)] == pytest.approx(VERL["adaptive"])
 
 

@@ -90,7 +90,8 @@ def for_cases(cases):
 
 def sampled_by(folder, groups, noise=0.3):
     """With a sampler's logprobs that are near the model's own."""
-    model, generator = reference_model(folder), torch.Generator().manual_seed(0)
+    model = reference_model(folder)
+    generator = torch.Generator().manual_seed(0)
 
     @torch.no_grad()
     def scored(call):
@@ -292,7 +293,8 @@ def test_lora_leaves_fused_experts_alone(tmp_path):
 
 @pytest.mark.gpu
 def test_flex_attention_gives_the_gradient_of_separate_calls(models):
-    exact, small = {"precision": "fp32"}, {"micro_batch_tokens": 300}
+    exact = {"precision": "fp32"}
+    small = {"micro_batch_tokens": 300}
     offloaded = small | {"cpu_offload": True, "activation_checkpointing": True}
     cases = [("llama", exact), ("llama", exact | small), ("mistral", exact | small), ("gpt_oss", exact)]
     cases += [("gemma2", exact), ("llama", small), ("llama", offloaded), ("qwen3_moe", small)]

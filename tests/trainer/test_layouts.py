@@ -51,7 +51,8 @@ def test_the_cause_and_the_nearest_layout_are_named(table, model, words, first):
 
 
 def test_whatever_is_offered_works():
-    rng, refused = random.Random(0), 0
+    rng = random.Random(0)
+    refused = 0
     for _ in range(200):
         backend, keys = rng.choice([("fsdp", ["tensor", "context"]), ("megatron", ["tensor", "pipeline", "expert"])])
         table = {"backend": backend, "ranks": rng.randint(1, 64)} | {

@@ -79,7 +79,8 @@ RESUMED = [(layout, name) for layout, name in CASES if layout != "tensor" and na
 
 def routed_by(folder, groups):
     """With the experts that this model chooses."""
-    model, chosen = reference_model(folder), {}
+    model = reference_model(folder)
+    chosen = {}
     for number, layer in enumerate(model.model.layers):
         if hasattr(layer.mlp, "gate"):
             layer.mlp.gate.register_forward_hook(lambda *call, number=number: chosen.update({number: call[2][2]}))
@@ -198,7 +199,8 @@ def test_replay_uses_the_recorded_experts_though_the_routers_have_changed(cases,
 
 def test_the_balancing_loss_is_that_of_the_whole_update(cases, results):
     folder, _, groups = cases("balance")
-    model, logits = reference_model(folder), []
+    model = reference_model(folder)
+    logits = []
     for call in (call for group in groups for calls, _ in group for call in calls):
         output = model(torch.tensor([call.prompt + call.sampled[:-1]]), output_router_logits=True)
         logits.append(torch.stack(output.router_logits)[:, -len(call.sampled) :])

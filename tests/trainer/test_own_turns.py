@@ -5,7 +5,7 @@ import pytest
 from longrein.trainer.objectives.experience import experience_of, groups_with
 from longrein.types.episodes import Outcome
 from longrein.types.errors import LongreinError
-from tests.trainer.episodes import Call, as_played
+from tests.trainer.episodes import Call, as_loaded
 
 TALK = [Call([0], [1, 2], policy="a"), Call([0, 1, 2], [3], policy="b"), Call([0, 1, 2, 3], [4], policy="a")]
 ALONE = [Call([0], [5], policy="a")]
@@ -13,7 +13,7 @@ OUT_OF_TIME = [Call([0], [6], policy="a", delivered=False)]
 
 
 def experience(policy, groups):
-    played, members = as_played(groups)
+    played, members = as_loaded(groups)
     for name, episode in played.items():
         played[name] = replace(episode, outcome=episode.tree.outcome_for(policy, episode.outcome))
     return experience_of(played, groups_with(policy, played, members), policy=policy)

@@ -44,7 +44,9 @@ DISAGREEMENTS = {
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
     """Run every case in one pair of ranks."""
-    models, folders, cases = {}, {}, {}
+    models = {}
+    folders = {}
+    cases = {}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LONGREIN_CACHE", str(tmp_path_factory.mktemp("cache")))
         for family, write in FAMILIES.items():
@@ -102,7 +104,8 @@ def test_version_0_is_the_checkpoint_in_bf16(outcomes, family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_replica_takes_the_delta_and_holds_the_trainers_weights(outcomes, family, tmp_path):
-    result, store = outcomes.results[family, "full"], outcomes.stores[family, "full"]
+    result = outcomes.results[family, "full"]
+    store = outcomes.stores[family, "full"]
     assert result["metrics"]["train/logprob_gap_max"] < 1e-4 < result["metrics"]["train/grad_norm"]
     assert store.version(1).checksum != store.version(0).checksum
 
@@ -114,7 +117,8 @@ def test_a_replica_takes_the_delta_and_holds_the_trainers_weights(outcomes, fami
 
 @pytest.mark.parametrize("family", WITH_LORA)
 def test_a_replica_takes_an_adapters_delta_and_peft_loads_it(outcomes, family, tmp_path):
-    result, store = outcomes.results[family, "lora"], outcomes.stores[family, "lora"]
+    result = outcomes.results[family, "lora"]
+    store = outcomes.stores[family, "lora"]
     assert result["metrics"]["train/logprob_gap_max"] < 1e-4
     assert all(factor.any() for factor in result["trained"].values())
 

@@ -17,7 +17,7 @@ from longrein.trainer.objectives.policy_gradient import PolicyGradient
 from longrein.trainer.targets import LossInputs
 from longrein.types.episodes import Outcome, SampleRef
 from longrein.types.errors import LongreinError
-from tests.trainer.episodes import Call, as_played
+from tests.trainer.episodes import Call, as_loaded
 
 
 class Table:
@@ -50,7 +50,7 @@ def step(groups, table, **parts):
     objective = PolicyGradient(
         config=config, policy=Table(), kl_coefficient=config.kl.coefficient if config.kl else 0, **parts
     )
-    metrics = objective.step(experience_of(*as_played(groups)), 1.0).metrics
+    metrics = objective.step(experience_of(*as_loaded(groups)), 1.0).metrics
     return sum(objective.policy.slopes).T, metrics
 
 
@@ -65,7 +65,7 @@ PAIR = [[(says([1, 2, 3]), 1.0), (says([4]), 0.0)]]
 def test_an_episodes_weight_does_not_change_when_it_branches(reduction):
     straight = [Call([0], [1]), Call([0, 1, 0], [2]), Call([0, 1, 0, 2, 0], [3])]
     branched = says([1], [2], [3])
-    assert [len(as_played([[(calls, 1)]])[0]["0.0"].tree.branches()) for calls in (straight, branched)] == [1, 3]
+    assert [len(as_loaded([[(calls, 1)]])[0]["0.0"].tree.branches()) for calls in (straight, branched)] == [1, 3]
     table = {"reduction": reduction, "advantage": {"kind": "grpo"}}
     one, three = (step([[(calls, 1.0), (says([4]), 0.0)]], table)[0] for calls in (straight, branched))
     assert torch.equal(one, three) and one[0, 1] < 0
@@ -80,14 +80,15 @@ def test_task_mean_gives_each_task_the_same_weight():
 def test_rewards_land_on_the_tokens_that_earned_them():
     calls = [*says([1, 2]), Call([0, 5], [3], delivered=False), Call([0, 6], [4, 5]), Call([0, 7], [6])]
     outcome = Outcome(11.75, turn_rewards={0: 1, 1: 0.5, 2: 2}, token_rewards={2: [0.25, 0]})
-    played, groups = as_played([[(calls, outcome), (says([7]), 0.0)]])
+    played, groups = as_loaded([[(calls, outcome), (says([7]), 0.0)]])
     assert experience_of(played, groups).rewards.tokens.tolist() == [0, 1.5, 0.25, 2, 8, 0]
     online = experience_of(played, [(SampleRef("0.0", 0), SampleRef("0.0", "rest"))])
     assert (online.batch.targets.tokens.tolist(), online.rewards.tokens.tolist()) == ([1, 2, 6], [0, 1, 11.75])
 
 
 def test_turn_mean_credits_a_turn_only_with_what_follows_it():
-    early, late = Outcome(1, turn_rewards={0: 1}), Outcome(1, turn_rewards={1: 1})
+    early = Outcome(1, turn_rewards={0: 1})
+    late = Outcome(1, turn_rewards={1: 1})
     slopes, _ = step([[(says([1], [2]), early), (says([3], [4]), late)]], {"advantage": {"kind": "turn-mean"}})
     assert (slopes[0, 1:5] * -4).tolist() == [0, -0.5, 0, 0.5]
 
@@ -102,7 +103,8 @@ def test_a_teachers_lead_is_the_advantage():
 
 
 def test_kl_is_charged_in_the_reward_or_in_the_loss():
-    reference, equal = Table(-1.5).forward, [[(says([1, 2, 3]), 0.0), (says([4]), 0.0)]]
+    reference = Table(-1.5).forward
+    equal = [[(says([1, 2, 3]), 0.0), (says([4]), 0.0)]]
     in_reward, metrics = step(
         equal, {"kl": {"coefficient": 2, "estimator": "k1", "place": "reward"}}, reference=reference
     )
@@ -138,13 +140,14 @@ def test_decoupled_ppo_clips_around_the_trainer_and_weighs_for_the_sampler():
 def test_each_token_counts_once_in_each_pass():
     groups = [[(says([n, n + 1]), n % 4) for n in (first, first + 2)] for first in (1, 5, 9)]
     objective = PolicyGradient(config=TrainerConfig(minibatches=3, passes=2), policy=Table())
-    assert objective.step(experience_of(*as_played(groups)), 1.0).updates == 6
+    assert objective.step(experience_of(*as_loaded(groups)), 1.0).updates == 6
     for slopes in (objective.policy.slopes[:3], objective.policy.slopes[3:]):
         assert sorted(n for each in slopes for n in each[:, 0].nonzero()[:, 0].tolist()) == list(range(1, 13))
 
 
 def test_clip_cov_takes_a_random_share_of_the_eligible():
-    logprobs, advantages = torch.tensor([-0.0, -4] * 50), torch.tensor([1.0, -1] * 40 + [0] * 20)
+    logprobs = torch.tensor([-0.0, -4] * 50)
+    advantages = torch.tensor([1.0, -1] * 40 + [0] * 20)
     targets = replace(LossInputs(logprobs, logprobs, logprobs), anchors=logprobs, advantages=advantages)
     torch.manual_seed(0)
     first, second = (ClipCov(share=0.1).survey(logprobs, targets) for _ in range(2))

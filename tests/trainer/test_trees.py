@@ -21,7 +21,8 @@ def samples_of(sequences):
 
 
 def random_sequences(seed, count=30, growth=40):
-    rng, sequences = random.Random(seed), [[1]]
+    rng = random.Random(seed)
+    sequences = [[1]]
     for _ in range(count):
         earlier = rng.choice(sequences)
         kept = rng.choice([len(earlier), rng.randint(0, len(earlier))])
@@ -31,7 +32,8 @@ def random_sequences(seed, count=30, growth=40):
 
 def ancestors(tree):
     """By walking up: a node's parent is the last node before it that is one less deep."""
-    rows, path = torch.zeros(len(tree), len(tree), dtype=torch.bool), []
+    rows = torch.zeros(len(tree), len(tree), dtype=torch.bool)
+    path = []
     for node, depth in enumerate(tree.position_ids.tolist()):
         path = [*path[:depth], node]
         rows[node, path] = True
@@ -41,7 +43,8 @@ def ancestors(tree):
 @pytest.mark.parametrize("seed", range(10))
 def test_trees_keep_their_budget_and_give_each_target_its_own_prefix(seed):
     sequences = random_sequences(seed)
-    packer, budget = TreePacker(samples_of(sequences)), [20, 100, 300][seed % 3]
+    packer = TreePacker(samples_of(sequences))
+    budget = [20, 100, 300][seed % 3]
     assert len(packer) == len({tuple(ids[: end + 1]) for ids in sequences for end in range(len(ids))})
     assert all(tree.position_ids.tolist() == list(range(len(tree))) for tree in packer.sequences())
     for trees in (packer.trees(budget, 1 + seed % 4), packer.sequences()):
@@ -72,7 +75,8 @@ def test_ranks_get_even_work():
 @pytest.mark.parametrize(("seed", "window"), [(0, 2**30), (1, 2**30), (2, 200), (3, 5), (4, 300)])
 def test_both_masks_are_the_trees_and_skip_what_is_masked(seed, window):
     [tree] = TreePacker(samples_of(random_sequences(seed, 12, 500))).trees(10**6, 1)
-    tree, size = tree.padded(attention.FLEX_BLOCK), attention.FLEX_BLOCK
+    tree = tree.padded(attention.FLEX_BLOCK)
+    size = attention.FLEX_BLOCK
     position_ids = torch.tensor(tree.position_ids)
     ends = torch.tensor(tree.ends)
     expected = ancestors(tree) & (position_ids[:, None] - position_ids < window)
@@ -81,7 +85,8 @@ def test_both_masks_are_the_trees_and_skip_what_is_masked(seed, window):
         rows.append(torch.zeros(len(mask), len(tree), dtype=torch.bool).index_copy(1, keys, mask == 0))
     assert torch.equal(torch.cat(rows), expected)
 
-    mask, nodes = attention.block_mask(position_ids, ends, window), torch.arange(len(tree))
+    mask = attention.block_mask(position_ids, ends, window)
+    nodes = torch.arange(len(tree))
     partial, full = (torch.zeros(len(tree) // size, len(tree) // size, dtype=torch.bool) for _ in range(2))
     for row in range(len(full)):
         partial[row, mask.kv_indices[0, 0, row, : mask.kv_num_blocks[0, 0, row]]] = True
@@ -97,7 +102,8 @@ def test_flex_attention_without_its_kernel_agrees_with_the_cpus_path(window, cap
     monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
     monkeypatch.setattr(attention, "_compiled", lambda: attention.flex_attention)
     [tree] = TreePacker(samples_of(random_sequences(0, 6, 200))).trees(10**6, 1)
-    tree, results = tree.padded(attention.FLEX_BLOCK), []
+    tree = tree.padded(attention.FLEX_BLOCK)
+    results = []
     torch.manual_seed(0)
     inputs = [torch.randn(1, heads, len(tree), 16, requires_grad=True) for heads in (4, 2, 2)]
     inputs += [torch.randn(4, requires_grad=True)] * sinks
@@ -112,8 +118,11 @@ def test_flex_attention_without_its_kernel_agrees_with_the_cpus_path(window, cap
 def test_chunked_logprobs_and_entropies_have_the_plain_gradient(cap, monkeypatch):
     monkeypatch.setitem(logprobs._CHUNK_LOGITS, "cpu", 200)
     torch.manual_seed(0)
-    hidden, head = torch.randn(11, 8, requires_grad=True), torch.randn(50, 8, requires_grad=True)
-    tokens, temperatures, mix = torch.randint(50, [11]), torch.rand(11) + 0.5, torch.randn(2, 11)
+    hidden = torch.randn(11, 8, requires_grad=True)
+    head = torch.randn(50, 8, requires_grad=True)
+    tokens = torch.randint(50, [11])
+    temperatures = torch.rand(11) + 0.5
+    mix = torch.randn(2, 11)
     logits = cap * torch.tanh(hidden @ head.T / cap) if cap else hidden @ head.T
     plain = torch.distributions.Categorical(logits=logits / temperatures[:, None])
     theirs = torch.stack([plain.log_prob(tokens), plain.entropy()])

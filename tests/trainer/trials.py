@@ -14,7 +14,7 @@ from longrein.trainer.backends.torch_common.collectives import TorchCollectives
 from longrein.trainer.batch import Cotangents
 from longrein.trainer.objectives.experience import experience_of
 from longrein.types.errors import LongreinError
-from tests.trainer.episodes import as_played
+from tests.trainer.episodes import as_loaded
 from tests.trainer.ranks import algorithm_for, batch_of, bits_of, sum_of_scores
 
 
@@ -58,7 +58,7 @@ def three_steps(runtime, layout, model, table, groups, load=None, save=None):
     With no momentum and no clipping in `table`, Adam's first moment is the gradient.
     """
     algorithm = algorithm_for(runtime, layout, model, table)
-    experience = experience_of(*as_played(groups), routed=algorithm.config.experts.replay)
+    experience = experience_of(*as_loaded(groups), routed=algorithm.config.experts.replay)
     trained = {"policy": algorithm.policy} | ({"critic": algorithm.critic} if algorithm.critic else {})
     if table.get("lora"):
         set_adapters(trained.values())

@@ -23,7 +23,8 @@ anchors = -random(1.5).abs() - 0.05
 inputs = {"anchors": anchors, "rewards": random(1) * mask, "values": random(0.5), "advantages": random(1.5)}
 inputs |= {name: (anchors + random(0.7)).clamp(max=-0.01) for name in ("logprobs", "references", "sampler")}
 inputs |= {"new_values": random(1), "returns": random(1)}
-rewards, advantages = inputs["rewards"], inputs["advantages"]
+rewards = inputs["rewards"]
+advantages = inputs["advantages"]
 
 
 def flat(values):

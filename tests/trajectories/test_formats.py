@@ -95,7 +95,8 @@ async def test_a_change_to_any_column_of_an_episode_or_a_turn_is_named(rig, tmp_
     episode = await rig.open(task="a")
     await rig.chat(episode, [user("Go.")])
     await rig.request("POST", f"/episodes/{episode['id']}/finish", {"reward": 1})
-    shard, copy = rig.gateway.episodes.writer, tmp_path / "copy.sqlite"
+    shard = rig.gateway.episodes.writer
+    copy = tmp_path / "copy.sqlite"
     await shard.mark_undelivered(*(await rig.gateway.episodes.tree(episode["id"])).turns)
 
     def read_after(statement):

@@ -26,7 +26,8 @@ VALUES = {
 
 
 def draw_episode(draw):
-    opened, status = draw.randrange(1, 20), draw.choice(["open", "closed", "failed", "finished", "finished"])
+    opened = draw.randrange(1, 20)
+    status = draw.choice(["open", "closed", "failed", "finished", "finished"])
     settings = EpisodeSettings(f"t{draw.randrange(3)}", f"g{draw.randrange(4)}", draw.random() < 0.3)
     logs = {"verifier": draw.choice(["100% [É]", "1000 e"])}
     outcome = Outcome(draw.choice([0.0, 0.5, 1.0]), logs=logs) if status == "finished" else Outcome()

@@ -22,7 +22,8 @@ async def finish(rig, episode, **outcome):
 
 async def fix_a_bug(rig, reward=1.0, task="empty-cart", group="g"):
     """Two tool calls and an answer, with a weight update inside the second. Then a greedy call for a title."""
-    episode, messages = await rig.open(task=task, group=group), [SYSTEM, QUESTION]
+    episode = await rig.open(task=task, group=group)
+    messages = [SYSTEM, QUESTION]
 
     async def update(exchange):
         rig.engine.version += len(exchange.output) == 5
@@ -52,7 +53,8 @@ async def write_a_file(rig, path, text, task, reward):
 
 async def confer(rig):
     """A writer and a critic take turns with a hosted guest. The weights change before the writer's second turn."""
-    episode, messages = await rig.open(task="essay"), [user("Write an essay.")]
+    episode = await rig.open(task="essay")
+    messages = [user("Write an essay.")]
     for model in ("writer", "critic", "guest", "writer"):
         rig.engine.version += model == "guest"
         status, answer = await rig.chat(episode, messages, model=model)

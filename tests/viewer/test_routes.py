@@ -90,7 +90,8 @@ async def test_a_frozen_policy_is_not_shown_as_trained(rig):
 
 @pytest.mark.slow
 async def test_raw_prompts_and_hosted_turns_read_as_conversations(rig, hosted):
-    raw, side = await rig.open(), await rig.open(side_calls=[{"last": "title"}], side_model="openai/policy")
+    raw = await rig.open()
+    side = await rig.open(side_calls=[{"last": "title"}], side_model="openai/policy")
     for prompt in ("one ", "one hello<|im_end|> two "):
         await rig.request("POST", "/v1/completions", {"model": "policy", "prompt": prompt}, raw["api_key"])
     for messages in ([user("title")], [user("title"), assistant("hello"), user("a shorter title")]):

@@ -59,7 +59,8 @@ def test_a_new_replica_starts_from_the_nearest_snapshot(tmp_path):
 
 def test_a_damaged_delta_changes_nothing_or_is_exact(tmp_path):
     store, _ = history(tmp_path, 1)
-    delta, refused = store.delta(1).read_bytes(), 0
+    delta = store.delta(1).read_bytes()
+    refused = 0
     after = store.materialize(1, tmp_path / "after").path.read_bytes()
     for place in range(0, len(delta), 3):
         replica = store.materialize(0, tmp_path / "copy")

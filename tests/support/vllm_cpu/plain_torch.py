@@ -10,7 +10,8 @@ def register():
 class PlainTorch(Platform):
     _enum = PlatformEnum.OOT
     device_name = device_type = "cpu"
-    dispatch_key, dist_backend = "CPU", "gloo"
+    dispatch_key = "CPU"
+    dist_backend = "gloo"
 
     @classmethod
     def check_and_update_config(cls, vllm_config):

@@ -14,7 +14,8 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 class Worker(WorkerBase):
     def load_model(self, **_):
         torch.manual_seed(self.model_config.seed)
-        self.requests, self.adapted = {}, {}
+        self.requests = {}
+        self.adapted = {}
         self.reload_weights(weights_path=self.model_config.model)
 
     def reload_weights(self, weights_path):
@@ -37,7 +38,9 @@ class Worker(WorkerBase):
         for new in step.scheduled_new_reqs:
             self.requests[new.req_id] = list(new.prefill_token_ids), new
             computed[new.req_id] = new.num_computed_tokens
-        names, sampled, rows = list(step.num_scheduled_tokens), [], []
+        names = list(step.num_scheduled_tokens)
+        sampled = []
+        rows = []
         for name in names:
             ids, request = self.requests[name]
             token, logprobs = self._sample(ids, request)
@@ -51,10 +54,8 @@ class Worker(WorkerBase):
     @torch.no_grad()
     def _sample(self, ids, request):
         model = self.adapted[request.lora_request.lora_int_id] if request.lora_request else self.model
-        raw, temperature = (
-            model(torch.tensor([ids]), logits_to_keep=1).logits[0, -1],
-            request.sampling_params.temperature,
-        )
+        raw = model(torch.tensor([ids]), logits_to_keep=1).logits[0, -1]
+        temperature = request.sampling_params.temperature
         scaled = raw / (temperature or 1)
         token = scaled.softmax(0).multinomial(1) if temperature else raw.argmax()
         return int(token), (scaled if self.model_config.logprobs_mode == "processed_logprobs" else raw).log_softmax(0)

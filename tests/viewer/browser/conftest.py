@@ -12,7 +12,7 @@ from tests.support.commands import REPOSITORY, longrein, read_lines
 from tests.support.gateway import gateway_rig
 from tests.support.scored_run import write_config as write_scored_config
 from tests.support.scored_run import write_rows
-from tests.support.scripted_run import play, runner_on, tasks_of
+from tests.support.scripted_run import run_commands, runner_on, tasks_of
 from tests.support.tiny_run import write_config
 from tests.viewer.scenes import MARKUP, confer, finish, fix_a_bug, write_a_file
 
@@ -89,7 +89,7 @@ async def chores(runs, chatml):
             "copied": (copy, "cp garden.txt engine.txt"),
             "silent": (silent, "true"),
         }
-        return {name: (await play(rig, runner, *played))[0].ref.episode for name, played in plays.items()}
+        return {name: (await run_commands(rig, runner, *played))[0].ref.episode for name, played in plays.items()}
 
 
 @shared

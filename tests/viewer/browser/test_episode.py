@@ -48,7 +48,8 @@ async def test_an_episode_shows_its_calls_logs_and_tokens(page, url, agent):
     await expect(page.locator("section .passage")).to_have_text(["test_empty PASSED", episode["logs"]["stdout"]])
 
     await page.get_by_role("link", name="Tokens", exact=True).click()
-    mask, logprobs = episode["sequences"][0]["loss_mask"], episode["sequences"][0]["logprobs"]
+    mask = episode["sequences"][0]["loss_mask"]
+    logprobs = episode["sequences"][0]["logprobs"]
     await page.locator(".tokens").focus()
     await page.keyboard.press("ArrowDown")
     first = mask.index(1)
