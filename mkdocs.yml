@@ -32,11 +32,9 @@ plugins:
           paths: [.]
           options:
             heading_level: 3
-            inherited_members: true
             separate_signature: true
             show_bases: false
             show_if_no_docstring: true
-            show_labels: false
             show_root_heading: true
             show_signature_annotations: true
             show_source: false

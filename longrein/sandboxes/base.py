@@ -1,6 +1,7 @@
 """The interface of a sandbox provider: its config, what it is asked to start, and the handle that it gives back."""
 
 import dataclasses
+import inspect
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
@@ -127,6 +128,10 @@ class SandboxHandle(ABC):
     broken.
     """
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        _require_async(cls, SandboxHandle)
+
     @abstractmethod
     async def send(self, data: bytes) -> None:
         """Write all of these bytes to the supervisor's standard input."""
@@ -165,6 +170,14 @@ class SandboxProvider(ABC):
     them get covers in `SandboxLaunch.host_mounts`."""
     start_seconds: ClassVar[float] = 120
     """How long `start` and the supervisor's own start may take together."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        _require_async(cls, SandboxProvider)
+        for name in ("start", "holding_image"):
+            method = getattr(cls, name)
+            if inspect.isasyncgenfunction(method) or inspect.isgeneratorfunction(method):
+                raise LongreinError(f"{cls.__name__}.{name} must be an `async def` under `@asynccontextmanager`.")
 
     def __init__(self, config: SandboxConfig) -> None:
         self.config = config
@@ -205,3 +218,10 @@ class SandboxProvider(ABC):
 
         Raises `Fault` if that fails. Leaving the block closes the stream and removes every trace of the sandbox.
         """
+
+
+def _require_async(subclass: type, interface: type) -> None:
+    """Refuse a plain `def` in place of an async method. It would block the run, and then fail far from its source."""
+    for name, _ in inspect.getmembers(interface, inspect.iscoroutinefunction):
+        if not inspect.iscoroutinefunction(inspect.unwrap(getattr(subclass, name), stop=inspect.iscoroutinefunction)):
+            raise LongreinError(f"{subclass.__name__}.{name} must be an `async def`.")

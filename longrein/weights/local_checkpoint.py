@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable
@@ -15,6 +16,7 @@ import safetensors.numpy
 import xxhash
 
 from longrein.runtime.files import check_format
+from longrein.types.errors import LongreinError
 from longrein.types.turns import hash_arrays
 from longrein.weights import codec
 from longrein.weights.codec import Bits, CorruptWeights
@@ -57,12 +59,24 @@ class NamedTensor:
     shape: tuple[int, ...]
     """Its whole shape, however the ranks split it."""
     source: Bits | Callable[[], Bits]
-    """Its bits, or a function that fetches them from a GPU. Only the rank that encodes the tensor calls that."""
+    """Its bits, as a flat NumPy array of unsigned integers of the dtype's width, such as uint16 for "BF16". It may be a
+    function that fetches them from a GPU, which only the rank that encodes the tensor calls."""
 
     @functools.cached_property
     def bits(self) -> Bits:
         """Its elements, flat, as unsigned integers of the dtype's width."""
-        return self.source() if callable(self.source) else self.source
+        if self.dtype not in _BYTES_PER_ELEMENT:
+            known = ", ".join(_BYTES_PER_ELEMENT)
+            raise LongreinError(f"The exported tensor {self.name} has the dtype {self.dtype!r}. Choose from: {known}.")
+        bits = self.source() if callable(self.source) else self.source
+        unsigned = np.dtype(f"<u{_BYTES_PER_ELEMENT[self.dtype]}")
+        count = math.prod(self.shape)
+        if bits.dtype != unsigned or bits.shape != (count,):
+            raise LongreinError(
+                f"The exported tensor {self.name} is {self.dtype} {list(self.shape)}, so its `source` must be its bits "
+                f"as a flat NumPy array of {count} {unsigned}, not {bits.dtype} {list(bits.shape)}."
+            )
+        return bits
 
 
 def write_snapshot(path: Path, tensors: Iterable[NamedTensor]) -> None:

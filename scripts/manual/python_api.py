@@ -83,6 +83,10 @@ def python_page() -> str:
         parts.append(f"## {title}")
         for name, members in names.items():
             shown = [member for member in members if member != CONSTRUCTOR]
-            options = {"members": shown or False, "merge_init_into_class": CONSTRUCTOR in members}
+            options = {
+                "members": shown or False,
+                "inherited_members": bool(shown),  # With no list to choose from, every inherited member is shown.
+                "merge_init_into_class": CONSTRUCTOR in members,
+            }
             parts.append(f"::: longrein.{name}\n    options: {options}")
     return "\n\n".join(parts)

@@ -62,6 +62,30 @@ async def test_a_providers_mistake_is_a_fault_that_names_it(tmp_path, right, wro
             pass
 
 
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        (
+            "    @asynccontextmanager\n",
+            "    def check(self, specs): ...\n    @asynccontextmanager\n",
+            "PipedProvider.check must be an `async def`",
+        ),
+        ("    @asynccontextmanager\n", "", "PipedProvider.start must be .* `@asynccontextmanager`"),
+        (
+            "    async def send(",
+            "    def out_of_memory(self): ...\n    async def send(",
+            "PipedHandle.out_of_memory must be an `async def`",
+        ),
+    ],
+    ids=["a plain check", "no decorator", "a plain method of the handle"],
+)
+def test_a_method_of_the_wrong_kind_is_refused_with_the_config(tmp_path, right, wrong, message):
+    path = piped_provider(tmp_path)
+    path.write_text(path.read_text().replace(right, wrong))
+    with pytest.raises(ValueError, match=message):
+        SandboxConfig.model_validate({"kind": f"{path}:PipedConfig"})
+
+
 async def test_the_supervisor_starts_without_the_modules_that_are_slow_to_import():
     await RUNTIME.build()
     script = (

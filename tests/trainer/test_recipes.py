@@ -164,6 +164,80 @@ def test_a_loss_that_reduces_by_itself_is_refused():
         step(PAIR, {"loss": Mean()})
 
 
+class OfTheEngines(Loss):
+    def __call__(self, logprobs, targets):
+        return -targets.logprobs * targets.advantages
+
+
+@pytest.mark.parametrize("entropy_bonus", [0, 0.1])
+def test_a_loss_with_no_gradient_is_refused_even_if_another_term_has_one(entropy_bonus):
+    with pytest.raises(LongreinError, match=r"no gradient\. Compute them from the argument `logprobs`"):
+        step(PAIR, {"loss": OfTheEngines(), "entropy_bonus": entropy_bonus})
+
+
+class Zero(Loss):
+    def __call__(self, logprobs, targets):
+        return torch.zeros_like(logprobs)
+
+
+@pytest.mark.parametrize("entropy_bonus", [0, 0.1])
+def test_a_loss_of_zeros_leaves_only_the_other_terms(entropy_bonus):
+    (by_logprob, by_entropy), _ = step(PAIR, {"loss": Zero(), "entropy_bonus": entropy_bonus})
+    assert not by_logprob.any()
+    assert float(by_entropy.sum()) == pytest.approx(-entropy_bonus)
+
+
+class MeanSurvey(Zero):
+    def survey(self, logprobs, targets):
+        return logprobs.mean()
+
+
+def test_a_survey_that_gives_one_number_is_named_and_told_how_to_repeat_it():
+    with pytest.raises(LongreinError, match=r"The survey of .*`expand_as`"):
+        step(PAIR, {"loss": MeanSurvey()})
+
+
+class ColumnToTheLoss(Table):
+    def forward_backward(self, batch, loss_gradient):
+        return super().forward_backward(batch, lambda index, scores, rest: loss_gradient(index, scores[:, None], rest))
+
+
+class TensorsOut(Table):
+    def forward_backward(self, batch, loss_gradient):
+        output = super().forward_backward(batch, loss_gradient)
+        return replace(output, entropies=torch.tensor(output.entropies))
+
+
+class ColumnOut(Table):
+    def forward(self, batch):
+        output = super().forward(batch)
+        return replace(output, scores=output.scores[:, None])
+
+
+class CountsFromZeroInEachSample(Table):
+    def forward_backward(self, batch, loss_gradient):
+        output = self.forward(batch)
+        for sample in batch.samples:
+            index = sample.target_index
+            loss_gradient(np.arange(len(index)), output.scores[index], output.entropies[index])
+        return output
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (ColumnToTheLoss, r"`scores` to loss_gradient .* not the shape \[4, 1\]"),
+        (TensorsOut, "`entropies` from forward_backward .* not a Tensor"),
+        (ColumnOut, r"`scores` from forward .* not the shape \[4, 1\]"),
+        (CountsFromZeroInEachSample, "more than once.*`target_index`"),
+    ],
+)
+def test_a_backends_mistake_is_blamed_on_the_backend(model, message):
+    objective = PolicyGradient(config=TrainerConfig(anchor="trainer"), policy=model())
+    with pytest.raises(LongreinError, match=f"^The backend .*{message}"):
+        objective.step(experience_of(*as_loaded(PAIR)), 1.0)
+
+
 class MeanWeight(Correction):
     def __call__(self, gaps, targets):
         return gaps.exp().mean()

@@ -23,6 +23,23 @@ def test_a_delta_restores_every_bit_pattern(dtype, share):
     assert np.array_equal(old, new)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "source", "message"),
+    [
+        ("BF16", np.zeros(6, np.float32), r"array of 6 uint16, not float32 \[6\]"),
+        ("BF16", np.zeros(6, np.float16), r"array of 6 uint16, not float16 \[6\]"),
+        ("BF16", np.zeros((2, 3), np.uint16), r"flat NumPy array of 6 uint16, not uint16 \[2, 3\]"),
+        ("bfloat16", np.zeros(6, np.uint16), "Choose from: .*BF16"),
+    ],
+)
+def test_an_export_that_is_not_a_tensors_bits_is_refused_before_any_version(tmp_path, dtype, source, message):
+    store = WeightStore(tmp_path / "weights")
+    publisher = single_rank_publisher(store, tmp_path, 9, lambda: [NamedTensor("head", dtype, (2, 3), source)])
+    with pytest.raises(LongreinError, match=f"The exported tensor head .*{message}"):
+        publisher.start(0)
+    assert not store.numbers()
+
+
 def tensors(state):
     return [NamedTensor(name, "F16", bits.shape, bits.ravel().copy()) for name, bits in state.items()]
 

@@ -193,7 +193,7 @@ class PolicyGradient:
             logprobs = batch.targets.anchors
         else:
             logprobs = scores_of(self.policy.forward, batch)
-        marks = _checked(loss.survey(logprobs, batch.targets), batch.targets, loss.kind)
+        marks = _checked(loss.survey(logprobs, batch.targets), batch.targets, f"The survey of {loss.kind}")
         return LossBatch(batch.samples, replace(batch.targets, marks=marks))
 
     def _with_balancing_loss(self, batch: LossBatch) -> LossBatch:
@@ -207,6 +207,11 @@ class PolicyGradient:
         """Return the weighted sum of the losses of any part of an update."""
         config = self.config
         losses = _checked(config.loss(logprobs, targets), targets, config.loss.kind)
+        if logprobs.requires_grad and not losses.requires_grad and losses.any():
+            raise LongreinError(
+                f"{config.loss.kind} gives losses with no gradient. Compute them from the argument `logprobs`, without "
+                "detaching it. `targets.logprobs` holds the engine's, which are constants."
+            )
         if config.corrections:
             losses = losses * targets.corrections
         kl = self._kl_in_loss()
@@ -251,9 +256,12 @@ def _with_an_advantage(batch: LossBatch) -> LossBatch:
     return batch.select(targets.episodes == targets.episodes[0])
 
 
-def _checked(values: Tensor, targets: LossInputs, kind: str) -> Tensor:
+def _checked(values: Tensor, targets: LossInputs, source: str) -> Tensor:
     """Refuse a plugin's result that has not one value for each target. A single number would broadcast silently."""
     if isinstance(values, Tensor) and values.shape == (len(targets),):
         return values
     given = f"the shape {list(values.shape)}" if isinstance(values, Tensor) else f"a {type(values).__name__}"
-    raise LongreinError(f"{kind} must give a tensor with one value for each of {len(targets)} tokens, not {given}.")
+    raise LongreinError(
+        f"{source} must give a tensor with one value for each of {len(targets)} tokens, not {given}. Do not average "
+        "or sum over tokens, and repeat a value that they share with `expand_as`."
+    )
