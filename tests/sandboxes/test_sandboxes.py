@@ -290,7 +290,9 @@ for _ in range(2):
         await sandbox.connect(8123)
 
 
+@pytest.mark.parametrize("table", ["bubblewrap"], indirect=True)
 async def test_a_server_on_ipv6_alone_can_be_reached(sandbox):
+    """Docker gives a container with no network no `::1`, so no such server can start there."""
     server = """import socket
 listener = socket.create_server(("::1", 8123), family=socket.AF_INET6)
 open("up", "w")
