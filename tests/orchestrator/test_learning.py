@@ -34,6 +34,12 @@ def test_the_quickstart_learns_with(name, smol, tmp_path):
     longrein("audit", tmp_path, "--sample", 16)
 
 
+def teacher_kl_ratio(run):
+    """The KL from the teacher in the last four steps, over that in the first four."""
+    kls = [line["train/teacher_kl"] for line in read_lines(run / "metrics.jsonl")[1:]]
+    return sum(kls[-4:]) / sum(kls[:4])
+
+
 @pytest.fixture(scope="module")
 def teacher(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("teacher")
@@ -53,8 +59,14 @@ def test_a_toy_task_is_learned_and_is_not_with_the_advantages_negated(name, tiny
     negated.append(f"trainer.loss.kind={toy.__file__}:negated_{loss['kind']}")
     right = learn(config, tmp_path / "right", *settings)
     wrong = learn(config, tmp_path / "wrong", *settings, *negated)
-    assert right[1] - right[0] >= GAIN > wrong[1] - wrong[0]
+    assert right[1] - right[0] >= GAIN
     assert sum(wrong[2][-4:]) < sum(right[2][-4:]) / 2
+    if name == "distill":
+        # Negated, it moves to any token that the teacher shuns, and the likeliest of those may earn the reward.
+        assert teacher_kl_ratio(tmp_path / "right") < 0.5
+        assert teacher_kl_ratio(tmp_path / "wrong") > 1.5
+    else:
+        assert wrong[1] - wrong[0] < GAIN
 
 
 @pytest.mark.real(area="algorithms")
