@@ -310,4 +310,4 @@ time.perf_counter = lambda: 0.0
 @slow
 def test_the_cpu_example_passes_the_check():
     checked = longrein("tasks", "check", REPOSITORY / "examples/kernelbench/cpu.toml", "sandbox.kind=bubblewrap")
-    assert "2 of 2 tasks are sound" in checked.stdout
+    assert checked.stdout == "2 sound, 0 unsound, 0 not checked.\n"
