@@ -29,6 +29,7 @@ class SandboxFactory:
         self._supervisor_folder = supervisor_folder
         self._host_mounts = HostMounts(provider.host_folders, private)
         self._starting = asyncio.Semaphore(self.config.starts)
+        self._ordinary_queue = asyncio.Lock()
 
     @classmethod
     async def create(
@@ -50,11 +51,17 @@ class SandboxFactory:
 
     @asynccontextmanager
     async def open(
-        self, spec: SandboxSpec | None = None, *, bundles: Collection[Bundle] = (), services: HostServices | None = None
+        self,
+        spec: SandboxSpec | None = None,
+        *,
+        bundles: Collection[Bundle] = (),
+        services: HostServices | None = None,
+        urgent: bool = False,
     ) -> AsyncIterator[Sandbox]:
         """Start a sandbox that lasts as long as the block.
 
-        It can reach the `services` and nothing else, until `Sandbox.enter_phase` gives it a network.
+        It can reach the `services` and nothing else, until `Sandbox.enter_phase` gives it a network. An `urgent` one,
+        such as a verifier's, starts before those that are being prepared for later episodes.
         """
         spec = self.config.with_defaults(spec or SandboxSpec())
         async with AsyncExitStack() as stack:
@@ -62,7 +69,7 @@ class SandboxFactory:
             launch = self._launch(spec, bundles, host_mounts)
             await stack.enter_async_context(self._provider.holding_image(spec))
             try:
-                async with self._starting, asyncio.timeout(self._provider.start_seconds):
+                async with self._turn_to_start(urgent=urgent), asyncio.timeout(self._provider.start_seconds):
                     handle = await stack.enter_async_context(self._provider.start(launch))
                     channel = SandboxChannel(handle)
                     await stack.enter_async_context(channel.running())
@@ -74,6 +81,19 @@ class SandboxFactory:
             with as_fault("The sandbox could not start"):
                 await offer_services(sandbox, services or {})
             yield sandbox
+
+    @asynccontextmanager
+    async def _turn_to_start(self, *, urgent: bool) -> AsyncIterator[None]:
+        """Hold one of the `starts` slots. Ordinary starts ask one at a time, so an urgent one is behind one at most."""
+        if urgent:
+            await self._starting.acquire()
+        else:
+            async with self._ordinary_queue:
+                await self._starting.acquire()
+        try:
+            yield
+        finally:
+            self._starting.release()
 
     def _launch(self, spec: SandboxSpec, bundles: Collection[Bundle], host_mounts: dict[str, Path]) -> SandboxLaunch:
         assert spec.memory_mb is not None and spec.disk_mb is not None

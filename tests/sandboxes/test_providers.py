@@ -1,5 +1,6 @@
 """What Longrein does about a provider that cannot serve a task, or that breaks its contract."""
 
+import asyncio
 import subprocess
 from pathlib import Path
 
@@ -94,3 +95,15 @@ async def test_the_supervisor_starts_without_the_modules_that_are_slow_to_import
     imported = subprocess.check_output([RUNTIME.folder / "bin/python", "-IS", "-c", script], text=True).split()
     assert "inside.relay" in imported
     assert {"re", "enum", "collections", "functools", "warnings", "threading", "typing"}.isdisjoint(imported)
+
+
+async def test_an_urgent_sandbox_starts_before_those_that_wait_for_later_episodes():
+    factory = await SandboxFactory.create(SandboxConfig.model_validate({"kind": "bubblewrap", "starts": 1}))
+    started = []
+
+    async def start(name):
+        async with factory.open(urgent=name == "verifier"):
+            started.append(name)
+
+    await asyncio.gather(*map(start, ["first", "second", "third", "fourth", "verifier"]))
+    assert started == ["first", "second", "verifier", "third", "fourth"]
