@@ -61,6 +61,7 @@ nav:
   - index.md
   - Tutorials:
       - tutorials/quickstart.md
+      - tutorials/own-agent.md
       - tutorials/swe-on-gpus.md
   - How-to guides:
       - Set up and run:
