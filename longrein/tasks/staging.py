@@ -20,10 +20,15 @@ def specs_of(tasks: Collection[Task]) -> list[SandboxSpec]:
 
 @asynccontextmanager
 async def staged(
-    sandboxes: SandboxFactory, task: Task, bundles: Collection[Bundle] = (), services: HostServices | None = None
+    sandboxes: SandboxFactory,
+    task: Task,
+    bundles: Collection[Bundle] = (),
+    services: HostServices | None = None,
+    *,
+    for_grading: bool = False,
 ) -> AsyncIterator[Sandbox]:
     """Open a task's sandbox with its files written and its set-up done, ready for an agent."""
-    async with sandboxes.open(task.sandbox, bundles=bundles, services=services) as sandbox:
+    async with sandboxes.open(task.sandbox, bundles=bundles, services=services, urgent=for_grading) as sandbox:
         try:
             async with asyncio.timeout(sandboxes.config.setup_timeout):
                 with as_fault("The task's sandbox cannot be set up"):
