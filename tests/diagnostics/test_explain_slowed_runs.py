@@ -37,21 +37,20 @@ rollout = {{groups_per_step = 4, group_size = 4, concurrency = 8, max_tokens = 8
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("stage", "slowed", "advice"),
+    ("stage", "slowed"),
     [
-        ("sandboxes", f"sandbox.kind={PARTS}:SlowSandboxes", "sandbox.starts="),
-        ("engine", f"engine.kind={PARTS}:SlowEngine", "rollout.concurrency="),
-        ("verifier", "tasks.source=slow.jsonl", "rollout.concurrency="),
-        ("trainer", f"trainer.loss.kind={PARTS}:SlowLoss", "trainer.ranks="),
+        ("sandboxes", f"sandbox.kind={PARTS}:SlowSandboxes"),
+        ("engine", f"engine.kind={PARTS}:SlowEngine"),
+        ("verifier", "tasks.source=slow.jsonl"),
+        ("trainer", f"trainer.loss.kind={PARTS}:SlowLoss"),
     ],
     ids=["sandboxes", "engine", "verifier", "trainer"],
 )
-def test_it_names_the_slowed_stage_and_the_setting_that_widens_it(tmp_path, tiny_model, stage, slowed, advice):
+def test_it_names_the_slowed_stage(tmp_path, tiny_model, stage, slowed):
+    """Its advice depends on how busy the machine is, so test_explain.py checks that on fixed figures."""
     write_inputs(tmp_path, tiny_model)
     longrein("train", "run.toml", slowed, cwd=tmp_path)
     assert [line["train/faults"] for line in read_lines(tmp_path / "run/metrics.jsonl")] == [0] * STEPS
 
     explanation = json.loads(longrein_here("explain", tmp_path / "run", "--json").stdout)
     assert explanation["stage"] == stage
-    overrides = next(entry["overrides"] for entry in explanation["advice"] if entry["overrides"])
-    assert overrides[0].startswith(advice)

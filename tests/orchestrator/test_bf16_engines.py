@@ -24,7 +24,8 @@ def bf16(conduct):
 
 @pytest.mark.slow
 def test_an_engine_that_ignores_its_updates_is_caught_within_two_steps_and_fails_the_audit(tiny_model, tmp_path):
-    done, run = train(tmp_path, tiny_model, *bf16("ignoring"), code=1)
+    rewards_differ = f"tasks.env={bf16_engines.__file__}:Length"  # So the first step is sure to move the weights.
+    done, run = train(tmp_path, tiny_model, rewards_differ, *bf16("ignoring"), code=1)
     assert "did not take version" in done.stderr and run.record().engine_dtypes == ("bfloat16",)
     assert all(line["step"] <= 2 for line in read_lines(run.metrics))
     report = audit(run.policy(), 8)
