@@ -90,7 +90,7 @@ class Training:
 @asynccontextmanager
 async def running_sidecar(files, scratch):
     folder = RunFolder(scratch).policy()
-    async with local_engines(BuiltinEngine(), files, folder, "key", 0, {}) as [launch], launch() as sidecar:
+    async with local_engines(BuiltinEngine(), files, folder, "key", 0, {}) as [launch], launch() as [sidecar]:
         yield sidecar
 
 
