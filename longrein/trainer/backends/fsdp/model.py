@@ -14,13 +14,14 @@ from typing_extensions import override
 from longrein.models.adapters.base import model_adapter_for
 from longrein.models.lora import AttachedLoRA, peft_name
 from longrein.models.tree_attention import tree_unsupported_reason
-from longrein.trainer.backends.base import Head, TrainModel
+from longrein.trainer.backends.base import Head
 from longrein.trainer.backends.fsdp.optimizer import FsdpOptimizer
 from longrein.trainer.backends.fsdp.scorer import Scorer
 from longrein.trainer.backends.fsdp.sharding import read_model, shard
 from longrein.trainer.backends.torch_common import attention
 from longrein.trainer.backends.torch_common.adapter_config import adapter_config_for
 from longrein.trainer.backends.torch_common.micro_batches import MicroBatch, MicroBatches
+from longrein.trainer.backends.torch_common.model import TorchModel
 from longrein.trainer.backends.torch_common.parallel_dims import ParallelDims
 from longrein.trainer.backends.torch_common.routing import MixtureShape, RoutingReplay
 from longrein.trainer.backends.torch_common.tensors import StoredTensors, named
@@ -30,7 +31,7 @@ from longrein.types.errors import LongreinError
 from longrein.weights.local_checkpoint import NamedTensor
 
 
-class FsdpModel(TrainModel):
+class FsdpModel(TorchModel):
     """The model's own transformers code, with its weights sharded among the ranks."""
 
     def __init__(
@@ -52,7 +53,6 @@ class FsdpModel(TrainModel):
         self.family = model_adapter_for(self._model)
         self._use_tree_attention()
 
-        self._lora = None
         if config.lora is not None and not frozen:
             self.adapter_config = adapter_config_for(self.family, config.lora, head)
             self._lora = AttachedLoRA(self._model, self.adapter_config)
@@ -73,21 +73,6 @@ class FsdpModel(TrainModel):
         if frozen and rounded:  # As version 0 is, so that a policy starts with no KL from its reference.
             for parameter in self._model.parameters():
                 parameter.to_local().copy_(parameter.to_local().bfloat16())
-
-    @torch.no_grad()
-    @override
-    def forward(self, batch: Batch) -> BatchOutput:
-        return self._run(batch, None)
-
-    @override
-    def forward_base(self, batch: Batch) -> BatchOutput:
-        assert self._lora is not None
-        with self._lora.disabled():
-            return self.forward(batch)
-
-    @override
-    def forward_backward(self, batch: Batch, loss_gradient: LossGradient) -> BatchOutput:
-        return self._run(batch, loss_gradient)
 
     @override
     def optim_step(self, learning_rate: float) -> float:
@@ -147,9 +132,8 @@ class FsdpModel(TrainModel):
         whole: Tensor = rounded.full_tensor()
         return whole
 
-    def _run(self, batch: Batch, loss_gradient: LossGradient | None) -> BatchOutput:
-        for sample in batch.samples:
-            self.family.check_input(sample.model_input)
+    @override
+    def _run_micro_batches(self, batch: Batch, loss_gradient: LossGradient | None) -> BatchOutput:
         budget = None if self.tree_unsupported_reason else self._config.micro_batch_tokens
         micro_batches = MicroBatches(batch, self._dims, budget=budget, mixture=self._mixture)
         for micro_batch in micro_batches:

@@ -16,7 +16,7 @@ from typing_extensions import override
 from longrein.models.adapters.base import model_adapter_for
 from longrein.models.lora import peft_name
 from longrein.models.tree_attention import empty_model
-from longrein.trainer.backends.base import Head, TrainModel
+from longrein.trainer.backends.base import Head
 from longrein.trainer.backends.megatron import checkpoint
 from longrein.trainer.backends.megatron.bridge import bridge_for, refusal
 from longrein.trainer.backends.megatron.lora import MegatronLoRA
@@ -25,6 +25,7 @@ from longrein.trainer.backends.megatron.parameters import ParameterCatalog, load
 from longrein.trainer.backends.megatron.stage import PipelineStage
 from longrein.trainer.backends.torch_common.adapter_config import adapter_config_for
 from longrein.trainer.backends.torch_common.micro_batches import MicroBatch, MicroBatches
+from longrein.trainer.backends.torch_common.model import TorchModel
 from longrein.trainer.backends.torch_common.parallel_dims import ParallelDims
 from longrein.trainer.backends.torch_common.routing import MixtureShape
 from longrein.trainer.backends.torch_common.tensors import StoredTensors, named
@@ -33,7 +34,7 @@ from longrein.trainer.config import BackendConfig
 from longrein.weights.local_checkpoint import NamedTensor
 
 
-class MegatronModel(TrainModel):
+class MegatronModel(TorchModel):
     """A Hugging Face model that is rebuilt from Megatron's layers. This rank holds its part of one pipeline stage."""
 
     def __init__(
@@ -44,7 +45,7 @@ class MegatronModel(TrainModel):
         self._dims = dims
         self._stored = StoredTensors(folder)
         hf_model = empty_model(folder, scalar=head == "scalar")
-        self._family = model_adapter_for(hf_model)
+        self.family = model_adapter_for(hf_model)
         self._drops_head = head == "scalar" or hf_model.config.tie_word_embeddings
         bridge = bridge_for(hf_model.config, dims.compute_dtype(config), fused=fused)
         self._mixture = None
@@ -60,12 +61,12 @@ class MegatronModel(TrainModel):
         if sum(math.prod(spec.shape) for spec in self.catalog.holders) != hf_model.num_parameters():
             raise refusal(hf_model.config, "mbridge leaves out some of its tensors, such as biases")
 
-        self._lora = None
         if config.lora is not None and not frozen:
-            self.adapter_config = adapter_config_for(self._family, config.lora, head)
-            self._lora = MegatronLoRA(self._model, parameters, bridge, hf_model, self.adapter_config)
+            self.adapter_config = adapter_config_for(self.family, config.lora, head)
+            lora = MegatronLoRA(self._model, parameters, bridge, hf_model, self.adapter_config)
+            self._lora = lora
             scalar_head = [parameter for parameter in parameters if parameter.spec.has_hf_name]
-            parameters = scalar_head + self._lora.parameters
+            parameters = scalar_head + lora.parameters
             for parameter in parameters:
                 parameter.tensor.requires_grad_()
             self.catalog = ParameterCatalog(parameters, bridge)
@@ -76,21 +77,6 @@ class MegatronModel(TrainModel):
             settings = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
             self._model = DistributedDataParallel(bridge.config, settings, self._model)
             self._optimizer = MegatronOptimizer(self._model, parameters, config)
-
-    @torch.no_grad()
-    @override
-    def forward(self, batch: Batch) -> BatchOutput:
-        return self._run(batch, None)
-
-    @override
-    def forward_base(self, batch: Batch) -> BatchOutput:
-        assert self._lora is not None
-        with self._lora.disabled():
-            return self.forward(batch)
-
-    @override
-    def forward_backward(self, batch: Batch, loss_gradient: LossGradient) -> BatchOutput:
-        return self._run(batch, loss_gradient)
 
     @override
     def optim_step(self, learning_rate: float) -> float:
@@ -126,9 +112,8 @@ class MegatronModel(TrainModel):
         for name in sorted(untrained):
             yield named(name, self._stored[name])
 
-    def _run(self, batch: Batch, loss_gradient: LossGradient | None) -> BatchOutput:
-        for sample in batch.samples:
-            self._family.check_input(sample.model_input)
+    @override
+    def _run_micro_batches(self, batch: Batch, loss_gradient: LossGradient | None) -> BatchOutput:
         budget = self._config.micro_batch_tokens
         micro_batches = MicroBatches(
             batch, self._dims, budget=budget, mixture=self._mixture, sequence_parallel=self._config.tensor_parallel

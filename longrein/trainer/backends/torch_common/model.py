@@ -1,0 +1,50 @@
+"""What the models of the torch backends share: every kind of pass is one loop over micro-batches."""
+
+from abc import abstractmethod
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+import torch
+from typing_extensions import override
+
+from longrein.models.adapters.base import ModelAdapter
+from longrein.trainer.backends.base import TrainModel
+from longrein.trainer.batch import Batch, BatchOutput, LossGradient
+
+
+class SwitchableLoRA(Protocol):
+    """An adapter that is part of a model's layers, and can be switched off for a while."""
+
+    def disabled(self) -> AbstractContextManager[None]:
+        """Let the model compute without the adapter in the block."""
+
+
+class TorchModel(TrainModel):
+    """A model whose passes, with or without gradients and its adapter, all go through `_run_micro_batches`."""
+
+    family: ModelAdapter
+    _lora: SwitchableLoRA | None = None
+
+    @torch.no_grad()
+    @override
+    def forward(self, batch: Batch) -> BatchOutput:
+        return self._run(batch, None)
+
+    @override
+    def forward_base(self, batch: Batch) -> BatchOutput:
+        assert self._lora is not None
+        with self._lora.disabled():
+            return self.forward(batch)
+
+    @override
+    def forward_backward(self, batch: Batch, loss_gradient: LossGradient) -> BatchOutput:
+        return self._run(batch, loss_gradient)
+
+    def _run(self, batch: Batch, loss_gradient: LossGradient | None) -> BatchOutput:
+        for sample in batch.samples:
+            self.family.check_input(sample.model_input)
+        return self._run_micro_batches(batch, loss_gradient)
+
+    @abstractmethod
+    def _run_micro_batches(self, batch: Batch, loss_gradient: LossGradient | None) -> BatchOutput:
+        """Cut the batch up and score it. With a `loss_gradient`, each forward pass gets its backward pass."""
