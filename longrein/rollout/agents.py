@@ -76,7 +76,7 @@ class SandboxedAgent:
         """Open the task's sandbox, with the harness and the model's route in it."""
         bundle = self.harness.bundle()
         bundles = [] if bundle is None else [bundle]
-        return staged(self.sandboxes, task, bundles, services={MODEL_SERVICE: self.model_socket})
+        return staged(self.sandboxes, task, bundles, services={MODEL_SERVICE: self.model_socket}, ahead=True)
 
     async def run(
         self, task: Task, sandbox: Sandbox | None, episode: OpenedEpisode, timeout: float, paused_seconds: PausedSeconds

@@ -29,7 +29,7 @@ class SandboxFactory:
         self._supervisor_folder = supervisor_folder
         self._host_mounts = HostMounts(provider.host_folders, private)
         self._starting = asyncio.Semaphore(self.config.starts)
-        self._ordinary_queue = asyncio.Lock()
+        self._ahead_queue = asyncio.Lock()
 
     @classmethod
     async def create(
@@ -56,12 +56,12 @@ class SandboxFactory:
         *,
         bundles: Collection[Bundle] = (),
         services: HostServices | None = None,
-        urgent: bool = False,
+        ahead: bool = False,
     ) -> AsyncIterator[Sandbox]:
         """Start a sandbox that lasts as long as the block.
 
-        It can reach the `services` and nothing else, until `Sandbox.enter_phase` gives it a network. An `urgent` one,
-        such as a verifier's, starts before those that are being prepared for later episodes.
+        It can reach the `services` and nothing else, until `Sandbox.enter_phase` gives it a network. One that is
+        prepared `ahead` of its episode lets the others start first, since an episode already waits for those.
         """
         spec = self.config.with_defaults(spec or SandboxSpec())
         async with AsyncExitStack() as stack:
@@ -69,7 +69,7 @@ class SandboxFactory:
             launch = self._launch(spec, bundles, host_mounts)
             await stack.enter_async_context(self._provider.holding_image(spec))
             try:
-                async with self._turn_to_start(urgent=urgent), asyncio.timeout(self._provider.start_seconds):
+                async with self._turn_to_start(ahead=ahead), asyncio.timeout(self._provider.start_seconds):
                     handle = await stack.enter_async_context(self._provider.start(launch))
                     channel = SandboxChannel(handle)
                     await stack.enter_async_context(channel.running())
@@ -83,13 +83,13 @@ class SandboxFactory:
             yield sandbox
 
     @asynccontextmanager
-    async def _turn_to_start(self, *, urgent: bool) -> AsyncIterator[None]:
-        """Hold one of the `starts` slots. Ordinary starts ask one at a time, so an urgent one is behind one at most."""
-        if urgent:
-            await self._starting.acquire()
-        else:
-            async with self._ordinary_queue:
+    async def _turn_to_start(self, *, ahead: bool) -> AsyncIterator[None]:
+        """Hold one of the `starts` slots. Starts `ahead` ask one at a time, so any other is behind one at most."""
+        if ahead:
+            async with self._ahead_queue:
                 await self._starting.acquire()
+        else:
+            await self._starting.acquire()
         try:
             yield
         finally:

@@ -25,10 +25,13 @@ async def staged(
     bundles: Collection[Bundle] = (),
     services: HostServices | None = None,
     *,
-    for_grading: bool = False,
+    ahead: bool = False,
 ) -> AsyncIterator[Sandbox]:
-    """Open a task's sandbox with its files written and its set-up done, ready for an agent."""
-    async with sandboxes.open(task.sandbox, bundles=bundles, services=services, urgent=for_grading) as sandbox:
+    """Open a task's sandbox with its files written and its set-up done, ready for an agent.
+
+    `ahead` is passed on to `SandboxFactory.open`.
+    """
+    async with sandboxes.open(task.sandbox, bundles=bundles, services=services, ahead=ahead) as sandbox:
         try:
             async with asyncio.timeout(sandboxes.config.setup_timeout):
                 with as_fault("The task's sandbox cannot be set up"):

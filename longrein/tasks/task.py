@@ -116,7 +116,7 @@ class Attempt:
         """Open a sandbox that the agent has never touched: the task's `verifier_sandbox`, or one like the agent's."""
         if self.sandboxes is None:
             raise Fault("The verifier needs a sandbox, and a harness that is a function has none.")
-        async with self.sandboxes.open(self.task.verifier_sandbox or self.task.sandbox, urgent=True) as sandbox:
+        async with self.sandboxes.open(self.task.verifier_sandbox or self.task.sandbox) as sandbox:
             await sandbox.enter_phase("verifier")
             yield sandbox
 

@@ -68,9 +68,7 @@ async def grading_sandbox(
         yield GradingSandbox(sandbox=agent)
         return
     async with AsyncExitStack() as stack:
-        clean = await stack.enter_async_context(
-            staged(attempt.sandboxes, attempt.task, agent.bundles, for_grading=True)
-        )
+        clean = await stack.enter_async_context(staged(attempt.sandboxes, attempt.task, agent.bundles))
         with as_fault("The verifier's sandbox cannot be read"):
             workdir, roots = await _roots(clean, attempt.task, rules)
             before = await list_tree(clean, roots)

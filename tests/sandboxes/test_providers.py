@@ -97,12 +97,12 @@ async def test_the_supervisor_starts_without_the_modules_that_are_slow_to_import
     assert {"re", "enum", "collections", "functools", "warnings", "threading", "typing"}.isdisjoint(imported)
 
 
-async def test_an_urgent_sandbox_starts_before_those_that_wait_for_later_episodes():
+async def test_a_verifiers_sandbox_starts_before_those_that_wait_for_later_episodes():
     factory = await SandboxFactory.create(SandboxConfig.model_validate({"kind": "bubblewrap", "starts": 1}))
     started = []
 
     async def start(name):
-        async with factory.open(urgent=name == "verifier"):
+        async with factory.open(ahead=name != "verifier"):
             started.append(name)
 
     await asyncio.gather(*map(start, ["first", "second", "third", "fourth", "verifier"]))
