@@ -169,6 +169,11 @@ class TrainWorker:
         if self._rank == 0:
             write_record(folder / _STATE_FILE, {**self._objective.state(), "backend": self._config.backend.name})
         writes = [model.save(folder / name) for name, model in self._objective.trained_models().items()]
+        if not all(isinstance(write, Future) for write in writes):
+            raise LongreinError(
+                f"The `save` of the backend {self._config.backend.name!r} must return a `concurrent.futures.Future`. "
+                "If it writes its files before it returns, give one whose result is already set."
+            )
 
         def wait_for_writes() -> None:
             for write in writes:

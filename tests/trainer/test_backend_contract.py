@@ -153,13 +153,25 @@ def test_a_backend_has_its_own_options_and_a_setting_that_it_lacks_is_refused(nu
         config.check_layout({"model_type": "qwen3"})
 
 
-@pytest.mark.slow
-def test_a_run_trains_and_resumes_with_the_pages_backend(model, tmp_path):
-    (tmp_path / "numpy_backend.py").write_text(EXAMPLE)
-    config = write_config(tmp_path, model)
+def config_with_backend(source, model, folder):
+    (folder / "numpy_backend.py").write_text(source)
+    config = write_config(folder, model)
     table = tomllib.loads(config.read_text())
     table["trainer"] |= TABLE
     config.write_text(tomli_w.dumps(table))
+    return config
+
+
+@pytest.mark.slow
+def test_a_save_that_returns_no_future_is_named(model, tmp_path):
+    config = config_with_backend(EXAMPLE.replace("return written", "return"), model, tmp_path)
+    stderr = commands.longrein("train", config, "steps=1", code=1).stderr
+    assert "must return a `concurrent.futures.Future`" in stderr
+
+
+@pytest.mark.slow
+def test_a_run_trains_and_resumes_with_the_pages_backend(model, tmp_path):
+    config = config_with_backend(EXAMPLE, model, tmp_path)
     commands.longrein("train", config, "steps=1")
     commands.longrein("train", config, "steps=2")
     steps = [line for line in commands.read_lines(tmp_path / "run/metrics.jsonl") if "train/updates" in line]
