@@ -64,6 +64,7 @@ def test_a_toy_task_is_learned_and_is_not_with_the_advantages_negated(name, tiny
     if name == "distill":
         # Negated, it moves to any token that the teacher shuns, and the likeliest of those may earn the reward.
         assert teacher_kl_ratio(tmp_path / "right") < 0.5
+        learn(config, tmp_path / "wrong", *settings, *negated, "steps=35")  # It leaves more slowly than it comes.
         assert teacher_kl_ratio(tmp_path / "wrong") > 1.5
     else:
         assert wrong[1] - wrong[0] < GAIN
