@@ -51,7 +51,7 @@ def written_run(path, lines, config="", command="train"):
     """A run folder with these lines of metrics, by step, and no episodes."""
     path.mkdir(parents=True)
     run = RunFolder(path)
-    run.write_record(RunRecord(command, "model", "", "sent"))
+    run.write_record(RunRecord(command=command, model="model", chat_template="", history="sent"))
     run.config.write_text(config)
     for step, line in lines.items():
         MetricsFile(run.metrics).append(step, line)
