@@ -23,11 +23,11 @@ from benchmarks.support.rollouts import model_to_time, start_backend
 from longrein.engines.config import BuiltinEngine
 from longrein.engines.generation import GenerateRequest
 from longrein.models.files import ModelFiles
+from longrein.models.tokenizer import read_tokenizer
 from longrein.orchestrator.engines import local_engines
 from longrein.runtime.files import atomically
 from longrein.runtime.run_folder import RunFolder
 from longrein.testing.single_rank import single_rank_publisher
-from longrein.tokenizer_alignment.chat_model import read_tokenizer
 from longrein.trainer.batch import Batch, Cotangents, Sample
 from longrein.trainer.config import BackendConfig
 from longrein.types.inputs import ModelInput

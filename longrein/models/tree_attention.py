@@ -4,17 +4,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 from transformers.utils import logging
 
+from longrein.models.architectures import architecture_of
 from longrein.types.errors import LongreinError
 
 
 def load_model(folder: Path, dtype: torch.dtype | str, *, scalar: bool = False) -> Any:
     """Load a model. With `scalar`, its head gives one number, and starts at zero unless the folder has such a head."""
     logging.disable_progress_bar()
-    auto_class, config = _architecture(folder, scalar=scalar)
-    model, report = auto_class.from_pretrained(folder, config=config, dtype=dtype, output_loading_info=True)
+    architecture = architecture_of(folder, scalar=scalar)
+    model, report = architecture.auto_class.from_pretrained(
+        folder, config=architecture.config, dtype=dtype, output_loading_info=True, trust_remote_code=False
+    )
     if scalar and "score.weight" in report["missing_keys"]:
         torch.nn.init.zeros_(model.score.weight)
     missing = sorted(set(report["missing_keys"]) - {"score.weight"})
@@ -25,18 +27,9 @@ def load_model(folder: Path, dtype: torch.dtype | str, *, scalar: bool = False) 
 
 def empty_model(folder: Path, *, scalar: bool = False) -> Any:
     """Build the same model as `load_model` does, on the meta device, with shapes and no data."""
-    auto_class, config = _architecture(folder, scalar=scalar)
+    architecture = architecture_of(folder, scalar=scalar)
     with torch.device("meta"):
-        return _exact(auto_class.from_config(config))
-
-
-def _architecture(folder: Path, *, scalar: bool) -> tuple[Any, Any]:
-    config = AutoConfig.from_pretrained(folder, **({"num_labels": 1} if scalar else {}))
-    auto_class: Any = AutoModelForSequenceClassification if scalar else AutoModelForCausalLM
-    if type(config) not in auto_class._model_mapping:
-        purpose = "a critic or a reward model" if scalar else "a language model"
-        raise LongreinError(f"transformers has no class that makes {purpose} of {folder}, a {config.model_type}.")
-    return auto_class, config
+        return _exact(architecture.auto_class.from_config(architecture.config, trust_remote_code=False))
 
 
 def _exact(model: Any) -> Any:

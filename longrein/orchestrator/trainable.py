@@ -1,7 +1,7 @@
 """Checking that a model, and any teacher, can be trained as the config says, and fetching their weights."""
 
 from longrein.models.files import ModelFiles
-from longrein.tokenizer_alignment.chat_model import read_tokenizer
+from longrein.models.tokenizer import read_tokenizer
 from longrein.trainer.algorithms.recipe import Experts
 from longrein.trainer.config import BackendConfig, TrainerConfig
 from longrein.trainer.layouts import experts_of

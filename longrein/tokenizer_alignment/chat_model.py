@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 from tokenizers import Tokenizer
 
 from longrein.models.files import TOOL_USE_TEMPLATE, ModelFiles
+from longrein.models.tokenizer import read_tokenizer
 from longrein.runtime.files import read_text
 from longrein.telemetry.logs import warn_once
 from longrein.tokenizer_alignment import probes
@@ -192,20 +193,6 @@ class ChatModel:
             delimiters = self.vocabulary.control_pattern.findall(f"{reasoning.open} {reasoning.close}")
             unescaped["assistant"] |= frozenset(delimiters)
         return unescaped
-
-
-def read_tokenizer(files: ModelFiles) -> Tokenizer:
-    """Read a model's `tokenizer.json`, which it was trained with. AutoTokenizer splits some text differently."""
-    path = files.folder / "tokenizer.json"
-    if not path.exists():
-        raise LongreinError(
-            f"{files.folder} has no tokenizer.json. `AutoTokenizer.from_pretrained(...).save_pretrained(...)` "
-            "writes one."
-        )
-    try:
-        return Tokenizer.from_file(str(path))
-    except Exception as error:  # The library raises no narrower class.
-        raise LongreinError(f"{path} is not a tokenizer: {error}. Download the model again.") from error
 
 
 def _between(start: str, end: str, text: str) -> str:

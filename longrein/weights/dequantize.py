@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import structlog
 from filelock import FileLock
 
+from longrein.models import kimi
 from longrein.models.files import ModelFiles
 from longrein.runtime.extras import require_torch
 from longrein.runtime.files import atomically, cache_folder
@@ -25,21 +26,17 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _FP8_SCALE_SUFFIXES = ("_scale_inv", "_scale")
-_SCALE_NAME = re.compile(r"(_scale_inv|_proj_scales|\.(weight|input|activation|k|v)_scale)$")
+_SCALE_NAME = re.compile(r"(_scale_inv|_proj_scales|\.(weight|input|activation|k|v)_scale|\.weight_shape)$")
+_PACKED_SUFFIX = re.compile(r"_(blocks|packed)$")
+_INT4 = {"type": "int", "num_bits": 4, "symmetric": True, "strategy": "group"}
 
 
 def dequantized(files: ModelFiles) -> ModelFiles:
     """Return the model itself if it is not quantized, or else a bf16 copy that is made once and cached."""
-    config = files.read_json("config.json")
-    scheme = config.pop("quantization_config", None)
-    if not scheme:
+    scheme = convertible_scheme(files)
+    if scheme is None:
         return files
     method = scheme.get("quant_method")
-    if method not in ("fp8", "fbgemm_fp8", "mxfp4") and scheme.get("format") != "float-quantized":
-        raise LongreinError(
-            f"{files.folder} is quantised with {method}, and only FP8 and MXFP4 can be converted for training. "
-            "Use the model's bf16 checkpoint."
-        )
     require_torch("Converting a quantised model")
     folder = _cache_for(files.folder)
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -47,10 +44,43 @@ def dequantized(files: ModelFiles) -> ModelFiles:
         if not folder.exists():
             structlog.get_logger().info(f"Converting {files.folder} from {method} to bf16, in {folder}.")
             with atomically(folder) as draft:
-                files.copy_without_weights(draft)
-                (draft / "config.json").write_text(json.dumps(Bf16Export().model_config(config), indent=2))
+                _write_small_files(files, draft)
                 _convert(sorted(files.folder.glob("*.safetensors")), draft, _block_shape(scheme))
     return ModelFiles(folder)
+
+
+def convertible_scheme(files: ModelFiles) -> dict[str, Any] | None:
+    """Return the model's `quantization_config`, if it has one. One that cannot be converted is refused."""
+    config = files.read_json("config.json")
+    scheme: dict[str, Any] | None = config.get("quantization_config") or files.text_config.get("quantization_config")
+    if not scheme:
+        return None
+    method = scheme.get("quant_method")
+    is_float = method in ("fp8", "fbgemm_fp8", "mxfp4") or scheme.get("format") == "float-quantized"
+    if not is_float and not _is_plain_int4(scheme):
+        raise LongreinError(
+            f"{files.folder} is quantised with {method}, and only FP8, MXFP4 and compressed-tensors' symmetric INT4 "
+            "can be converted for training. Use the model's bf16 checkpoint."
+        )
+    return scheme
+
+
+def _is_plain_int4(scheme: dict[str, Any]) -> bool:
+    """Return whether each run of a row's weights has one scale and no zero point, as in Kimi K2.5."""
+    groups = [group["weights"] for group in scheme.get("config_groups", {}).values()]
+    is_packed = scheme.get("format") == "pack-quantized" and bool(groups)
+    return is_packed and all(_INT4.items() <= group.items() and not group.get("actorder") for group in groups)
+
+
+def _write_small_files(files: ModelFiles, folder: Path) -> None:
+    """Write the copy's config and tokenizer, in forms that engines read without remote code."""
+    files.copy_without_weights(folder)
+    config = kimi.with_standard_model_type(files.read_json("config.json"))
+    config.pop("quantization_config", None)
+    (config.get("text_config") or {}).pop("quantization_config", None)
+    (folder / "config.json").write_text(json.dumps(Bf16Export().model_config(config), indent=2))
+    if kimi.has_tiktoken_vocabulary(files):
+        kimi.write_standard_tokenizer(files, folder)
 
 
 def _cache_for(model: Path) -> Path:
@@ -79,7 +109,7 @@ def _convert(shards: list[Path], folder: Path, block_shape: list[int] | None) ->
             tensors = {}
             for name in names[path]:
                 if not _SCALE_NAME.search(name):
-                    tensors[name.removesuffix("_blocks")] = _read_tensor(name, reader_of, block_shape, path)
+                    tensors[_PACKED_SUFFIX.sub("", name)] = _read_tensor(name, reader_of, block_shape, path)
             safetensors.torch.save_file(tensors, folder / path.name, {"format": "pt"})
             weight_map |= dict.fromkeys(tensors, path.name)
     if len(shards) > 1:
@@ -87,7 +117,7 @@ def _convert(shards: list[Path], folder: Path, block_shape: list[int] | None) ->
 
 
 def _read_tensor(name: str, reader_of: dict[str, Any], block_shape: list[int] | None, shard: Path) -> "Tensor":
-    """Read a tensor, and apply its scales if it is MXFP4 or FP8."""
+    """Read a tensor, and apply its scales if it is MXFP4, INT4 or FP8."""
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
     def read(name: str) -> "Tensor":
@@ -97,12 +127,23 @@ def _read_tensor(name: str, reader_of: dict[str, Any], block_shape: list[int] | 
     tensor = read(name)
     if name.endswith("_blocks"):
         return convert_moe_packed_tensors(tensor, read(name.removesuffix("_blocks") + "_scales"))
+    if name.endswith("_packed"):
+        return _from_int4(tensor, read(name.removesuffix("_packed") + "_scale"))
     if not str(tensor.dtype).startswith("torch.float8"):
         return tensor
     for suffix in _FP8_SCALE_SUFFIXES:
         if name + suffix in reader_of:
             return _scaled(tensor, read(name + suffix), block_shape)
     raise LongreinError(f"{shard} has the FP8 tensor {name} and no scale for it.")
+
+
+def _from_int4(packed: "Tensor", scale: "Tensor") -> "Tensor":
+    """Unpack a matrix whose int32s hold eight weights each, lowest bits first and offset by 8, and scale its runs."""
+    import torch
+
+    octets = packed.view(torch.uint8)
+    levels = torch.stack([octets & 15, octets >> 4], dim=-1).float() - 8
+    return (levels.view(*scale.shape, -1) * scale.float()[..., None]).flatten(-2).bfloat16()
 
 
 def _scaled(weight: "Tensor", scale: "Tensor", block_shape: list[int] | None) -> "Tensor":

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
@@ -76,10 +77,19 @@ def reference_logprobs(model, ids, start, temperature=1.0):
 
 
 def reference_model(folder):
+    """Load a model in plain transformers, in fp32. Of Kimi K2.5 that is the language model."""
     import torch
-    from transformers import AutoModelForCausalLM
+    import transformers
 
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    config = json.loads((Path(folder) / "config.json").read_text())
+    if config["model_type"] == "kimi_k25":
+        text_config = transformers.DeepseekV3Config(**config["text_config"])
+        return transformers.DeepseekV3ForCausalLM.from_pretrained(
+            folder, config=text_config, key_mapping={r"^language_model\.": ""}, dtype=torch.float32
+        ).eval()
+    has_no_text_class = config["model_type"] in ("mistral3", "qwen3_vl")
+    auto_class = transformers.AutoModelForImageTextToText if has_no_text_class else transformers.AutoModelForCausalLM
+    return auto_class.from_pretrained(folder, dtype=torch.float32, trust_remote_code=False).eval()
 
 
 def with_adapter(model, config, tensors):

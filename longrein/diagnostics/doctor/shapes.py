@@ -59,10 +59,10 @@ class ModelShape:
     @classmethod
     def of(cls, files: ModelFiles) -> Self:
         """Read a model's config.json."""
-        from transformers import AutoConfig  # It takes seconds, and a machine is checked without it.
+        from longrein.models.architectures import read_config  # It takes seconds, and a machine is checked without it.
 
         try:
-            whole = AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
+            whole = read_config(files.folder)
             config = {key: value for key, value in whole.get_text_config().to_dict().items() if value is not None}
             layers = [_layer_shape(config, index) for index in range(config["num_hidden_layers"])]
             if not layers:

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import safetensors.torch
 import torch
-from tokenizers import Tokenizer
 
 from longrein.engines.builtin.cache import CachedSequence, CacheNode, TokenCache
 from longrein.engines.builtin.sampling import SamplingParams, draw
 from longrein.engines.chunks import SampledToken
 from longrein.models.files import ModelFiles
 from longrein.models.lora import LoRAWeights, MultiLoRA
+from longrein.models.tokenizer import read_tokenizer
 from longrein.models.tree_attention import load_model, tree_mask, tree_unsupported_reason
 from longrein.types.errors import LongreinError
 from longrein.types.inputs import ModelInput
@@ -76,7 +76,7 @@ class Scheduler:
         self.adapters: dict[str, dict[str, LoRAWeights]] = {}
         self._multi_lora = MultiLoRA(self.model)
         self._eos_ids = files.eos_ids
-        self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self._tokenizer = read_tokenizer(files)
         self._cache = TokenCache(cache_tokens)
         self._generator = torch.Generator().manual_seed(seed)
 
