@@ -93,6 +93,7 @@ nav:
           - how-to/policies.md
           - how-to/tinker.md
       - Scale up:
+          - how-to/accelerators.md
           - how-to/engines.md
           - how-to/cluster.md
           - how-to/tuning.md

@@ -38,7 +38,7 @@ def update_seconds(folder, backend, batch):
         output = policy.forward_backward(batch, negative_logprobs)
         policy.optim_step(1e-6)
         if GPU:
-            torch.cuda.synchronize()
+            torch.accelerator.synchronize()
         times.append(time.perf_counter() - started)
     return statistics.median(times[2:]), output.computed_tokens
 
@@ -47,7 +47,7 @@ def main():
     report = Report(__doc__)
     shape = SHAPE_1B if GPU else SMALL
     batch = batch_of(rollouts(96 if GPU else 8))
-    card = torch.cuda.get_device_name() if GPU else "the CPU"
+    card = torch.get_device_module().get_device_name() if GPU else "the CPU"
     peak = next((peak for name, peak in PEAKS.items() if name in card), None)
     with tempfile.TemporaryDirectory() as scratch:
         folder = random_llama(scratch, shape)

@@ -20,6 +20,7 @@ from benchmarks.support.rollouts import (
     tree_and_plain_models,
     warm_up,
 )
+from longrein.runtime.accelerator import default_device
 from longrein.trainer.backends.torch_common.logprobs import token_scores
 from longrein.trainer.config import BackendConfig
 from longrein.trainer.packing import TreePacker
@@ -53,7 +54,7 @@ def step_cost(folder, count, budget):
 
 def logprob_memory():
     """Return the bytes that a forward and backward pass of the logprobs take, with the head and its gradient."""
-    device = "cuda" if GPU else "cpu"
+    device = default_device()
     dtype = torch.bfloat16 if GPU else torch.float32
     before = resident(on_gpu=GPU)
     hidden = torch.randn(16_384, 576, device=device, dtype=dtype).requires_grad_()

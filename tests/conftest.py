@@ -15,7 +15,7 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
 
-        if not torch.cuda.is_available():
+        if not torch.accelerator.is_available():
             pytest.skip("there is no GPU")
 
 

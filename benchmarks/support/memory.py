@@ -11,13 +11,13 @@ def resident(*, on_gpu):
     """Also starts a new count of the peak."""
     gc.collect()
     if on_gpu:
-        torch.cuda.reset_peak_memory_stats()
-        return torch.cuda.memory_allocated()
+        torch.accelerator.reset_peak_memory_stats()
+        return torch.accelerator.memory_allocated()
     Path("/proc/self/clear_refs").write_text("5")
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
 def peak(*, on_gpu):
     if on_gpu:
-        return torch.cuda.max_memory_allocated()
+        return torch.accelerator.max_memory_allocated()
     return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])

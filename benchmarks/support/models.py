@@ -5,8 +5,7 @@ import os
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import torch
-
+from longrein.runtime.accelerator import default_device
 from longrein.runtime.processes import torch_environment
 from tests.support.models import write_model
 
@@ -14,7 +13,7 @@ SHAPE_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers":
 SHAPE_1B |= {"num_attention_heads": 32, "num_key_value_heads": 8}
 SMALL = {"hidden_size": 192, "intermediate_size": 512, "num_hidden_layers": 4, "vocab_size": 8192}
 SMALL |= {"num_attention_heads": 3, "num_key_value_heads": 1}
-GPU = torch.cuda.device_count() > 0
+GPU = default_device().type != "cpu"
 
 
 def random_llama(folder, shape):

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from longrein.diagnostics.bottleneck import STEP_PARTS, Bottleneck, RunProfile
+from longrein.runtime.accelerator import listed_devices, visibility_variable
 
 _FULL_CPU = 0.75
 """The share of the CPUs from which too little is left for a second rank or engine."""
@@ -141,10 +142,11 @@ def _double_processes(profile: RunProfile, table: str, key: str, text: str) -> I
     settings = profile.config[table]
     dotted_table = profile.policy_prefix + table
     override = f"{dotted_table}.{key}={2 * settings[key]}"
-    visible_gpus = settings["env"].get("CUDA_VISIBLE_DEVICES")
+    visible_gpus = listed_devices(settings["env"])
     on_gpus = "system/gpu0/busy_share" in profile.means if visible_gpus is None else visible_gpus != ""
     if on_gpus and "cluster" not in profile.config:  # Which GPUs are free is for the user to say.
-        yield Advice(f"{text} Set {override}, and list the GPUs in {dotted_table}.env.CUDA_VISIBLE_DEVICES.")
+        variable = visibility_variable(settings["env"])
+        yield Advice(f"{text} Set {override}, and list the GPUs in {dotted_table}.env.{variable}.")
     elif not _cpus_are_full(profile):
         yield Advice(text, [override])
 

@@ -11,6 +11,7 @@ import torch
 from longrein.diagnostics.version_fit import Logprobs
 from longrein.models.files import ModelFiles
 from longrein.models.tree_attention import load_model
+from longrein.runtime.accelerator import default_device
 from longrein.runtime.run_folder import PolicyFolder
 from longrein.runtime.temporary import temporary_folder
 from longrein.types.turns import Ids, Turn
@@ -27,8 +28,8 @@ def rescore(
 
     Unless `fp32` is set, a GPU computes in bf16.
     """
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    dtype = torch.float32 if fp32 or device == "cpu" else torch.bfloat16
+    device = default_device()
+    dtype = torch.float32 if fp32 or device.type == "cpu" else torch.bfloat16
     turns_by_version: defaultdict[int, list[int]] = defaultdict(list)
     turns_by_sampler: defaultdict[str, list[int]] = defaultdict(list)
     for index, (turn, _) in enumerate(turns):

@@ -13,6 +13,7 @@ from typing_extensions import override
 
 from longrein.config.base import CommandLine, MayHoldKeys, ScoreNeutral, Timeout
 from longrein.config.plugins import Plugin
+from longrein.runtime.accelerator import installed_accelerator, listed_devices, visibility_variable, with_devices
 from longrein.runtime.extras import require_torch
 from longrein.runtime.files import atomically, read_text
 from longrein.types.errors import LongreinError
@@ -75,12 +76,12 @@ class Engine(Plugin):
             raise ValueError(f"{min(start_settings)} has no effect with url: set it where `longrein engine` starts")
         if self.port and self.replicas > 1:
             raise ValueError("several replicas cannot share one port")
-        visible = self.env.get("CUDA_VISIBLE_DEVICES")
+        visible = listed_devices(self.env)
         per_replica = self.shape.gpus_per_node
         if visible and len(visible.split(",")) != self.replicas * per_replica:
             raise ValueError(
-                f"env.CUDA_VISIBLE_DEVICES must list {self.replicas * per_replica} GPUs: the parallel sizes come to "
-                f"{per_replica} for each replica"
+                f"env.{visibility_variable(self.env)} must list {self.replicas * per_replica} GPUs: the parallel sizes "
+                f"come to {per_replica} for each replica"
             )
         return self
 
@@ -118,17 +119,17 @@ class Engine(Plugin):
 
     def replica(self, number: int) -> Self:
         """Internal: return the config of one local replica, with its share of the GPUs that `env` lists."""
-        visible = self.env.get("CUDA_VISIBLE_DEVICES")
-        if visible is None and self.replicas > 1 and shutil.which("nvidia-smi"):
+        visible = listed_devices(self.env)
+        if visible is None and self.replicas > 1 and installed_accelerator():
             raise LongreinError(
-                "The replicas would all take the first GPU. List theirs in engine.env.CUDA_VISIBLE_DEVICES."
+                f"The replicas would all take the first GPU. List theirs in engine.env.{visibility_variable(self.env)}."
             )
         if not visible:
             return self
         gpus = visible.split(",")
         count = len(gpus) // self.replicas
         share = ",".join(gpus[number * count : (number + 1) * count])
-        return self.model_copy(update={"env": self.env | {"CUDA_VISIBLE_DEVICES": share}})
+        return self.model_copy(update={"env": with_devices(self.env, share)})
 
     def on_node(self, number: int, meeting: str) -> Self:
         """Internal: return one node's part of a replica on several, which meet at the host:port `meeting`."""

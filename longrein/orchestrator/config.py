@@ -315,7 +315,7 @@ class RunConfig(LoopConfig):
                 "a [cluster]'s gateways serve only their own sandboxes: it takes no [online], host or port"
             )
         if self.cluster and any(policy.chooses_gpus for policy in self.policies_by_id.values()):
-            raise ValueError("on a [cluster], Ray deals out the GPUs. Remove CUDA_VISIBLE_DEVICES")
+            raise ValueError("on a [cluster], Ray deals out the GPUs. Remove CUDA_VISIBLE_DEVICES or its like")
         trainers = [policy.trainer for policy in self.policies_by_id.values() if policy.trainer]
         if self.cluster and any(trainer.ranks % trainer.processes for trainer in trainers):
             raise ValueError("on a [cluster], trainer.ranks must be a multiple of the processes of trainer.backend")

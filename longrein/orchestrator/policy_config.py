@@ -9,6 +9,7 @@ from pydantic import model_validator
 
 from longrein.config.base import Config, ConfigPath, ModelName, RunIdentity, ScoreNeutral, TemplateArguments, table_of
 from longrein.engines.config import Engine, HostedEngine
+from longrein.runtime.accelerator import listed_devices
 from longrein.trainer.algorithms.recipe import Recipe, merged
 from longrein.trainer.backends.base import advice_for
 from longrein.trainer.config import TrainerConfig
@@ -59,7 +60,7 @@ class PolicyConfig(Config):
     def chooses_gpus(self) -> bool:
         """True if its engines or its trainer are told which GPUs to use."""
         trainer_env = self.trainer.env if self.trainer else {}
-        return "CUDA_VISIBLE_DEVICES" in self.engine.env | trainer_env
+        return listed_devices(self.engine.env | trainer_env) is not None
 
     def can_share_engines_with(self, other: "PolicyConfig") -> bool:
         """Return whether the same engine processes can serve both policies."""

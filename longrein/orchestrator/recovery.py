@@ -8,6 +8,7 @@ from typing import Any
 
 from longrein.orchestrator.checkpoints import Checkpoint, Checkpoints, on_this_machine
 from longrein.orchestrator.trainable import fetch_trainable
+from longrein.runtime.accelerator import with_devices
 from longrein.runtime.extras import require_torch
 from longrein.runtime.run_folder import PolicyFolder, RunFolder
 from longrein.runtime.temporary import temporary_folder
@@ -58,7 +59,7 @@ async def _snapshot_of(checkpoint: Checkpoint, policy: PolicyFolder, scratch: Pa
         backend=backend_of_checkpoint(trainer_folder, trainer_table),
         lora=trainer_table.get("lora"),
         precision=trainer_table.get("precision"),
-        env={"CUDA_VISIBLE_DEVICES": ""},
+        env=with_devices({}, ""),
     )
     record = policy.record()
     model = await asyncio.to_thread(fetch_trainable, record.model, config)

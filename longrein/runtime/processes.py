@@ -16,6 +16,7 @@ from typing import Any
 
 from longrein.redaction.key_patterns import HIDDEN
 from longrein.redaction.masking import masked, masked_bytes
+from longrein.runtime.accelerator import listed_devices, with_devices
 from longrein.types.errors import LongreinError, ProcessLost, first_cause
 
 _PR_SET_PDEATHSIG = 1
@@ -64,8 +65,11 @@ async def child_process(
     """Run a command for the length of the block, with its output in `log`.
 
     If it exits by itself, the block fails with `ProcessLost`, which quotes the end of the log. `name` is what that
-    message calls it, and `env` is added to this process's environment.
+    message calls it, and `env` is added to this process's environment. It may list devices under any kind's variable.
     """
+    devices = listed_devices(env)
+    if devices is not None:
+        env = with_devices(env, devices)
     log.parent.mkdir(parents=True, exist_ok=True)
     log.touch(0o600)
     start = log.stat().st_size

@@ -113,7 +113,7 @@ SECTIONS: dict[str, dict[str, str]] = {
         "system/cpu_share": "Of all its cores",
         "system/memory_bytes": "In use now, by any process",
         "system/memory_share": "That, as a share of its memory",
-        "system/gpuN/busy_share": "Of the time, for GPU N as `nvidia-smi` counts them",
+        "system/gpuN/busy_share": "Of the time, for GPU N as `nvidia-smi`, `rocm-smi` or `npu-smi` counts them",
         "system/gpuN/memory_share": "The most of that GPU's memory in use",
     },
 }

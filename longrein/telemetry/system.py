@@ -1,7 +1,6 @@
 """How much of this machine is in use."""
 
 import asyncio
-import shutil
 import subprocess
 from collections import defaultdict, deque
 from dataclasses import dataclass
@@ -9,12 +8,12 @@ from statistics import fmean
 
 import psutil
 
+from longrein.runtime.accelerator import DeviceStatus, installed_accelerator
 from longrein.telemetry.logs import log
 from longrein.telemetry.metrics import Metrics
 
 _SAMPLE_SECONDS = 2
 _MAX_SAMPLES = 4000
-_QUERY = ("--query-gpu=index,utilization.gpu,memory.used,memory.total", "--format=csv,noheader,nounits")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,16 +33,17 @@ class SystemMonitor:
 
     async def watch_gpus(self) -> None:
         """Sample the GPUs until cancelled. A GPU tells only how busy it was in the last second, so this asks often."""
-        program = shutil.which("nvidia-smi")
-        if program is None:
+        accelerator = installed_accelerator()
+        if accelerator is None:
             return
+        command = accelerator.monitor_command
         try:
             while True:
-                listing = await asyncio.to_thread(subprocess.check_output, [program, *_QUERY], text=True, timeout=20)
-                self._add_gpu_samples(listing)
+                listing = await asyncio.to_thread(subprocess.check_output, command, text=True, timeout=20)
+                self._add_gpu_samples(accelerator.read_monitor(listing))
                 await asyncio.sleep(_SAMPLE_SECONDS)
         except (OSError, ValueError, subprocess.SubprocessError) as error:
-            log.warning(f"The run has no GPU metrics, as nvidia-smi fails: {error}")
+            log.warning(f"The run has no GPU metrics, as {command[0]} fails: {error}")
 
     def take_metrics(self) -> Metrics:
         """Return the use since the last call."""
@@ -66,13 +66,13 @@ class SystemMonitor:
         metrics["system/memory_share"] = 1 - memory.available / memory.total
         return metrics
 
-    def _add_gpu_samples(self, listing: str) -> None:
-        for line in listing.strip().splitlines():
-            index, busy, used, total = (field.strip() for field in line.split(","))
-            if busy.isdecimal():  # It is "[N/A]" under MIG.
-                self._gpu_busy[index].append(int(busy) / 100)
-            if used.isdecimal() and total.isdecimal():
-                self._gpu_peak_memory[index] = max(self._gpu_peak_memory[index], int(used) / int(total))
+    def _add_gpu_samples(self, gpus: list[DeviceStatus]) -> None:
+        for gpu in gpus:
+            if gpu.busy_share is not None:
+                self._gpu_busy[gpu.index].append(gpu.busy_share)
+            if gpu.used_bytes is not None and gpu.total_bytes:
+                share = gpu.used_bytes / gpu.total_bytes
+                self._gpu_peak_memory[gpu.index] = max(self._gpu_peak_memory[gpu.index], share)
 
 
 def _cpu_seconds() -> _CpuSeconds:

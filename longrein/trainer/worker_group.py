@@ -17,6 +17,7 @@ from typing import Any, Protocol, TypeVar
 import msgspec
 
 from longrein.config.base import table_of
+from longrein.runtime.accelerator import with_allocator_settings
 from longrein.runtime.processes import background_task, child_process
 from longrein.runtime.run_folder import PolicyFolder
 from longrein.telemetry.logs import warn_once
@@ -143,6 +144,7 @@ class SubprocessTransport:
 @asynccontextmanager
 async def rank_process(module: str, log: Path, env: dict[str, str]) -> AsyncIterator[RankTransport]:
     """Run `python -m MODULE` as one rank for the length of the block. The module calls `serve_rank`."""
+    env = with_allocator_settings(env)
     parent_end, child_end = socket.socketpair()
     reader, writer = await asyncio.open_unix_connection(sock=parent_end)
     async with AsyncExitStack() as stack:

@@ -131,7 +131,7 @@ async def test_a_config_is_of_the_kind_that_accepts_it_with_its_overrides(tiny_m
 
 
 async def test_gpus_and_engines_are_found_and_tried(programs, tmp_path, monkeypatch):
-    programs("nvidia-smi", "for n in 0 1 2 3; do echo $n, GPU-$n, NVIDIA H100 80GB HBM3, 81559; done")
+    programs("nvidia-smi", "for n in 0 1 2 3; do echo $n, GPU-$n, NVIDIA H100 80GB HBM3, 0, 4, 81559; done")
     programs("sglang", '[ "$1" = version ] && printf "sglang version: 1.0.1\\ngit revision: 1234567\\n"')
     programs("vllm", "echo 'ImportError: libcuda.so.1' >&2; exit 1")
     programs("python", "echo False")

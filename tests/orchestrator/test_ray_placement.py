@@ -23,7 +23,7 @@ def test_an_engine_gets_gpus_that_ranks_hold_on_one_node(gpus_per_actor, expecte
     ranks = [ActorLocation(node_id=node, address="", gpu_ids=[gpu], free_port=0) for node, gpu in held]
     placements = colocated_placements(ranks, gpus_per_actor)
     assert [(place.strategy.node_id, place.env["CUDA_VISIBLE_DEVICES"]) for place in placements] == expected
-    assert not any(place.gpus for place in placements)
+    assert not any(place.devices for place in placements)
 
 
 def test_engines_that_serve_only_frozen_policies_cannot_be_colocated(tiny_model, tmp_path, monkeypatch):

@@ -34,7 +34,7 @@ def letters(attempt):
         attributes["letters"] = count = sum("a" <= character <= "z" for character in attempt.replies[0])
     return longrein.Score(count / 8, metrics={"letters": count})
 """
-NVIDIA_SMI = "#!/bin/sh\necho '0, 75, 20000, 80000'\necho '1, [N/A], 8000, 80000'\n"
+NVIDIA_SMI = "#!/bin/sh\necho '0, GPU-0, A100, 75, 20000, 80000'\necho '1, GPU-1, A100, [N/A], 8000, 80000'\n"
 
 
 def write_config(folder, model):

@@ -81,7 +81,7 @@ def test_both_masks_are_the_trees_and_skip_what_is_masked(seed, window):
     ends = torch.tensor(tree.ends)
     expected = ancestors(tree) & (position_ids[:, None] - position_ids < window)
     rows = []
-    for keys, mask in attention._blocks(position_ids, ends, window):
+    for keys, mask in attention._blocks(position_ids, ends, window, ends.device):
         rows.append(torch.zeros(len(mask), len(tree), dtype=torch.bool).index_copy(1, keys, mask == 0))
     assert torch.equal(torch.cat(rows), expected)
 
@@ -107,8 +107,10 @@ def test_flex_attention_without_its_kernel_agrees_with_the_cpus_path(window, cap
     torch.manual_seed(0)
     inputs = [torch.randn(1, heads, len(tree), 16, requires_grad=True) for heads in (4, 2, 2)]
     inputs += [torch.randn(4, requires_grad=True)] * sinks
-    for attend, mask_of in ((attention._flex, attention.block_mask), (attention._by_blocks, attention._blocks)):
-        mask = mask_of(torch.tensor(tree.position_ids).int(), torch.tensor(tree.ends).int(), window)
+    nodes = (torch.tensor(tree.position_ids).int(), torch.tensor(tree.ends).int())
+    block_mask = attention.block_mask(*nodes, window)
+    blocks = attention._blocks(*nodes, window, torch.device("cpu"))
+    for attend, mask in ((attention._flex, block_mask), (attention._by_blocks, blocks)):
         output = attend(*inputs[:3], mask, 0.25, inputs[3] if sinks else None, cap)
         results.append([output, *torch.autograd.grad(output.square().sum(), inputs)])
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
@@ -116,7 +118,7 @@ def test_flex_attention_without_its_kernel_agrees_with_the_cpus_path(window, cap
 
 @pytest.mark.parametrize("cap", [0.0, 3.0])
 def test_chunked_logprobs_and_entropies_have_the_plain_gradient(cap, monkeypatch):
-    monkeypatch.setitem(logprobs._CHUNK_LOGITS, "cpu", 200)
+    monkeypatch.setattr(logprobs, "_CPU_CHUNK_LOGITS", 200)
     torch.manual_seed(0)
     hidden = torch.randn(11, 8, requires_grad=True)
     head = torch.randn(50, 8, requires_grad=True)

@@ -28,6 +28,7 @@ from longrein.orchestrator.config import RunConfig
 from longrein.orchestrator.task_sets import for_evaluation
 from longrein.redaction.masking import masked
 from longrein.rollout.config import RolloutConfig
+from longrein.runtime.accelerator import listed_devices, visibility_variable
 from longrein.types.errors import LongreinError
 from longrein.weights.adapters import read_adapter
 
@@ -191,7 +192,7 @@ def _workload(
     if model_type not in TESTED_ARCHITECTURES:
         text = f"The estimate takes a {model_type} to be built as a Llama is, and may be far out."
         results.add("memory", text, "warning")
-    on_gpus = machine is None or (bool(machine.gpus) and config.trainer.env.get("CUDA_VISIBLE_DEVICES") != "")
+    on_gpus = machine is None or (bool(machine.gpus) and listed_devices(config.trainer.env) != "")
     check_context(results, config, model.positions, context)
     context = context or default_context(config, model.positions, on_gpus=on_gpus)
     return Workload(model=model, teacher=teacher, context=context, on_gpus=on_gpus)
@@ -223,7 +224,8 @@ def _add_split(report: DoctorReport, inquiry: _Inquiry, config: AnyConfig, workl
             report.split.append(override)
         else:  # It holds a key, and would be printed without it.
             table = override.partition("=")[0]
-            report.checks.add("cluster", f"For the split, also remove CUDA_VISIBLE_DEVICES from {table}.", "warning")
+            text = f"For the split, also remove {visibility_variable({})} from {table}."
+            report.checks.add("cluster", text, "warning")
     if f"cluster.storage={STORAGE}" in split:
         text = f"In the split, replace {STORAGE} with a folder that every node mounts, or an fsspec URL."
         report.checks.add("cluster", text, "warning")

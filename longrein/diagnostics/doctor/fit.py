@@ -16,6 +16,7 @@ from longrein.diagnostics.doctor.memory import (
 from longrein.diagnostics.doctor.results import CheckResults, CheckStatus, gb
 from longrein.engines.config import BuiltinEngine, SGLangEngine, VllmEngine
 from longrein.orchestrator.config import RunConfig
+from longrein.runtime.accelerator import listed_devices, visibility_variable
 from longrein.trainer.config import BackendConfig, Lora
 
 
@@ -184,8 +185,8 @@ def _check_devices(results: CheckResults, config: AnyConfig, machine: Machine) -
     if run is None:
         return
     engine_gpus = _gpus_taken(results, "engine", run.engine.env, engine_count, machine)
-    if run.engine.replicas > 1 and "CUDA_VISIBLE_DEVICES" not in run.engine.env and engine_count <= len(machine.gpus):
-        text = "The replicas would all take the first GPU. List theirs in engine.env.CUDA_VISIBLE_DEVICES."
+    if run.engine.replicas > 1 and listed_devices(run.engine.env) is None and engine_count <= len(machine.gpus):
+        text = f"The replicas would all take the first GPU. List theirs in engine.env.{visibility_variable({})}."
         results.add("devices", text, "problem")
     shared = trainer_gpus & engine_gpus
     leaves_room = isinstance(run.engine, BuiltinEngine) or numeric_flag(run.engine, *MEMORY_SHARE_FLAGS)
@@ -196,12 +197,13 @@ def _check_devices(results: CheckResults, config: AnyConfig, machine: Machine) -
 
 def _gpus_taken(results: CheckResults, table: str, env: dict[str, str], count: int, machine: Machine) -> set[str]:
     """Return the GPUs that the trainer or the engines would take. Add a problem if they would see too few."""
-    listed = env.get("CUDA_VISIBLE_DEVICES")
+    listed = listed_devices(env)
     if listed == "":  # They run on the CPU.
         return set()
     names = list(machine.gpus) if listed is None else listed.replace(" ", "").split(",")
     visible = [name for name in names if name in machine.gpus or name.startswith(("GPU-", "MIG-"))]
     if len(visible) < count:
-        text = f"The {table} needs {count} GPUs, and would see {len(visible)}. See {table}.env.CUDA_VISIBLE_DEVICES."
+        variable = visibility_variable(env)
+        text = f"The {table} needs {count} GPUs, and would see {len(visible)}. See {table}.env.{variable}."
         results.add("devices", text, "problem")
     return set(visible[:count])

@@ -15,6 +15,7 @@ from longrein.diagnostics.doctor.machine import Machine
 from longrein.diagnostics.doctor.memory import Workload, model_copies, offloaded
 from longrein.engines.config import BuiltinEngine, Engine
 from longrein.orchestrator.config import RunConfig
+from longrein.runtime.accelerator import VISIBILITY_VARIABLES, listed_devices, visibility_variable
 from longrein.trainer.backends.base import Backend, installed_backends
 from longrein.trainer.config import BackendConfig, Lora
 from longrein.trainer.layouts import ParallelLayout
@@ -31,7 +32,6 @@ _MAX_FILL = 0.9
 """The share of a device that may be planned. The rest is for the allocator's waste, and the estimate's error."""
 _BUSY_CALLS = 16
 """The number of episodes to give each engine, if its cache holds them."""
-_VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -274,8 +274,8 @@ def _cluster_changes(trainer: BackendConfig, run: RunConfig | None) -> _SettingV
         envs["engine"] = run.engine.env
     changes = {"cluster.storage": STORAGE}
     for table, env in envs.items():
-        if _VISIBLE in env:  # An override cannot remove a key, so it gives the whole table again.
-            others = [f"{json.dumps(name)}={json.dumps(value)}" for name, value in env.items() if name != _VISIBLE]
+        if listed_devices(env) is not None:  # An override cannot remove a key, so it gives the whole table again.
+            others = [f"{json.dumps(name)}={json.dumps(env[name])}" for name in env if name not in VISIBILITY_VARIABLES]
             changes[f"{table}.env"] = "{" + ",".join(others) + "}"
     return changes
 
@@ -284,11 +284,11 @@ def _device_changes(trainer: BackendConfig, run: RunConfig | None, machine: Mach
     """Give the trainer the last GPUs, and the engines the others. If there are no others, the engines share them."""
     changes = {}
     trainer_gpus = ",".join(machine.gpus[-ranks:])
-    if trainer.env.get(_VISIBLE) != trainer_gpus:
-        changes[f"trainer.env.{_VISIBLE}"] = trainer_gpus
+    if listed_devices(trainer.env) != trainer_gpus:
+        changes[f"trainer.env.{visibility_variable(trainer.env)}"] = trainer_gpus
     engine_gpus = ",".join(machine.gpus[:-ranks] or machine.gpus)
-    if run is not None and run.engine.env.get(_VISIBLE) != engine_gpus:
-        changes[f"engine.env.{_VISIBLE}"] = engine_gpus
+    if run is not None and listed_devices(run.engine.env) != engine_gpus:
+        changes[f"engine.env.{visibility_variable(run.engine.env)}"] = engine_gpus
     return changes
 
 

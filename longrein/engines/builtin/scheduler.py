@@ -16,6 +16,7 @@ from longrein.models.files import ModelFiles
 from longrein.models.lora import LoRAWeights, MultiLoRA
 from longrein.models.tokenizer import read_tokenizer
 from longrein.models.tree_attention import load_model, tree_mask, tree_unsupported_reason
+from longrein.runtime.accelerator import default_device, release_cached_memory
 from longrein.types.errors import LongreinError
 from longrein.types.inputs import ModelInput
 from longrein.weights.export import EXPORT
@@ -59,9 +60,9 @@ class Scheduler:
     """A model, its KV cache and the jobs that it samples. It is not thread-safe: one thread makes every call."""
 
     def __init__(self, folder: Path, cache_tokens: int, seed: int) -> None:
-        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.device = default_device()
         # bf16 arithmetic is several times slower than fp32 on most CPUs.
-        self.dtype = torch.bfloat16 if self.device.type == "cuda" else torch.float32
+        self.dtype = torch.float32 if self.device.type == "cpu" else torch.bfloat16
         self.model = load_model(folder, self.dtype).to(self.device)
         unsupported_reason = tree_unsupported_reason(self.model)
         if unsupported_reason:
@@ -107,7 +108,7 @@ class Scheduler:
         self._forget_paths()
         self._cache.release()
         self.model.to("cpu")
-        torch.cuda.empty_cache()
+        release_cached_memory(self.device)
 
     def onload(self) -> None:
         """Move the model back to the GPU."""

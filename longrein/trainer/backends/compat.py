@@ -138,7 +138,7 @@ class _EmulatedStream:
 
 
 def _emulate_cuda_streams() -> None:
-    cuda: Any = torch.cuda
+    cuda: Any = torch.cuda  # noqa: TID251
     cuda.current_device = lambda: "cpu"
     cuda.synchronize = lambda *_, **__: None
     cuda.stream = contextlib.nullcontext

@@ -14,6 +14,7 @@ import ray
 from longrein.orchestrator.launchers.ray.files import FileBundle
 from longrein.orchestrator.launchers.ray.placement import ActorLocation, ActorPlacement
 from longrein.redaction.masking import Secret, hide, hide_environment, show
+from longrein.runtime.accelerator import RAY_RESOURCES
 from longrein.runtime.http import listen
 from longrein.runtime.processes import allow_many_files, background_task
 from longrein.runtime.run_folder import PolicyFolder, RunFolder
@@ -73,11 +74,12 @@ class ServiceActor:
 
     async def locate(self) -> ActorLocation:
         """Say where Ray has put this actor."""
+        device_ids = ray.get_runtime_context().get_accelerator_ids()
         with listen(self.address, 0) as probe:
             return ActorLocation(
                 node_id=ray.get_runtime_context().get_node_id(),
                 address=self.address,
-                gpu_ids=[str(gpu_id) for gpu_id in ray.get_gpu_ids()],
+                gpu_ids=[device_id for resource in RAY_RESOURCES for device_id in device_ids[resource]],
                 free_port=probe.getsockname()[1],
             )
 
@@ -165,10 +167,13 @@ class ActorFactory:
     ) -> AsyncIterator[ActorClient]:
         """Keep an actor for the length of the block. Its service is not started yet."""
         env = {"TOKENIZERS_PARALLELISM": os.environ.get("TOKENIZERS_PARALLELISM", "false"), **placement.env}
+        devices = dict(placement.devices)
+        gpus = devices.pop("GPU", 0)  # Ray takes these apart from every other resource.
         remote_class: Any = ray.remote(actor_class)
         handle = remote_class.options(
             num_cpus=placement.cpus,
-            num_gpus=placement.gpus,
+            num_gpus=gpus,
+            resources=devices,
             scheduling_strategy=placement.strategy,
             runtime_env={"env_vars": env},
             max_concurrency=_MAX_CONCURRENT_CALLS,

@@ -5,6 +5,7 @@ from typing import Literal, Self
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from longrein.config.base import Config, ConfigPath, Timeout
+from longrein.runtime.accelerator import RAY_RESOURCES
 
 ActorRole = Literal["trainer", "engine", "worker"]
 
@@ -31,13 +32,11 @@ class ClusterConfig(Config):
 
     @model_validator(mode="after")
     def _leave_gpus_to_the_layout(self) -> Self:
-        if "GPU" in self.resources.get("engine", {}) or self.resources.get("trainer", {}).get("GPU", 1) != 1:
-            raise ValueError("a trainer rank takes one GPU, and an engine as many as its parallel sizes come to")
+        for name in RAY_RESOURCES:
+            if name in self.resources.get("engine", {}) or self.resources.get("trainer", {}).get(name, 1) != 1:
+                raise ValueError(f"a trainer rank takes one {name}, and an engine as many as its parallel sizes need")
         return self
 
-    def bundle(self, role: ActorRole, gpus: int = 0) -> dict[str, float]:
-        """Internal: return the Ray resources of one actor of this role."""
-        resources = {"CPU": 1.0}
-        if gpus:
-            resources["GPU"] = gpus
-        return resources | self.resources.get(role, {})
+    def bundle(self, role: ActorRole) -> dict[str, float]:
+        """Internal: return the Ray resources of one actor of this role, besides its GPUs."""
+        return {"CPU": 1.0} | self.resources.get(role, {})

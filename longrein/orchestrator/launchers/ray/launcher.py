@@ -37,6 +37,7 @@ from longrein.orchestrator.resolved_run import ResolvedRun
 from longrein.redaction.masking import known_secrets, shown_texts
 from longrein.rollout.runner import EpisodeRunner
 from longrein.runtime import storage
+from longrein.runtime.accelerator import RAY_RESOURCES
 from longrein.runtime.processes import background_task
 from longrein.runtime.run_folder import RunFolder
 from longrein.telemetry.logs import log
@@ -65,7 +66,8 @@ class RayLauncher:
     folder: RunFolder
     config: ClusterConfig
     actors: ActorFactory
-    has_gpus: bool
+    device_resource: str | None
+    """Ray's name for the cluster's accelerators, or None if it has none."""
     trainer_reservations: dict[PolicyId, Reservation]
     trajectories: TrajectoryWriter
     """The controller's store, into which the gateways' episodes are fetched."""
@@ -91,14 +93,14 @@ class RayLauncher:
         await asyncio.to_thread(storage.upload, folder.record_file, f"{storage_url}/run.json")
 
         async with _connected(config.address), AsyncExitStack() as stack:
-            has_gpus = _has_gpus(config)
+            device_resource = _device_resource(config)
             trainer_reservations = {}
             for policy in resolved.policies.values():
                 if policy.trainer is None:
                     continue
                 bundle = config.bundle("trainer")
-                if has_gpus:  # A backend may drive several ranks from one process.
-                    bundle["GPU"] = policy.trainer.ranks // policy.trainer.processes
+                if device_resource:  # A backend may drive several ranks from one process.
+                    bundle[device_resource] = policy.trainer.ranks // policy.trainer.processes
                 reserving = reserve(
                     bundle,
                     count=policy.trainer.processes,
@@ -113,7 +115,7 @@ class RayLauncher:
                     folder=folder,
                     config=config,
                     actors=ActorFactory(setup),
-                    has_gpus=has_gpus,
+                    device_resource=device_resource,
                     trainer_reservations=trainer_reservations,
                     trajectories=trajectories,
                     storage_url=storage_url,
@@ -180,7 +182,9 @@ class RayLauncher:
     @asynccontextmanager
     async def _place_apart(self, policy: ResolvedPolicy, engine: Engine) -> AsyncIterator[_ReplicaPlacements]:
         """Reserve each replica its own GPUs, with each of its parts on another node."""
-        bundle = self.config.bundle("engine", gpus=engine.shape.gpus_per_node if self.has_gpus else 0)
+        bundle = self.config.bundle("engine")
+        if self.device_resource:
+            bundle[self.device_resource] = engine.shape.gpus_per_node
         async with AsyncExitStack() as stack:
             replicas = []
             for _ in range(engine.replicas):
@@ -254,11 +258,13 @@ async def _connected(address: str) -> AsyncIterator[None]:
         ray.shutdown()
 
 
-def _has_gpus(config: ClusterConfig) -> bool:
-    if "GPU" in ray.cluster_resources() or "GPU" in config.resources.get("trainer", {}):
-        return True
+def _device_resource(config: ClusterConfig) -> str | None:
+    """Return the kind of accelerator that the trainer asks for, or else the kind that the cluster has."""
+    for resource in (*config.resources.get("trainer", {}), *sorted(ray.cluster_resources())):
+        if resource in RAY_RESOURCES:
+            return resource
     log.warning(
         "The cluster has no GPU now, so the run uses CPUs. To wait for GPUs that join later, set "
         "cluster.resources.trainer.GPU = 1."
     )
-    return False
+    return None

@@ -12,6 +12,7 @@ import ray
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
+from longrein.runtime.accelerator import RAY_RESOURCES, VISIBILITY_VARIABLES, with_devices
 from longrein.types.errors import LongreinError
 
 _POLL_SECONDS = 0.1
@@ -23,7 +24,8 @@ class ActorPlacement:
 
     strategy: PlacementGroupSchedulingStrategy | NodeAffinitySchedulingStrategy
     cpus: float = 0
-    gpus: float = 0
+    devices: Mapping[str, float] = field(default_factory=dict)
+    """Its accelerators, by Ray's name for them."""
     env: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -66,7 +68,7 @@ class Reservation:
         return ActorPlacement(
             strategy=PlacementGroupSchedulingStrategy(self.group, index),
             cpus=self.bundle["CPU"],
-            gpus=self.bundle.get("GPU", 0),
+            devices={name: count for name, count in self.bundle.items() if name in RAY_RESOURCES},
         )
 
     def placements(self) -> list[ActorPlacement]:
@@ -111,6 +113,6 @@ def colocated_placements(ranks: Sequence[ActorLocation], gpus_per_actor: int) ->
     for node_id, gpu_ids in gpus_by_node.items():
         for first in range(0, len(gpu_ids) - gpus_per_actor + 1, gpus_per_actor):
             visible = ",".join(gpu_id for gpu_id in gpu_ids[first : first + gpus_per_actor] if gpu_id)
-            env = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1", "CUDA_VISIBLE_DEVICES": visible}
+            env = with_devices({f"RAY_EXPERIMENTAL_NOSET_{name}": "1" for name in VISIBILITY_VARIABLES}, visible)
             placements.append(ActorPlacement(strategy=NodeAffinitySchedulingStrategy(node_id, soft=False), env=env))
     return placements

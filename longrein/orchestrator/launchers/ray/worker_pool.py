@@ -143,7 +143,7 @@ class RayWorkerPool:
         """Start one worker with its gateway, and offer it for attempts. This ends only by failing."""
         bundle = self._reservation.placement(number)
         worker_placement = replace(bundle, cpus=bundle.cpus / 2)
-        gateway_placement = replace(worker_placement, gpus=0)
+        gateway_placement = replace(worker_placement, devices={})
         async with (
             self._running_gateway(number, gateway_placement) as (gateway, endpoint),
             self._fetching_from(gateway) as fetcher,

@@ -16,7 +16,7 @@ class FsdpRuntime(TorchRuntime):
 
     def __init__(self, config: BackendConfig, context: RankContext) -> None:
         super().__init__(config, context)
-        if context.colocated and self.dims.device.type == "cuda":
+        if context.colocated and self.dims.device.type != "cpu":
             self.config = config.model_copy(update={"cpu_offload": True})
 
     @override

@@ -5,10 +5,12 @@ from pathlib import Path
 
 from typing_extensions import override
 
+from longrein.runtime.accelerator import ASCEND, accelerator_of
 from longrein.trainer.backends import compat
 from longrein.trainer.backends.base import Head, RankContext, TrainModel
 from longrein.trainer.backends.torch_common.runtime import TorchRuntime
 from longrein.trainer.config import BackendConfig
+from longrein.types.errors import LongreinError
 
 _EMULATION_WARNING = (
     "The trainer sees no GPU, so Megatron runs on the CPU with CUDA emulated. That is only for trying a config. "
@@ -21,6 +23,8 @@ class MegatronRuntime(TorchRuntime):
 
     def __init__(self, config: BackendConfig, context: RankContext) -> None:
         super().__init__(config, context)
+        if accelerator_of(self.dims.device) is ASCEND:
+            raise LongreinError('megatron-core runs only on CUDA and ROCm. On NPUs, set trainer.backend = "fsdp".')
         compat.silence_megatron()
         if self.dims.device.type == "cpu":
             compat.enable_cpu_emulation()
@@ -37,7 +41,7 @@ class MegatronRuntime(TorchRuntime):
 
         # Transformer Engine fuses a norm into the layer after it, so an adapter would not see that layer's input.
         has_adapter = self.config.lora is not None and not frozen
-        fused = self.dims.device.type == "cuda" and self._has_transformer_engine and not has_adapter
+        fused = self.dims.device.type != "cpu" and self._has_transformer_engine and not has_adapter
         return MegatronModel(folder, self.config, self.dims, head=head, frozen=frozen, fused=fused)
 
 

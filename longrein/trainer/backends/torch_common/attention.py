@@ -11,14 +11,18 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 from transformers import AttentionInterface
 
 from longrein.models.tree_attention import window_of
+from longrein.runtime.accelerator import runs_triton
 from longrein.trainer.backends import compat
 from longrein.trainer.packing import PackedTree
 
 NAME = "longrein_tree"
 """The name of this attention in transformers. The model's forward pass takes a `TreeAttention` as its `tree`."""
 FLEX_BLOCK = 128
-_CPU_BLOCK = 256
+_PLAIN_BLOCK = 256
 NO_WINDOW = 2**30
+_WIDE_HEAD = 256
+_WIDE_HEAD_OPTIONS = {"fwd_BLOCK_M": 32, "fwd_BLOCK_N": 32, "fwd_num_stages": 2}
+"""Smaller tiles for wider heads. With torch's own, Gemma 4's heads of 512 need more shared memory than an H100 has."""
 _HEADS = 1
 _NODES = 2
 
@@ -26,12 +30,15 @@ _NODES = 2
 class TreeAttention:
     """Attention over one tree, with the masks that its layers share. Tensors are [1, heads, nodes, width].
 
-    A GPU runs flex attention with a block mask. A CPU runs plain attention on each run of queries and their ancestors.
+    A GPU runs flex attention with a block mask. A CPU or an NPU runs plain attention on each run of queries and their
+    ancestors.
     """
 
     def __init__(self, tree: PackedTree, device: torch.device, context: DeviceMesh) -> None:
-        self._position_ids = torch.tensor(tree.position_ids, dtype=torch.int32, device=device)
-        self._ends = torch.tensor(tree.ends, dtype=torch.int32, device=device)
+        self._position_ids = torch.tensor(tree.position_ids, dtype=torch.int32)
+        self._ends = torch.tensor(tree.ends, dtype=torch.int32)
+        self._device = device
+        self._uses_flex = runs_triton(device)
         self._context = context
         self._masks_by_window: dict[int, Any] = {}
         self.calls = 0
@@ -67,10 +74,14 @@ class TreeAttention:
         self, query: Tensor, key: Tensor, value: Tensor, window: int, scale: float, sinks: Tensor | None, cap: float
     ) -> Tensor:
         if window not in self._masks_by_window:
-            make_mask = block_mask if query.is_cuda else _blocks
-            self._masks_by_window[window] = make_mask(self._position_ids, self._ends, window)
-        attend = _flex if query.is_cuda else _by_blocks
+            self._masks_by_window[window] = self._mask(window)
+        attend = _flex if self._uses_flex else _by_blocks
         return attend(query, key, value, self._masks_by_window[window], scale, sinks, cap)
+
+    def _mask(self, window: int) -> Any:
+        if self._uses_flex:
+            return block_mask(self._position_ids.to(self._device), self._ends.to(self._device), window)
+        return _blocks(self._position_ids, self._ends, window, self._device)
 
 
 def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, _: Any, **kwargs: Any) -> tuple[Tensor, None]:
@@ -93,14 +104,21 @@ def _sees(position_ids: Tensor, ends: Tensor, window: int | Tensor, queries: Ten
     return (keys <= queries) & (queries < ends[keys]) & (position_ids[queries] - position_ids[keys] < window)
 
 
-def _blocks(position_ids: Tensor, ends: Tensor, window: int) -> list[tuple[Tensor, Tensor]]:
-    """Return, for each run of queries, the keys that any of them sees and an additive [queries, keys] mask."""
+def _blocks(position_ids: Tensor, ends: Tensor, window: int, device: torch.device) -> list[tuple[Tensor, Tensor]]:
+    """Return, for each run of queries, the keys that any of them sees and an additive [queries, keys] mask.
+
+    The keys are chosen on the host, which would otherwise wait for the device to count them.
+    """
+    device_position_ids = position_ids.to(device)
+    device_ends = ends.to(device)
     blocks = []
-    for queries in torch.arange(len(ends)).split(_CPU_BLOCK):
+    for queries in torch.arange(len(ends)).split(_PLAIN_BLOCK):
         # In depth-first order, an ancestor from before the run is an ancestor of its first node.
         keys = torch.cat([(ends[: queries[0]] > queries[0]).nonzero()[:, 0], queries])
         keys = keys[position_ids[keys] > position_ids[queries].min() - window]
-        blocks.append((keys, _sees(position_ids, ends, window, queries[:, None], keys).float().log()))
+        keys = keys.to(device)
+        mask = _sees(device_position_ids, device_ends, window, queries[:, None].to(device), keys)
+        blocks.append((keys, mask.float().log()))
     return blocks
 
 
@@ -108,7 +126,7 @@ def _by_blocks(
     query: Tensor, key: Tensor, value: Tensor, blocks: Any, scale: float, sinks: Tensor | None, cap: float
 ) -> Tensor:
     outputs = []
-    for queries, (seen, mask) in zip(query.split(_CPU_BLOCK, _NODES), blocks, strict=True):
+    for queries, (seen, mask) in zip(query.split(_PLAIN_BLOCK, _NODES), blocks, strict=True):
         keys = key.index_select(_NODES, seen)
         values = value.index_select(_NODES, seen)
         if sinks is None and not cap:
@@ -166,7 +184,10 @@ def _flex(
 ) -> Tensor:
     capped = (lambda score, b, h, q, k: cap * torch.tanh(score / cap)) if cap else None
     request = AuxRequest(lse=sinks is not None)
-    output, aux = _compiled()(query, key, value, capped, mask, scale, enable_gqa=True, return_aux=request)
+    options = _WIDE_HEAD_OPTIONS if query.shape[-1] > _WIDE_HEAD else None
+    output, aux = _compiled()(
+        query, key, value, capped, mask, scale, enable_gqa=True, kernel_options=options, return_aux=request
+    )
     return _with_sinks(output, aux.lse, sinks)
 
 

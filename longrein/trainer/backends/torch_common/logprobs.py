@@ -6,7 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-_CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**25}
+_CPU_CHUNK_LOGITS = 2**24
+_DEVICE_CHUNK_LOGITS = 2**28
+"""1 GiB in fp32. Each chunk adds into the whole gradient of the head, so small chunks would mostly move that."""
 
 
 def token_scores(
@@ -96,6 +98,7 @@ class _ChunkedScores(torch.autograd.Function):
             logits = capped(logits_of(hidden[rows], head, adapter), ctx.cap)
             cap_slopes = 1 - (logits / ctx.cap).square() if ctx.cap else None
             all_logprobs = logits.div_(temperatures[rows, None]).log_softmax(-1)
+            del logits
 
             # By a logit, the token's logprob changes by [it is the token] - p, and the entropy by -p (log p + H).
             factors = d_logprobs[rows, None]
@@ -107,6 +110,7 @@ class _ChunkedScores(torch.autograd.Function):
             d_logits.div_(temperatures[rows, None])
             if cap_slopes is not None:
                 d_logits.mul_(cap_slopes)
+            del all_logprobs, factors, cap_slopes
             d_logits = d_logits.to(head.dtype)
 
             d_hidden[rows, :width] = d_logits @ head
@@ -117,9 +121,11 @@ class _ChunkedScores(torch.autograd.Function):
                 d_head.addmm_(d_logits.T, hidden[rows, :width])
             elif d_head is not None:
                 d_head += d_logits.T @ hidden[rows, :width]
+            del d_logits
         return d_hidden, None if d_head is None else d_head.to(head.dtype), None, None, None, d_adapter
 
 
 def _chunks(hidden: Tensor, head: Tensor) -> list[slice]:
-    rows = max(1, _CHUNK_LOGITS[hidden.device.type] // len(head))
+    logits = _CPU_CHUNK_LOGITS if hidden.device.type == "cpu" else _DEVICE_CHUNK_LOGITS
+    rows = max(1, logits // len(head))
     return [slice(first, first + rows) for first in range(0, len(hidden), rows)]

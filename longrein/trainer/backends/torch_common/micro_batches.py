@@ -11,6 +11,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
+from longrein.runtime.accelerator import runs_triton
 from longrein.trainer.backends.torch_common.attention import FLEX_BLOCK, TreeAttention
 from longrein.trainer.backends.torch_common.parallel_dims import ParallelDims
 from longrein.trainer.backends.torch_common.routing import MixtureShape, NodeBalance, Routing, RoutingTally
@@ -75,7 +76,7 @@ class MicroBatches:
         self._packer = TreePacker(batch.samples)
         self._trees = self._packer.sequences() if budget is None else self._packer.trees(budget, dims.data.size())
         self._size_multiple = dims.context.size() * sequence_parallel
-        if budget is not None and dims.device.type == "cuda":
+        if budget is not None and runs_triton(dims.device):
             self._size_multiple = math.lcm(self._size_multiple, FLEX_BLOCK)
         self._scores_and_entropies = torch.zeros(2, len(batch.tokens))
         self._tally = None

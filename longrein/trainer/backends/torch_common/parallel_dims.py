@@ -43,5 +43,5 @@ class ParallelDims:
 
     def compute_dtype(self, config: BackendConfig) -> torch.dtype:
         """Return the dtype of the arithmetic. bf16 is many times slower on a CPU, so there the default is fp32."""
-        default = "bf16" if self.device.type == "cuda" else "fp32"
+        default = "fp32" if self.device.type == "cpu" else "bf16"
         return torch.bfloat16 if (config.precision or default) == "bf16" else torch.float32

@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 from typing_extensions import override
 
+from longrein.runtime.accelerator import accelerator_of, default_device, release_cached_memory
 from longrein.trainer.backends.base import BackendRuntime, RankContext
 from longrein.trainer.backends.torch_common.collectives import TorchCollectives
 from longrein.trainer.backends.torch_common.parallel_dims import ParallelDims
@@ -16,7 +17,8 @@ class TorchRuntime(BackendRuntime):
 
     def __init__(self, config: BackendConfig, context: RankContext) -> None:
         device = _claim_device(context.gpu, config.ranks)
-        transports = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        accelerator = accelerator_of(device)
+        transports = f"cpu:gloo,{device.type}:{accelerator.collectives}" if accelerator else "gloo"
         dist.init_process_group(transports, context.rendezvous, rank=context.rank, world_size=config.ranks)
         self.config = config
         self.dims = ParallelDims(config.layout, device)
@@ -24,15 +26,15 @@ class TorchRuntime(BackendRuntime):
 
     @override
     def release_memory(self) -> None:
-        torch.cuda.empty_cache()
+        release_cached_memory(self.dims.device)
 
 
 def _claim_device(gpu: int, ranks: int) -> torch.device:
-    gpu_count = torch.cuda.device_count()
-    if gpu_count == 0:
-        return torch.device("cpu")
+    device = default_device()
+    if device.type == "cpu":
+        return device
+    gpu_count = torch.accelerator.device_count()
     if gpu >= gpu_count:
         raise LongreinError(f"trainer.ranks is {ranks}, but the trainer sees {gpu_count} GPUs. Each rank needs one.")
-    device = torch.device("cuda", gpu)
-    torch.cuda.set_device(device)
-    return device
+    torch.accelerator.set_device_index(gpu)
+    return torch.device(device.type, gpu)
