@@ -163,7 +163,9 @@ def _run_more_at_once(profile: RunProfile, reason: str = "") -> Iterator[Advice]
 def _allow_more_staleness(profile: RunProfile, reason: str = "") -> Iterator[Advice]:
     """Advise the staleness that lets twice as many episodes be under way."""
     staleness = _max_staleness(profile)
-    if not profile.trains or staleness >= _MAX_STALENESS or profile.config["engine"]["colocate"]:
+    engine = profile.config["engine"]
+    shares_every_gpu = engine["colocate"] and not engine.get("dedicated_replicas")
+    if not profile.trains or staleness >= _MAX_STALENESS or shares_every_gpu:
         return
     overrides = [f"rollout.max_staleness={2 * staleness + 1}"]
     newly_allowed = 2 * _episodes_allowed(profile)

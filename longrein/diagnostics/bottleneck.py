@@ -15,6 +15,7 @@ STEP_PARTS = {
     "time/wait": "waiting for episodes",
     "time/train": "training",
     "time/publish": "publishing weights",
+    "time/handover": "handing over shared GPUs",
     "time/checkpoint": "checkpoints",
     "time/eval": "evaluation",
 }

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import ClassVar, Literal, NamedTuple, Self
 
 import yaml
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from typing_extensions import override
 
 from longrein.config.base import CommandLine, MayHoldKeys, ScoreNeutral, Timeout
@@ -57,7 +57,15 @@ class Engine(Plugin):
     saved, but later tokens attend to keys and values from older weights.
     """
     colocate: bool = False
-    """Whether the engine and the trainer use the same GPUs, and take turns. It needs `rollout.max_staleness = 0`."""
+    """Whether the engines share the trainer's GPUs, and sleep while it takes a step.
+
+    Unless there are `dedicated_replicas`, nothing samples during a step, so it needs `rollout.max_staleness = 0`.
+    """
+    dedicated_replicas: NonNegativeInt = 0
+    """With `colocate`, how many of the `replicas` have GPUs of their own, and go on sampling during a step.
+
+    They are the first replicas, so on one machine they take the first of the GPUs that `env` lists.
+    """
     weights_url: str | None = None
     """An fsspec URL, such as "s3://bucket/transit", from which engines fetch weights. By default they come by HTTP."""
     port: int = Field(0, ge=0, le=65535)
@@ -74,6 +82,10 @@ class Engine(Plugin):
         start_settings = self.model_dump(exclude_defaults=True, exclude=_KEYS_THAT_GO_WITH_URL)
         if self.url and start_settings:
             raise ValueError(f"{min(start_settings)} has no effect with url: set it where `longrein engine` starts")
+        if self.dedicated_replicas and not self.colocate:
+            raise ValueError("dedicated_replicas needs colocate = true. Without it, every replica has its own GPUs")
+        if self.dedicated_replicas >= self.replicas:
+            raise ValueError("dedicated_replicas must be fewer than replicas, which counts those that share GPUs too")
         if self.port and self.replicas > 1:
             raise ValueError("several replicas cannot share one port")
         visible = listed_devices(self.env)
@@ -111,6 +123,11 @@ class Engine(Plugin):
     def engine_count(self) -> int:
         """Internal: the number of engines, whether they are started or running already."""
         return len(self.urls) or self.replicas
+
+    @property
+    def colocated_replicas(self) -> range:
+        """Internal: the numbers of the replicas that share the trainer's GPUs."""
+        return range(self.dedicated_replicas, self.replicas) if self.colocate else range(0)
 
     @property
     def shape(self) -> ReplicaShape:
@@ -210,6 +227,15 @@ class _StockEngine(Engine):
             )
 
     @property
+    def search_path(self) -> str:
+        """Internal: the engine's PATH. Its own environment comes first, since it compiles kernels with that `ninja`."""
+        inherited = self.env.get("PATH", os.environ.get("PATH", os.defpath))
+        program = shutil.which(self._program_path, path=inherited)
+        if program is None:
+            return inherited
+        return f"{Path(program).resolve().parent}{os.pathsep}{inherited}"
+
+    @property
     def _gpus(self) -> int:
         return self.tensor_parallel * self.pipeline_parallel * self.data_parallel
 
@@ -251,7 +277,7 @@ class SGLangEngine(_StockEngine):
         if "--lora-backend torch_native" in " ".join(self.args).replace("=", " "):
             # That backend gives every prompt of a batch the first one's adapter in the output layer.
             command += ["--prefill-max-requests", "1"]
-        return [*command, *self.args], {"SGLANG_ADMIN_API_KEY": key}
+        return [*command, *self.args], {"SGLANG_ADMIN_API_KEY": key, "PATH": self.search_path}
 
     @override
     def for_adapters(self, rank: int, modules: list[str] | None) -> Self:
@@ -311,7 +337,7 @@ class VllmEngine(_StockEngine):
             command.append("--enable-expert-parallel")
         if self.colocate:
             command.append("--enable-sleep-mode")
-        env = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1"}
+        env = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "PATH": self.search_path}
         if "--enable-lora" in self.args:
             env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
         if key:

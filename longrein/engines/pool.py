@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,6 +10,7 @@ import aiohttp
 from msgspec.structs import replace
 
 from longrein.engines.clients.base import EngineClient, engine_session
+from longrein.engines.colocation import GpuTurns
 from longrein.engines.config import Engine
 from longrein.engines.failed_proof import WrongWeights
 from longrein.engines.router import EngineState, describe
@@ -19,7 +20,7 @@ from longrein.runtime.processes import background_task
 from longrein.runtime.supervise import MarkHealthy, RestartPolicy, supervise
 from longrein.telemetry.logs import log
 from longrein.telemetry.metrics import Metrics
-from longrein.types.errors import Fault, LongreinError
+from longrein.types.errors import LongreinError
 from longrein.types.versions import Version
 
 EngineLaunch = Callable[[], AbstractAsyncContextManager[list[SidecarClient]]]
@@ -36,8 +37,6 @@ class _RunningEngine:
     client: EngineClient
     sidecars: list[SidecarClient]
     state: EngineState
-    fault: Fault | None = None
-    """A failure that another task has met, for which the engine must be started again."""
 
 
 class EnginePool:
@@ -45,7 +44,8 @@ class EnginePool:
 
     An engine is in one of three states. It is *starting* until it answers. It is then *catching up* for as long as its
     weights are below the floor, the newest version that the run has waited for. After that it is *serving*, and the
-    routers are told of it. An engine that is lost, or fails an update, is starting again.
+    routers are told of it. An engine that is lost, or fails an update, is starting again. A colocated engine has a
+    fourth state: it is *asleep* during a trainer's turn on its GPUs, and then catches up again if the floor has risen.
 
     The pool decides when an engine needs a version. How the weights get there is the `WeightReceiver`'s business.
     Without one, the engines serve the weights that they start with.
@@ -62,6 +62,9 @@ class EnginePool:
     ) -> None:
         self.config = config
         self.key = key
+        self.turns = GpuTurns(config.colocated_replicas)
+        self._owns_engines = True
+        """False in an adapter's pool, which follows the turns of the pool whose engines it borrows."""
         self._launches = launches
         self._receiver = receiver
         self._poll_seconds = poll_seconds
@@ -69,13 +72,12 @@ class EnginePool:
         self._listeners: list[EngineListener] = []
         self._started: dict[int, _RunningEngine] = {}
         """The last start of each engine, by its number."""
-        self._serving: dict[int, _RunningEngine] = {}
+        self._joined: dict[int, _RunningEngine] = {}
+        """The engines that have caught up since they started, and have not been lost."""
         self._newest: WeightUpdate | None = None
         self._floor = 0
         """No engine begins to serve with a version below this."""
         self._changed = asyncio.Condition()
-        self._may_use_gpus = asyncio.Event()
-        self._may_use_gpus.set()
         self._restarts = 0
 
     @property
@@ -85,10 +87,11 @@ class EnginePool:
 
     async def run(self) -> None:
         """Start the engines and keep them running, until this is cancelled or they cannot be kept."""
-        async with asyncio.TaskGroup() as tasks:
-            for number, launch in enumerate(self._launches):
-                tasks.create_task(self._supervise(number, launch))
-            await self._fail_if_all_stay_lost()
+        with self.turns.subscribed(self._announce):
+            async with asyncio.TaskGroup() as tasks:
+                for number, launch in enumerate(self._launches):
+                    tasks.create_task(self._supervise(number, launch))
+                await self._fail_if_all_stay_lost()
 
     async def update_to(self, version: Version, take_snapshot: TakeSnapshot) -> None:
         """Start to bring every engine to a version. This does not wait for them.
@@ -136,14 +139,16 @@ class EnginePool:
         @asynccontextmanager
         async def borrow(number: int, session: aiohttp.ClientSession) -> AsyncIterator[list[SidecarClient]]:
             async with self._changed:
-                await self._changed.wait_for(lambda: number in self._serving)
-                sidecars = self._serving[number].sidecars
+                await self._changed.wait_for(lambda: number in self._joined)
+                sidecars = self._joined[number].sidecars
             yield [sidecar.for_slot(slot, session) for sidecar in sidecars]
 
         # An engine's own session closes when the engine is lost, maybe before the adapter's pool has noticed.
         async with engine_session() as session:
             launches = [partial(borrow, number, session) for number in range(len(self._launches))]
             pool = EnginePool(self.config, self.key, launches, receiver, poll_seconds=self._poll_seconds)
+            pool.turns = self.turns
+            pool._owns_engines = False
             try:
                 async with background_task(pool.run()):
                     yield pool
@@ -153,30 +158,24 @@ class EnginePool:
                         with suppress(LongreinError):  # A sidecar that is gone holds nothing.
                             await sidecar.drop()
 
-    @asynccontextmanager
-    async def offloaded(self) -> AsyncIterator[None]:
-        """Have colocated engines give up their GPUs' memory for the length of the block. None starts meanwhile."""
-        if not self.config.colocate:
-            yield
-            return
-        self._may_use_gpus.clear()
-        try:
-            await self._ask_all(lambda client: client.offload())
-            yield
-        finally:
-            await self._ask_all(lambda client: client.onload())
-            self._may_use_gpus.set()
-
     def take_metrics(self) -> Metrics:
         """Return how many engines serve, and how many have been lost since the last call."""
         metrics: Metrics = {"engine/restarts": self._restarts, "engine/serving": len(self._serving)}
         self._restarts = 0
         return metrics
 
+    @property
+    def _serving(self) -> dict[int, _RunningEngine]:
+        return {
+            number: engine
+            for number, engine in self._joined.items()
+            if self._has_caught_up(engine) and not self.turns.is_asleep(number)
+        }
+
     async def _supervise(self, number: int, launch: EngineLaunch) -> None:
         async def note_loss(cause: LongreinError) -> None:
-            if number in self._serving:
-                del self._serving[number]
+            if number in self._joined:
+                del self._joined[number]
                 self._restarts += 1
                 log.warning(f"Engine {number} is lost, and will catch up when it is back. {cause}")
                 await self._announce()
@@ -190,25 +189,31 @@ class EnginePool:
 
     async def _run_engine(self, number: int, launch: EngineLaunch, mark_healthy: MarkHealthy) -> None:
         """Start one engine and keep it up to date. This ends only by failing."""
-        await self._may_use_gpus.wait()
-        async with launch() as sidecars:
+        async with AsyncExitStack() as stack:
+            if self._owns_engines:
+                await stack.enter_async_context(self.turns.running(number))
+            sidecars = await stack.enter_async_context(launch())
             client = await sidecars[0].engine()
             engine = _RunningEngine(number=number, client=client, sidecars=sidecars, state=await describe(client))
             self._started[number] = engine
-            first_status = await sidecars[0].status()
-            while (await sidecars[0].status()).boot == first_status.boot:
-                if engine.fault is not None:
-                    raise engine.fault
-                if self._is_behind(engine):
-                    await self._update(engine)
-                if number not in self._serving and self._has_caught_up(engine):
-                    self._serving[number] = engine
-                    mark_healthy()
-                    await self._announce()
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(self._poll_seconds), self._changed:
-                        await self._changed.wait_for(lambda: self._is_behind(engine) or engine.fault is not None)
-            raise LongreinError(f"The host at {sidecars[0].url} has been restarted.")
+            if self._owns_engines:
+                await stack.enter_async_context(background_task(self.turns.follow(number, client)))
+            await self._keep_up_to_date(engine, mark_healthy)
+
+    async def _keep_up_to_date(self, engine: _RunningEngine, mark_healthy: MarkHealthy) -> None:
+        sidecar = engine.sidecars[0]
+        first_status = await sidecar.status()
+        while (await sidecar.status()).boot == first_status.boot:
+            if self._is_behind(engine):
+                await self._update(engine)
+            if engine.number not in self._joined and self._has_caught_up(engine):
+                self._joined[engine.number] = engine
+                mark_healthy()
+                await self._announce()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._poll_seconds), self._changed:
+                    await self._changed.wait_for(lambda: self._is_behind(engine))
+        raise LongreinError(f"The host at {sidecar.url} has been restarted.")
 
     def _is_behind(self, engine: _RunningEngine) -> bool:
         if self._newest is None:
@@ -230,7 +235,7 @@ class EnginePool:
             serving=engine.number in self._serving,
             announce_pause=partial(self._change_state, engine, pausing=True),
         )
-        version, adapter = await self._receiver.update(replica, self._newest)
+        version, adapter = await self._receiver.update(replica, self._newest, self.turns.stay_awake(engine.number))
         await self._change_state(engine, version=version.number, adapter=adapter, pausing=False)
 
     async def _change_state(self, engine: _RunningEngine, **changes: object) -> None:
@@ -243,30 +248,16 @@ class EnginePool:
             await asyncio.gather(*(listener(self.states) for listener in self._listeners))
             self._changed.notify_all()
 
-    async def _ask_all(self, request: Callable[[EngineClient], Awaitable[None]]) -> None:
-        """Make a request of every engine that serves. One that fails it has been stopped when this returns."""
-
-        async def ask(engine: _RunningEngine) -> None:
-            try:
-                await request(engine.client)
-            except Fault as fault:
-                async with self._changed:
-                    engine.fault = fault
-                    self._changed.notify_all()
-                    await self._changed.wait_for(lambda: engine.number not in self._serving)
-
-        await asyncio.gather(*map(ask, self._serving.values()))
-
     async def _fail_if_all_stay_lost(self) -> None:
         """Fail if every engine is lost and none comes back, as when their nodes are gone."""
         seconds = self.config.start_timeout
         async with self._changed:
-            await self._changed.wait_for(lambda: self._serving)  # The first start has its own time-out.
+            await self._changed.wait_for(lambda: self._joined)  # The first start has its own time-out.
             while True:
-                await self._changed.wait_for(lambda: not self._serving)
+                await self._changed.wait_for(lambda: not self._joined)
                 try:
                     async with asyncio.timeout(seconds):
-                        await self._changed.wait_for(lambda: self._serving)
+                        await self._changed.wait_for(lambda: self._joined)
                 except TimeoutError:
                     raise LongreinError(
                         f"No engine has come back in {seconds} s. Start one, or add nodes, and run the same command."

@@ -1,8 +1,8 @@
-"""A gateway's view of the engines. It places each generation, and moves it on if its engine is lost."""
+"""A gateway's view of the engines. It places each generation, and moves it on if its engine stops serving."""
 
 import asyncio
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -56,12 +56,74 @@ class SessionAffinity:
     """The newest weight version that the episode has seen. It is never sent to an engine with an older one."""
 
 
+class _EngineCall:
+    """One engine's part of a reply. It is broken off if that engine stops serving and another could take over."""
+
+    def __init__(self, state: EngineState, request: GenerateRequest, on_tokens: OnTokens) -> None:
+        self.state = state
+        self.part = Generation()
+        self.may_have_updated = state.pausing
+        self._request = request
+        self._on_tokens = on_tokens
+        self._is_withdrawn = False
+        self._is_delivering = False
+        self._break_off = asyncio.timeout(None)
+
+    async def run(self, client: EngineClient, *, streams: bool) -> None:
+        """Collect the engine's tokens in `part`, until the reply ends or the call is broken off."""
+        with suppress(TimeoutError):  # The client turns its own time-outs into `EngineLost`.
+            async with self._break_off:
+                await client.generate(self._request, self._deliver if streams else None, into=self.part)
+
+    def withdraw(self) -> None:
+        """Note that the engine has stopped serving. A reply that cannot move waits for it to wake."""
+        self._is_withdrawn = True
+        if self.can_move and not self._is_delivering and not self._break_off.expired():
+            self._break_off.reschedule(0)
+
+    @property
+    def can_move(self) -> bool:
+        """Whether another engine can go on from the tokens so far, or else start again before anyone has seen them."""
+        return self._can_go_on or self._on_tokens is None or not self.part.ids
+
+    def tokens_to_keep(self) -> Generation:
+        """Return what counts towards the reply, of a call that has ended in any way."""
+        if self.part.finish_reason is not None:
+            return self.part
+        if not self._can_go_on:
+            return Generation()
+        if len(self.part.versions) < len(self.part.ids):
+            assert self.state.version is not None
+            self.part.versions = [self.state.version] * len(self.part.ids)
+        return self.part
+
+    @property
+    def _can_go_on(self) -> bool:
+        if self._request.sampling.steered:  # A penalty or a grammar depends on where the reply began.
+            return False
+        if len(self.part.versions) == len(self.part.ids):
+            return True
+        # vLLM gives the versions only at the end.
+        return not self.part.versions and self.state.version is not None and not self.may_have_updated
+
+    async def _deliver(self, part: Generation) -> None:
+        """Pass the tokens on. The call is never broken off meanwhile, since the reader could lose some of them."""
+        if self._on_tokens is None:
+            return
+        self._break_off.reschedule(None)
+        self._is_delivering = True
+        await self._on_tokens(part)
+        self._is_delivering = False
+        if self._is_withdrawn:
+            self.withdraw()
+
+
 class Router:
     """The engines of one policy, behind one `generate`.
 
-    Each gateway has its own router. It chooses an engine for each call, and if that engine is lost it has another go on
-    from the tokens so far. When the engines are `supervised`, an `EnginePool` brings lost ones back and calls
-    `announce`, so a call can wait for one. Otherwise a call fails once no engine is left.
+    Each gateway has its own router. It chooses an engine for each call, and if that engine is lost or falls asleep it
+    has another go on from the tokens so far. When the engines are `supervised`, an `EnginePool` brings lost ones back
+    and calls `announce`, so a call can wait for one. Otherwise a call fails once no engine is left.
     """
 
     def __init__(
@@ -73,15 +135,16 @@ class Router:
         supervised: bool = False,
         keeps_kv: bool = False,
     ) -> None:
-        self.states = list(states)
-        self.context_length = min((state.context_length for state in states), default=0)
+        self.context_length = 0
+        self.returns_routed_experts = False
+        """Whether any engine can say which experts it chose."""
+        self._set_states(states)
         self.keeps_kv = keeps_kv
         self._session = session
         self._key = key
         self._supervised = supervised
-        # These three are keyed by an engine's URL.
-        self._calls_under_way = Counter[str]()
-        self._pauses_announced = Counter[str]()
+        # These two are keyed by an engine's URL.
+        self._calls_under_way = defaultdict[str, set[_EngineCall]](set)
         self._cooldown_until: dict[str, float] = {}
         self._changed = asyncio.Event()
 
@@ -94,15 +157,16 @@ class Router:
                 states.append(await describe(client_class(session, url, key)))
         return cls(session, key, states)
 
-    @property
-    def returns_routed_experts(self) -> bool:
-        """Whether any engine can say which experts it chose."""
-        return any(state.returns_routed_experts for state in self.states)
-
     async def announce(self, states: Sequence[EngineState]) -> None:
-        """Replace the list of engines that serve."""
-        self.states = list(states)
-        self._pauses_announced.update(state.url for state in states if state.pausing)
+        """Replace the list of engines that serve. Replies on any other engine move to these, if they can."""
+        self._set_states(states)
+        by_url = {state.url: state for state in states}
+        for url, calls in self._calls_under_way.items():
+            for call in calls:
+                if url not in by_url:
+                    call.withdraw()
+                elif by_url[url].pausing or by_url[url].version != call.state.version:
+                    call.may_have_updated = True
         self._changed.set()
 
     async def generate(
@@ -113,61 +177,49 @@ class Router:
         losses: list[EngineLost] = []
 
         async def on_part(part: Generation) -> None:
-            if on_tokens is not None:
-                await on_tokens(reply + part)
+            assert on_tokens is not None
+            await on_tokens(reply + part)
 
         while True:
             state = await self._choose_engine(affinity, losses)
-            pauses_before = self._pauses_announced[state.url]
+            rest = self._request_for(state, request.continued_after(reply.ids), affinity)
+            call = _EngineCall(state, rest, on_part if on_tokens else None)
             # Streaming costs CPU, and pays only if someone reads it or another engine could go on from it.
             streams = on_tokens is not None or len(self.states) > 1
-            part = Generation()
+            self._calls_under_way[state.url].add(call)
             try:
-                rest = request.continued_after(reply.ids)
-                await self._generate_on(state, rest, affinity, on_part if streams else None, into=part)
+                await call.run(CLIENTS[state.api](self._session, state.url, self._key), streams=streams)
             except EngineLost as error:
                 losses.append(error)
                 self._cooldown_until[state.url] = time.monotonic() + _COOLDOWN_SECONDS
-                may_have_updated = state.pausing or self._pauses_announced[state.url] > pauses_before
-                if not part.versions and state.version is not None and not may_have_updated:
-                    part.versions = [state.version] * len(part.ids)  # vLLM gives them only at the end.
-                # A penalty or a grammar depends on where the reply began, so such a reply can only start again.
-                resumable = not request.sampling.steered and len(part.versions) == len(part.ids)
-                already_streamed = on_tokens is not None and bool(part.ids)
-                if len(losses) == _MOST_LOSSES or (already_streamed and not resumable):
+                if len(losses) == _MOST_LOSSES or not call.can_move:
                     raise
-                if not resumable:
-                    part = Generation()
+            finally:
+                self._calls_under_way[state.url].remove(call)
 
+            part = call.tokens_to_keep()
             _note_versions(part, state, affinity)
             reply += part
             if reply.finish_reason is None and len(reply.ids) == request.sampling.max_tokens:
                 reply.finish_reason = "length"
             if reply.finish_reason is not None:
                 return reply
-            if reply.ids:
+            if reply.ids and losses:
                 log.info(f"A reply goes on elsewhere after {len(reply.ids)} tokens, as {state.url} was lost.")
 
-    async def _generate_on(
-        self,
-        state: EngineState,
-        request: GenerateRequest,
-        affinity: SessionAffinity,
-        on_tokens: OnTokens,
-        into: Generation,
-    ) -> None:
-        request = replace(
+    def _set_states(self, states: Sequence[EngineState]) -> None:
+        self.states = list(states)
+        if states:  # Otherwise calls wait for the same engines to come back.
+            self.context_length = min(state.context_length for state in states)
+            self.returns_routed_experts = any(state.returns_routed_experts for state in states)
+
+    def _request_for(self, state: EngineState, request: GenerateRequest, affinity: SessionAffinity) -> GenerateRequest:
+        return replace(
             request,
             adapter=state.adapter,
             cache_salt=affinity.cache_salt if self.keeps_kv else None,
             routed_experts_from=request.routed_experts_from if state.returns_routed_experts else None,
         )
-        client = CLIENTS[state.api](self._session, state.url, self._key)
-        self._calls_under_way[state.url] += 1
-        try:
-            await client.generate(request, on_tokens, into=into)
-        finally:
-            self._calls_under_way[state.url] -= 1
 
     async def _choose_engine(self, affinity: SessionAffinity, losses: list[EngineLost]) -> EngineState:
         """Choose an engine for the episode's call. If there is none and they are supervised, wait for one."""
@@ -175,7 +227,7 @@ class Router:
         while True:
             candidates = self._candidates(affinity, first_try=not losses)
             if candidates:
-                loads = {url: self._calls_under_way[url] for url in candidates}
+                loads = {url: len(self._calls_under_way[url]) for url in candidates}
                 affinity.last_engine = choose(loads, affinity.task, affinity.last_engine)
                 return candidates[affinity.last_engine]
             if not self._supervised or time.monotonic() > deadline:

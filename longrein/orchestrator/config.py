@@ -297,12 +297,26 @@ class RunConfig(LoopConfig):
         return self
 
     @model_validator(mode="after")
-    def _check_policies_and_cluster(self) -> Self:
-        colocated = any(policy.engine.colocate for policy in self.policies_by_id.values())
-        if colocated and (self.rollout.max_staleness or self.online):
+    def _check_colocation(self) -> Self:
+        policies = self.policies_by_id.values()
+        engines = [policy.engine for policy in policies if policy.engine.colocate]
+        if not engines:
+            return self
+        if (self.rollout.max_staleness or self.online) and not all(engine.dedicated_replicas for engine in engines):
             raise ValueError(
-                "colocated engines wait while the trainer works. Use [tasks], and rollout.max_staleness = 0"
+                "colocated engines wait while the trainer works. Use [tasks] and rollout.max_staleness = 0, or keep "
+                "some engines awake with engine.dedicated_replicas"
             )
+        for policy in policies:
+            if policy.trainer and not policy.trainer.backend.supports_colocation:
+                raise ValueError(
+                    f"engine.colocate needs a trainer that can leave its GPUs between steps, and trainer.backend = "
+                    f'"{policy.trainer.backend.name}" cannot'
+                )
+        return self
+
+    @model_validator(mode="after")
+    def _check_policies_and_cluster(self) -> Self:
         if self.policies:
             check_together(self.policies, self.trainer)
             given = [policy.chat_template_kwargs for policy in self.policies.values()]

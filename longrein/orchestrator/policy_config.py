@@ -9,9 +9,8 @@ from pydantic import model_validator
 
 from longrein.config.base import Config, ConfigPath, ModelName, RunIdentity, ScoreNeutral, TemplateArguments, table_of
 from longrein.engines.config import Engine, HostedEngine
-from longrein.runtime.accelerator import listed_devices
+from longrein.runtime.accelerator import listed_devices, visibility_variable
 from longrein.trainer.algorithms.recipe import Recipe, merged
-from longrein.trainer.backends.base import advice_for
 from longrein.trainer.config import TrainerConfig
 from longrein.types.turns import PolicyId
 
@@ -71,8 +70,8 @@ class PolicyConfig(Config):
         """Raise `ValueError` if the engine's settings do not go with the trainer's or with an adapter."""
         engine = self.engine
         trainer = self.trainer
-        if engine.colocate and trainer and "cpu_offload" not in trainer.backend.supported_settings:
-            raise ValueError(f"engine.colocate needs {advice_for('cpu_offload')}, which can wait in the host's memory")
+        if engine.dedicated_replicas and trainer:
+            _check_dedicated_gpus(engine, trainer)
         if not self.adapter and not (trainer and trainer.lora):
             return
         if engine.kv == "keep":
@@ -80,6 +79,20 @@ class PolicyConfig(Config):
             raise ValueError(f'engine.kv = "keep" has no effect with {setting}: each adapter has a cache of its own')
         if getattr(engine, "data_parallel", 1) > 1:
             raise ValueError("an engine with data_parallel cannot load adapters as it runs. Use engine.replicas")
+
+
+def _check_dedicated_gpus(engine: Engine, trainer: TrainerConfig) -> None:
+    """Refuse lists of GPUs under which an engine that never sleeps could meet the trainer."""
+    engine_gpus = listed_devices(engine.env)
+    if not engine_gpus:
+        return
+    dedicated = engine_gpus.split(",")[: engine.dedicated_replicas * engine.shape.gpus_per_node]
+    trainer_gpus = listed_devices(trainer.env)
+    if trainer_gpus is None or set(dedicated) & set(trainer_gpus.split(",")[: trainer.ranks]):
+        raise ValueError(
+            f"engine.dedicated_replicas keeps GPUs {','.join(dedicated)} for engines alone. List others in "
+            f"trainer.env.{visibility_variable(engine.env)}"
+        )
 
 
 def inherit(policy_table: Any, run_settings: Mapping[str, Any]) -> Any:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -70,8 +70,10 @@ class PolicyRuntimes:
         self._policies = {policy.id: policy for policy in policies}
         self.trainers = {policy.id: policy.trainer for policy in policies if policy.trainer is not None}
         self._has_engines = any(policy.pool is not None for policy in policies)
-        self._unpublished_weights = asyncio.Lock()
-        """Held while a trainer's weights are ahead of its last version."""
+        pools = [policy.started_pool for policy in policies if policy.started_pool is not None]
+        self._gpu_turns = [pool.turns for pool in pools if pool.config.colocate]
+        self._trainers_busy = asyncio.Lock()
+        """Held during a step, when a trainer's weights are ahead of its last version, and during a snapshot."""
 
     def __iter__(self) -> Iterator[PolicyRuntime]:
         return iter(self._policies.values())
@@ -88,6 +90,16 @@ class PolicyRuntimes:
         """The version that each trainer last published or loaded."""
         return {policy_id: trainer.version for policy_id, trainer in self.trainers.items()}
 
+    async def sleep_engines(self) -> None:
+        """Wait until the colocated engines have started, and have given up their GPUs' memory."""
+        await asyncio.gather(*(turns.sleep() for turns in self._gpu_turns))
+
+    async def wake_engines(self) -> None:
+        """Move the trainers' state to the host if any engines are colocated, and then wake those."""
+        if self._gpu_turns:
+            await asyncio.gather(*(trainer.offload() for trainer in self.trainers.values()))
+            await asyncio.gather(*(turns.wake() for turns in self._gpu_turns))
+
     async def load_engines(self) -> None:
         """Send the engines their first weights, and wait until every engine serves them."""
         adapters = {policy.id: policy.given_adapter for policy in self if policy.given_adapter is not None}
@@ -96,18 +108,18 @@ class PolicyRuntimes:
 
     async def train(self, step: int, batch: Sequence[Any]) -> StepResult:
         """Have every trainer take a step on the batch, and publish the new weights if engines wait for them."""
-        async with self._unpublished_weights, self._engines_offloaded():
+        async with self._trainers_turn() as turn_metrics:
             with span("train"):
                 reports = await asyncio.gather(*(trainer.step(step, batch) for trainer in self.trainers.values()))
             by_policy = dict(zip(self.trainers, reports, strict=True))
             metrics = combined({self[policy_id].folder: report.metrics for policy_id, report in by_policy.items()})
-            result = StepResult(reports=by_policy, metrics=metrics)
-            if not (result.updated and self._has_engines):
-                return result
-            trained_at = time.monotonic()
-            with span("publish"):
-                versions = await self.publish(step)
-        return replace(result, versions=versions, metrics=metrics | {"time/publish": time.monotonic() - trained_at})
+            result = StepResult(reports=by_policy)
+            if result.updated and self._has_engines:
+                trained_at = time.monotonic()
+                with span("publish"):
+                    result = replace(result, versions=await self.publish(step))
+                metrics["time/publish"] = time.monotonic() - trained_at
+        return replace(result, metrics=metrics | turn_metrics)
 
     async def publish(self, step: int) -> Versions:
         """Have each trainer store its weights as the version of this step, unless it has done so."""
@@ -140,14 +152,25 @@ class PolicyRuntimes:
         return combined(by_policy)
 
     @asynccontextmanager
-    async def _engines_offloaded(self) -> AsyncIterator[None]:
-        """Have colocated engines give up their GPUs' memory for the length of the block."""
-        async with AsyncExitStack() as stack:
-            for policy in self:
-                if policy.started_pool is not None:
-                    await stack.enter_async_context(policy.started_pool.offloaded())
-            yield
+    async def _trainers_turn(self) -> AsyncIterator[Metrics]:
+        """Give the trainers their GPUs for the length of the block, after which the metrics say what that cost.
+
+        If the block fails, colocated engines stay asleep: either the run ends, or new trainers are about to start.
+        """
+        metrics: Metrics = {}
+        async with self._trainers_busy:
+            if not self._gpu_turns:
+                yield metrics
+                return
+            started = time.monotonic()
+            await self.sleep_engines()
+            await asyncio.gather(*(trainer.onload() for trainer in self.trainers.values()))
+            onload_seconds = time.monotonic() - started
+            yield metrics
+            ended = time.monotonic()
+            await self.wake_engines()
+            metrics["time/handover"] = onload_seconds + time.monotonic() - ended
 
     async def _snapshot(self, trainer: Trainer) -> Version:
-        async with self._unpublished_weights:
+        async with self._trainers_turn():
             return await trainer.snapshot()

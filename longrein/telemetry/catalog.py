@@ -88,6 +88,7 @@ SECTIONS: dict[str, dict[str, str]] = {
         "time/wait": "The trainer waited for episodes",
         "time/train": "The trainer computed",
         "time/publish": "The trainer wrote the delta",
+        "time/handover": "Colocated engines and the trainer handed their GPUs to each other, in both directions",
         "time/update": "The latest version that reached the engines took so long to, while the next step went on",
         "time/start": "On the first step after each start or resume: the loading, and any evaluation, before it",
         "time/checkpoint": "The loop stood still for a checkpoint, which is then written in the background",

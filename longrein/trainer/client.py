@@ -14,6 +14,8 @@ from longrein.trainer.config import BackendConfig
 from longrein.trainer.protocol import (
     TRAIN_WORKER_MODULE,
     EvaluateRequest,
+    OffloadRequest,
+    OnloadRequest,
     PublishRequest,
     SaveRequest,
     SnapshotRequest,
@@ -57,6 +59,14 @@ class Trainer:
     def save(self, folder: Path) -> Awaitable[object]:
         """Write a checkpoint of the state as it is at this call. Training can go on before the result is awaited."""
         return self._workers.call(SaveRequest(folder=folder), NoneType)
+
+    async def offload(self) -> None:
+        """Move the ranks' state to the host, which frees their GPUs. Until `onload`, only `save` may be called."""
+        await self._workers.call(OffloadRequest(), NoneType)
+
+    async def onload(self) -> None:
+        """Move the ranks' state back to their GPUs."""
+        await self._workers.call(OnloadRequest(), NoneType)
 
     def ranks_lost(self) -> list[Awaitable[object]]:
         """Return a wait for each rank, which ends once that rank has failed or gone."""

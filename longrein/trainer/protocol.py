@@ -32,8 +32,6 @@ class TrainJob(msgspec.Struct, frozen=True, kw_only=True):
     """The folder of the checkpoint to resume from."""
     version: int = 0
     """The number of the version that the checkpoint, or else the model, holds."""
-    colocated: bool = False
-    """Whether an engine needs the GPUs between steps."""
     policy: PolicyId = DEFAULT_POLICY
     """The id of the policy that is trained."""
     named_policy: bool = False
@@ -132,4 +130,21 @@ class SaveRequest(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     folder: Path
 
 
-TrainRequest = StepRequest | EvaluateRequest | VersionRequest | PublishRequest | SnapshotRequest | SaveRequest
+class OffloadRequest(msgspec.Struct, frozen=True, tag=True):
+    """A request to move every model's state to the host. Until an `OnloadRequest`, the ranks can only save."""
+
+
+class OnloadRequest(msgspec.Struct, frozen=True, tag=True):
+    """A request to move the state that was offloaded back to the devices."""
+
+
+TrainRequest = (
+    StepRequest
+    | EvaluateRequest
+    | VersionRequest
+    | PublishRequest
+    | SnapshotRequest
+    | SaveRequest
+    | OffloadRequest
+    | OnloadRequest
+)

@@ -17,12 +17,14 @@ from longrein.models.files import ModelFiles
 from longrein.runtime.files import read_record, write_record
 from longrein.telemetry.metrics import Metrics
 from longrein.trainer import rpc
-from longrein.trainer.backends.base import BackendRuntime, RankContext
+from longrein.trainer.backends.base import BackendRuntime, Head, RankContext, TrainModel
 from longrein.trainer.config import TrainerConfig
 from longrein.trainer.objectives.base import ObjectiveContext, find_objective
 from longrein.trainer.profiles import profiled
 from longrein.trainer.protocol import (
     EvaluateRequest,
+    OffloadRequest,
+    OnloadRequest,
     PublishRequest,
     SaveRequest,
     SnapshotRequest,
@@ -48,13 +50,7 @@ def start_train_worker(request: StartRequest[TrainJob]) -> "TrainWorker":
     """Join the other ranks, and load the job's models and checkpoint."""
     with _errors_name_the_policy(request.job):
         config = TrainerConfig.model_validate_json(request.config)
-        context = RankContext(
-            rank=request.rank,
-            rendezvous=request.rendezvous,
-            gpu=request.gpu,
-            seed=request.job.seed,
-            colocated=request.job.colocated,
-        )
+        context = RankContext(rank=request.rank, rendezvous=request.rendezvous, gpu=request.gpu, seed=request.job.seed)
         return TrainWorker(request.job, config, config.backend.build(config, context), request.rank)
 
 
@@ -65,6 +61,7 @@ class TrainWorker:
         self._job = job
         self._config = config
         self._backend = backend
+        self._models: list[TrainModel] = []
         self._checkpoint_waiter = ThreadPoolExecutor(1)
         self._rank = rank
         self._store = WeightStore.of(job.folder)
@@ -77,7 +74,7 @@ class TrainWorker:
             )
 
         self._seed(0)
-        context = ObjectiveContext(job=job, config=config, load_model=backend.load_model, warn=self.warnings.append)
+        context = ObjectiveContext(job=job, config=config, load_model=self._load_model, warn=self.warnings.append)
         self._objective = find_objective(job.objective)(context)
         reason = self._objective.policy.tree_unsupported_reason
         if reason is not None:
@@ -85,7 +82,6 @@ class TrainWorker:
         if job.checkpoint is not None:
             self._restore(Path(job.checkpoint))
         self._publisher = self._start_publisher()
-        self._release_gpu_memory()
 
     def handle(self, request: TrainRequest) -> object:
         """Answer one request. Its class says what the result is."""
@@ -99,15 +95,27 @@ class TrainWorker:
                     return self._publisher.version
                 case PublishRequest():
                     self._publisher.publish(request.step)
-                    self._release_gpu_memory()
                     return self._publisher.version
                 case SnapshotRequest():
                     self._publisher.snapshot()
                     return self._publisher.version
                 case SaveRequest():
                     return self._save(request.folder)
+                case OffloadRequest():
+                    for model in self._models:
+                        model.offload()
+                    return None
+                case OnloadRequest():
+                    for model in self._models:
+                        model.onload()
+                    return None
                 case _:
                     assert_never(request)
+
+    def _load_model(self, folder: Path, *, head: Head = "tokens", frozen: bool = False) -> TrainModel:
+        model = self._backend.load_model(folder, head=head, frozen=frozen)
+        self._models.append(model)
+        return model
 
     def _step(self, request: StepRequest) -> StepReport:
         profiling: AbstractContextManager[None] = nullcontext()
@@ -118,7 +126,6 @@ class TrainWorker:
             self._seed(request.step)
             lr_scale = self._config.lr_scale(request.step, self._job.steps)
             report = self._objective.step(self._decode(request.data), lr_scale)
-            self._release_gpu_memory()
             seconds = time.monotonic() - started
 
         if report.computed_tokens > _MUCH_RECOMPUTED * report.tree_tokens:
@@ -205,11 +212,6 @@ class TrainWorker:
     def _seed(self, step: int) -> None:
         """Make the random state follow from the step alone, so it is the same on each rank, layout and resume."""
         torch.manual_seed((self._job.seed * 1_000_003 + step) % 2**32)
-
-    def _release_gpu_memory(self) -> None:
-        """Give cached GPU memory back, if an engine shares the GPUs."""
-        if self._job.colocated:
-            self._backend.release_memory()
 
 
 @contextmanager

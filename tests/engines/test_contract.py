@@ -102,6 +102,21 @@ class Contract:
         self.assert_exact(PROMPT, await self.engine.generate(request_for(PROMPT, 8)))
         await self.assert_holds(number)
 
+    async def a_reply_waits_while_the_engine_sleeps(self):
+        started = asyncio.Event()
+
+        async def on_tokens(_):
+            started.set()
+
+        reply = asyncio.create_task(self.engine.generate(request_for(PROMPT, 400, 0.0), on_tokens=on_tokens))
+        await started.wait()
+        await self.engine.offload()
+        assert not (await asyncio.wait([reply], timeout=0.3))[0]
+        await self.engine.onload()
+        generation = await reply
+        assert (len(generation.ids), generation.finish_reason) == (400, "length")
+        self.assert_exact(PROMPT, generation)
+
     async def an_update_leaves_no_old_cache(self):
         await self.engine.generate(request_for(PROMPT, 1))
         await self.update(self.publish())
@@ -169,6 +184,7 @@ async def test_an_engine_keeps_the_contract(kind, tiny_model, tmp_path, request,
             contract.a_stop_token_ends_the_reply_and_is_in_it,
             contract.an_overlong_request_is_refused,
             contract.an_update_lands_in_mid_generation,
+            contract.a_reply_waits_while_the_engine_sleeps,
             contract.a_kept_cache_serves_only_those_who_name_it,
             contract.an_update_leaves_no_old_cache,
             contract.alternatives_are_the_likeliest_tokens,

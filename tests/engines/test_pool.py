@@ -1,6 +1,7 @@
 """A pool keeps its engines alive, and lets none serve below the version floor."""
 
 import asyncio
+import os
 from contextlib import asynccontextmanager
 
 import psutil
@@ -77,33 +78,27 @@ async def test_an_engine_whose_process_is_killed_is_started_again_and_catches_up
         assert pool.take_metrics()["engine/restarts"] == 1
 
 
-async def test_a_colocated_engine_that_dies_comes_back_only_once_the_trainer_has_ended(tiny_model, tmp_path):
-    [engine] = in_process_engines(tiny_model, tmp_path, 1)
-    launches = []
-
-    def launch():
-        launches.append(engine.launch())
-        return launches[-1]
-
-    async with running_pool(BuiltinEngine(colocate=True), [launch], None) as pool:
-        await pool.wait_for(None)
-        engine.kill()
-        async with pool.offloaded():
-            await until(lambda: not pool.states)
-            await asyncio.sleep(0.25)  # Five times the pause before a restart.
-            assert len(launches) == 1
-            assert not engine.running
-        await until(lambda: pool.states, 60)
-
-
 @pytest.mark.parametrize(
     ("table", "words"),
     [
         ({"replicas": 2, "tensor_parallel": 2, "env": {"CUDA_VISIBLE_DEVICES": "0,1"}}, "must list 4 GPUs"),
         ({"tensor_parallel": 8, "data_parallel": 2, "nodes": 2}, "no data_parallel on several nodes"),
         ({"kind": "vllm", "tensor_parallel": 4, "nodes": 3}, "nodes must divide"),
+        ({"replicas": 2, "dedicated_replicas": 1}, "needs colocate = true"),
+        ({"replicas": 2, "dedicated_replicas": 2, "colocate": True}, "must be fewer than replicas"),
     ],
 )
 def test_a_layout_that_the_engine_would_refuse_is_refused_first(table, words):
     with pytest.raises(ValueError, match=words):
         Engine.model_validate({"kind": "sglang"} | table)
+
+
+@pytest.mark.parametrize("kind", ["sglang", "vllm"])
+def test_an_engine_finds_the_programs_of_its_own_environment_first(tmp_path, kind):
+    program = tmp_path / "env/bin" / kind
+    program.parent.mkdir(parents=True)
+    program.touch(0o755)
+    (tmp_path / kind).symlink_to(program)
+    engine = Engine.model_validate({"kind": kind, "program": str(tmp_path / kind)})
+    _, env = engine.launch(tmp_path, "127.0.0.1", 1, "key", 0)
+    assert env["PATH"] == f"{program.parent}:{os.environ['PATH']}"

@@ -1,5 +1,6 @@
 """An engine that does not take its weights is caught before it samples, and an honest one never is."""
 
+import asyncio
 import copy
 from contextlib import asynccontextmanager
 
@@ -80,7 +81,7 @@ class Trial:
 
     async def update(self):
         update = WeightUpdate(version=self.trainer.version, take_snapshot=self.trainer.take_snapshot)
-        await self.receiver.update(self.replica, update)
+        await self.receiver.update(self.replica, update, asyncio.Lock())
 
     async def first_refused(self, steps, change=nudged):
         """The version at which the engine is caught, or None."""

@@ -88,6 +88,53 @@ async def test_a_lost_engines_reply_goes_on_elsewhere_from_its_tokens_so_far(str
     assert bool(seen) == streamed and all(ids == reply.ids[: len(ids)] for ids in seen)
 
 
+def stalls_after(count, until_set):
+    async def before_token(exchange):
+        await asyncio.sleep(0.03)
+        if len(exchange.output) == count:
+            await until_set.wait()
+
+    return before_token
+
+
+@pytest.mark.parametrize("reader_is_busy", [False, True])
+async def test_a_reply_moves_off_an_engine_that_falls_asleep_and_its_reader_misses_nothing(reader_is_busy):
+    async with two_engines(supervised=True) as (router, engines):
+        (usual, first), (_, second) = engines.items()
+        first.before_token = stalls_after(5, asyncio.Event())
+        begun, read = [], []
+
+        async def on_tokens(so_far):
+            begun.append(len(so_far.ids))
+            await asyncio.sleep(0.3 if reader_is_busy and len(so_far.ids) == 5 else 0)
+            read.append(len(so_far.ids))
+
+        call = asyncio.create_task(router.generate(request_for(12), affinity_to(usual), on_tokens))
+        await until(lambda: 5 in begun)
+        await router.announce(router.states[1:])
+        reply = await call
+    assert reply.ids == list(range(4, 16)) and second.log[0].prompt == list(range(1, 9))
+    assert read == begun
+
+
+async def test_a_streamed_reply_with_a_penalty_waits_for_its_engine_to_wake():
+    async with two_engines(supervised=True) as (router, engines):
+        (usual, first), (_, second) = engines.items()
+        awake = asyncio.Event()
+        first.before_token = stalls_after(5, awake)
+        read = []
+
+        async def on_tokens(so_far):
+            read.append(len(so_far.ids))
+
+        call = asyncio.create_task(router.generate(request_for(12, presence_penalty=1), affinity_to(usual), on_tokens))
+        await until(lambda: 5 in read)
+        await router.announce(router.states[1:])
+        assert not (await asyncio.wait([call], timeout=0.2))[0]
+        awake.set()
+        assert (await call).ids == list(range(4, 16)) and not second.log
+
+
 async def test_a_server_whose_workers_have_died_is_passed_over():
     dying = FastAPI()
     dying.post("/generate", status_code=500)(lambda: {"error": "EngineCore encountered an issue."})

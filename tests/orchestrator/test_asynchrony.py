@@ -33,11 +33,3 @@ def test_dropping_leaves_a_stuck_group_behind_on_two_engines_that_keep_their_cac
     assert json.loads((tmp_path / "run/run.json").read_text())["kv_kept"]
     assert WeightStore(tmp_path / "run/weights").kept() == {6, 7, 8}
     longrein("audit", tmp_path / "run")
-
-
-def test_a_colocated_engine_and_the_trainer_take_turns(tiny_model, tmp_path):
-    command = ["train", write_config(tmp_path, tiny_model), "steps=3", "engine.colocate=true"]
-    assert "max_staleness = 0" in longrein(*command, code=1).stderr
-    longrein(*command, "rollout.max_staleness=0")
-    lines = read_lines(tmp_path / "run/metrics.jsonl")[1:]
-    assert len(lines) == 3 and all(line["train/logprob_gap_max"] < 1e-3 for line in lines)

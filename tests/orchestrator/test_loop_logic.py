@@ -199,11 +199,13 @@ def test_dropping_leaves_a_stuck_group_behind(config, run):
     assert not any(line["train/faults"] for line in lines)
 
 
-def test_a_colocated_engine_gives_up_its_memory_for_each_step(config, parts):
-    settings = "steps=2", "engine.colocate=true"
+def test_a_colocated_engine_starts_first_and_the_trainer_has_one_turn_for_each_step(config, parts):
+    settings = "steps=2", "engine.colocate=true", "trainer.checkpoint_every=1"
     assert "max_staleness = 0" in longrein_here("train", config, *settings, code=1).stderr
     longrein_here("train", config, *settings, "rollout.max_staleness=0")
-    assert parts.events == ["offload", "train", "onload"] * 2
+    start = ["engine starts", "engine sleeps", "trainer starts", "trainer offloads", "engine wakes"]
+    step = ["engine sleeps", "trainer onloads", "train", "publish", "trainer offloads", "engine wakes", "save"]
+    assert parts.events == start + 2 * step
 
 
 async def test_a_run_is_paused_saved_resumed_and_stopped_from_outside(config, run):

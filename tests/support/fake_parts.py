@@ -40,7 +40,7 @@ class FakeParts:
         self.engines = {}
         self.trainers = {}
         self.events = []
-        """In order: "train", and a colocated engine's "offload" and "onload"."""
+        """What the trainers and the colocated engines have done, in order."""
         _use_launcher(monkeypatch, self._launcher_class())
         monkeypatch.setattr(DeltaWeightSync, "receiver", lambda _, context: _ScriptedReceiver(context))
 
@@ -54,6 +54,7 @@ class FakeParts:
 
             @asynccontextmanager
             async def trainer(self, config, job):
+                parts.events.append("trainer starts")
                 parts.trainers[job.policy] = FakeTrainer(parts, config, job)
                 yield parts.trainers[job.policy]
 
@@ -68,13 +69,14 @@ class FakeParts:
 
         class Client(SGLangClient):
             async def offload(self):
-                events.append("offload")
+                events.append("engine sleeps")
 
             async def onload(self):
-                events.append("onload")
+                events.append("engine wakes")
 
         with listen("127.0.0.1", 0) as listener:
             async with serving(engine.create_app(), listener), engine_session() as session:
+                events.append("engine starts")
                 yield [_FakeSidecar(engine, Client(session, url_of(listener), ""))]
 
 
@@ -104,10 +106,18 @@ class FakeTrainer:
         return report
 
     async def publish(self, step):
+        self._parts.events.append("publish")
         self.version = self._publisher.publish(step)
         return self.version
 
+    async def offload(self):
+        self._parts.events.append("trainer offloads")
+
+    async def onload(self):
+        self._parts.events.append("trainer onloads")
+
     def save(self, folder):
+        self._parts.events.append("save")
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "updates").write_text(str(self.updates))
         return self._parts.may_save()

@@ -42,6 +42,30 @@ def update(model, loss_calls):
     return output, model.optim_step(LEARNING_RATE)
 
 
+def take_turns(runtime, layout, folder, scratch):
+    """Make `exercise`'s two updates as a colocated trainer does, and save between them while offloaded."""
+    model = runtime.load_model(folder)
+    frozen = runtime.load_model(folder, frozen=True)
+    model.offload()
+    frozen.offload()
+    exports = []
+    writes = []
+    for step in range(2):
+        model.onload()
+        update(model, [])
+        exports.append(exported(model))
+        model.offload()
+        writes.append(model.save(scratch / f"offloaded-{step}"))
+    for write in writes:
+        write.result()
+    frozen.onload()
+
+    resumed = runtime.load_model(folder)
+    resumed.load(scratch / "offloaded-0")
+    update(resumed, [])
+    return {"exports": exports, "resumed": exported(resumed), "frozen": frozen.forward(BATCH)}
+
+
 def exercise(runtime, layout, folder, scratch):
     """Make two updates with a save between them, and make the second again from that checkpoint."""
     model = runtime.load_model(folder)

@@ -51,8 +51,11 @@ def model(tmp_path_factory):
 def trial(request, model, numpy_kind, tmp_path_factory):
     """What one backend did in `contract.exercise`."""
     kind = numpy_kind if request.param == "numpy" else request.param
-    [result] = on_ranks({"backend": kind} | OPTIMIZER, [(contract.exercise, model, tmp_path_factory.mktemp("saved"))])
-    return result | {"kind": request.param}
+    cases = [(contract.exercise, model, tmp_path_factory.mktemp("saved"))]
+    if longrein.BackendConfig(backend=kind).backend.supports_colocation:
+        cases.append((contract.take_turns, model, tmp_path_factory.mktemp("offloaded")))
+    result, *colocated = on_ranks({"backend": kind} | OPTIMIZER, cases)
+    return result | {"kind": request.param, "colocated": colocated}
 
 
 def as_tensors(exported):
@@ -132,6 +135,21 @@ def test_a_loaded_checkpoint_goes_on_alike_though_a_gradient_that_is_not_finite_
     assert not math.isfinite(trial["skipped norm"])
     assert_same_bits(trial["after the skipped step"], trial["exports"][1])
     assert_same_bits(trial["resumed"], trial["exports"][2])
+
+
+def test_offloading_changes_no_bit_and_a_checkpoint_is_written_from_the_host(trial):
+    assert len(trial["colocated"]) == (trial["kind"] != "numpy")
+    for colocated in trial["colocated"]:
+        for ours, theirs in zip(colocated["exports"], trial["exports"][1:], strict=True):
+            assert_same_bits(ours, theirs)
+        assert_same_bits(colocated["resumed"], trial["exports"][2])
+        np.testing.assert_array_equal(colocated["frozen"].scores, trial["frozen"].scores)
+
+
+def test_a_backend_that_cannot_offload_is_not_colocated(model, tmp_path):
+    config = config_with_backend(EXAMPLE, model, tmp_path)
+    stderr = commands.longrein_here("train", config, "engine.colocate=true", "rollout.max_staleness=0", code=1).stderr
+    assert "needs a trainer that can leave its GPUs" in stderr
 
 
 def test_only_megatron_emulates_cuda_and_it_says_so(trial):

@@ -156,11 +156,11 @@ class EngineClient(ABC):
 
     @abstractmethod
     async def offload(self) -> None:
-        """Have the engine give up its GPUs' memory, so that a colocated trainer can use it."""
+        """Have the engine give up its GPUs' memory, so that a colocated trainer can use it. Open replies wait."""
 
     @abstractmethod
     async def onload(self) -> None:
-        """Have the engine take its GPUs' memory back."""
+        """Have the engine take its GPUs' memory back, and go on with the replies that have waited."""
 
     @abstractmethod
     def _request_body(self, request: GenerateRequest, prompt_ids: Ids, *, stream: bool) -> dict[str, Any]:

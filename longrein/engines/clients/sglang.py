@@ -87,11 +87,13 @@ class SGLangClient(EngineClient):
 
     @override
     async def offload(self) -> None:
+        await self.pause(keep_kv=False)  # Otherwise SGLang refuses while any request is open.
         await self.call("POST", "/release_memory_occupation", {})
 
     @override
     async def onload(self) -> None:
         await self.call("POST", "/resume_memory_occupation", {})
+        await self.resume()
 
     def _request_body(self, request: GenerateRequest, prompt_ids: Ids, *, stream: bool) -> dict[str, Any]:
         body = {

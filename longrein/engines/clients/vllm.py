@@ -102,7 +102,7 @@ class VllmClient(EngineClient):
 
     @override
     async def offload(self) -> None:
-        await self.call("POST", "/sleep?level=1")
+        await self.call("POST", "/sleep?level=1&mode=keep")  # By default it aborts the requests that are open.
 
     @override
     async def onload(self) -> None:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
@@ -65,7 +66,7 @@ class EngineReplica:
     sidecars: "list[SidecarClient]"
     """A client of the sidecar on each of its nodes. Only the first sidecar talks to the engine."""
     serving: bool
-    """Whether it takes calls. It does not while it catches up after a start."""
+    """Whether it takes calls. It does not while it catches up after a start, or sleeps."""
     announce_pause: Callable[[], Awaitable[None]]
     """Call this before pausing the engine, so that new episodes go to the others until the update has ended."""
 
@@ -95,6 +96,8 @@ class WeightReceiver(ABC):
     async def prepare(self, engine: EngineReplica, update: WeightUpdate) -> Version:
         """Bring the weights to the engine's machines, while it goes on serving its old ones.
 
+        A colocated engine may be asleep meanwhile, so this must not use the engine's GPUs.
+
         Returns the version that is ready there, which may be a later one than was asked for.
         """
 
@@ -112,14 +115,18 @@ class WeightReceiver(ABC):
     async def close(self) -> None:  # noqa: B027  # Not every transport holds something.
         """Release whatever the transport holds. The engines have stopped by then."""
 
-    async def update(self, engine: EngineReplica, update: WeightUpdate) -> tuple[Version, str | None]:
+    async def update(
+        self, engine: EngineReplica, update: WeightUpdate, awake: AbstractAsyncContextManager[None]
+    ) -> tuple[Version, str | None]:
         """Prepare and activate, and record for the audit if the engine turns out not to hold the weights.
 
-        The pool calls this, and a transport does not override it. Returns the version and what `activate` gave.
+        The pool calls this, and a transport does not override it. The engine has its GPUs inside `awake`. Returns the
+        version and what `activate` gave.
         """
         with self._proofs.recording(update.version):
             version = await self.prepare(engine, update)
-            return version, await self.activate(engine, version)
+            async with awake:
+                return version, await self.activate(engine, version)
 
 
 class WeightSync(Plugin):

@@ -48,8 +48,10 @@ class DeltaReceiver(WeightReceiver):
         super().__init__(context)
         self._store = context.store
         self._uploads = _Uploads(context.engine.weights_url) if context.engine.weights_url else None
-        # A quarter of the engines pause at a time, so that the others go on serving.
-        self._may_pause = asyncio.Semaphore(max(1, context.engine.engine_count // 4))
+        pausing_at_once = context.engine.engine_count
+        if context.max_staleness > 0:  # Episodes run during an update, so most engines must go on serving.
+            pausing_at_once = max(1, pausing_at_once // 4)
+        self._may_pause = asyncio.Semaphore(pausing_at_once)
         self._repairs: dict[TakeSnapshot, asyncio.Future[Version]] = {}
         """The snapshot that each trainer is taking. One that has been lost may never answer."""
         self._longest_pause = 0.0

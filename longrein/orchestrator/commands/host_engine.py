@@ -15,7 +15,7 @@ from longrein.runtime.temporary import temporary_folder
 from longrein.types.errors import LongreinError
 from longrein.weights.dequantize import dequantized
 
-_KEYS_OF_A_RUN = ("replicas", "nodes", "kv", "colocate", "weights_url")
+_KEYS_OF_A_RUN = ("replicas", "nodes", "kv", "colocate", "dedicated_replicas", "weights_url")
 
 
 async def host_engine(

@@ -131,13 +131,13 @@ class _RolloutTraining:
 
     @asynccontextmanager
     async def _with_trainers(self, engines: PolicyRuntimes) -> AsyncIterator[PolicyRuntimes]:
-        """Start a trainer for each policy that is trained, from the run's resume point."""
+        """Start the trainer of each trained policy from the run's resume point, while colocated engines sleep."""
         config = self.resolved.config
         resume_point = self.run.resume_point
-        policies = self.resolved.policies.values()
+        await engines.sleep_engines()
         async with AsyncExitStack() as stack:
             trainers = {}
-            for policy in policies:
+            for policy in self.resolved.policies.values():
                 if policy.trainer is None:
                     continue
                 folder = engines[policy.id].folder
@@ -151,10 +151,11 @@ class _RolloutTraining:
                     seed=config.seed,
                     checkpoint=resume_point.trainer_state(folder),
                     version=resume_point.checkpoint.version_of(policy.id),
-                    colocated=any(other.config.engine.colocate for other in policies),
                 )
                 trainers[policy.id] = await stack.enter_async_context(self.launcher.trainer(policy.trainer, job))
-            yield engines.with_trainers(trainers)
+            policies = engines.with_trainers(trainers)
+            await policies.wake_engines()
+            yield policies
 
 
 def tasks_to_train(config: RunConfig) -> tuple[list[Task], list[HeldOutSet]]:

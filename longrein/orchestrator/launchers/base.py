@@ -31,7 +31,8 @@ class Launcher(Protocol):
     A launcher decides only where things run. Each method is a context manager that owns what it starts: leaving the
     block stops it, and the block fails if it dies for good. A run starts the engines once for each group of policies
     that share them, then a trainer for each policy that is trained, and then the rollout. After a trainer on a cluster
-    is lost, the trainers and the rollout are started again, and the engines stay.
+    is lost, the trainers and the rollout are started again, and the engines stay. Colocated engines have loaded, and
+    are asleep, whenever a trainer starts.
     """
 
     def engines(

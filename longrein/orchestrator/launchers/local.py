@@ -98,5 +98,5 @@ def _torch_environment_for(resolved: ResolvedRun) -> dict[str, str]:
     ranks = sum(policy.trainer.ranks for policy in resolved.policies.values() if policy.trainer)
     if not ranks and len(engines) <= 1:
         return {}
-    replicas = sum(engine.replicas for engine in engines if not engine.url and not engine.colocate)
+    replicas = sum(engine.replicas - len(engine.colocated_replicas) for engine in engines if not engine.url)
     return torch_environment(replicas + ranks)

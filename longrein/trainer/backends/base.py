@@ -98,6 +98,18 @@ class TrainModel(ABC):
         Every rank yields the same tensors in the same order, and the caller always reads to the end.
         """
 
+    def offload(self) -> None:
+        """Move the weights and the optimizer's state to the host, and give the device's memory back to the system.
+
+        It is called between steps, when there is no gradient. Until `onload`, only `save` is called, and must work
+        without the device. Only a backend that `supports_colocation` needs to define the two.
+        """
+        raise NotImplementedError
+
+    def onload(self) -> None:
+        """Move back to the device what `offload` moved. A `save` may still be writing."""
+        raise NotImplementedError
+
 
 class BackendRuntime(ABC):
     """A backend as it runs in one of the trainer's processes, once that has joined the others."""
@@ -115,9 +127,6 @@ class BackendRuntime(ABC):
         """Load a frozen model on which many adapters train. Only the Tinker server needs this."""
         raise LongreinError("This trainer.backend cannot train several adapters on one base. Remove the key.")
 
-    def release_memory(self) -> None:  # noqa: B027
-        """Give cached device memory back, so that an engine on the same devices can use it."""
-
 
 @dataclass(frozen=True, kw_only=True)
 class RankContext:
@@ -131,8 +140,6 @@ class RankContext:
     """Which of the GPUs that the process sees is its own, if each process has one."""
     seed: int = 0
     """The run's seed, for any weights that start at random."""
-    colocated: bool = False
-    """Whether an engine needs the devices between steps. It is true only for a backend that supports `cpu_offload`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,6 +190,8 @@ class Backend(Plugin):
 
     supported_settings: ClassVar[frozenset[str]] = frozenset()
     """Which of the optional keys of `[trainer]` the backend obeys. Any other is refused unless it has its default."""
+    supports_colocation: ClassVar[bool] = False
+    """Whether the backend's models have `offload` and `onload`, which `engine.colocate` needs."""
 
     @abstractmethod
     def build(self, config: "BackendConfig", context: RankContext) -> BackendRuntime:

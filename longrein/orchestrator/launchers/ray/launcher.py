@@ -126,12 +126,12 @@ class RayLauncher:
         self, policy: ResolvedPolicy, engine: Engine, seed: int, key: str
     ) -> AsyncIterator[list[EngineLaunch]]:
         """Provide a policy's engines on the cluster."""
-        place = self._place_beside_trainers if engine.colocate else self._place_apart
+        colocated = await self._place_beside_trainers(policy, engine) if engine.colocate else []
         folder = self.folder.policy(policy.id)
         async with (
-            place(policy, engine) as replicas,
+            self._place_apart(policy, engine) as dedicated,
             ray_engines(
-                self.actors, replicas, policy=policy, folder=folder, engine=engine, key=key, seed=seed
+                self.actors, dedicated + colocated, policy=policy, folder=folder, engine=engine, key=key, seed=seed
             ) as launches,
         ):
             yield launches
@@ -181,13 +181,13 @@ class RayLauncher:
 
     @asynccontextmanager
     async def _place_apart(self, policy: ResolvedPolicy, engine: Engine) -> AsyncIterator[_ReplicaPlacements]:
-        """Reserve each replica its own GPUs, with each of its parts on another node."""
+        """Reserve GPUs for each replica that is not colocated, with each of its parts on another node."""
         bundle = self.config.bundle("engine")
         if self.device_resource:
             bundle[self.device_resource] = engine.shape.gpus_per_node
         async with AsyncExitStack() as stack:
             replicas = []
-            for _ in range(engine.replicas):
+            for _ in range(engine.replicas - len(engine.colocated_replicas)):
                 reserving = reserve(
                     bundle,
                     count=engine.shape.nodes,
@@ -199,9 +199,8 @@ class RayLauncher:
                 replicas.append(reservation.placements())
             yield replicas
 
-    @asynccontextmanager
-    async def _place_beside_trainers(self, policy: ResolvedPolicy, engine: Engine) -> AsyncIterator[_ReplicaPlacements]:
-        """Put the replicas on the GPUs that are reserved for the trainers of the policies that they serve."""
+    async def _place_beside_trainers(self, policy: ResolvedPolicy, engine: Engine) -> _ReplicaPlacements:
+        """Put the colocated replicas on the GPUs that are reserved for the trainers of the policies that they serve."""
         [sharing] = [group for group in self.resolved.engine_groups if group[0].id == policy.id]
         ranks = []
         for policy_id in _trained_ids(sharing):
@@ -212,14 +211,14 @@ class RayLauncher:
 
         nodes, gpus_per_node = engine.shape
         placements = colocated_placements(ranks, gpus_per_node)
-        needed = engine.replicas * nodes
+        needed = len(engine.colocated_replicas) * nodes
         if len(placements) < needed:
             with self.resolved.config.naming_policy(policy.id):
                 raise LongreinError(
                     f"The trainer's GPUs have room for {len(placements)} of the engines' {needed} parts of "
-                    f"{gpus_per_node}. Raise trainer.ranks, or lower engine.replicas."
+                    f"{gpus_per_node}. Raise trainer.ranks or engine.dedicated_replicas, or lower engine.replicas."
                 )
-        yield [placements[first : first + nodes] for first in range(0, needed, nodes)]
+        return [placements[first : first + nodes] for first in range(0, needed, nodes)]
 
 
 def _trained_ids(policies: Sequence[ResolvedPolicy]) -> list[PolicyId]:

@@ -20,6 +20,7 @@ class FsdpBackend(Backend):
     """torch's FSDP2 around the model's own transformers code, with tensor and context parallelism and CPU offload."""
 
     supported_settings = frozenset(OPTIONAL_SETTINGS) - {"pipeline_parallel", "expert_parallel"}
+    supports_colocation = True
 
     @override
     def build(self, config: BackendConfig, context: RankContext) -> BackendRuntime:

@@ -82,7 +82,7 @@ class FsdpModel(TorchModel):
     @override
     def save(self, folder: Path) -> Future[None]:
         assert self._optimizer is not None
-        return self._optimizer.save(folder)
+        return self._optimizer.save(folder, self._host_copy.readable)
 
     @override
     def load(self, folder: Path) -> None:
@@ -103,6 +103,12 @@ class FsdpModel(TorchModel):
             stored = StoredTensors(self._folder)
             for name in filter(self.family.is_untrained_part, stored.names):
                 yield named(name, stored[name])
+
+    @override
+    def _state_tensors(self) -> Iterator[Tensor]:
+        yield from self._model.parameters()
+        if self._optimizer is not None:
+            yield from self._optimizer.tensors().values()
 
     def _use_tree_attention(self) -> None:
         self.tree_unsupported_reason = tree_unsupported_reason(self._model)

@@ -1,6 +1,7 @@
 """AdamW on fp32 master weights, of which the model computes with the bf16 rounding."""
 
 import math
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
@@ -71,15 +72,27 @@ class FsdpOptimizer:
             self.masters[name].grad = None
         return norm
 
-    def save(self, folder: Path) -> Future[None]:
-        """Write the state in the background. The next step waits for that, so no copy is needed."""
-        dims = self._dims
-        self._pending_save = dims.checkpoint_thread.submit(lambda: checkpoint.save(self._state(), folder, dims))
+    def tensors(self) -> dict[str, Tensor]:
+        """Return the master weights and AdamW's moments, under their names in a checkpoint."""
+        tensors: dict[str, Tensor] = {}
+        for name, master in self.masters.items():
+            tensors[f"{name}:master"] = master
+            tensors[f"{name}:exp_avg"] = self._adam.state[master]["exp_avg"]
+            tensors[f"{name}:exp_avg_sq"] = self._adam.state[master]["exp_avg_sq"]
+        return tensors
+
+    def save(self, folder: Path, readable: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Future[None]:
+        """Write the state in the background. The next step waits for that, so no copy is needed.
+
+        `readable` gives each tensor's values, which are on the host if the model is offloaded.
+        """
+        state = self._checkpoint_state(readable)
+        self._pending_save = self._dims.checkpoint_thread.submit(checkpoint.save, state, folder, self._dims)
         return self._pending_save
 
     def load(self, folder: Path) -> None:
         """Read the state that any layout saved."""
-        state = self._state()
+        state = self._checkpoint_state(lambda tensor: tensor)
         checkpoint.load(state, folder)
         for master in self.masters.values():
             self._adam.state[master]["step"].fill_(float(state["updates"]))
@@ -91,15 +104,11 @@ class FsdpOptimizer:
             for name, master in self.masters.items():
                 self._parameters[name].to_local().copy_(master.to_local().bfloat16())
 
-    def _state(self) -> dict[str, Tensor]:
-        """Return views of the state, under their names in a checkpoint."""
-        state: dict[str, Tensor] = {}
-        for name, master in self.masters.items():
-            adam = self._adam.state[master]
-            state[f"{name}:master"] = master.detach()
-            state[f"{name}:exp_avg"] = adam["exp_avg"].detach()
-            state[f"{name}:exp_avg_sq"] = adam["exp_avg_sq"].detach()
-        state["updates"] = adam["step"].cpu().clone()[None]  # It is the same for every tensor.
+    def _checkpoint_state(self, readable: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+        """Return views of all that a checkpoint holds."""
+        state = {name: readable(tensor).detach() for name, tensor in self.tensors().items()}
+        any_master = next(iter(self.masters.values()))  # All have had the same number of updates.
+        state["updates"] = self._adam.state[any_master]["step"].cpu().clone()[None]
         return state
 
 

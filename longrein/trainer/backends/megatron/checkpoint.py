@@ -6,6 +6,7 @@ pickled, so loading one could run code.
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,8 +23,8 @@ from longrein.trainer.backends.torch_common.tensors import StoredTensors
 from longrein.types.errors import LongreinError
 
 
-def save(optimizer: MegatronOptimizer, folder: Path) -> None:
-    """Write this rank's file."""
+def tensors_to_save(optimizer: MegatronOptimizer, readable: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+    """Return what this rank's file holds. `readable` gives a tensor's values, even while it is offloaded."""
     tensors = {}
     if dist.get_rank() == 0:
         tensors["updates"] = torch.tensor([optimizer.updates])
@@ -32,7 +33,13 @@ def save(optimizer: MegatronOptimizer, folder: Path) -> None:
         if parameter.is_duplicate:
             continue
         for kind, tensor in held.state.items():
-            tensors[f"{parameter.spec.name}:{kind}:{parameter.part}:{parameter.parts}:{held.start}:{held.end}"] = tensor
+            key = f"{parameter.spec.name}:{kind}:{parameter.part}:{parameter.parts}:{held.start}:{held.end}"
+            tensors[key] = readable(tensor)
+    return tensors
+
+
+def save(tensors: dict[str, Tensor], folder: Path) -> None:
+    """Write this rank's file."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with atomically(folder / f"rank-{dist.get_rank()}.safetensors") as draft:

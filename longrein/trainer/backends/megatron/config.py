@@ -23,6 +23,7 @@ class MegatronBackend(Backend):
     """megatron-core, for a model that needs pipeline stages or its experts spread over GPUs. It has no CPU offload."""
 
     supported_settings = frozenset(OPTIONAL_SETTINGS) - {"cpu_offload"}
+    supports_colocation = True
 
     @override
     def build(self, config: BackendConfig, context: RankContext) -> BackendRuntime:

@@ -88,7 +88,8 @@ class MegatronModel(TorchModel):
     @override
     def save(self, folder: Path) -> Future[None]:
         assert self._optimizer is not None
-        self._pending_save = self._dims.checkpoint_thread.submit(checkpoint.save, self._optimizer, folder)
+        tensors = checkpoint.tensors_to_save(self._optimizer, self._host_copy.readable)
+        self._pending_save = self._dims.checkpoint_thread.submit(checkpoint.save, tensors, folder)
         return self._pending_save
 
     @override
@@ -111,6 +112,25 @@ class MegatronModel(TorchModel):
             yield named(name, tensor)
         for name in sorted(untrained):
             yield named(name, self._stored[name])
+
+    @override
+    def offload(self) -> None:
+        if self._optimizer is not None:  # The gradient is zero between steps, so its buffers are only freed.
+            self._model.offload_grad_buffers(synchronize=False, empty_cache=False)
+        super().offload()
+
+    @override
+    def onload(self) -> None:
+        super().onload()
+        if self._optimizer is not None:
+            self._model.restore_grad_buffers(synchronize=False)
+
+    @override
+    def _state_tensors(self) -> Iterator[Tensor]:
+        yield from self._model.parameters()
+        if self._optimizer is not None:
+            for held in self._optimizer.ranges:
+                yield from held.state.values()
 
     @override
     def _run_micro_batches(self, batch: Batch, loss_gradient: LossGradient | None) -> BatchOutput:

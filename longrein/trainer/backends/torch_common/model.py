@@ -1,14 +1,19 @@
 """What the models of the torch backends share: every kind of pass is one loop over micro-batches."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import Protocol
 
 import torch
+from torch import Tensor
 from typing_extensions import override
 
 from longrein.models.adapters.base import ModelAdapter
 from longrein.trainer.backends.base import TrainModel
+from longrein.trainer.backends.torch_common.offload import HostCopy
+from longrein.trainer.backends.torch_common.parallel_dims import ParallelDims
 from longrein.trainer.batch import Batch, BatchOutput, LossGradient
 
 
@@ -23,6 +28,7 @@ class TorchModel(TrainModel):
     """A model whose passes, with or without gradients and its adapter, all go through `_run_micro_batches`."""
 
     family: ModelAdapter
+    _dims: ParallelDims
     _lora: SwitchableLoRA | None = None
 
     @torch.no_grad()
@@ -39,6 +45,23 @@ class TorchModel(TrainModel):
     @override
     def forward_backward(self, batch: Batch, loss_gradient: LossGradient) -> BatchOutput:
         return self._run(batch, loss_gradient)
+
+    @override
+    def offload(self) -> None:
+        self._dims.checkpoint_thread.submit(lambda: None).result()  # A save may be reading either copy.
+        self._host_copy.offload(self._state_tensors())
+
+    @override
+    def onload(self) -> None:
+        self._host_copy.onload()
+
+    @cached_property
+    def _host_copy(self) -> HostCopy:
+        return HostCopy(self._dims.device)
+
+    @abstractmethod
+    def _state_tensors(self) -> Iterator[Tensor]:
+        """Yield the weights and the optimizer's state, which are what `offload` moves."""
 
     def _run(self, batch: Batch, loss_gradient: LossGradient | None) -> BatchOutput:
         for sample in batch.samples:

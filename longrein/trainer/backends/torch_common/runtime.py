@@ -2,9 +2,8 @@
 
 import torch
 import torch.distributed as dist
-from typing_extensions import override
 
-from longrein.runtime.accelerator import accelerator_of, default_device, release_cached_memory
+from longrein.runtime.accelerator import accelerator_of, default_device
 from longrein.trainer.backends.base import BackendRuntime, RankContext
 from longrein.trainer.backends.torch_common.collectives import TorchCollectives
 from longrein.trainer.backends.torch_common.parallel_dims import ParallelDims
@@ -23,10 +22,6 @@ class TorchRuntime(BackendRuntime):
         self.config = config
         self.dims = ParallelDims(config.layout, device)
         self.collectives = TorchCollectives()
-
-    @override
-    def release_memory(self) -> None:
-        release_cached_memory(self.dims.device)
 
 
 def _claim_device(gpu: int, ranks: int) -> torch.device:
