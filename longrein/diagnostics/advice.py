@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from longrein.diagnostics.bottleneck import STEP_PARTS, Bottleneck, RunProfile
 from longrein.runtime.accelerator import listed_devices, visibility_variable
+from longrein.trainer.config import default_micro_batch_tokens
 
 _FULL_CPU = 0.75
 """The share of the CPUs from which too little is left for a second rank or engine."""
@@ -76,7 +77,9 @@ def _for_trainer(profile: RunProfile) -> Iterator[Advice]:
             f"It computes {profile['train/computed_ratio']:.1f} times the tokens of the step's tree. If memory "
             "allows, let a pass hold a whole group, which then shares its prompt."
         )
-        yield Advice(text, [f"{table}.micro_batch_tokens={4 * trainer['micro_batch_tokens']}"])
+        on_gpu = any(key.startswith("system/gpu") for key in profile.means)
+        default = default_micro_batch_tokens(on_gpu=on_gpu, checkpointing=trainer["activation_checkpointing"])
+        yield Advice(text, [f"{table}.micro_batch_tokens={4 * (trainer.get('micro_batch_tokens') or default)}"])
     yield from _double_processes(profile, "trainer", "ranks", "Give the trainer twice the devices.")
     for key in ("cpu_offload", "activation_checkpointing"):
         if trainer.get(key):

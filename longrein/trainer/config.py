@@ -12,6 +12,11 @@ from longrein.trainer.backends.base import OPTIONAL_SETTINGS, Backend, advice_fo
 from longrein.trainer.layouts import ParallelLayout, check_layout
 
 
+def default_micro_batch_tokens(*, on_gpu: bool, checkpointing: bool) -> int:
+    """Return the tokens of a pass if the config gives none. The two sizes' activations take about as much memory."""
+    return 32768 if on_gpu and checkpointing else 4096
+
+
 class Lora(Config):
     """A low-rank adapter, which is trained in place of the model's own weights."""
 
@@ -49,8 +54,11 @@ class BackendConfig(Config):
     """Whether each layer is computed again in the backward pass, which saves memory and costs time."""
     cpu_offload: bool = False
     """Whether weights, gradients and the optimizer wait in the host's memory while not in use. FSDP only."""
-    micro_batch_tokens: PositiveInt = 4096
-    """The most tokens in one forward pass. A longer sequence gets a pass to itself."""
+    micro_batch_tokens: PositiveInt | None = None
+    """The most tokens in one forward pass. A longer sequence gets a pass to itself.
+
+    By default it is 32768 on a GPU with `activation_checkpointing`, and otherwise 4096.
+    """
     lora: RunIdentity[Lora | None] = None
     """The adapter to train. Without one, all the model's weights are trained."""
     env: MayHoldKeys[dict[str, str]] = {}
@@ -105,6 +113,11 @@ class BackendConfig(Config):
     def processes(self) -> int:
         """The number of processes to start for the trainer."""
         return self.backend.process_count(self.layout)
+
+    def tokens_per_pass(self, *, on_gpu: bool) -> int:
+        """Return `micro_batch_tokens`, or its default for the device."""
+        default = default_micro_batch_tokens(on_gpu=on_gpu, checkpointing=self.activation_checkpointing)
+        return self.micro_batch_tokens or default
 
     def layout_unsupported_reason(self, layout: ParallelLayout, model_config: dict[str, Any]) -> str | None:
         """Explain why the backend cannot train a model in this layout, or return None if it can."""

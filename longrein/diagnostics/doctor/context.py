@@ -12,7 +12,7 @@ _CONTEXT_FLAGS = ("--context-length", "--max-model-len")
 
 def default_context(config: AnyConfig, positions: int | None, *, on_gpus: bool) -> int:
     """Return the tokens of a long episode, for when `--context` is not given."""
-    limits = [positions, _LONG_EPISODE if on_gpus else config.trainer.micro_batch_tokens]
+    limits = [positions, _LONG_EPISODE if on_gpus else config.trainer.tokens_per_pass(on_gpu=False)]
     if isinstance(config, RunConfig):
         limits.append(_engine_context(config.engine))
     return min(limit for limit in limits if limit)

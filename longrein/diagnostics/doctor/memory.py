@@ -109,7 +109,7 @@ class Workload:
         if config.activation_checkpointing:  # Only each layer's input is kept, and one layer at a time is redone.
             kept = len(layers) * hidden * value_bytes + max(layers)
         gradients = max(layers)
-        tokens = max(self.context, config.micro_batch_tokens)
+        tokens = max(self.context, config.tokens_per_pass(on_gpu=self.on_gpus))
         return (kept + gradients) * tokens / config.context_parallel
 
     def _engine_weight_bytes(self, config: Engine) -> float:

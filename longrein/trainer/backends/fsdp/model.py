@@ -140,7 +140,7 @@ class FsdpModel(TorchModel):
 
     @override
     def _run_micro_batches(self, batch: Batch, loss_gradient: LossGradient | None) -> BatchOutput:
-        budget = None if self.tree_unsupported_reason else self._config.micro_batch_tokens
+        budget = None if self.tree_unsupported_reason else self._dims.micro_batch_tokens(self._config)
         micro_batches = MicroBatches(batch, self._dims, budget=budget, mixture=self._mixture)
         for micro_batch in micro_batches:
             for replay in self._replays:

@@ -134,7 +134,7 @@ class MegatronModel(TorchModel):
 
     @override
     def _run_micro_batches(self, batch: Batch, loss_gradient: LossGradient | None) -> BatchOutput:
-        budget = self._config.micro_batch_tokens
+        budget = self._dims.micro_batch_tokens(self._config)
         micro_batches = MicroBatches(
             batch, self._dims, budget=budget, mixture=self._mixture, sequence_parallel=self._config.tensor_parallel
         )

@@ -41,6 +41,10 @@ class ParallelDims:
         self.checkpoint_thread = ThreadPoolExecutor(1, initializer=set_device, initargs=(device,))
         """The thread that writes checkpoints, one after another."""
 
+    def micro_batch_tokens(self, config: BackendConfig) -> int:
+        """Return the most tokens in one forward pass on this rank's device."""
+        return config.tokens_per_pass(on_gpu=self.device.type != "cpu")
+
     def compute_dtype(self, config: BackendConfig) -> torch.dtype:
         """Return the dtype of the arithmetic. bf16 is many times slower on a CPU, so there the default is fp32."""
         default = "fp32" if self.device.type == "cpu" else "bf16"
