@@ -6,12 +6,20 @@ import re
 import resource
 import shlex
 import sys
+from types import SimpleNamespace
 
 import pytest
 
+from longrein.config.loading import load_config
+from longrein.diagnostics.doctor import host
 from longrein.diagnostics.doctor.checks import run_checks
-from longrein.diagnostics.doctor.machine import Machine
+from longrein.diagnostics.doctor.machine import Machine, check_compilers
+from longrein.diagnostics.doctor.results import CheckResults
+from longrein.engines.config import SGLangEngine
+from longrein.orchestrator.config import RunConfig
 from longrein.runtime.http import listen, url_of
+from longrein.sandboxes.spec import SandboxSpec
+from longrein.tasks.task import Task
 from tests.support.commands import REPOSITORY, longrein
 from tests.support.models import byte_tokenizer, write_tokenizer
 from tests.support.real import IMAGE
@@ -165,7 +173,76 @@ async def test_a_config_that_does_not_fit_passes_with_the_split(config, tmp_path
     assert not before.passed and set(expected) <= set(before.split), before.split
     after = await run_checks(config, overrides + before.split, machine, None)
     assert after.passed and after.split == [] and after.memory == before.memory_with_split
-    assert after.memory[0].bytes < machine.gpu_bytes
+    assert all(row.bytes < machine.gpu_bytes for row in after.memory if row.name != "and on its host")
+    assert "caches hold" not in said(after, "warning")
+
+
+@pytest.mark.parametrize(
+    ("gpus", "settings", "sharing", "expected"),
+    [
+        (8, [], "none", ["engine.replicas=4"]),
+        # Four GPUs hold 40 episodes. The trainer fits on four, so the other four need not sleep.
+        (8, ["rollout.concurrency=64"], "some", ["engine.replicas=8", "engine.dedicated_replicas=4"]),
+        (8, ["rollout.concurrency=64", "trainer.backend=megatron"], "some", ["engine.colocate=true"]),
+        (8, ["rollout.max_staleness=0"], "all", ["engine.replicas=8", "trainer.ranks=8"]),
+        # The trainer's 131 GB of state and its activations do not fit on three.
+        (4, [], "all", ["trainer.ranks=4", "rollout.max_staleness=0"]),
+    ],
+)
+async def test_sharing_none_some_or_all_of_the_gpus_is_weighed(config, tmp_path, gpus, settings, sharing, expected):
+    overrides = [without_weights(tmp_path, "8B"), *SGLANG, *settings]
+    machine = Machine.described(gpus, 85.5, 1)
+    before = await run_checks(config, overrides, machine, None)
+    assert f"The split shares {sharing} of the GPUs" in said(before, "ok") and set(expected) <= set(before.split)
+    assert not any("cpu_offload" in override or "lora" in override for override in before.split)
+    after = await run_checks(config, overrides + before.split, machine, None)
+    assert (said(after, "problem", "warning"), after.split) == ("", [])
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "words"),
+    [
+        # Each of 8.19B parameters has 12 bytes of state, and 2 in each of 8 engines. Each of 16 processes has 4 GB.
+        ({"host_gb": 280}, "problem", "trainer 130 GB, engines 163 GB"),
+        ({"host_gb": 320}, "warning", "sandboxes 64.0 GB. Lower rollout.concurrency"),
+        ({"cores": 32}, "warning", "needs about 40 cores, of 32"),
+        ({"host_gb": 400, "cores": 40}, None, ""),
+    ],
+)
+async def test_a_host_needs_memory_for_what_sleeps_and_cores_for_its_sandboxes(config, tmp_path, flags, status, words):
+    overrides = [without_weights(tmp_path, "8B"), *SGLANG, "trainer.ranks=8", "engine.replicas=8"]
+    overrides += ["engine.colocate=true", "rollout.max_staleness=0"]
+    report = await run_checks(config, overrides, Machine.described(8, 80, 1, **flags), None)
+    findings = [check for check in report.checks if check.name == "host" and check.status != "ok"]
+    assert [(check.status, words in check.text) for check in findings] == ([(status, True)] if status else [])
+
+
+@pytest.mark.parametrize(("budget", "status", "needed"), [(None, "warning", "97.0 GB"), (40, "ok", "37.0 GB")])
+async def test_dockers_disk_needs_room_for_the_images_yet_to_come(
+    config, tmp_path, monkeypatch, budget, status, needed
+):
+    monkeypatch.setenv("LONGREIN_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "cache/images").mkdir(parents=True)
+    (tmp_path / "cache/images/pulled").write_text(str(3 * 10**9))
+    monkeypatch.setattr(host, "daemon_problem", lambda: None)
+    monkeypatch.setattr(host, "data_folder", lambda: str(tmp_path))
+    monkeypatch.setattr(host.shutil, "disk_usage", lambda _: SimpleNamespace(free=50e9))
+    run = load_config(
+        config, ["sandbox={kind='docker'}", *([f"sandbox.images_gb={budget}"] if budget else [])], RunConfig
+    )
+    tasks = [Task(id=str(n), prompt="Fix it.", sandbox=SandboxSpec(image=f"image-{n % 100}")) for n in range(200)]
+    results = CheckResults()
+    await host.check_image_disk(results, run, tasks)
+    [result] = results
+    assert result.status == status and f"the 100 images need about {needed} more" in result.text
+
+
+def test_an_engine_needs_ninja_and_a_compiler_on_its_own_path(tmp_path, programs):
+    for name in ("sglang", "ninja"):
+        programs(name, "")
+    results = CheckResults()
+    check_compilers(results, SGLangEngine(program=str(tmp_path / "bin/sglang"), env={"PATH": "/absent", "CXX": "c++"}))
+    assert [(result.status, "`c++`" in result.text) for result in results] == [("problem", True)]
 
 
 async def test_a_split_does_not_rewrite_a_table_that_holds_a_key(config, tmp_path):
@@ -193,15 +270,16 @@ async def test_gpus_that_are_shared_or_absent(config, settings, words):
 
 
 @pytest.mark.parametrize(
-    ("example", "name", "nodes"), [("train", "8B", 1), ("megatron-dense", "8B", 1), ("megatron-moe", "30B-A3B", 4)]
+    ("example", "name", "nodes"),
+    [("train", "8B", 1), ("mix", "8B", 1), ("megatron-dense", "8B", 1), ("megatron-moe", "30B-A3B", 4)],
 )
-async def test_the_trainers_of_the_examples_fit_their_machines(config, tmp_path, example, name, nodes):
+async def test_the_examples_fit_their_machines(config, tmp_path, example, name, nodes):
     tasks = f"tasks={{source='{tmp_path}/train.jsonl'}}", f"eval.tasks={{source='{tmp_path}/eval.jsonl'}}"
     overrides = [without_weights(tmp_path, name), *tasks]
     machine = Machine.described(8, 80, nodes)
     report = await run_checks(REPOSITORY / f"examples/swebench/{example}.toml", overrides, machine, None)
-    assert report.passed and "A trainer rank takes" in said(report, "ok")
-    assert not any("_parallel" in override for override in report.split)  # A layout that fits is left alone.
+    assert said(report, "problem", "warning") == "" and "A trainer rank takes" in said(report, "ok")
+    assert report.split == []  # A layout that fits is left alone.
 
 
 async def test_offloading_a_mixture_of_experts_comes_with_the_machines_that_megatron_needs(tmp_path):

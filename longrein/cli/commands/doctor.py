@@ -27,6 +27,10 @@ def doctor(
     gpus: Annotated[int | None, Option(min=1, max=72, metavar="N", help="Plan for another machine.")] = None,
     gpu_gb: Annotated[float | None, Option(min=1, max=10_000, metavar="GB", help="Each of its GPUs' memory.")] = None,
     nodes: Annotated[int, Option(min=1, max=10_000, metavar="N", help="How many such machines.")] = 1,
+    host_gb: Annotated[
+        float | None, Option(min=1, metavar="GB", help="Its host's memory.", show_default="twice its GPUs'")
+    ] = None,
+    cores: Annotated[int | None, Option(min=1, metavar="N", help="Its host's cores.")] = None,
     context: Annotated[
         int | None, Option(min=1, metavar="TOKENS", help="In a long episode.", show_default="up to 32768")
     ] = None,
@@ -38,14 +42,14 @@ def doctor(
     if config and "=" in config and not Path(config).exists():
         settings = [config, *settings]
         config = None
-    if (gpus is None) != (gpu_gb is None) or (nodes > 1 and gpus is None):
+    if (gpus is None) != (gpu_gb is None) or (gpus is None and (nodes > 1 or host_gb or cores)):
         raise LongreinError("Describe a machine with both --gpus and --gpu-gb, such as --gpus 8 --gpu-gb 80.")
     if (gpus or context) and not (config or settings):
         raise LongreinError("An estimate needs a model. Give a config, or model=NAME.")
     from longrein.diagnostics.doctor.checks import run_checks
     from longrein.diagnostics.doctor.machine import Machine
 
-    machine = Machine.described(gpus, gpu_gb, nodes) if gpus and gpu_gb else None
+    machine = Machine.described(gpus, gpu_gb, nodes, host_gb=host_gb, cores=cores) if gpus and gpu_gb else None
     report = run_interruptibly(
         run_checks(Path(config) if config else None, settings, machine, context, evaluating=evaluating)
     )

@@ -168,7 +168,7 @@ async def _check_policy(
     if models and isinstance(config, SupervisedConfig):
         needs.check_data(results, config, models[0])
     if has_file and runs_here and isinstance(config, RunConfig):
-        await needs.check_engine(results, config)
+        await needs.check_engine(results, config, has_gpus=bool(inquiry.machine.gpus))
 
     workload = None
     if models:
@@ -201,8 +201,8 @@ def _workload(
 def _add_estimates(report: DoctorReport, inquiry: _Inquiry, config: AnyConfig, workload: Workload) -> None:
     report.parameters = workload.model.parameters
     report.context = workload.context
-    report.memory = estimate_memory(workload, config)
     machine_is_known = not (inquiry.local and _trains_on_cluster(config))
+    report.memory = estimate_memory(workload, config, inquiry.machine if machine_is_known else None)
     if machine_is_known and inquiry.machine.gpus and trains(config):
         _add_split(report, inquiry, config, replace(workload, on_gpus=True))
     if inquiry.path is None and report.split:
@@ -212,11 +212,14 @@ def _add_estimates(report: DoctorReport, inquiry: _Inquiry, config: AnyConfig, w
 def _add_split(report: DoctorReport, inquiry: _Inquiry, config: AnyConfig, workload: Workload) -> None:
     run = starting_engines(config)
     machine = inquiry.machine if can_use_cluster(config) else replace(inquiry.machine, nodes=1)
-    split = suggest_split(workload, config.trainer, run, machine, on_cluster=has_cluster(config))
-    if split is None:
+    suggestion = suggest_split(workload, config.trainer, run, machine, on_cluster=has_cluster(config))
+    if suggestion is None:
         raise LongreinError("No split of these GPUs fits, even with LoRA. It takes more of them, or less --context.")
+    if suggestion.weighing is not None:
+        report.checks.add("sharing", suggestion.weighing)
+    split = suggestion.overrides
     split_config = inquiry.load_config(*split)
-    report.memory_with_split = estimate_memory(workload, split_config)
+    report.memory_with_split = estimate_memory(workload, split_config, machine)
 
     report.split = list(inquiry.assumed_overrides)
     for override in split:
@@ -230,8 +233,7 @@ def _add_split(report: DoctorReport, inquiry: _Inquiry, config: AnyConfig, workl
         text = f"In the split, replace {STORAGE} with a folder that every node mounts, or an fsspec URL."
         report.checks.add("cluster", text, "warning")
 
-    colocates = isinstance(split_config, RunConfig) and split_config.engine.colocate
-    if run is not None and not run.online and (split_config.trainer.cpu_offload or colocates):
+    if run is not None and not run.online and split_config.trainer.cpu_offload:
         nodes = megatron_nodes(workload, run, machine)
         if nodes is not None:
             text = (

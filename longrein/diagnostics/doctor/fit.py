@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from longrein.diagnostics.doctor.configs import AnyConfig, can_use_cluster, has_cluster, starting_engines, trains
+from longrein.diagnostics.doctor.host import check_host
 from longrein.diagnostics.doctor.machine import Machine
 from longrein.diagnostics.doctor.memory import (
     MEMORY_SHARE_FLAGS,
@@ -11,7 +12,6 @@ from longrein.diagnostics.doctor.memory import (
     episodes_allowed,
     model_copies,
     numeric_flag,
-    offloaded,
 )
 from longrein.diagnostics.doctor.results import CheckResults, CheckStatus, gb
 from longrein.engines.config import BuiltinEngine, SGLangEngine, VllmEngine
@@ -36,20 +36,19 @@ class _Footprint:
     rank: MemoryParts
     """What each trainer rank keeps on its device."""
     rank_host: MemoryParts
-    """What each trainer rank offloads to its host."""
+    """What each trainer rank keeps on its host, if it offloads or is colocated."""
     engine: MemoryParts
     """What an engine keeps on each of its devices."""
 
 
-def estimate_memory(workload: Workload, config: AnyConfig) -> list[MemoryEstimate]:
-    """Return the table of memory. Unless the trainer offloads, a row shows it with LoRA switched on or off."""
-    footprint = _footprint(workload, config)
+def estimate_memory(workload: Workload, config: AnyConfig, machine: Machine | None) -> list[MemoryEstimate]:
+    """Return the table of memory. Unless the trainer uses its host, a row shows it with LoRA switched on or off."""
+    footprint = _footprint(workload, config, machine)
     rows = {"each trainer rank": footprint.rank, "and on its host": footprint.rank_host}
     if footprint.rank and not footprint.rank_host:
-        if config.trainer.lora:
-            rows["or in full"] = workload.trainer_memory(config.trainer.model_copy(update={"lora": None}))
-        else:
-            rows["or with LoRA"] = workload.trainer_memory(config.trainer.model_copy(update={"lora": Lora()}))
+        name, lora = ("or in full", None) if config.trainer.lora else ("or with LoRA", Lora())
+        switched = config.trainer.model_copy(update={"lora": lora})
+        rows[name] = workload.rank_footprint(switched, colocated=False).on_device
     rows["each engine device"] = footprint.engine
 
     estimates = []
@@ -62,34 +61,35 @@ def estimate_memory(workload: Workload, config: AnyConfig) -> list[MemoryEstimat
 
 def check_fit(results: CheckResults, workload: Workload, config: AnyConfig, machine: Machine) -> None:
     """Check that the machine has the devices that a config takes, and room on each."""
-    footprint = _footprint(workload, config)
+    footprint = _footprint(workload, config, machine)
     if not workload.on_gpus:
         _check_cpu_run(results, config, footprint, machine)
         return
     _check_devices(results, config, machine)
     if footprint.rank:
         _check_room(results, "A trainer rank", footprint.rank, machine.gpu_bytes, _trainer_remedies(config.trainer))
-    if footprint.rank_host:
-        ranks_per_node = min(config.trainer.ranks, len(machine.gpus))
-        on_host = {"state": sum(footprint.rank_host.values()) * ranks_per_node}
-        _check_room(results, "The trainer's host", on_host, machine.host_bytes, "Use more nodes, or LoRA.")
     run = starting_engines(config)
     if run is not None:
         _check_engines(results, workload, run, footprint.engine, machine)
+    check_host(results, workload, config, machine)
 
 
-def _footprint(workload: Workload, config: AnyConfig) -> _Footprint:
+def _footprint(workload: Workload, config: AnyConfig, machine: Machine | None) -> _Footprint:
+    run = starting_engines(config)
     rank: MemoryParts = {}
     rank_host: MemoryParts = {}
     if trains(config):
-        rank = workload.trainer_memory(config.trainer)
-        colocates = isinstance(config, RunConfig) and config.engine.colocate
-        if workload.on_gpus and (config.trainer.cpu_offload or colocates):
-            rank, host_bytes = offloaded(rank)
-            rank_host = {"weights, gradients and optimizer": host_bytes}
-    run = starting_engines(config)
-    engine = {} if run is None else workload.engine_memory(run.engine, run.rollout.concurrency)
-    return _Footprint(rank=rank, rank_host=rank_host, engine=engine)
+        footprint = workload.rank_footprint(config.trainer, colocated=run is not None and run.engine.colocate)
+        rank = footprint.on_device
+        if footprint.host_bytes:
+            name = "weights, gradients and optimizer" if config.trainer.cpu_offload else "weights and optimizer"
+            rank_host = {name: footprint.host_bytes}
+    if run is None:
+        return _Footprint(rank=rank, rank_host=rank_host, engine={})
+    episodes = run.rollout.concurrency
+    if machine is not None and workload.on_gpus:  # An engine's cache never outgrows its share of the GPU.
+        episodes = min(episodes, max(1, workload.episodes_held(run.engine, machine.gpu_bytes)))
+    return _Footprint(rank=rank, rank_host=rank_host, engine=workload.engine_memory(run.engine, episodes))
 
 
 def _check_cpu_run(results: CheckResults, config: AnyConfig, footprint: _Footprint, machine: Machine) -> None:
@@ -169,7 +169,8 @@ def _check_devices(results: CheckResults, config: AnyConfig, machine: Machine) -
     colocates = run is not None and run.engine.colocate
 
     if has_cluster(config):
-        needed = max(trainer_count, engine_count) if colocates else trainer_count + engine_count
+        shared_count = 0 if run is None else engine_count * len(run.engine.colocated_replicas) // run.engine.replicas
+        needed = max(trainer_count, shared_count) + engine_count - shared_count
         if needed > machine.total_gpus:
             text = f"The config takes {needed} GPUs, of {machine.total_gpus}. Lower trainer.ranks or engine.replicas."
             results.add("devices", text, "problem")

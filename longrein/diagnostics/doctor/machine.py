@@ -56,13 +56,18 @@ class Machine:
     gpu_bytes: float
     host_bytes: float
     nodes: int = 1
+    cores: int | None = None
+    """The cores of each node, if they are known."""
 
     @classmethod
-    def described(cls, gpus: int, gpu_gb: float, nodes: int) -> Self:
+    def described(
+        cls, gpus: int, gpu_gb: float, nodes: int, *, host_gb: float | None = None, cores: int | None = None
+    ) -> Self:
         """Make a machine from the command's flags. GPU servers have about twice as much memory as their GPUs."""
         gpu_bytes = gpu_gb * 1e9
         names = tuple(str(index) for index in range(gpus))
-        return cls(gpus=names, gpu_bytes=gpu_bytes, host_bytes=2 * gpus * gpu_bytes, nodes=nodes)
+        host_bytes = 2 * gpus * gpu_bytes if host_gb is None else host_gb * 1e9
+        return cls(gpus=names, gpu_bytes=gpu_bytes, host_bytes=host_bytes, nodes=nodes, cores=cores)
 
     @property
     def total_gpus(self) -> int:
@@ -97,7 +102,8 @@ async def this_machine(results: CheckResults) -> Machine:
             probe = "import torch; print(torch.accelerator.is_available())"
             if await _run_program(sys.executable, "-c", probe) != "True":
                 raise LongreinError("It sees no GPU. Install a build that suits the driver, from pytorch.org.")
-    return Machine(gpus=tuple(gpus), gpu_bytes=gpu_bytes, host_bytes=memory)
+    cores = len(psutil.Process().cpu_affinity())
+    return Machine(gpus=tuple(gpus), gpu_bytes=gpu_bytes, host_bytes=memory, cores=cores)
 
 
 async def check_programs(results: CheckResults) -> None:
@@ -133,6 +139,16 @@ async def check_engine_program(results: CheckResults, name: str, engine: SGLangE
     match = re.search(r"\d+\.\d+\S*", version_line)
     number = match[0] if match else "of no known version"
     results.add(name, f"{engine.api} {number}, at {program}")
+
+
+def check_compilers(results: CheckResults, engine: SGLangEngine | VllmEngine) -> None:
+    """Look for the programs with which an engine compiles its GPU kernels as it first uses them."""
+    compiler = engine.env.get("CXX", os.environ.get("CXX", "c++"))
+    fixes = {"ninja": f"Install it in {engine.api}'s environment with pip.", compiler: "Install a C++ compiler."}
+    for program, fix in fixes.items():
+        if shutil.which(program, path=engine.search_path) is None:
+            text = f"{engine.api} compiles kernels with `{program}`, which is not on its PATH. {fix}"
+            results.add("engine", text, "problem")
 
 
 def check_limits(results: CheckResults, rollout: RolloutConfig) -> None:

@@ -19,10 +19,22 @@ _GPU_RUNTIME_BYTES = 3e9
 """What CUDA, NCCL and the chunks of logits take."""
 _CPU_RUNTIME_BYTES = 1e9
 """What Python, torch, the chunks of logits and malloc's waste take."""
+_SLEEPING_ENGINE_BYTES = 2e9
+"""What a colocated engine keeps on each GPU while it sleeps: its context, and its buffers for communication."""
 _DEFAULT_MEMORY_SHARE = 0.83
 """The share of a GPU for weights and cache. SGLang takes about this of 80 GB, and vLLM a little more."""
 _FEW_CALLS = 8
 """With fewer episodes than this, an engine's GPUs mostly wait for their memory."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankFootprint:
+    """The memory that one trainer rank takes."""
+
+    on_device: MemoryParts
+    """What is on its device during a step."""
+    host_bytes: float
+    """What it keeps on its host: with `cpu_offload` always, and if it is colocated between steps."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,8 +47,8 @@ class Workload:
     """The number of tokens in a long episode."""
     on_gpus: bool
 
-    def trainer_memory(self, config: BackendConfig) -> MemoryParts:
-        """Estimate each rank's memory, before any offloading."""
+    def rank_footprint(self, config: BackendConfig, *, colocated: bool) -> RankFootprint:
+        """Estimate each trainer rank's memory. `colocated` says that an engine sleeps on its GPU."""
         precision = config.precision or ("bf16" if self.on_gpus else "fp32")
         value_bytes = 2 if precision == "bf16" else 4
 
@@ -51,29 +63,43 @@ class Workload:
             models.append(estimate(self.model, 0))
         if self.teacher:
             models.append(estimate(self.teacher, 0))
-        return {
+        state = {
             "weights": sum(model.weights for model in models),
             "gradients and optimizer": sum(model.optimizer for model in models),
+        }
+        working = {
             "gathered layers": policy.gathered,
             "activations": self._activation_bytes(config, value_bytes),
             "runtime": self._runtime_bytes,
         }
+        host_bytes = 0.0
+        if self.on_gpus and colocated:
+            working["sleeping engine"] = _SLEEPING_ENGINE_BYTES
+            host_bytes = sum(state.values()) - sum(model.gradients for model in models)
+        if self.on_gpus and config.cpu_offload:
+            return RankFootprint(on_device=working, host_bytes=sum(state.values()))
+        return RankFootprint(on_device=state | working, host_bytes=host_bytes)
 
     def engine_memory(self, config: Engine, concurrency: int) -> MemoryParts:
         """Estimate the memory on each of an engine's devices, with `concurrency` episodes at full length."""
-        weights = self._engine_weight_bytes(config)
+        weights = self.engine_weight_bytes(config)
         if isinstance(config, BuiltinEngine):
             cache = self._cache_bytes(config, config.cache_tokens)
             return {"weights": weights, "cache": cache, "runtime": self._runtime_bytes}
         episodes_per_copy = math.ceil(concurrency / model_copies(config))
         return {"weights": weights, "cache": self._cache_bytes(config, self.context) * episodes_per_copy}
 
+    def engine_weight_bytes(self, config: Engine) -> float:
+        """Return the size of the weights on each of an engine's devices."""
+        devices: int = getattr(config, "tensor_parallel", 1) * getattr(config, "pipeline_parallel", 1)
+        return self.model.parameters * self._engine_value_bytes / devices
+
     def episodes_held(self, config: Engine, gpu_bytes: float) -> int:
         """Return how many episodes at full length fit in the caches of all the replicas."""
         if isinstance(config, BuiltinEngine):
             return config.replicas * (config.cache_tokens // self.context)
         share = numeric_flag(config, *MEMORY_SHARE_FLAGS) or _DEFAULT_MEMORY_SHARE
-        cache_room = max(0, gpu_bytes * share - self._engine_weight_bytes(config))
+        cache_room = max(0, gpu_bytes * share - self.engine_weight_bytes(config))
         episode_bytes = max(1, self._cache_bytes(config, self.context))
         return model_copies(config) * int(cache_room // episode_bytes)
 
@@ -112,10 +138,6 @@ class Workload:
         tokens = max(self.context, config.tokens_per_pass(on_gpu=self.on_gpus))
         return (kept + gradients) * tokens / config.context_parallel
 
-    def _engine_weight_bytes(self, config: Engine) -> float:
-        devices: int = getattr(config, "tensor_parallel", 1) * getattr(config, "pipeline_parallel", 1)
-        return self.model.parameters * self._engine_value_bytes / devices
-
     def _cache_bytes(self, config: Engine, tokens: int) -> float:
         """Return the KV cache of one sequence, on each of the engine's devices."""
         values = 0
@@ -134,13 +156,6 @@ class Workload:
 def episodes_allowed(rollout: RolloutConfig) -> int:
     """Return how many episodes the bound on staleness lets a training run have under way."""
     return (rollout.max_staleness + 1) * rollout.groups_per_step * rollout.group_size
-
-
-def offloaded(parts: MemoryParts) -> tuple[MemoryParts, float]:
-    """Return what stays on a rank's GPU when it offloads, and how many bytes go to the host."""
-    on_gpu = dict(parts)
-    host_bytes = on_gpu.pop("weights") + on_gpu.pop("gradients and optimizer")
-    return on_gpu, host_bytes
 
 
 def numeric_flag(engine: Engine, *names: str) -> float | None:

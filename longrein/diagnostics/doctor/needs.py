@@ -7,7 +7,8 @@ import os
 import time
 
 from longrein.diagnostics.doctor.configs import AnyConfig, has_cluster, trains
-from longrein.diagnostics.doctor.machine import check_engine_program
+from longrein.diagnostics.doctor.host import check_image_disk
+from longrein.diagnostics.doctor.machine import check_compilers, check_engine_program
 from longrein.diagnostics.doctor.results import CheckResults
 from longrein.engines.clients.base import engine_session
 from longrein.engines.clients.hosted import require_litellm
@@ -46,6 +47,8 @@ async def check_shared_parts(results: CheckResults, config: AnyConfig, *, local:
         if tasks:
             with results.trying("harness"):
                 await _check_harness(results, config, tasks, local=local)
+            if local:
+                await check_image_disk(results, config, tasks)
     if local:
         with results.trying("gateway"):
             listen(config.gateway.host, config.gateway.port).close()
@@ -102,7 +105,7 @@ def check_data(results: CheckResults, config: SupervisedConfig, files: ModelFile
         raise LongreinError("\n".join(refusals))
 
 
-async def check_engine(results: CheckResults, config: RunConfig) -> None:
+async def check_engine(results: CheckResults, config: RunConfig, *, has_gpus: bool) -> None:
     """Check that the engines at `engine.url` answer, or else that this machine can start one."""
     engine = config.engine
     for url in engine.urls:
@@ -118,6 +121,8 @@ async def check_engine(results: CheckResults, config: RunConfig) -> None:
             engine.for_replay()
         if isinstance(engine, SGLangEngine | VllmEngine):
             await check_engine_program(results, "engine", engine)
+            if has_gpus:
+                check_compilers(results, engine)
         else:
             engine.check()
             results.add("engine", engine.kind)

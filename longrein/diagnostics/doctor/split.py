@@ -1,7 +1,7 @@
 """Dividing a machine's GPUs between the trainer and the engines.
 
-The search has three levels, and takes the first thing that fits: a way to train (backend, LoRA, offloading), a division
-of the GPUs between the two sides, and a parallel layout for the trainer's share.
+The search takes the first way to train (backend, LoRA, offloading) that fits. Within it, for each of the three ways to
+share GPUs, it finds a division of the GPUs and a parallel layout for the trainer's part, and then weighs those three.
 """
 
 import itertools
@@ -9,10 +9,11 @@ import json
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
+from longrein.diagnostics.doctor.host import models_on_host
 from longrein.diagnostics.doctor.machine import Machine
-from longrein.diagnostics.doctor.memory import Workload, model_copies, offloaded
+from longrein.diagnostics.doctor.memory import Workload, model_copies
 from longrein.engines.config import BuiltinEngine, Engine
 from longrein.orchestrator.config import RunConfig
 from longrein.runtime.accelerator import VISIBILITY_VARIABLES, listed_devices, visibility_variable
@@ -24,6 +25,9 @@ STORAGE = "/shared/longrein"
 """A placeholder for the cluster's storage, which only the user knows."""
 
 _SettingValues = dict[str, Any]
+_Sharing = Literal["none", "some", "all"]
+"""How many of the engines' GPUs are the trainer's too."""
+_SHARINGS: tuple[_Sharing, ...] = ("none", "some", "all")
 _PARALLEL_SIZES = (1, 2, 4, 8, 16)
 _PIPELINE_SIZES = (1, 2, 3, 4, 6, 8, 12, 16)
 _EXPERT_SIZES = (*_PARALLEL_SIZES, 32, 64)
@@ -35,10 +39,12 @@ _BUSY_CALLS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
-class _WayToTrain:
-    trainer: BackendConfig
-    colocate: bool = False
-    """Whether the engines share the trainer's GPUs."""
+class SuggestedSplit:
+    """The doctor's advice on dividing the GPUs."""
+
+    overrides: list[str]
+    weighing: str | None
+    """What each way of sharing GPUs would give, and which was chosen. None for a run with no engines."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,34 +52,44 @@ class _Division:
     ranks: int
     engine: _SettingValues
     """The keys of `[engine]` that fill the engines' share of the GPUs."""
+    episodes: int = 0
+    """How many of the run's episodes those engines hold."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class _FittingSplit:
-    trainer: _SettingValues
-    engine: _SettingValues
+    division: _Division
+    layout: _SettingValues
+    """The keys of `[trainer]` with which it fits on its ranks."""
 
 
 def suggest_split(
     workload: Workload, trainer: BackendConfig, run: RunConfig | None, machine: Machine, *, on_cluster: bool
-) -> list[str] | None:
+) -> SuggestedSplit | None:
     """Return overrides that make a config fit the machines, or None if nothing does.
 
     `run` is the whole config if it starts engines, and None if the trainer gets every GPU.
     """
-    for way in _ways_to_train(workload, trainer, run, machine):
-        split = _first_fit(workload, way, run, machine)
-        if split is None:
+    for way in _ways_to_train(workload, trainer, machine):
+        splits = _fitting_splits(workload, way, run, machine)
+        if not splits:
             continue
-        changes = _trainer_changes(trainer, way, split)
+        sharing = _choose_sharing(splits, run)
+        division = splits[sharing].division
+        changes = _trainer_changes(trainer, way, splits[sharing].layout)
+        weighing = None
         if run is not None:
-            changes |= _engine_changes(run, way, split)
-            changes |= _rollout_changes(workload, run, way, run.engine.model_copy(update=split.engine), machine)
+            changes |= _engine_changes(run, way, division)
+            changes |= _rollout_changes(workload, run, sharing, run.engine.model_copy(update=division.engine), machine)
+            weighing = _describe_weighing(workload, splits, sharing, run, machine)
         if not on_cluster and machine.nodes > 1:
             changes |= _cluster_changes(trainer, run)
         elif not on_cluster:
-            changes |= _device_changes(trainer, run, machine, ranks=split.trainer["ranks"])
-        return [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in changes.items()]
+            changes |= _device_changes(trainer, run, machine, sharing, ranks=division.ranks)
+        overrides = [
+            f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in changes.items()
+        ]
+        return SuggestedSplit(overrides=overrides, weighing=weighing)
     return None
 
 
@@ -82,17 +98,15 @@ def megatron_nodes(workload: Workload, run: RunConfig, machine: Machine) -> int 
     megatron = Backend.model_validate("megatron")
     if not megatron.suits_mixture(workload.model.config["model_type"]):
         return None
-    way = _WayToTrain(trainer=run.trainer.model_copy(update={"backend": megatron, "cpu_offload": False}))
+    trainer = run.trainer.model_copy(update={"backend": megatron, "cpu_offload": False})
     for nodes in _NODE_COUNTS:
-        if nodes > machine.nodes and _first_fit(workload, way, run, replace(machine, nodes=nodes)):
+        if nodes > machine.nodes and _fitting_splits(workload, trainer, run, replace(machine, nodes=nodes)):
             return nodes
     return None
 
 
-def _ways_to_train(
-    workload: Workload, trainer: BackendConfig, run: RunConfig | None, machine: Machine
-) -> Iterator[_WayToTrain]:
-    """Yield the ways to train, best first: as configured, then with offloading, then colocated, and last with LoRA."""
+def _ways_to_train(workload: Workload, trainer: BackendConfig, machine: Machine) -> Iterator[BackendConfig]:
+    """Yield the ways to train, best first: as configured, then with offloading, and last with LoRA."""
     backends = [trainer.backend]
     if trainer.backend.kind == Backend.default_kind:
         model_type = workload.model.config["model_type"]
@@ -107,49 +121,91 @@ def _ways_to_train(
         loras.append(Lora())
     for lora in loras:
         for backend in backends:
-            yield _WayToTrain(
-                trainer=trainer.model_copy(update={"backend": backend, "lora": lora, "cpu_offload": False})
-            )
+            yield trainer.model_copy(update={"backend": backend, "lora": lora, "cpu_offload": False})
         if "cpu_offload" in trainer.backend.supported_settings:
-            offloading = trainer.model_copy(update={"lora": lora, "cpu_offload": True})
-            yield _WayToTrain(trainer=offloading)
-            if run is not None and not run.online:
-                yield _WayToTrain(trainer=offloading, colocate=True)
+            yield trainer.model_copy(update={"lora": lora, "cpu_offload": True})
 
 
-def _first_fit(workload: Workload, way: _WayToTrain, run: RunConfig | None, machine: Machine) -> _FittingSplit | None:
-    """Return the best division of the GPUs in which the trainer has a layout that fits."""
-    if run is None:
-        divisions = [_Division(ranks=machine.total_gpus, engine={})]
-    else:
-        divisions = _divisions(workload, run, machine, colocate=way.colocate)
-    too_small = set()
-    for division in divisions:
-        if division.ranks in too_small:
+def _fitting_splits(
+    workload: Workload, trainer: BackendConfig, run: RunConfig | None, machine: Machine
+) -> dict[_Sharing, _FittingSplit]:
+    """Return, for each way of sharing that can, the best division of the GPUs in which the trainer fits."""
+    sharings = _SHARINGS if trainer.backend.supports_colocation else _SHARINGS[:1]
+    splits: dict[_Sharing, _FittingSplit] = {}
+    for sharing in sharings:
+        split = _first_fit(workload, trainer, run, machine, sharing)
+        if split is not None:
+            splits[sharing] = split
+    return splits
+
+
+def _first_fit(
+    workload: Workload, trainer: BackendConfig, run: RunConfig | None, machine: Machine, sharing: _Sharing
+) -> _FittingSplit | None:
+    layouts: dict[int, _SettingValues | None] = {}
+    for division in _divisions(workload, run, machine, sharing):
+        ranks = division.ranks
+        if ranks not in layouts:
+            layouts[ranks] = _fitting_layout(workload, trainer, ranks, machine, colocated=sharing != "none")
+        layout = layouts[ranks]
+        if layout is None:
             continue
-        layout = _fitting_layout(workload, way.trainer, division.ranks, machine)
-        if layout is not None:
-            return _FittingSplit(trainer=layout, engine=division.engine)
-        too_small.add(division.ranks)
+        engine = None if run is None else run.engine.model_copy(update=division.engine)
+        on_host = models_on_host(workload, trainer.model_copy(update=layout), engine, machine)
+        if sum(on_host.values()) < machine.host_bytes * _MAX_FILL:
+            return _FittingSplit(division=division, layout=layout)
     return None
 
 
-def _divisions(workload: Workload, run: RunConfig, machine: Machine, *, colocate: bool) -> list[_Division]:
+def _choose_sharing(splits: dict[_Sharing, _FittingSplit], run: RunConfig | None) -> _Sharing:
+    """Keep the sharing that a config asks for, if it fits. Otherwise share no more than the caches need."""
+    if run is None:
+        return "none"
+    if run.engine.dedicated_replicas and "some" in splits:
+        return "some"
+    if run.rollout.max_staleness == 0 and "all" in splits:  # The two sides take turns anyway.
+        return "all"
+    return max(splits, key=lambda sharing: splits[sharing].division.episodes)
+
+
+def _describe_weighing(
+    workload: Workload, splits: dict[_Sharing, _FittingSplit], chosen: _Sharing, run: RunConfig, machine: Machine
+) -> str:
+    sentences = [f"The split shares {chosen} of the GPUs."]
+    for sharing in _SHARINGS:
+        if sharing not in splits:
+            sentences.append(f"Sharing {sharing} does not fit.")
+            continue
+        division = splits[sharing].division
+        held = workload.episodes_held(run.engine.model_copy(update=division.engine), machine.gpu_bytes)
+        sentences.append(f"Sharing {sharing}, {division.ranks:,} train and the caches hold {held:,} episodes.")
+    return " ".join(sentences)
+
+
+def _divisions(workload: Workload, run: RunConfig | None, machine: Machine, sharing: _Sharing) -> list[_Division]:
     """Return the divisions whose engines fit: first those that hold the most episodes, and then the most even."""
     total = machine.total_gpus
+    if run is None:
+        return [_Division(ranks=total, engine={})] if sharing == "none" else []
+    if run.online and sharing == "all":  # Its agents call at any time.
+        return []
     unit = len(machine.gpus) if machine.nodes > 1 else 1  # Several nodes are divided whole.
-    rank_counts = [total] if colocate else list(range(unit, total, unit))
-    scored = []
+    rank_counts = [total] if sharing == "all" else list(range(unit, total, unit))
+    divisions = []
     for ranks in rank_counts:
-        engine_gpus = total if colocate else total - ranks
-        for settings in _engine_layouts(workload, run.engine, engine_gpus, machine):
+        engine_gpus = total - ranks if sharing == "none" else total
+        for layout in _engine_layouts(workload, run.engine, engine_gpus, machine):
+            outside_trainer, straddling = divmod(total - ranks, engine_gpus // layout["replicas"])
+            dedicated = outside_trainer if sharing == "some" else 0
+            settings = layout | {"colocate": sharing != "none", "dedicated_replicas": dedicated}
             held = _episodes_served(workload, run.engine.model_copy(update=settings), run.rollout.concurrency, machine)
-            if held > 0:
-                imbalance = abs(2 * ranks - total)
-                gpus_per_replica = engine_gpus // settings["replicas"]
-                scored.append(((-held, imbalance, gpus_per_replica), _Division(ranks=ranks, engine=settings)))
-    scored.sort(key=lambda pair: pair[0])
-    return [division for _, division in scored]
+            if held > 0 and not straddling:
+                divisions.append(_Division(ranks=ranks, engine=settings, episodes=held))
+
+    def cost(division: _Division) -> tuple[int, int, int, int]:
+        return -division.episodes, abs(2 * division.ranks - total), division.ranks, -division.engine["replicas"]
+
+    return sorted(divisions, key=cost)
 
 
 def _engine_layouts(workload: Workload, engine: Engine, gpus: int, machine: Machine) -> Iterator[_SettingValues]:
@@ -181,7 +237,9 @@ def _episodes_served(workload: Workload, engine: Engine, concurrency: int, machi
     return min(concurrency, workload.episodes_held(engine, machine.gpu_bytes))
 
 
-def _fitting_layout(workload: Workload, trainer: BackendConfig, ranks: int, machine: Machine) -> _SettingValues | None:
+def _fitting_layout(
+    workload: Workload, trainer: BackendConfig, ranks: int, machine: Machine, *, colocated: bool
+) -> _SettingValues | None:
     """Return the config's own layout if it fits, or else the one that splits the model least.
 
     Activation checkpointing is tried before any further split, as it costs less.
@@ -197,7 +255,8 @@ def _fitting_layout(workload: Workload, trainer: BackendConfig, ranks: int, mach
             continue
         for checkpointing in checkpointing_choices:
             settings = asdict(layout) | {"activation_checkpointing": checkpointing}
-            if _trainer_fits(workload, trainer.model_copy(update=settings), machine):
+            footprint = workload.rank_footprint(trainer.model_copy(update=settings), colocated=colocated)
+            if sum(footprint.on_device.values()) < machine.gpu_bytes * _MAX_FILL:
                 return settings
     return None
 
@@ -222,48 +281,39 @@ def _layouts_by_cost(trainer: BackendConfig, ranks: int, machine: Machine) -> li
     return sorted(layouts, key=cost)
 
 
-def _trainer_fits(workload: Workload, trainer: BackendConfig, machine: Machine) -> bool:
-    on_gpu = workload.trainer_memory(trainer)
-    if trainer.cpu_offload:
-        on_gpu, host_bytes = offloaded(on_gpu)
-        ranks_per_node = min(trainer.ranks, len(machine.gpus))
-        if host_bytes * ranks_per_node >= machine.host_bytes * _MAX_FILL:
-            return False
-    return sum(on_gpu.values()) < machine.gpu_bytes * _MAX_FILL
-
-
-def _trainer_changes(trainer: BackendConfig, way: _WayToTrain, split: _FittingSplit) -> _SettingValues:
+def _trainer_changes(trainer: BackendConfig, way: BackendConfig, layout: _SettingValues) -> _SettingValues:
     changes: _SettingValues = {}
-    if way.trainer.backend != trainer.backend:
-        changes["trainer.backend"] = way.trainer.backend.kind
-    cpu_offload = way.trainer.cpu_offload and not way.colocate  # Colocation offloads without being told to.
-    changes |= _changed("trainer", trainer, split.trainer | {"cpu_offload": cpu_offload})
-    if way.trainer.lora and not trainer.lora:
-        changes["trainer.lora.rank"] = way.trainer.lora.rank
+    if way.backend != trainer.backend:
+        changes["trainer.backend"] = way.backend.kind
+    changes |= _changed("trainer", trainer, layout | {"cpu_offload": way.cpu_offload})
+    if way.lora and not trainer.lora:
+        changes["trainer.lora.rank"] = way.lora.rank
     return changes
 
 
-def _engine_changes(run: RunConfig, way: _WayToTrain, split: _FittingSplit) -> _SettingValues:
-    changes = _changed("engine", run.engine, split.engine | {"colocate": way.colocate})
-    if way.trainer.lora and run.engine.kv == "keep":
+def _engine_changes(run: RunConfig, way: BackendConfig, division: _Division) -> _SettingValues:
+    changes = _changed("engine", run.engine, division.engine)
+    if way.lora and run.engine.kv == "keep":
         changes["engine.kv"] = "discard"
     return changes
 
 
 def _rollout_changes(
-    workload: Workload, run: RunConfig, way: _WayToTrain, engine: Engine, machine: Machine
+    workload: Workload, run: RunConfig, sharing: _Sharing, engine: Engine, machine: Machine
 ) -> _SettingValues:
-    """Ask for enough episodes at once to keep the engines busy, and for steps large enough to allow that many."""
+    """Ask for enough episodes at once to keep the engines busy, but for no more than their caches hold."""
     rollout = run.rollout
-    if way.colocate:
+    if sharing == "all":
         rollout = rollout.model_copy(update={"max_staleness": 0})
     settings = {"max_staleness": rollout.max_staleness}
-    may_raise = not run.online and not isinstance(engine, BuiltinEngine)
-    if may_raise and workload.engines_starve(engine, rollout, machine.gpu_bytes):
-        episodes = min(_BUSY_CALLS * model_copies(engine), workload.episodes_held(engine, machine.gpu_bytes))
-        groups = math.ceil(episodes / (rollout.group_size * (rollout.max_staleness + 1)))
-        settings["concurrency"] = max(episodes, rollout.concurrency)
-        settings["groups_per_step"] = max(groups, rollout.groups_per_step)
+    if not run.online and not isinstance(engine, BuiltinEngine):
+        held = workload.episodes_held(engine, machine.gpu_bytes)
+        settings["concurrency"] = min(rollout.concurrency, held)
+        if workload.engines_starve(engine, rollout, machine.gpu_bytes):
+            episodes = min(_BUSY_CALLS * model_copies(engine), held)
+            groups = math.ceil(episodes / (rollout.group_size * (rollout.max_staleness + 1)))
+            settings["concurrency"] = max(episodes, settings["concurrency"])
+            settings["groups_per_step"] = max(groups, rollout.groups_per_step)
     return _changed("rollout", run.rollout, settings)
 
 
@@ -280,13 +330,15 @@ def _cluster_changes(trainer: BackendConfig, run: RunConfig | None) -> _SettingV
     return changes
 
 
-def _device_changes(trainer: BackendConfig, run: RunConfig | None, machine: Machine, *, ranks: int) -> _SettingValues:
-    """Give the trainer the last GPUs, and the engines the others. If there are no others, the engines share them."""
+def _device_changes(
+    trainer: BackendConfig, run: RunConfig | None, machine: Machine, sharing: _Sharing, *, ranks: int
+) -> _SettingValues:
+    """Give the trainer the last GPUs, and the engines the others or, if they share any, all."""
     changes = {}
     trainer_gpus = ",".join(machine.gpus[-ranks:])
     if listed_devices(trainer.env) != trainer_gpus:
         changes[f"trainer.env.{visibility_variable(trainer.env)}"] = trainer_gpus
-    engine_gpus = ",".join(machine.gpus[:-ranks] or machine.gpus)
+    engine_gpus = ",".join(machine.gpus[:-ranks] if sharing == "none" else machine.gpus)
     if run is not None and listed_devices(run.engine.env) != engine_gpus:
         changes[f"engine.env.{visibility_variable(run.engine.env)}"] = engine_gpus
     return changes

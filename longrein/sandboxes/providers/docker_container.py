@@ -1,7 +1,6 @@
 """One sandbox's container: the stream to it, and what only the daemon knows of it."""
 
 import asyncio
-import functools
 import os
 import secrets
 import shutil
@@ -15,7 +14,7 @@ from docker.errors import APIError, DockerException, NotFound
 from typing_extensions import override
 
 from longrein.sandboxes.base import SandboxHandle
-from longrein.sandboxes.providers.docker_daemon import api, call_daemon, daemon_address
+from longrein.sandboxes.providers.docker_daemon import api, call_daemon, data_folder
 from longrein.types.errors import Fault
 
 _NOT_GLIBC = " (the image must have glibc, as Debian and Ubuntu do; Alpine's musl cannot run bundles)"
@@ -150,12 +149,6 @@ def remove_container(container: str) -> None:
 
 def _host_disk_used() -> int | None:
     try:
-        return shutil.disk_usage(_data_folder(daemon_address())).used
+        return shutil.disk_usage(data_folder()).used
     except (OSError, DockerException):
         return None
-
-
-@functools.cache
-def _data_folder(address: str) -> str:
-    """Ask the daemon where it keeps its files. The address is only the cache's key."""
-    return str(api().info()["DockerRootDir"])

@@ -31,6 +31,16 @@ def _connect(address: str) -> docker.APIClient:
     return docker.APIClient(address, version="auto", timeout=120, max_pool_size=32)
 
 
+def data_folder() -> str:
+    """Return where the daemon keeps its images and containers. The first call blocks to ask it."""
+    return _ask_for_data_folder(daemon_address())
+
+
+@functools.cache
+def _ask_for_data_folder(address: str) -> str:
+    return str(_connect(address).info()["DockerRootDir"])
+
+
 async def call_daemon(function: Callable[[], T], purpose: str) -> T:
     """Run a function that uses `api()` in a thread. `purpose` completes "Docker failed to" in the fault."""
     try:

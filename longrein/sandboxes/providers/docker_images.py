@@ -59,7 +59,7 @@ class ImageCache:
         self._configs: dict[str, dict[str, Any]] = {}
         """What each image that is known to be there says of its user, folder and entry point."""
         self._budget_bytes = None if budget_gb is None else budget_gb * 1e9
-        self._ledger = cache_folder() / "images"
+        self._ledger = _ledger_folder()
         """A file for each image that we fetched, touched on use. No other image is ever removed."""
         self._locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._fetching = asyncio.Semaphore(_CONCURRENT_FETCHES)
@@ -139,6 +139,15 @@ class ImageCache:
                     if was_removed:
                         self._ledger_file(name).unlink(missing_ok=True)
                         del sizes[name]
+
+
+def fetched_bytes() -> int:
+    """Return the size of the images that Longrein has pulled or built and not yet removed, as a budget counts it."""
+    return sum(int(entry.read_text() or 0) for entry in _ledger_folder().glob("*"))
+
+
+def _ledger_folder() -> Path:
+    return cache_folder() / "images"
 
 
 def _inspect(name: str) -> dict[str, Any] | None:

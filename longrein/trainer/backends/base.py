@@ -175,6 +175,8 @@ class RankMemory:
     """The gradients and the optimizer's state."""
     gathered: float = 0.0
     """The weights and gradients of other ranks that it holds for a moment, during a pass."""
+    gradients: float = 0.0
+    """The part of `optimizer` that is gradients, which a colocated trainer does not keep on the host."""
 
 
 class Backend(Plugin):

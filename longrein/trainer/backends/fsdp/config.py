@@ -49,4 +49,6 @@ class FsdpBackend(Backend):
         # A pass holds the embeddings, one layer and the next whole. Their gradients are reduced in fp32.
         gathered = model.embeddings + 2 * model.largest_layer / layout.tensor_parallel
         gathered_bytes = value_bytes if model.is_frozen else 2 * value_bytes + 4
-        return RankMemory(weights=weights, optimizer=optimizer, gathered=gathered * gathered_bytes)
+        return RankMemory(
+            weights=weights, optimizer=optimizer, gathered=gathered * gathered_bytes, gradients=trained * 4
+        )

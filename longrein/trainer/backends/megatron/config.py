@@ -56,4 +56,6 @@ class MegatronBackend(Backend):
             weights += held * value_bytes
 
         # Each rank has its own gradient. Only the masters and AdamW's moments are divided among all ranks.
-        return RankMemory(weights=weights, optimizer=trained * 4 + model.trained * 12 / layout.ranks)
+        return RankMemory(
+            weights=weights, optimizer=trained * 4 + model.trained * 12 / layout.ranks, gradients=trained * 4
+        )
