@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,6 +11,7 @@ from longrein.engines.config import BuiltinEngine
 from longrein.engines.weight_sync.base import ReceiverContext
 from longrein.engines.weight_sync.delta import DeltaReceiver, DeltaWeightSync
 from longrein.types.errors import Fault
+from longrein.weights.store import WeightStore
 from tests.support.engine_pool import NudgingTrainer, assert_all_hold, in_process_engines, running_pool
 from tests.support.engines import read_weights
 from tests.support.gateway import until
@@ -106,3 +108,16 @@ async def test_an_engine_that_fails_comes_back_only_after_the_trainers_turn(tiny
         await pool.turns.wake()
         await until(lambda: pool.states, 60)
         assert pool.take_metrics()["engine/restarts"] == 1
+
+
+async def test_with_no_staleness_every_engine_reloads_at_once(tmp_path):
+    all_loading = asyncio.Barrier(4)
+
+    async def load(version, *, keep_kv):
+        await all_loading.wait()
+        return 0.0
+
+    receiver = DeltaReceiver(ReceiverContext(store=WeightStore(tmp_path), engine=BuiltinEngine(replicas=4)))
+    engine = SimpleNamespace(sidecars=[SimpleNamespace(load=load)], announce_pause=lambda: asyncio.sleep(0))
+    async with asyncio.timeout(5):
+        assert await asyncio.gather(*(receiver.activate(engine, None) for _ in range(4))) == [None] * 4

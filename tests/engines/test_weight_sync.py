@@ -84,7 +84,7 @@ def cluster_with(tiny_model, tmp_path):
                 ModelFiles(tiny_model).copy_without_weights(tmp_path / "shared" / number)
         trainer = NudgingTrainer(sync, read_weights(tiny_model), tmp_path)
         engines = in_process_engines(tiny_model, tmp_path, 2)
-        receiver = sync.receiver(longrein.ReceiverContext(store=trainer.store, engine=config))
+        receiver = sync.receiver(longrein.ReceiverContext(store=trainer.store, engine=config, max_staleness=1))
         async with running_pool(config, [engine.launch for engine in engines], receiver) as pool:
             cluster = Cluster(trainer, engines, receiver, pool)
             async with pool.subscribed(cluster.listen):
