@@ -169,7 +169,11 @@ class BuiltinEngine(Engine):
     """Longrein's own engine, on transformers and on a GPU if there is one. It is for small models and first tries."""
 
     cache_tokens: PositiveInt = 16384
-    """How many tokens the KV cache holds. No prompt with its reply can be longer."""
+    """How many tokens the KV cache holds. No prompt with its reply can be longer.
+
+    For a hybrid model the engine also keeps 128 recurrent states, and samples at most 32 replies at once. A state takes
+    about 20 MB for Qwen3.5-0.8B.
+    """
 
     @override
     def check(self) -> None:

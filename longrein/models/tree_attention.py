@@ -7,7 +7,11 @@ import torch
 from transformers.utils import logging
 
 from longrein.models.architectures import architecture_of
+from longrein.models.recurrence.layers import recurrent_layers
 from longrein.types.errors import LongreinError
+
+_TOKENWISE_LAYER_TYPES = {"mlp", "moe"}
+"""The values of `layer_types` for layers that take each token alone, as some of Nemotron-H's do."""
 
 
 def load_model(folder: Path, dtype: torch.dtype | str, *, scalar: bool = False) -> Any:
@@ -39,14 +43,24 @@ def _exact(model: Any) -> Any:
 
 
 def tree_unsupported_reason(model: Any) -> str | None:
-    """Explain why the model cannot take a tree attention mask, if it cannot."""
+    """Explain why the model cannot take a tree of tokens, if it cannot."""
     kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
-    other = kinds - {"full_attention", "sliding_attention"}
+    other = kinds - {"full_attention", "sliding_attention", *_TOKENWISE_LAYER_TYPES}
+    is_known_hybrid = bool(recurrent_layers(model))
+    if is_known_hybrid:
+        other.discard("linear_attention")
     if other:
         return f"This model has {', '.join(sorted(other))} layers, which take no tree mask"
-    if not model._supports_attention_backend:
+    if not (model._supports_attention_backend or is_known_hybrid):
         return f"{type(model).__name__} takes no tree mask"
     return None
+
+
+def token_mixing_layers(config: Any) -> int:
+    """Return how many layers pass anything between tokens, by attention or by a recurrence."""
+    kinds = getattr(config, "layer_types", None) or ()
+    layers: int = config.num_hidden_layers
+    return layers - sum(kind in _TOKENWISE_LAYER_TYPES for kind in kinds)
 
 
 def window_of(config: Any, layer: int) -> int | None:

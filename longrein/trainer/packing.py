@@ -53,14 +53,21 @@ class PackedTree:
         return len(self.tokens)
 
     def padded(self, multiple: int) -> "PackedTree":
-        """Return the tree with lone nodes at its end, which nothing reads, so that its length is such a multiple."""
+        """Return the tree with one more sequence, which nothing reads, so that its length is such a multiple."""
         padding = -len(self) % multiple
         return replace(
             self,
             tokens=np.pad(self.tokens, (0, padding)),
-            position_ids=np.pad(self.position_ids, (0, padding)),
-            ends=np.concatenate([self.ends, len(self) + 1 + np.arange(padding)]),
+            position_ids=np.concatenate([self.position_ids, np.arange(padding)]),
+            ends=np.pad(self.ends, (0, padding), constant_values=len(self) + padding),
         )
+
+    def parents(self) -> Int64s:
+        """Return each node's parent, which is the last node before it that is one position earlier. A root's is -1."""
+        keys = self.position_ids * len(self) + np.arange(len(self))
+        order = keys.argsort()
+        parents = order[np.searchsorted(keys[order], keys - len(self)) - 1]
+        return np.where(self.position_ids == 0, -1, parents)
 
     def routed_experts(self) -> ExpertIds:
         """Return the experts to replay, as [nodes, layers * experts chosen in each], with -1 for the padding."""

@@ -12,6 +12,38 @@ CHATML = (
 )
 CORPUS = """hello world, this is the user and that is the assistant. the system has a tool and a function
 with a name, arguments and parameters. list the files in this folder, then think about the answer."""
+_GATED_DELTA_NET = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 8,
+}
+_QWEN_EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+}
+HYBRIDS = {
+    "qwen3_5_text": _GATED_DELTA_NET,
+    "qwen3_5_moe_text": _GATED_DELTA_NET | _QWEN_EXPERTS,
+    "qwen3_next": _GATED_DELTA_NET | _QWEN_EXPERTS,
+    "nemotron_h": {
+        "hybrid_override_pattern": "M*-ME",
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 8,
+        "n_groups": 2,
+        "ssm_state_size": 16,
+        "chunk_size": 16,
+        "n_routed_experts": 4,
+        "moe_intermediate_size": 32,
+        "moe_shared_expert_intermediate_size": 32,
+        "tie_word_embeddings": False,
+    },
+}
+"""The settings that `write_model` needs for each kind of model with recurrent layers."""
 
 
 def byte_tokenizer(special=("<|endoftext|>", "<|im_start|>", "<|im_end|>")):
@@ -63,6 +95,8 @@ def write_model(folder, kind="llama", seed=0, **settings):
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):  # They start at zero, where one that is added twice would not show.
             torch.nn.init.normal_(parameter, std=0.1)
+        if name.endswith("A_log"):  # As it starts, a recurrent state fades in a token or two, so losing it would hide.
+            torch.nn.init.uniform_(parameter, -4, -1)
     model.bfloat16().save_pretrained(folder)
     return folder
 

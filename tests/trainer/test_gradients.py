@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 from tests.support.engines import nudged, read_weights
-from tests.support.models import reference_logprobs, reference_model, with_adapter, write_model
+from tests.support.models import HYBRIDS, reference_logprobs, reference_model, with_adapter, write_model
 from tests.trainer import ranks
 from tests.trainer.episodes import random_groups
 from tests.trainer.ranks import on_ranks, on_ranks_by_name, slow_unless
@@ -57,14 +57,14 @@ SETTINGS = [("one rank", 1), ("two ranks", ONE_TREE), *((layout, 200) for layout
 DEFAULT_CASES = {
     WHOLE: ["llama", *RECIPES],
     ("one rank", 1): ["llama"],
-    ("one rank", 200): [*MODELS, *RECIPES, "llama adapters", "qwen3 own adapter", "llama bf16"],
-    ("two ranks", 200): ["llama", "gspo", "qwen3_moe checkpoint", "gemma2 adapters"],
+    ("one rank", 200): [*MODELS, *HYBRIDS, *RECIPES, "llama adapters", "qwen3 own adapter", "llama bf16"],
+    ("two ranks", 200): ["llama", "gspo", "qwen3_moe checkpoint", "gemma2 adapters", "qwen3_5_text"],
     ("tensor", 200): ["gpt_oss", "seed_oss", "lora", "qwen3_moe checkpoint"],
-    ("context", 200): ["mistral", "gpt_oss", "entropy"],
+    ("context", 200): ["mistral", "gpt_oss", "entropy", "nemotron_h"],
 }
 """What the default tier runs. The slow tier has the rest of the product."""
 CHECKPOINTS = ["qwen3 checkpoint", "qwen3_moe checkpoint", "gpt_oss checkpoint"]
-ADAPTERS = ["llama adapters", "qwen3 adapters", "gemma2 adapters"]
+ADAPTERS = ["llama adapters", "qwen3 adapters", "gemma2 adapters", "qwen3_5_text adapters"]
 
 
 def product(settings, names):
@@ -72,11 +72,16 @@ def product(settings, names):
 
 
 MODEL_CASES = product([WHOLE, *SETTINGS], MODELS)
+HYBRID_CASES = product([WHOLE, *(setting for setting in SETTINGS if "tensor" not in setting[0])], HYBRIDS)
+HYBRID_CASES += product([("tensor and context", 200)], ["qwen3_5_text"])
+OWN_ADAPTER_CASES = product([("one rank", 200), ("two ranks", 200)], ["qwen3 own adapter", "qwen3_next own adapter"])
+OWN_ADAPTER_CASES += product([("context", 200)], ["qwen3_5_text own adapter"])
+BF16_CASES = product([("one rank", 200)], ["llama bf16", "qwen3_5_text bf16", "nemotron_h bf16"])
 RECIPE_CASES = product(SETTINGS[:-1], RECIPES) + product(SETTINGS[-1:], MORE)
 CHECKPOINT_CASES = product([(layout, 200) for layout in LAYOUTS], CHECKPOINTS)
 ADAPTER_CASES = product([(layout, 200) for layout in LAYOUTS if "tensor" not in layout], ADAPTERS)
 ALL_CASES = product([WHOLE], RECIPES) + MODEL_CASES + RECIPE_CASES + CHECKPOINT_CASES + ADAPTER_CASES
-ALL_CASES += product([("one rank", 200)], ["qwen3 own adapter", "llama bf16"])
+ALL_CASES += HYBRID_CASES + OWN_ADAPTER_CASES + BF16_CASES
 
 
 def is_default(layout, budget, name):
@@ -132,8 +137,8 @@ def models(tmp_path_factory):
 
     @functools.cache
     def model(kind):
-        folder = write_model(tmp_path_factory.mktemp(kind), kind, **MODELS[kind])
-        groups = sampled_by(folder, random_groups(list(MODELS).index(kind)))
+        folder = write_model(tmp_path_factory.mktemp(kind), kind, **(MODELS | HYBRIDS)[kind])
+        groups = sampled_by(folder, random_groups([*MODELS, *HYBRIDS].index(kind)))
         return folder, groups, call_by_call(folder, groups)
 
     return model
@@ -154,11 +159,11 @@ def results(models, tmp_path_factory):
         if name in recipes:
             return {"": (ranks.gradients, llama, recipes[name] | tokens, llama_groups, other)}
         folder, groups, _ = models(name.split()[0])
-        if name in MODELS:
+        if name in MODELS | HYBRIDS:
             return {"": (ranks.gradients, folder, tokens, groups)}
-        if name == "llama bf16":
+        if name.endswith("bf16"):
             return {"": (ranks.gradients, folder, tokens | {"precision": "bf16"}, groups)}
-        if name == "qwen3 own adapter":
+        if name.endswith("own adapter"):
             return {"": (ranks.own_adapter, folder, groups)}
         if name in ADAPTERS:
             return {"": (ranks.adapters, folder, groups, saved / layout / name)}
@@ -185,6 +190,17 @@ def test_a_trees_gradient_is_that_of_separate_calls(models, results, layout, bud
     result = results(layout, budget, name)
     assert result["no tree"] is None
     assert error(*result["gradients"], models(name)[2]) < 1e-4
+
+
+@for_cases(HYBRID_CASES)
+def test_a_hybrids_tree_gives_each_tensor_the_gradient_of_separate_calls(models, results, layout, budget, name):
+    result = results(layout, budget, name)
+    [gradient] = result["gradients"]
+    expected = models(name)[2]
+    assert result["no tree"] is None
+    assert error(gradient, expected) < 1e-4
+    # The tensors that set the decay are too small to show in the whole.
+    assert max(error({name: gradient[name]}, {name: expected[name]}) for name in expected) < 1e-3
 
 
 @for_cases(RECIPE_CASES)
@@ -251,16 +267,18 @@ def test_each_adapter_on_a_shared_base_has_the_gradient_that_peft_gives_it_alone
         assert error(gradient, peft_gradient(folder, groups, config, factors)) < 1e-4
 
 
-def test_the_trainers_own_adapter_has_the_gradient_that_peft_gives_it(models, results):
-    folder, groups, _ = models("qwen3")
-    config, factors, gradient = results("one rank", 200, "qwen3 own adapter")
+@for_cases(OWN_ADAPTER_CASES)
+def test_the_trainers_own_adapter_has_the_gradient_that_peft_gives_it(models, results, layout, budget, name):
+    folder, groups, _ = models(name.split()[0])
+    config, factors, gradient = results(layout, budget, name)
     assert all(factor.any() for factor in factors.values())
     assert error(gradient, peft_gradient(folder, groups, config, factors)) < 1e-4
 
 
-def test_in_bf16_the_gradient_is_as_near_as_that_of_plain_transformers(models, results):
-    result = results("one rank", 200, "llama bf16")
-    assert 1e-4 < error(*result["gradients"], models("llama")[2]) < bf16_tolerance(models("llama"))
+@for_cases(BF16_CASES)
+def test_in_bf16_the_gradient_is_as_near_as_that_of_plain_transformers(models, results, layout, budget, name):
+    model = models(name.split()[0])
+    assert 1e-4 < error(*results(layout, budget, name)["gradients"], model[2]) < bf16_tolerance(model)
 
 
 def bf16_tolerance(model):
@@ -270,16 +288,14 @@ def bf16_tolerance(model):
 
 
 @pytest.mark.slow
-def test_a_model_with_linear_attention_trains_by_sequence_and_says_so(tmp_path):
-    sizes = {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2}
-    kinds = {"layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 2}
-    folder = write_model(tmp_path, "qwen3_5_text", **sizes, **kinds)
+def test_a_model_with_layers_that_take_no_tree_trains_by_sequence_and_says_so(tmp_path):
+    folder = write_model(tmp_path, "lfm2", layer_types=["conv", "full_attention"])
     groups = sampled_by(folder, random_groups(0, sizes=(2, 3)))
     tower = {"model.visual.weight": torch.ones(3).bfloat16()}  # As the published checkpoints have.
     safetensors.torch.save_file(read_weights(folder) | tower, folder / "model.safetensors", {"format": "pt"})
     result, stepped = on_ranks({"ranks": 2}, [(run, folder, {}, groups) for run in (ranks.gradients, ranks.steps)])
     assert "model.visual.weight" in stepped["last"] and len(stepped["last"]) == len(read_weights(folder))
-    assert "linear_attention" in result["no tree"]
+    assert "conv layers" in result["no tree"]
     assert error(*result["gradients"], call_by_call(folder, groups)) < 1e-4
 
 

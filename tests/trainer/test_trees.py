@@ -58,6 +58,14 @@ def test_trees_keep_their_budget_and_give_each_target_its_own_prefix(seed):
         assert results == dict(enumerate(sequences)) and sum(len(tree.target_index) for tree in trees) == len(sequences)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_nodes_parent_is_its_nearest_ancestor(seed):
+    [tree] = TreePacker(samples_of(random_sequences(seed))).trees(10**6, 1)
+    tree = tree.padded(attention.FLEX_BLOCK)
+    above = [row.nonzero()[:-1, 0].tolist() for row in ancestors(tree)]
+    assert tree.parents().tolist() == [max(nodes, default=-1) for nodes in above]
+
+
 def groups_of(count, size=8):
     return samples_of([[g] * 1000 + [r + 100] * 600 for g in range(count) for r in range(size)])
 

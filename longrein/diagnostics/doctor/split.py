@@ -247,10 +247,7 @@ def _fitting_layout(
     checkpointing_choices = [trainer.activation_checkpointing]
     if not trainer.activation_checkpointing and "activation_checkpointing" in trainer.backend.supported_settings:
         checkpointing_choices.append(True)
-    has_linear_attention = any(layer.kv_size == 0 for layer in workload.model.layers)
     for layout in _layouts_by_cost(trainer, ranks, machine):
-        if layout.context_parallel > 1 and has_linear_attention:
-            continue
         if trainer.layout_unsupported_reason(layout, workload.model.config):
             continue
         for checkpointing in checkpointing_choices:

@@ -1,7 +1,8 @@
 """Continuous batching: each step runs the next tokens of every request as one tree."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,11 @@ import torch
 
 from longrein.engines.builtin.cache import CachedSequence, CacheNode, TokenCache
 from longrein.engines.builtin.sampling import SamplingParams, draw
+from longrein.engines.builtin.state_cache import StateCache
 from longrein.engines.chunks import SampledToken
 from longrein.models.files import ModelFiles
 from longrein.models.lora import LoRAWeights, MultiLoRA
+from longrein.models.recurrence.layers import recurrent_layers, use_tree_recurrence
 from longrein.models.tokenizer import read_tokenizer
 from longrein.models.tree_attention import load_model, tree_mask, tree_unsupported_reason
 from longrein.runtime.accelerator import default_device, release_cached_memory
@@ -24,6 +27,10 @@ from longrein.weights.folders import ADAPTER_CONFIG, ADAPTER_FILE
 
 PREFILL_TOKENS = 512
 """The most prompt tokens in one step, so that a long prompt holds up other replies only briefly."""
+CACHED_STATES = 128
+"""How many recurrent states of a hybrid model are kept."""
+_STATES_PER_JOB = 4
+"""The most states that a job uses in one step: the one that it goes on from, and its `nodes_worth_a_state`."""
 
 
 class GenerationJob:
@@ -55,6 +62,18 @@ class GenerationJob:
         self.done = False
         """Whether the reply has ended, or its client has gone."""
 
+    def nodes_worth_a_state(self, computed: Container[CacheNode]) -> list[CacheNode]:
+        """Return the nodes on its path after which a hybrid model's state is kept, given those of this pass.
+
+        Another prompt is likely to go on from the last fork. The same prompt goes on from its last token but one, since
+        the last is computed again for its logits. This job, or the next turn, goes on from the end of the path.
+        """
+        path = self.sequence.path
+        fresh = list(takewhile(computed.__contains__, reversed(path)))
+        last_fork = [node for node in fresh if len(node.children) > 1][:1]
+        end_of_prompt = [node for node in fresh if node.position == self.prompt_length - 2]
+        return [*last_fork, *end_of_prompt, *path[-1:]]
+
 
 class Scheduler:
     """A model, its KV cache and the jobs that it samples. It is not thread-safe: one thread makes every call."""
@@ -67,6 +86,7 @@ class Scheduler:
         unsupported_reason = tree_unsupported_reason(self.model)
         if unsupported_reason:
             raise LongreinError(f'{unsupported_reason}, which the built-in engine needs. Use engine.kind = "sglang".')
+        use_tree_recurrence(self.model, self.device)
         # cuDNN plans its attention anew for each shape, and here each step has another.
         torch.backends.cuda.enable_cudnn_sdp(enabled=False)
         files = ModelFiles(folder)
@@ -79,6 +99,7 @@ class Scheduler:
         self._eos_ids = files.eos_ids
         self._tokenizer = read_tokenizer(files)
         self._cache = TokenCache(cache_tokens)
+        self._states = StateCache(CACHED_STATES, self.device) if recurrent_layers(self.model) else None
         self._generator = torch.Generator().manual_seed(seed)
 
     @torch.inference_mode()
@@ -135,15 +156,18 @@ class Scheduler:
     def _forget_paths(self) -> None:
         for job in self.jobs:
             job.sequence.path = []
+        if self._states is not None:
+            self._states.release()
 
     def _admit(self) -> list[GenerationJob]:
         """Choose the oldest jobs that fit in the cache together. The others wait, and are computed again later."""
         self.jobs = [job for job in self.jobs if not job.done]
         room = self._cache.capacity
-        admitted = []
+        most_jobs = len(self.jobs) if self._states is None else self._states.capacity // _STATES_PER_JOB
+        admitted: list[GenerationJob] = []
         for job in self.jobs:
             room -= len(job.sequence)
-            if room >= 0:
+            if room >= 0 and len(admitted) < most_jobs:
                 admitted.append(job)
             else:
                 job.sequence.path = []
@@ -155,6 +179,7 @@ class Scheduler:
         """Run one forward pass, and sample a token for each job whose whole sequence is then cached."""
         to_compute: dict[CacheNode, int] = {}  # Each node has the index of a job whose path it is on.
         for index, job in enumerate(jobs):
+            self._skip_cached(job, to_compute)
             for node in self._extend_path(job, budget=PREFILL_TOKENS - len(to_compute)):
                 to_compute.setdefault(node, index)
         if not to_compute:
@@ -165,25 +190,32 @@ class Scheduler:
         for job in ready:
             self._sample(job, logits[job.sequence.path[-1]])
 
+    def _skip_cached(self, job: GenerationJob, to_compute: Container[CacheNode]) -> None:
+        """Move the end of the job's path to the last node from which the next pass can go on.
+
+        That is never the sequence's last token, whose keys and values may be cached, but whose logits are not.
+        """
+        sequence = job.sequence
+        length_before = len(sequence.path)
+        while sequence.uncached > 1 and (node := self._cache.find_next(sequence)):
+            sequence.path.append(node)
+        if self._states is not None:
+            while sequence.path and sequence.path[-1] not in self._states and sequence.path[-1] not in to_compute:
+                sequence.path.pop()
+        if not job.output:
+            skipped = max(len(sequence.path) - length_before, 0)
+            job.cached_tokens = min(job.cached_tokens + skipped, job.prompt_length - 1)
+
     def _extend_path(self, job: GenerationJob, budget: int) -> list[CacheNode]:
-        """Lengthen the job's path through the cache, and return the nodes on it that the next pass must compute.
+        """Lengthen the job's path by nodes that the next pass must compute, and return them.
 
         There are at most `budget` of those, not counting the sequence's last token.
         """
         sequence = job.sequence
         to_compute: list[CacheNode] = []
-        while sequence.uncached:
-            is_last = sequence.uncached == 1
-            node = self._cache.find_next(sequence)
-            if node is None:
-                if len(to_compute) >= budget and not is_last:
-                    break
-                node = self._cache.add_next(sequence)
-                to_compute.append(node)
-            elif is_last:
-                to_compute.append(node)  # Its keys and values are cached, but its logits are not.
-            elif not job.output:
-                job.cached_tokens = min(job.cached_tokens + 1, job.prompt_length - 1)
+        while sequence.uncached == 1 or (sequence.uncached and len(to_compute) < budget):
+            node = self._cache.find_next(sequence) or self._cache.add_next(sequence)
+            to_compute.append(node)
             sequence.path.append(node)
         return to_compute
 
@@ -212,6 +244,10 @@ class Scheduler:
         ancestors = same_path & (key_positions <= query_positions[:, None])  # [nodes, read slots]
 
         self._cache.select(write_slots=tensor([node.slot for node in to_compute]), read_slots=tensor(read_slots))
+        hybrid_inputs = {}
+        if self._states is not None:
+            _select_states(self._states, jobs, to_compute)
+            hybrid_inputs["recurrence"] = self._states
         row_of = {node: row for row, node in enumerate(to_compute)}
         logits: torch.Tensor = self.model(
             input_ids=tensor([[node.token for node in to_compute]]),
@@ -219,6 +255,7 @@ class Scheduler:
             attention_mask=tree_mask(self.model, ancestors, query_positions, key_positions, self.dtype),
             cache=self._cache,
             logits_to_keep=tensor([row_of[node] for node in last_nodes]),
+            **hybrid_inputs,
         ).logits
         return logits[0].float().cpu()
 
@@ -254,3 +291,14 @@ class Scheduler:
         if len(job.output) >= job.params.max_new_tokens:
             return {"type": "length", "length": len(job.output)}
         return None
+
+
+def _select_states(states: StateCache, jobs: list[GenerationJob], to_compute: dict[CacheNode, int]) -> None:
+    """Tell a hybrid model's cache which states the next pass goes on from, and which to keep after it."""
+    parents = {}
+    for node, index in to_compute.items():
+        parents[node] = jobs[index].sequence.path[node.position - 1] if node.position else None
+    keep = [node for job in jobs for node in job.nodes_worth_a_state(to_compute)]
+    # A state for each sampled token would soon push out all the others.
+    passed = [job.sequence.path[-2] for job in jobs if job.output and not job.sequence.uncached]
+    states.select(parents, keep=keep, drop=passed)

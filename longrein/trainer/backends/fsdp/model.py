@@ -13,6 +13,7 @@ from typing_extensions import override
 
 from longrein.models.adapters.base import model_adapter_for
 from longrein.models.lora import AttachedLoRA, peft_name
+from longrein.models.recurrence.layers import recurrent_layers, use_tree_recurrence
 from longrein.models.tree_attention import tree_unsupported_reason
 from longrein.trainer.backends.base import Head
 from longrein.trainer.backends.fsdp.optimizer import FsdpOptimizer
@@ -52,6 +53,8 @@ class FsdpModel(TorchModel):
         self._model = read_model(folder, head, dtype).requires_grad_(not frozen and config.lora is None)
         self.family = model_adapter_for(self._model)
         self._use_tree_attention()
+        self._is_hybrid = bool(recurrent_layers(self._model))
+        use_tree_recurrence(self._model, dims.device)
 
         if config.lora is not None and not frozen:
             self.adapter_config = adapter_config_for(self.family, config.lora, head)
@@ -161,4 +164,6 @@ class FsdpModel(TorchModel):
         }
         if self.tree_unsupported_reason is None:
             inputs["tree"] = micro_batch.attention
+        if self._is_hybrid:
+            inputs["recurrence"] = micro_batch.recurrence
         return inputs

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from longrein.models.lora import LoRAWeights
+from longrein.models.tree_attention import token_mixing_layers
 from longrein.trainer.backends.base import Head
 from longrein.trainer.backends.torch_common.logprobs import capped, logits_of, token_scores
 from longrein.types.errors import LongreinError
@@ -26,7 +27,7 @@ class Scorer(torch.nn.Module):
         config = model.config.get_text_config()
         self._cap: float = getattr(config, "final_logit_softcapping", None) or 0.0
         self._scale: float = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", 1) or 1)
-        self._layer_count: int = config.num_hidden_layers
+        self._token_mixing_layers = token_mixing_layers(config)
         self._logits_checked = False
 
     def forward(self, positions: Tensor, tokens: Tensor, temperatures: Tensor, **inputs: Any) -> tuple[Tensor, Tensor]:
@@ -61,7 +62,8 @@ class Scorer(torch.nn.Module):
         return hidden * self._scale, weight, self.head_adapter.up
 
     def _check_attention(self, inputs: dict[str, Any]) -> None:
-        if "tree" in inputs and inputs["tree"].calls < self._layer_count:
+        calls = sum(inputs[name].calls for name in ("tree", "recurrence") if name in inputs)
+        if "tree" in inputs and calls < self._token_mixing_layers:
             raise self._refusal("has layers that go round the tree attention")
 
     @torch.no_grad()

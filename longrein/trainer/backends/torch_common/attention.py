@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
@@ -13,6 +12,7 @@ from transformers import AttentionInterface
 from longrein.models.tree_attention import window_of
 from longrein.runtime.accelerator import runs_triton
 from longrein.trainer.backends import compat
+from longrein.trainer.backends.torch_common.all_to_all import SeqAllToAll
 from longrein.trainer.packing import PackedTree
 
 NAME = "longrein_tree"
@@ -63,11 +63,11 @@ class TreeAttention:
         # Ulysses (arXiv:2309.14509): each rank trades its share of the nodes for a share of the heads.
         if key.shape[_HEADS] % context_size:
             key, value = _for_every_query_head(query, key, value)
-        query, key, value = (_SeqAllToAll.apply(part, self._context, _HEADS, _NODES) for part in (query, key, value))
+        query, key, value = (SeqAllToAll.apply(part, self._context, _HEADS, _NODES) for part in (query, key, value))
         if sinks is not None:
             sinks = sinks.chunk(context_size)[self._context.get_local_rank()]
         output = self._attend(query, key, value, window, scale, sinks, cap)
-        local_output: Tensor = _SeqAllToAll.apply(output, self._context, _NODES, _HEADS)
+        local_output: Tensor = SeqAllToAll.apply(output, self._context, _NODES, _HEADS)
         return local_output
 
     def _attend(
@@ -196,19 +196,3 @@ def _with_sinks(output: Tensor, logsumexp: Tensor, sinks: Tensor | None) -> Tens
     if sinks is None:
         return output
     return (output * (logsumexp - sinks.float()[:, None]).sigmoid()[..., None]).to(output.dtype)
-
-
-class _SeqAllToAll(torch.autograd.Function):
-    """Divides one dimension among the ranks, and joins what they send along another."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, ranks: DeviceMesh, divide: int, join: int) -> Tensor:
-        ctx.reverse = (ranks, join, divide)
-        sent = torch.stack(tensor.chunk(ranks.size(), divide)).contiguous()
-        received = torch.empty_like(sent)
-        dist.all_to_all_single(received, sent, group=ranks.get_group())
-        return torch.cat(received.unbind(), join)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return _SeqAllToAll.apply(gradient, *ctx.reverse), None, None, None

@@ -14,6 +14,7 @@ from torch import Tensor
 from longrein.runtime.accelerator import runs_triton
 from longrein.trainer.backends.torch_common.attention import FLEX_BLOCK, TreeAttention
 from longrein.trainer.backends.torch_common.parallel_dims import ParallelDims
+from longrein.trainer.backends.torch_common.recurrence import TreeRecurrence
 from longrein.trainer.backends.torch_common.routing import MixtureShape, NodeBalance, Routing, RoutingTally
 from longrein.trainer.batch import ROUTER_BALANCE, Batch, BatchOutput, Int64s, LossGradient
 from longrein.trainer.packing import PackedTree, TreePacker
@@ -35,6 +36,7 @@ class MicroBatch:
     tokens: Tensor  # [1, nodes]
     position_ids: Tensor  # [1, nodes]
     attention: TreeAttention
+    recurrence: TreeRecurrence
     routing: Routing | None
     """What the routers are to do, if the model has any."""
     positions: Tensor
@@ -130,6 +132,7 @@ class MicroBatches:
             tokens=self._on_device(tree.tokens[None, nodes]),
             position_ids=self._on_device(tree.position_ids[None, nodes]),
             attention=TreeAttention(tree, self._dims.device, context),
+            recurrence=TreeRecurrence(tree, self._dims.device, context),
             routing=self._routing(tree, nodes, positions, target_index),
             positions=positions,
             target_index=target_index,
