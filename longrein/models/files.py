@@ -61,6 +61,15 @@ class ModelFiles:
                 ids.add(value)
         return ids
 
+    def weight_files(self) -> list[Path]:
+        """List the safetensors files. Where two have a tensor, as after a second save, the later one's counts.
+
+        That is the one which transformers would read: `model.safetensors`, or else one that the index lists.
+        """
+        indexed = set(self.read_json("model.safetensors.index.json").get("weight_map", {}).values())
+        paths = self.folder.glob("*.safetensors")
+        return sorted(paths, key=lambda path: (path.name == "model.safetensors", path.name in indexed, path.name))
+
     def fingerprint(self) -> str:
         """Return a hash of the weights' files."""
         digest = xxhash.xxh3_128()

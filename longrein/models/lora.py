@@ -102,15 +102,15 @@ class AttachedLoRA:
     """One new adapter whose factors are parameters of the model, so that they are sharded with their layers.
 
     The factors have the names that peft gives them in a model, such as `q_proj.lora_A.default.weight`. Checkpoints
-    are stored under those.
+    are stored under those. They start on the CPU, wherever the model is, so one seed gives every rank the same values.
     """
 
     def __init__(self, model: Any, config: Mapping[str, Any]) -> None:
         self._scale: float = config["lora_alpha"] / config["r"]
         self._enabled = True
         for layer in target_layers(model, config).values():
-            down = torch.nn.Linear(layer.in_features, config["r"], bias=False, device=layer.weight.device)
-            up = torch.nn.Linear(config["r"], layer.out_features, bias=False, device=layer.weight.device)
+            down = torch.nn.Linear(layer.in_features, config["r"], bias=False, device="cpu")
+            up = torch.nn.Linear(config["r"], layer.out_features, bias=False, device="cpu")
             torch.nn.init.zeros_(up.weight)
             layer.lora_A = torch.nn.ModuleDict({"default": down})
             layer.lora_B = torch.nn.ModuleDict({"default": up})

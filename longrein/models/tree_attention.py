@@ -29,11 +29,12 @@ def load_model(folder: Path, dtype: torch.dtype | str, *, scalar: bool = False) 
     return _exact(model)
 
 
-def empty_model(folder: Path, *, scalar: bool = False) -> Any:
-    """Build the same model as `load_model` does, on the meta device, with shapes and no data."""
+def empty_model(folder: Path, dtype: torch.dtype | None = None, *, scalar: bool = False) -> Any:
+    """Build the same model as `load_model` does, on the meta device. By default it has the dtype of its config."""
     architecture = architecture_of(folder, scalar=scalar)
+    config = architecture.config
     with torch.device("meta"):
-        return _exact(architecture.auto_class.from_config(architecture.config, trust_remote_code=False))
+        return _exact(architecture.auto_class.from_config(config, dtype=dtype or config.dtype, trust_remote_code=False))
 
 
 def _exact(model: Any) -> Any:

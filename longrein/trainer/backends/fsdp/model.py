@@ -14,16 +14,17 @@ from typing_extensions import override
 from longrein.models.adapters.base import model_adapter_for
 from longrein.models.lora import AttachedLoRA, peft_name
 from longrein.models.recurrence.layers import recurrent_layers, use_tree_recurrence
-from longrein.models.tree_attention import tree_unsupported_reason
+from longrein.models.tree_attention import empty_model, tree_unsupported_reason
 from longrein.trainer.backends.base import Head
 from longrein.trainer.backends.fsdp.optimizer import FsdpOptimizer
 from longrein.trainer.backends.fsdp.scorer import Scorer
-from longrein.trainer.backends.fsdp.sharding import read_model, shard
+from longrein.trainer.backends.fsdp.sharding import shard
 from longrein.trainer.backends.torch_common import attention
 from longrein.trainer.backends.torch_common.adapter_config import adapter_config_for
 from longrein.trainer.backends.torch_common.micro_batches import MicroBatch, MicroBatches
 from longrein.trainer.backends.torch_common.model import TorchModel
 from longrein.trainer.backends.torch_common.parallel_dims import ParallelDims
+from longrein.trainer.backends.torch_common.pretrained import PretrainedTensors
 from longrein.trainer.backends.torch_common.routing import MixtureShape, RoutingReplay
 from longrein.trainer.backends.torch_common.tensors import StoredTensors, named
 from longrein.trainer.batch import Batch, BatchOutput, LossGradient
@@ -50,7 +51,9 @@ class FsdpModel(TorchModel):
         self._config = config
         self._dims = dims
         dtype = dims.compute_dtype(config)
-        self._model = read_model(folder, head, dtype).requires_grad_(not frozen and config.lora is None)
+        self._model = empty_model(folder, dtype if dtype == torch.float32 else None, scalar=head == "scalar")
+        pretrained = PretrainedTensors(folder, self._model)
+        self._model.requires_grad_(not frozen and config.lora is None)
         self.family = model_adapter_for(self._model)
         self._use_tree_attention()
         self._is_hybrid = bool(recurrent_layers(self._model))
@@ -70,7 +73,7 @@ class FsdpModel(TorchModel):
             self._mixture = MixtureShape(layers=layer_count, experts=len(routers[0].module.weight))
 
         self.scorer: Any = Scorer(self._model, head)
-        shard(self.scorer, self.family, config, dims)
+        shard(self.scorer, self.family, pretrained, config, dims)
         self.trained = {name: tensor for name, tensor in self._model.named_parameters() if tensor.requires_grad}
         self._optimizer = None if frozen else FsdpOptimizer(self.trained, config, dims)
         if frozen and rounded:  # As version 0 is, so that a policy starts with no KL from its reference.

@@ -1,11 +1,13 @@
 """Converting between torch's tensors and those of safetensors files and weight deltas."""
 
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import torch
 from torch import Tensor
 
+from longrein.models.files import ModelFiles
 from longrein.types.errors import LongreinError
 from longrein.weights.codec import Bits
 from longrein.weights.local_checkpoint import NamedTensor
@@ -27,16 +29,35 @@ class StoredTensors:
         self._folder = folder
         self.names: dict[str, Path] = {}
         """The file that holds each tensor."""
-        for path in sorted(folder.glob("*.safetensors")):
-            with safetensors.safe_open(path, "pt") as file:
-                self.names |= dict.fromkeys(file.keys(), path)
+        self._shapes: dict[str, list[int]] = {}
+        for path in ModelFiles(folder).weight_files():
+            try:
+                with safetensors.safe_open(path, "pt") as file:
+                    shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+            except safetensors.SafetensorError as error:
+                raise LongreinError(f"{path} is damaged: {error}. Download or save the model again.") from error
+            self.names |= dict.fromkeys(shapes, path)
+            self._shapes |= shapes
 
     def __getitem__(self, name: str) -> Tensor:
-        if name not in self.names:
-            raise LongreinError(f"{self._folder} lacks the tensor {name}.")
-        with safetensors.safe_open(self.names[name], "pt") as file:
+        with self._open(name) as file:
             tensor: Tensor = file.get_tensor(name)
         return tensor
+
+    def rows(self, name: str, rows: slice) -> Tensor:
+        """Read only some of a tensor's rows."""
+        with self._open(name) as file:
+            tensor: Tensor = file.get_slice(name)[rows]
+        return tensor
+
+    def empty(self, name: str) -> Tensor:
+        """Return a tensor of the same shape on the meta device, for which nothing is read."""
+        return torch.empty(self._shapes[name], device="meta")
+
+    def _open(self, name: str) -> Any:
+        if name not in self.names:
+            raise LongreinError(f"{self._folder} lacks the tensor {name}.")
+        return safetensors.safe_open(self.names[name], "pt")
 
 
 def named(name: str, tensor: Tensor) -> NamedTensor:
