@@ -68,6 +68,9 @@ class Batch:
     """What the logits of each target are divided by, with the shape [targets]."""
     router_balance: RouterBalance | None = None
     """An auxiliary loss on the routers of a mixture of experts, if one is wanted."""
+    is_divided: bool = False
+    """Whether `samples` has only this process's share, and the others of `BackendRuntime.data_parallel` have the rest.
+    The arrays are those of the whole batch either way. It is false unless the backend has asked for shares."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -69,10 +69,26 @@ class PackedTree:
         parents = order[np.searchsorted(keys[order], keys - len(self)) - 1]
         return np.where(self.position_ids == 0, -1, parents)
 
+    def self_contained(self) -> "PackedTree":
+        """Return the tree with a copy of just its own nodes' experts, as it is sent to another rank."""
+        if not self.routed_spans:
+            return self
+        experts = RoutedExperts([(0, self.routed_experts())])
+        return replace(self, routed_spans=[_RoutedSpan(experts=experts, start=0, end=len(self))])
+
     def routed_experts(self) -> ExpertIds:
         """Return the experts to replay, as [nodes, layers * experts chosen in each], with -1 for the padding."""
         experts = np.concatenate([span.experts.between(span.start, span.end) for span in self.routed_spans])
         return np.pad(experts, ((0, len(self) - len(experts)), (0, 0)), constant_values=-1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TreeSpan:
+    """A tree that is planned and not built: a run of a `TreePacker`'s sorted samples, and its number of nodes."""
+
+    start: int
+    end: int
+    size: int
 
 
 class TreePacker:
@@ -103,23 +119,25 @@ class TreePacker:
         return int(self._nodes_before[-1])
 
     def sequences(self) -> list[PackedTree]:
-        """Pack into trees with no fork, for a model that takes no attention mask."""
-        return self._trees_between(np.array([0, *self._possible_cuts]))
+        """Pack into trees with no fork, for a model that takes no attention mask. The largest come first."""
+        return sorted(map(self.tree, self.spans(None)), key=len, reverse=True)
 
     def trees(self, budget: int, ranks: int) -> list[PackedTree]:
-        """Pack into trees of at most `budget` nodes, unless one sequence is longer.
+        """Pack into trees of at most `budget` nodes, unless one sequence is longer. The largest come first.
 
         So many `ranks` take the trees in turn and wait for each other, so smaller trees can finish sooner.
         """
         largest = min(budget, len(self))
+        candidates = map(self.spans, caps_to_try(largest, ranks))
+        quickest = min(candidates, key=lambda spans: duration_of([span.size for span in spans], largest, ranks))
+        return sorted(map(self.tree, quickest), key=len, reverse=True)
 
-        def duration(cuts: Int64s) -> float:
-            sizes = np.diff(self._nodes_before[cuts]) + self._shared[cuts[:-1]]
-            largest_of_each_round = np.sort(sizes)[::-1][::ranks]
-            return float((largest_of_each_round + _PASS_COST * largest).sum())
-
-        caps = np.geomspace(largest, largest / (2 * ranks), _CAPS_TRIED).round()
-        return self._trees_between(min(map(self._cuts, caps), key=duration))
+    def spans(self, cap: float | None) -> list[TreeSpan]:
+        """Plan trees of at most `cap` nodes, or with no cap trees that have no fork. None is built yet."""
+        cuts = np.array([0, *self._possible_cuts]) if cap is None else self._cuts(cap)
+        sizes = np.diff(self._nodes_before[cuts]) + self._shared[cuts[:-1]]
+        bounds = zip(cuts[:-1].tolist(), cuts[1:].tolist(), sizes.tolist(), strict=True)
+        return [TreeSpan(start=start, end=end, size=size) for start, end, size in bounds]
 
     def _cuts(self, cap: float) -> Int64s:
         """Choose where trees of at most `cap` nodes end: each where the cut costs least for what the tree holds."""
@@ -136,14 +154,10 @@ class TreePacker:
             cuts.append(int(candidates[(cost / new_nodes).argmin()]))
         return np.array(cuts)
 
-    def _trees_between(self, cuts: Int64s) -> list[PackedTree]:
-        """Build the trees, the largest first, so that those which run side by side are alike."""
-        trees = [self._tree(start, end) for start, end in itertools.pairwise(cuts.tolist())]
-        return sorted(trees, key=len, reverse=True)
-
-    def _tree(self, start: int, end: int) -> PackedTree:
-        samples = self._samples[start:end]
-        shared_lengths = [0, *self._shared[start + 1 : end].tolist()]
+    def tree(self, span: TreeSpan) -> PackedTree:
+        """Build one of the trees that `spans` has planned."""
+        samples = self._samples[span.start : span.end]
+        shared_lengths = [0, *self._shared[span.start + 1 : span.end].tolist()]
         with_shared_length = list(zip(samples, shared_lengths, strict=True))
         nodes = concatenate_inputs(
             [sample.model_input.between(shared, len(sample.ids)) for sample, shared in with_shared_length]
@@ -173,6 +187,18 @@ class TreePacker:
             media=nodes.media,
             routed_spans=routed_spans,
         )
+
+
+def caps_to_try(largest: int, ranks: int) -> list[float]:
+    """List limits on a tree's size, from `largest` down to one at which every rank would have two trees."""
+    caps: list[float] = np.geomspace(largest, largest / (2 * ranks), _CAPS_TRIED).round().tolist()
+    return caps
+
+
+def duration_of(sizes: Sequence[int], largest: int, ranks: int) -> float:
+    """Estimate, in nodes, how long the ranks take over trees of these sizes, if those run side by side are alike."""
+    largest_of_each_round = np.sort(sizes)[::-1][::ranks]
+    return float((largest_of_each_round + _PASS_COST * largest).sum())
 
 
 def _node_keys(sample: Sample) -> PrefixKeys:

@@ -67,6 +67,8 @@ class LossBatch:
     targets: LossInputs
     aux_loss_weights: Tensor | None = None
     """The coefficients of the load-balancing loss, with the shape [layers, experts]. See `RouterBalance`."""
+    is_divided: bool = False
+    """Whether other ranks hold the rest of the samples. Every rank has all the targets."""
 
     def for_backend(self) -> Batch:
         """Return the part that a backend needs, as NumPy arrays."""
@@ -80,11 +82,14 @@ class LossBatch:
             tokens=self.targets.tokens.numpy(),
             temperatures=self.targets.temperatures.numpy(),
             router_balance=balance,
+            is_divided=self.is_divided,
         )
 
     def unrouted(self) -> "LossBatch":
         """Return the batch without the experts to replay, for a model that is not the one that sampled it."""
-        return LossBatch([replace(sample, routed_experts=None) for sample in self.samples], self.targets)
+        return replace(
+            self, samples=[replace(sample, routed_experts=None) for sample in self.samples], aux_loss_weights=None
+        )
 
     def select(self, keep: Tensor) -> "LossBatch":
         """Return the targets for which `keep` is true, with only the tokens that lead to those."""
@@ -101,7 +106,7 @@ class LossBatch:
             samples.append(
                 replace(sample, ids=context.ids, media=context.media, positions=positions, target_index=target_index)
             )
-        return LossBatch(samples, self.targets[keep])
+        return replace(self, samples=samples, targets=self.targets[keep])
 
 
 def sums_by(labels: Tensor, values: Tensor, count: int = 0) -> Tensor:

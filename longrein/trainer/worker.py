@@ -74,7 +74,13 @@ class TrainWorker:
             )
 
         self._seed(0)
-        context = ObjectiveContext(job=job, config=config, load_model=self._load_model, warn=self.warnings.append)
+        context = ObjectiveContext(
+            job=job,
+            config=config,
+            load_model=self._load_model,
+            warn=self.warnings.append,
+            data_parallel=backend.data_parallel,
+        )
         self._objective = find_objective(job.objective)(context)
         reason = self._objective.policy.tree_unsupported_reason
         if reason is not None:

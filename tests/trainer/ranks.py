@@ -22,6 +22,7 @@ from longrein.trainer.batch import Cotangents
 from longrein.trainer.config import Lora, TrainerConfig
 from longrein.trainer.objectives.experience import experience_of
 from longrein.trainer.objectives.policy_gradient import PolicyGradient
+from longrein.trainer.shares import StepShare
 from longrein.types.errors import LongreinError
 from longrein.weights.publisher import PublisherContext, StorePublisher
 from longrein.weights.store import WeightStore
@@ -70,6 +71,13 @@ def algorithm_for(runtime, layout, model, table):
     return PolicyGradient.load(config, runtime.load_model, model, teacher)
 
 
+def experience_on(runtime, groups, routed=False):
+    """Make a step's experience as a run's rank does, which has read only its share of the episodes."""
+    episodes, members = as_loaded(groups)
+    share = {name: episodes[name] for name in StepShare.of(runtime.data_parallel).episodes(members)}
+    return experience_of(share, members, routed=routed, ranks=runtime.data_parallel)
+
+
 def batch_of(groups):
     return experience_of(*as_loaded(groups)).batch.for_backend()
 
@@ -105,7 +113,7 @@ def gradients(runtime, layout, model, table, groups, original=None):
         if policy is not None:
             policy.optim_step = lambda _, prefix=prefix, policy=policy: take_gradient(policy, prefix, updates)
     torch.manual_seed(1)
-    metrics = algorithm.step(experience_of(*as_loaded(groups)), 1.0).metrics
+    metrics = algorithm.step(experience_on(runtime, groups), 1.0).metrics
     return {"gradients": updates, "metrics": metrics, "no tree": algorithm.policy.tree_unsupported_reason}
 
 

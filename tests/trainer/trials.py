@@ -12,10 +12,8 @@ from longrein.models.lora import peft_name
 from longrein.trainer.backends.fsdp.model import FsdpModel
 from longrein.trainer.backends.torch_common.collectives import TorchCollectives
 from longrein.trainer.batch import Cotangents
-from longrein.trainer.objectives.experience import experience_of
 from longrein.types.errors import LongreinError
-from tests.trainer.episodes import as_loaded
-from tests.trainer.ranks import algorithm_for, batch_of, bits_of, sum_of_scores
+from tests.trainer.ranks import algorithm_for, batch_of, bits_of, experience_on, sum_of_scores
 
 
 def state_of(policy, kind):
@@ -58,7 +56,7 @@ def three_steps(runtime, layout, model, table, groups, load=None, save=None):
     With no momentum and no clipping in `table`, Adam's first moment is the gradient.
     """
     algorithm = algorithm_for(runtime, layout, model, table)
-    experience = experience_of(*as_loaded(groups), routed=algorithm.config.experts.replay)
+    experience = experience_on(runtime, groups, routed=algorithm.config.experts.replay)
     trained = {"policy": algorithm.policy} | ({"critic": algorithm.critic} if algorithm.critic else {})
     if table.get("lora"):
         set_adapters(trained.values())

@@ -116,6 +116,11 @@ class BackendRuntime(ABC):
 
     collectives: ObjectCollectives = SingleRank()
     """How the processes exchange small values. A backend that has several processes sets its own."""
+    data_parallel: ObjectCollectives = SingleRank()
+    """The processes among which a step's episodes are divided. By default there is no division, and each reads all.
+
+    A backend that sets it gets batches for which `Batch.is_divided` is true.
+    """
     warnings: Sequence[str] = ()
     """What the user should be told about the way in which the backend has started."""
 

@@ -12,6 +12,7 @@ from longrein.trainer.backends.base import Head, TrainModel
 from longrein.trainer.config import TrainerConfig
 from longrein.trainer.protocol import StepReport, TrainJob
 from longrein.types.errors import LongreinError
+from longrein.weights.publisher import ObjectCollectives
 
 ENTRY_POINTS = "longrein.objectives"
 DataT = TypeVar("DataT")
@@ -33,6 +34,8 @@ class ObjectiveContext:
     load_model: ModelLoader
     warn: Callable[[str], None]
     """Shows a warning to the user, once in a run."""
+    data_parallel: ObjectCollectives
+    """The ranks among which the objective may divide the reading of a step. See `Batch.is_divided`."""
 
 
 class Objective(ABC, Generic[DataT]):

@@ -1,20 +1,28 @@
-"""Stored episodes as a batch, with each reward on the token that earned it."""
+"""Stored episodes as a batch, with each reward on the token that earned it.
 
+Each data-parallel rank reads only its share of a step's episodes, and keeps their tokens and experts to itself. The
+ranks tell each other a few numbers for each target, since advantages and corrections are computed on the whole step.
+"""
+
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import msgspec
 import numpy as np
 import torch
 from torch import Tensor
 
 from longrein.trainer.algorithms.advantages import Rewards
 from longrein.trainer.batch import Sample
+from longrein.trainer.shares import StepShare, all_gather
 from longrein.trainer.targets import LossBatch, LossInputs
 from longrein.trajectories.reader import Trajectories
 from longrein.trajectories.tree import TokenTree
 from longrein.types.episodes import Group, Outcome, SampleRef
 from longrein.types.errors import LongreinError
 from longrein.types.turns import DEFAULT_POLICY, Turn
+from longrein.weights.publisher import ObjectCollectives, SingleRank
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,40 +34,61 @@ class LoadedEpisode:
 
 
 LoadedEpisodes = Mapping[str, LoadedEpisode]
-"""A step's episodes, by their ids."""
+"""The episodes of a step that this rank has read, by their ids."""
+
+_ALONE = SingleRank()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Experience:
-    """All that a step trains on, as tensors.
+    """All that a step trains on, as tensors. Only the batch's samples differ between the ranks.
 
     Each `SampleRef` of a group counts as one episode here, though in online training it may be a single turn.
     """
 
     batch: LossBatch
     rewards: Rewards
-    versions: Tensor
-    """[targets]: the weight version that sampled each."""
     truncated: Tensor
     """[episodes]: whether a limit on tokens cut one of its replies short."""
+    targets_by_version: dict[int, int]
+    """How many targets each weight version sampled."""
+    branch_count: int
+    """The number of samples on all the ranks."""
+    has_unrouted_turns: bool
+    """Whether any trained turn has no record of its experts."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class _TrainedEpisode:
-    """One episode of a group, with the turns that its reward is for."""
+class _EpisodeSummary(msgspec.Struct, frozen=True, kw_only=True):
+    """What every rank needs to know of one episode of a group. Its turns are those that its reward is for."""
 
-    ref: SampleRef
-    group_index: int
-    outcome: Outcome
-    turns: list[Turn]
+    index: int
+    """The episode's place in the step."""
+    reward: float
+    token_rewards: dict[int, float]
+    """The part of the reward on each target that has any."""
+    tokens: bytes
+    """The id of each target, as int32."""
+    logprobs: bytes
+    """The engine's logprob of each target, as float32."""
+    turn_lengths: list[int]
+    turn_temperatures: list[float]
+    turn_expert_counts: list[int]
+    """How many experts the engine recorded for each token of each turn, over all layers."""
+    targets_by_version: dict[int, int]
+    truncated: bool
 
 
-def load_episodes(stored: Trajectories, groups: Sequence[Group], policy: str | None = None) -> LoadedEpisodes:
-    """Read the episodes of a step's groups, each with the outcome that the policy sees."""
+def load_episodes(
+    stored: Trajectories, groups: Sequence[Group], policy: str | None = None, ranks: ObjectCollectives = _ALONE
+) -> LoadedEpisodes:
+    """Read this rank's share of the episodes of a step's groups, each with the outcome that the policy sees."""
+    records = {episode_id: stored.episode(episode_id) for episode_id in StepShare.of(ranks).episodes(groups)}
     episodes: dict[str, LoadedEpisode] = {}
     for group in groups:
         for ref in group:
-            record = stored.episode(ref.episode)
+            if ref.episode not in records:
+                continue
+            record = records[ref.episode]
             if record is None or ref.reward(record.outcome) is None or record.settings.evaluation:
                 raise LongreinError(f"The episode {ref.episode} is not a scored training episode.")
             if record.id not in episodes:
@@ -69,7 +98,9 @@ def load_episodes(stored: Trajectories, groups: Sequence[Group], policy: str | N
     return episodes
 
 
-def groups_with(policy: str | None, episodes: LoadedEpisodes, groups: Sequence[Group]) -> list[Group]:
+def groups_with(
+    policy: str | None, episodes: LoadedEpisodes, groups: Sequence[Group], ranks: ObjectCollectives = _ALONE
+) -> list[Group]:
     """Keep the episodes in which the policy has a turn to train, and the groups that still have two.
 
     Among several policies, an episode without such a turn says nothing about this one, and so is no part of its
@@ -78,62 +109,68 @@ def groups_with(policy: str | None, episodes: LoadedEpisodes, groups: Sequence[G
     """
     if policy is None:
         return list(groups)
-    kept_groups = []
-    for group in groups:
-        kept = tuple(ref for ref in group if _trained_turns(ref, episodes[ref.episode], policy))
-        if len(kept) > 1:
-            kept_groups.append(kept)
-    return kept_groups
+    read_here = [ref for group in groups for ref in group if ref.episode in episodes]
+    trained_here = [ref for ref in read_here if _trained_turns(ref, episodes[ref.episode], policy)]
+    trained = {ref for refs in all_gather(ranks, trained_here, list[SampleRef]) for ref in refs}
+    kept_groups = [tuple(ref for ref in group if ref in trained) for group in groups]
+    return [group for group in kept_groups if len(group) > 1]
 
 
 def experience_of(
-    episodes: LoadedEpisodes, groups: Sequence[Group], *, policy: str | None = None, routed: bool = False
+    episodes: LoadedEpisodes,
+    groups: Sequence[Group],
+    *,
+    policy: str | None = None,
+    routed: bool = False,
+    ranks: ObjectCollectives = _ALONE,
 ) -> Experience:
     """Make one target of each token that the policy sampled freely, or that any did if `policy` is None.
 
-    With `routed`, the samples carry the experts that the engine chose.
+    With `routed`, the samples carry the experts that the engine chose. Every one of the `ranks` calls this, with the
+    episodes that it has read.
     """
-    trained = []
-    for group_index, group in enumerate(groups):
-        for ref in group:
-            episode = episodes[ref.episode]
-            own_turns = _trained_turns(ref, episode, policy)
-            trained.append(_TrainedEpisode(ref=ref, group_index=group_index, outcome=episode.outcome, turns=own_turns))
-    turns = [turn for episode in trained for turn in episode.turns]
-    if not turns:
+    refs = [ref for group in groups for ref in group]
+    turns_here: dict[int, list[Turn]] = {}
+    summaries_here = []
+    for index, ref in enumerate(refs):
+        if ref.episode in episodes:
+            turns_here[index] = _trained_turns(ref, episodes[ref.episode], policy)
+            summaries_here.append(_summarize(index, ref, episodes[ref.episode].outcome, turns_here[index]))
+    gathered = all_gather(ranks, summaries_here, list[_EpisodeSummary])
+    summaries = sorted((summary for share in gathered for summary in share), key=lambda summary: summary.index)
+
+    first_targets = np.cumsum([0, *(sum(summary.turn_lengths) for summary in summaries)]).tolist()
+    if first_targets[-1] == 0:
         raise LongreinError(
             "No turn of this step's episodes can be trained. A reply that the harness hung up on, or that a "
             "response_format constrained, is context only: check the harness's time-outs and settings."
         )
-    lengths = [turn.free_length for turn in turns]
+    expert_counts = [count for summary in summaries for count in summary.turn_expert_counts]
+    if routed and not any(expert_counts):
+        raise LongreinError(
+            "trainer.experts.replay is on, and these episodes have no record of their experts. They need an SGLang "
+            "that was started with --enable-return-routed-experts."
+        )
 
-    def per_target(per_turn: Sequence[float]) -> Tensor:
-        return torch.tensor(per_turn).repeat_interleave(torch.tensor(lengths))
-
-    targets = LossInputs(
-        tokens=torch.from_numpy(np.concatenate([turn.sampled[: turn.free_length] for turn in turns])).long(),
-        temperatures=per_target([float(turn.sampling.temperature) for turn in turns]),
-        episodes=per_target([index for index, episode in enumerate(trained) for _ in episode.turns]),
-        logprobs=torch.from_numpy(np.concatenate([turn.logprobs[: turn.free_length] for turn in turns])).float(),
-    )
-    rewards = Rewards(
-        tokens=torch.cat([_token_rewards(episode) for episode in trained]),
-        totals=torch.tensor([episode.ref.reward(episode.outcome) for episode in trained], dtype=torch.float64),
-        groups=torch.tensor([episode.group_index for episode in trained]),
-        episodes=targets.episodes,
-        turns=per_target([index for episode in trained for index in range(len(episode.turns))]),
-    )
-
-    target_index = dict(zip(turns, torch.arange(sum(lengths)).split(lengths), strict=True))
-    experts_width = _routed_experts_width(turns) if routed else None
+    target_index: dict[Turn, Tensor] = {}
+    for index, turns in turns_here.items():
+        of_episode = torch.arange(first_targets[index], first_targets[index + 1])
+        target_index |= zip(turns, of_episode.split(summaries[index].turn_lengths), strict=True)
     samples = []
     for episode in episodes.values():
-        samples += _samples(episode.tree, target_index, experts_width)
+        samples += _samples(episode.tree, target_index, max(expert_counts) if routed else None)
+
+    targets = _targets_of(summaries)
+    targets_by_version = Counter[int]()
+    for summary in summaries:
+        targets_by_version.update(summary.targets_by_version)
     return Experience(
-        batch=LossBatch(samples, targets),
-        rewards=rewards,
-        versions=torch.from_numpy(np.concatenate([turn.versions[: turn.free_length] for turn in turns])),
-        truncated=torch.tensor([any(turn.finish_reason == "length" for turn in episode.turns) for episode in trained]),
+        batch=LossBatch(samples, targets, is_divided=ranks.size > 1),
+        rewards=_rewards_of(summaries, groups, targets),
+        truncated=torch.tensor([summary.truncated for summary in summaries]),
+        targets_by_version=dict(targets_by_version),
+        branch_count=sum(all_gather(ranks, len(samples), int)),
+        has_unrouted_turns=not all(expert_counts),
     )
 
 
@@ -142,15 +179,54 @@ def _trained_turns(ref: SampleRef, episode: LoadedEpisode, policy: str | None) -
     return [turn for turn in turns if turn.trainable and turn.free_length and ref.covers(turn.number, episode.outcome)]
 
 
-def _routed_experts_width(turns: Sequence[Turn]) -> int:
-    """Return how many experts the engine recorded for each token, over all layers."""
-    width: int = max(turn.routed_experts.shape[1] for turn in turns)
-    if width == 0:
-        raise LongreinError(
-            "trainer.experts.replay is on, and these episodes have no record of their experts. They need an SGLang "
-            "that was started with --enable-return-routed-experts."
-        )
-    return width
+def _summarize(index: int, ref: SampleRef, outcome: Outcome, turns: list[Turn]) -> _EpisodeSummary:
+    token_rewards = _token_rewards(ref, outcome, turns)
+    rewarded = token_rewards.nonzero().flatten()
+    targets_by_version = Counter[int]()
+    for turn in turns:
+        targets_by_version.update(turn.versions[: turn.free_length].tolist())
+    return _EpisodeSummary(
+        index=index,
+        reward=float(ref.reward(outcome) or 0),
+        token_rewards=dict(zip(rewarded.tolist(), token_rewards[rewarded].tolist(), strict=True)),
+        tokens=b"".join(turn.sampled[: turn.free_length].astype("<i4").tobytes() for turn in turns),
+        logprobs=b"".join(turn.logprobs[: turn.free_length].astype("<f4").tobytes() for turn in turns),
+        turn_lengths=[turn.free_length for turn in turns],
+        turn_temperatures=[float(turn.sampling.temperature) for turn in turns],
+        turn_expert_counts=[turn.routed_experts.shape[1] for turn in turns],
+        targets_by_version=dict(targets_by_version),
+        truncated=any(turn.finish_reason == "length" for turn in turns),
+    )
+
+
+def _targets_of(summaries: Sequence[_EpisodeSummary]) -> LossInputs:
+    return LossInputs(
+        tokens=torch.tensor(np.frombuffer(b"".join(summary.tokens for summary in summaries), "<i4"), dtype=torch.int64),
+        temperatures=_per_target(summaries, [value for summary in summaries for value in summary.turn_temperatures]),
+        episodes=_per_target(summaries, [summary.index for summary in summaries for _ in summary.turn_lengths]),
+        logprobs=torch.tensor(np.frombuffer(b"".join(summary.logprobs for summary in summaries), "<f4")),
+    )
+
+
+def _rewards_of(summaries: Sequence[_EpisodeSummary], groups: Sequence[Group], targets: LossInputs) -> Rewards:
+    token_rewards = torch.zeros(len(targets), dtype=torch.float64)
+    of_episodes = token_rewards.split([sum(summary.turn_lengths) for summary in summaries])
+    for summary, of_episode in zip(summaries, of_episodes, strict=True):
+        rewarded = torch.tensor(list(summary.token_rewards), dtype=torch.int64)
+        of_episode[rewarded] = torch.tensor(list(summary.token_rewards.values()), dtype=torch.float64)
+    return Rewards(
+        tokens=token_rewards,
+        totals=torch.tensor([summary.reward for summary in summaries], dtype=torch.float64),
+        groups=torch.tensor([index for index, group in enumerate(groups) for _ in group]),
+        episodes=targets.episodes,
+        turns=_per_target(summaries, [index for summary in summaries for index in range(len(summary.turn_lengths))]),
+    )
+
+
+def _per_target(summaries: Sequence[_EpisodeSummary], per_turn: Sequence[float]) -> Tensor:
+    """Repeat a value of each of the step's turns for each of that turn's targets."""
+    lengths = [length for summary in summaries for length in summary.turn_lengths]
+    return torch.tensor(per_turn).repeat_interleave(torch.tensor(lengths))
 
 
 def _samples(tree: TokenTree, target_index: Mapping[Turn, Tensor], experts_width: int | None) -> list[Sample]:
@@ -177,22 +253,22 @@ def _samples(tree: TokenTree, target_index: Mapping[Turn, Tensor], experts_width
     return samples
 
 
-def _token_rewards(episode: _TrainedEpisode) -> Tensor:
+def _token_rewards(ref: SampleRef, outcome: Outcome, turns: list[Turn]) -> Tensor:
     """Spread an episode's reward over its targets. What was not placed on a turn or a token comes at the end."""
-    turn_of_target = torch.tensor([turn.number for turn in episode.turns for _ in range(turn.free_length)])
+    turn_of_target = torch.tensor([turn.number for turn in turns for _ in range(turn.free_length)])
     rewards = torch.zeros(len(turn_of_target), dtype=torch.float64)
-    if not episode.turns:
+    if not turns:
         return rewards
-    if episode.ref.turn == "all":
-        for turn_number, reward in episode.outcome.turn_rewards.items():
+    if ref.turn == "all":
+        for turn_number, reward in outcome.turn_rewards.items():
             # On a turn that is not trained, it goes to the last token that was sampled before.
             targets_so_far = int((turn_of_target <= turn_number).sum())
             rewards[max(0, targets_so_far - 1)] += reward
-    for turn_number, values in episode.outcome.token_rewards.items():
+    for turn_number, values in outcome.token_rewards.items():
         in_turn = turn_of_target == turn_number
         if in_turn.any():
             # What is on tokens that a schema bound goes to the last one before them.
             last = int(in_turn.sum()) - 1
             rewards[in_turn] += torch.tensor([*values[:last], sum(values[last:])], dtype=torch.float64)
-    rewards[-1] += (episode.ref.reward(episode.outcome) or 0) - rewards.sum()
+    rewards[-1] += (ref.reward(outcome) or 0) - rewards.sum()
     return rewards

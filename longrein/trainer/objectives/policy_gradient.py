@@ -88,7 +88,7 @@ class PolicyGradient:
         tally.average("train/reward", float(experience.rewards.totals.mean()))
         tally.average("train/episode_tokens", len(experience.batch.targets) / episode_count)
         tally.average("train/truncated", float(experience.truncated.float().mean()))
-        tally.average("train/branches", len(experience.batch.samples) / episode_count)
+        tally.average("train/branches", experience.branch_count / episode_count)
         report = tally.report(episodes=episode_count)
         if len(batch.targets) == 0:
             return msgspec.structs.replace(report, skip_reason=SkipReason.ALL_TRUNCATED)
@@ -137,7 +137,7 @@ class PolicyGradient:
             advantages = advantages + config.teacher.coefficient * teacher_lead
             tally.average("train/teacher_kl", -float(teacher_lead.mean()))
 
-        batch = LossBatch(batch.samples, replace(targets, advantages=advantages))
+        batch = replace(batch, targets=replace(targets, advantages=advantages))
         if config.overlong.drop_truncated:
             batch = batch.select(~experience.truncated[targets.episodes])
         return batch, measured_kl
@@ -160,7 +160,7 @@ class PolicyGradient:
                 targets = minibatch.targets
                 groups = group_of_episode[targets.episodes]
                 weights = loss_weights(config.reduction, targets.episodes, groups, config.max_length)
-                yield LossBatch(minibatch.samples, replace(targets, weights=weights))
+                yield replace(minibatch, targets=replace(targets, weights=weights))
 
     def _accumulate_gradient(self, batch: LossBatch, tally: StepTally, *, weights_moved: bool) -> None:
         """Add one update's gradient. `weights_moved` says whether there has been an update since `_prepare`."""
@@ -194,7 +194,7 @@ class PolicyGradient:
         else:
             logprobs = scores_of(self.policy.forward, batch)
         marks = _checked(loss.survey(logprobs, batch.targets), batch.targets, f"The survey of {loss.kind}")
-        return LossBatch(batch.samples, replace(batch.targets, marks=marks))
+        return replace(batch, targets=replace(batch.targets, marks=marks))
 
     def _with_balancing_loss(self, batch: LossBatch) -> LossBatch:
         """Charge each expert by its load. The loads are those of the whole update, so they take a pass of their own."""

@@ -9,7 +9,7 @@ from typing_extensions import override
 from longrein.runtime.run_folder import RunFolder
 from longrein.trainer.backends.base import TrainModel
 from longrein.trainer.objectives.base import Objective, ObjectiveContext
-from longrein.trainer.objectives.experience import LoadedEpisodes, experience_of, groups_with, load_episodes
+from longrein.trainer.objectives.experience import experience_of, groups_with, load_episodes
 from longrein.trainer.objectives.policy_gradient import PolicyGradient
 from longrein.trainer.protocol import SkipReason, StepReport
 from longrein.trajectories.reader import Trajectories
@@ -17,7 +17,7 @@ from longrein.types.episodes import Group
 
 
 class RLObjective(Objective[list[Group]]):
-    """A policy-gradient loss on groups of episodes, which each rank reads from the trajectory store by their ids."""
+    """A policy-gradient loss on groups of episodes, of which each rank reads its share from the trajectory store."""
 
     data_type = list[Group]
 
@@ -25,6 +25,7 @@ class RLObjective(Objective[list[Group]]):
         job = context.job
         self._config = context.config
         self._warn = context.warn
+        self._data_parallel = context.data_parallel
         self._policy_id = job.turn_filter
         self._trajectories = RunFolder(Path(job.replayed or job.run_dir)).trajectories
         teacher = Path(job.teacher) if job.teacher else None
@@ -34,20 +35,21 @@ class RLObjective(Objective[list[Group]]):
     @override
     def step(self, data: list[Group], lr_scale: float) -> StepReport:
         """Read the episodes of the groups, and train on the turns that are this policy's."""
+        ranks = self._data_parallel
         with Trajectories.in_folder(self._trajectories) as stored:
-            episodes = load_episodes(stored, data, self._policy_id)
-        groups = groups_with(self._policy_id, episodes, data)
+            episodes = load_episodes(stored, data, self._policy_id, ranks)
+        groups = groups_with(self._policy_id, episodes, data, ranks)
         if not groups:
             return StepReport(updates=0, skip_reason=SkipReason.NO_GROUP, metrics={"train/episodes": 0})
-        experience = experience_of(episodes, groups, policy=self._policy_id, routed=self._config.experts.replay)
-        if self._config.experts.replay:
-            self._warn_of_unrecorded_experts(episodes)
-
+        replay = self._config.experts.replay
+        experience = experience_of(episodes, groups, policy=self._policy_id, routed=replay, ranks=ranks)
+        if replay and experience.has_unrouted_turns:
+            self._warn(
+                "Some turns have no record of their experts, so the trainer chooses those. Does every engine have "
+                "--enable-return-routed-experts?"
+            )
         report = self._algorithm.step(experience, lr_scale)
-
-        versions, counts = experience.versions.unique(return_counts=True)
-        targets_by_version = dict(zip(versions.tolist(), counts.tolist(), strict=True))
-        return replace(report, targets_by_version=targets_by_version)
+        return replace(report, targets_by_version=experience.targets_by_version)
 
     @override
     def trained_models(self) -> dict[str, TrainModel]:
@@ -72,12 +74,3 @@ class RLObjective(Objective[list[Group]]):
         kl = self._config.active_kl
         if kl is not None and kl.target is not None:
             self._algorithm.kl_coefficient = kl.coefficient * state.get("kl_growth", 1.0)
-
-    def _warn_of_unrecorded_experts(self, episodes: LoadedEpisodes) -> None:
-        for episode in episodes.values():
-            if any(turn.trainable and not len(turn.routed_experts) for turn in episode.tree.turns_of(self._policy_id)):
-                self._warn(
-                    "Some turns have no record of their experts, so the trainer chooses those. Does every engine have "
-                    "--enable-return-routed-experts?"
-                )
-                return

@@ -13,11 +13,13 @@ from torch import Tensor
 
 from longrein.runtime.accelerator import runs_triton
 from longrein.trainer.backends.torch_common.attention import FLEX_BLOCK, TreeAttention
+from longrein.trainer.backends.torch_common.collectives import TorchCollectives
+from longrein.trainer.backends.torch_common.dealing import deal_trees
 from longrein.trainer.backends.torch_common.parallel_dims import ParallelDims
 from longrein.trainer.backends.torch_common.recurrence import TreeRecurrence
 from longrein.trainer.backends.torch_common.routing import MixtureShape, NodeBalance, Routing, RoutingTally
 from longrein.trainer.batch import ROUTER_BALANCE, Batch, BatchOutput, Int64s, LossGradient
-from longrein.trainer.packing import PackedTree, TreePacker
+from longrein.trainer.packing import PackedTree
 
 _IDLE_TREE = PackedTree(
     tokens=np.zeros(1, np.int64),
@@ -75,8 +77,7 @@ class MicroBatches:
         """
         self._batch = batch
         self._dims = dims
-        self._packer = TreePacker(batch.samples)
-        self._trees = self._packer.sequences() if budget is None else self._packer.trees(budget, dims.data.size())
+        self._dealt = deal_trees(batch, TorchCollectives(dims.data.get_group()), budget)
         self._size_multiple = dims.context.size() * sequence_parallel
         if budget is not None and runs_triton(dims.device):
             self._size_multiple = math.lcm(self._size_multiple, FLEX_BLOCK)
@@ -86,13 +87,11 @@ class MicroBatches:
             self._tally = RoutingTally(mixture, dims.device, copies=dims.tensor.size() // sequence_parallel)
 
     def __len__(self) -> int:
-        return math.ceil(len(self._trees) / self._dims.data.size())
+        return len(self._dealt.trees)
 
     def __iter__(self) -> Iterator[MicroBatch]:
-        data = self._dims.data
-        for index in range(data.get_local_rank(), len(self) * data.size(), data.size()):
-            tree = self._trees[index] if index < len(self._trees) else _IDLE_TREE
-            yield self._micro_batch(tree.padded(self._size_multiple))
+        for tree in self._dealt.trees:
+            yield self._micro_batch((tree or _IDLE_TREE).padded(self._size_multiple))
 
     def record(self, micro_batch: MicroBatch, scores: Tensor, entropies: Tensor) -> None:
         """Keep a micro-batch's results for `output`."""
@@ -107,8 +106,8 @@ class MicroBatches:
         output = BatchOutput(
             scores=scores,
             entropies=entropies,
-            computed_tokens=sum(map(len, self._trees)),
-            tree_tokens=len(self._packer),
+            computed_tokens=self._dealt.computed_tokens,
+            tree_tokens=self._dealt.tree_tokens,
         )
         if self._tally is None:
             return output

@@ -22,6 +22,7 @@ class TorchRuntime(BackendRuntime):
         self.config = config
         self.dims = ParallelDims(config.layout, device)
         self.collectives = TorchCollectives()
+        self.data_parallel = TorchCollectives(self.dims.data.get_group())
 
 
 def _claim_device(gpu: int, ranks: int) -> torch.device:
