@@ -1,6 +1,7 @@
 """Models come from any hub that serves files, with progress, and from the cache when there is no hub."""
 
 import hashlib
+import json
 import shutil
 import threading
 import time
@@ -12,9 +13,15 @@ from huggingface_hub import constants, hf_hub_download
 
 from longrein.models import hub
 from longrein.models.files import ModelFiles
+from longrein.orchestrator.trainable import fetch_trainable
+from longrein.trainer.config import TrainerConfig
 from longrein.types.errors import LongreinError
+from tests.support.commands import longrein_here
 from tests.support.models import reference_model
 from tests.support.real import SMOL
+from tests.support.tiny_run import write_config
+from tests.trainer import families, published
+from tests.trainer.ranks import slow_unless
 
 NAME = "someone/tiny"
 COMMIT = "c0ffee" * 6 + "1234"
@@ -156,3 +163,50 @@ def test_a_real_model_comes_by_name_into_an_empty_cache(smol, tmp_path, monkeypa
     files = ModelFiles.find(SMOL, weights=True)
     assert files.folder.is_relative_to(tmp_path) and files.fingerprint() == ModelFiles(smol).fingerprint()
     assert {"tokenizer.json", "tokenizer_config.json", "generation_config.json"} <= contents(files.folder).keys()
+
+
+REFUSED_FAMILIES = [family for family in families.ROWS if family.fsdp == families.REFUSED]
+ONE_GLOBAL_HEAD = published.GEMMA4 | {"num_global_key_value_heads": 1}
+SAVED_AGAIN = {"per_layer_config": {"1": {"head_dim": 16, "num_key_value_heads": 1}}}
+TWO_WAYS = {"ranks": 2, "tensor_parallel": 2}
+
+
+REFUSALS = [
+    *((family.write, {}, {}, f"a {family.model_type}. Use another model") for family in REFUSED_FAMILIES),
+    (None, {"model_type": "novel", "auto_map": {"AutoConfig": "own.Config"}}, {}, "model_type 'novel'"),
+    (None, {"model_type": None}, {}, "model_type None"),
+    (None, {"model_type": "vit"}, {}, "a vit. Use another model"),
+    (None, {"hidden_size": "wide"}, {}, "not the config of a llama.*hidden_size"),
+    (None, {"hidden_act": "novel"}, {}, "cannot build .* a llama"),
+    (None, {"quantization_config": {"quant_method": "gptq"}}, {}, "quantised with gptq"),
+    (None, {"model_type": "phi3", "pad_token_id": 0}, TWO_WAYS, "Phi3ForCausalLM cannot be split"),
+    (published.gemma4, {}, {"preset": "ppo"}, "a critic .* a gemma4"),
+    (published.gemma4, {"text_config": ONE_GLOBAL_HEAD}, TWO_WAYS, "num_global_key_value_heads is 1"),
+    (published.gemma4, {"text_config": published.GEMMA4 | SAVED_AGAIN}, TWO_WAYS, "heads, which number 1"),
+    (published.llama4, {}, {"ranks": 2, "context_parallel": 2}, "context_parallel = 1"),
+]
+
+
+@pytest.mark.parametrize(
+    ("write", "changes", "table", "words"), [slow_unless(number < 2, *case) for number, case in enumerate(REFUSALS)]
+)
+def test_a_model_that_cannot_train_is_refused_by_name_before_its_weights_come(mirror, write, changes, table, words):
+    if write:
+        write(mirror.folder)
+    config = mirror.folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    with pytest.raises(LongreinError, match=words):
+        fetch_trainable(NAME, TrainerConfig(**table))
+    assert "config.json" in mirror.fetched and "model.safetensors" not in mirror.fetched
+
+
+@pytest.mark.slow
+def test_train_refuses_a_model_that_the_built_in_engine_cannot_serve_before_its_weights_come(mirror, tmp_path):
+    published.llama4(mirror.folder)
+    refusal = longrein_here("train", write_config(tmp_path, NAME), code=1).stderr
+    assert "cannot serve a llama4_text" in refusal and "Traceback" not in refusal
+    assert "config.json" in mirror.fetched and "model.safetensors" not in mirror.fetched
+
+
+def test_a_model_that_can_train_is_fetched(mirror):
+    assert (fetch_trainable(NAME, TrainerConfig(**TWO_WAYS)).folder / "model.safetensors").exists()

@@ -14,7 +14,7 @@ from typing_extensions import override
 from longrein.config.base import CommandLine, MayHoldKeys, ScoreNeutral, Timeout
 from longrein.config.plugins import Plugin
 from longrein.runtime.accelerator import installed_accelerator, listed_devices, visibility_variable, with_devices
-from longrein.runtime.extras import require_torch
+from longrein.runtime.extras import is_installed, require_torch
 from longrein.runtime.files import atomically, read_text
 from longrein.types.errors import LongreinError
 
@@ -108,6 +108,9 @@ class Engine(Plugin):
     def check(self) -> None:
         """Raise `LongreinError` if the server could not start on this machine."""
 
+    def check_model(self, folder: Path) -> None:
+        """Internal: raise `LongreinError` if the server could not serve the model in a folder with no weights yet."""
+
     def for_adapters(self, rank: int, modules: list[str] | None) -> Self:
         """Return a copy that can load LoRA adapters of up to this rank, on these modules or, with None, on any."""
         return self
@@ -179,6 +182,14 @@ class BuiltinEngine(Engine):
     def check(self) -> None:
         if self.url is None:
             require_torch("The built-in engine")
+
+    @override
+    def check_model(self, folder: Path) -> None:
+        if self.url is None and is_installed("torch"):  # A cluster's controller may lack it.
+            from longrein.engines.builtin.scheduler import check_servable
+            from longrein.models.tree_attention import empty_model
+
+            check_servable(empty_model(folder))
 
     @override
     def launch(self, model: Path, host: str, port: int, key: str, seed: int) -> tuple[list[str], dict[str, str]]:

@@ -44,6 +44,11 @@ class ModelFiles:
             raise LongreinError(f"{path} is not a JSON object: {error}. Download the model again.") from error
 
     @property
+    def has_weights(self) -> bool:
+        """Whether any of the model's weights are in the folder."""
+        return any(self.folder.glob("*.safetensors"))
+
+    @property
     def text_config(self) -> dict[str, Any]:
         """The model's config.json, with the keys of any nested language model laid over it."""
         config = self.read_json("config.json")

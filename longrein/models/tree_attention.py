@@ -33,8 +33,13 @@ def empty_model(folder: Path, dtype: torch.dtype | None = None, *, scalar: bool 
     """Build the same model as `load_model` does, on the meta device. By default it has the dtype of its config."""
     architecture = architecture_of(folder, scalar=scalar)
     config = architecture.config
-    with torch.device("meta"):
-        return _exact(architecture.auto_class.from_config(config, dtype=dtype or config.dtype, trust_remote_code=False))
+    try:
+        with torch.device("meta"):
+            model = architecture.auto_class.from_config(config, dtype=dtype or config.dtype, trust_remote_code=False)
+    except Exception as error:  # A model may want another library, or fail in any way on sizes that do not agree.
+        cause = " ".join(str(error).split())
+        raise LongreinError(f"transformers cannot build {folder}, a {config.model_type}: {cause}") from error
+    return _exact(model)
 
 
 def _exact(model: Any) -> Any:
@@ -52,6 +57,8 @@ def tree_unsupported_reason(model: Any) -> str | None:
         other.discard("linear_attention")
     if other:
         return f"This model has {', '.join(sorted(other))} layers, which take no tree mask"
+    if getattr(model.config, "attn_temperature_tuning", False):  # Llama 4 counts nodes for it, and not positions.
+        return f"{type(model).__name__} scales its queries in a way that takes no tree mask"
     if not (model._supports_attention_backend or is_known_hybrid):
         return f"{type(model).__name__} takes no tree mask"
     return None

@@ -57,6 +57,8 @@ class ResolvedPolicy:
 
     def with_weights(self) -> Self:
         """Fetch the weights that this command needs, which may take long."""
+        if self.files is not None and not self.files.has_weights:
+            self.config.engine.check_model(self.files.folder)
         if self.trainer:
             files = fetch_trainable(self.config.model, self.trainer)
             return replace(self, files=files, teacher=fetch_teacher(self.trainer, files))

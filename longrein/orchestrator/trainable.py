@@ -3,26 +3,44 @@
 from longrein.models.files import ModelFiles
 from longrein.models.tokenizer import read_tokenizer
 from longrein.trainer.algorithms.recipe import Experts
+from longrein.trainer.backends.base import Head
 from longrein.trainer.config import BackendConfig, TrainerConfig
 from longrein.trainer.layouts import experts_of
 from longrein.types.errors import LongreinError
-from longrein.weights.dequantize import dequantized
+from longrein.weights.dequantize import convertible_scheme, dequantized
 
 
-def fetch_trainable(name: str, config: BackendConfig, *, teaches: bool = False) -> ModelFiles:
-    """Fetch a model's weights in bf16. A layout that cannot split the model is refused before the download."""
+def fetch_trainable(name: str, config: BackendConfig, *, teaches: bool = False, head: Head = "tokens") -> ModelFiles:
+    """Fetch a model's weights in bf16. A model that cannot be trained as the config says is refused before that."""
     config.backend.check_installed()
-    check_trainable(name, config, teaches=teaches)
+    files = ModelFiles.find(name, weights=False)
+    _check_config(name, files, config, teaches=teaches)
+    # Building the model takes seconds. With no download or conversion to wait for, the ranks refuse it as soon.
+    if convertible_scheme(files) or not files.has_weights:
+        _check_architecture(files, config, teaches=teaches, head=head)
     return dequantized(ModelFiles.find(name, weights=True))
 
 
 def check_trainable(name: str, config: BackendConfig, *, teaches: bool = False) -> None:
-    """Refuse a model that the trainer's settings do not fit. This reads only the model's config."""
-    model_config = ModelFiles.find(name, weights=False).text_config
+    """Refuse a model that cannot be trained as the config says. This reads only the model's config."""
+    files = ModelFiles.find(name, weights=False)
+    _check_config(name, files, config, teaches=teaches)
+    convertible_scheme(files)
+    _check_architecture(files, config, teaches=teaches, head="tokens")
+
+
+def _check_config(name: str, files: ModelFiles, config: BackendConfig, *, teaches: bool) -> None:
+    model_config = files.text_config
     config.check_layout(model_config)
     sets_experts = isinstance(config, TrainerConfig) and config.experts != Experts()
     if sets_experts and not teaches and not experts_of(model_config):
         raise LongreinError(f"{name} has no experts. Remove [trainer.experts].")
+
+
+def _check_architecture(files: ModelFiles, config: BackendConfig, *, teaches: bool, head: Head) -> None:
+    config.backend.check_model(config, files.folder, head=head)
+    if isinstance(config, TrainerConfig) and config.has_critic and not teaches:
+        config.backend.check_model(config, files.folder, head="scalar")
 
 
 def fetch_teacher(config: TrainerConfig, student: ModelFiles) -> str | None:

@@ -60,6 +60,7 @@ def uneven_split(layout: ParallelLayout, model_config: dict[str, Any], *, expert
     parts_by_key = {
         "num_attention_heads": tensor * layout.context_parallel,
         "num_key_value_heads": tensor,
+        "num_global_key_value_heads": tensor,
         "linear_num_key_heads": layout.context_parallel,
         "n_groups": layout.context_parallel,
         "intermediate_size": tensor,

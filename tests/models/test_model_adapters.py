@@ -8,6 +8,9 @@ import torch
 
 from longrein.models.adapters.base import ModelAdapter, model_adapter_for
 from longrein.models.adapters.gemma4 import Gemma4Adapter
+from longrein.models.adapters.gpt_oss import GptOssAdapter
+from longrein.models.adapters.llama4 import Llama4Adapter
+from longrein.models.adapters.multimodal import MultimodalAdapter
 from longrein.models.adapters.qwen3_5 import Qwen35Adapter
 from longrein.models.lora import target_layers
 from longrein.models.tree_attention import empty_model, load_model
@@ -20,16 +23,17 @@ from longrein.types.turns import as_ids
 from tests.support.engines import read_weights
 from tests.support.models import write_model
 from tests.trainer import published
-from tests.trainer.test_megatron import MODELS
 
 FAMILIES = {
     "Qwen2.5": (published.qwen2_5, ModelAdapter, []),
     "Qwen3.5": (published.qwen3_5, Qwen35Adapter, []),
     "Qwen3.6 MoE": (partial(published.qwen3_6, moe=True), Qwen35Adapter, [0, 1]),
-    "gpt-oss": (published.gpt_oss, ModelAdapter, [0, 1]),
-    "Gemma 4 MoE": (published.gemma4_moe, Gemma4Adapter, []),  # Its routers have no plain weight to balance.
-    "Mixtral": (partial(write_model, kind="mixtral", **MODELS["mixtral"]), ModelAdapter, [0, 1]),
-    "GLM-4.5": (partial(write_model, kind="glm4_moe", **MODELS["glm4_moe"]), ModelAdapter, [1, 2]),
+    "gpt-oss": (published.gpt_oss, GptOssAdapter, [0, 1]),
+    "Gemma 4 MoE": (published.gemma4_moe, Gemma4Adapter, [0, 1]),
+    "Llama 4": (published.llama4, Llama4Adapter, [1, 3]),
+    "Mistral 3": (published.mistral3, MultimodalAdapter, []),
+    "Mixtral": (partial(write_model, kind="mixtral", num_local_experts=4), ModelAdapter, [0, 1]),
+    "GLM-4.5": (published.glm4_5, ModelAdapter, [1, 2]),
 }
 """For each family: how to write a checkpoint, its adapter, and the layers whose routers can be replayed."""
 IDS = torch.arange(5, 17)[None]
@@ -42,9 +46,7 @@ def name(request):
 
 @pytest.fixture(scope="module")
 def folder(name, tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("LONGREIN_CACHE", str(tmp_path_factory.mktemp("cache")))
-        return FAMILIES[name][0](tmp_path_factory.mktemp("model"))
+    return FAMILIES[name][0](tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +80,7 @@ def test_the_position_ids_of_a_sequence_are_the_models_own(family):
 def test_the_routers_are_found_with_or_without_weights(name, folder, family):
     for routers in (family.routers(), model_adapter_for(empty_model(folder)).routers()):
         assert [router.layer for router in routers] == FAMILIES[name][2]
-        assert all(len(router.module.weight) in (4, 8) for router in routers)
+        assert all(router.expert_count in (4, 8) for router in routers)
 
 
 def test_lora_adapts_the_layers_that_peft_would(folder):
@@ -89,16 +91,20 @@ def test_lora_adapts_the_layers_that_peft_would(folder):
     assert ours and ours == {name for name, module in model.named_modules() if hasattr(module, "lora_A")}
 
 
-def test_the_parallel_plan_agrees_with_what_transformers_declares(name, family):
-    declared = family.model.config.get_text_config().base_model_tp_plan
-    styles = {path.rpartition(".")[2]: style for path, style in declared.items() if style in ("colwise", "rowwise")}
-    shared = styles.keys() & family.tensor_parallel_plan.keys()
-    assert bool(shared) == (name != "gpt-oss")  # It declares nothing for its layers.
-    assert {key: family.tensor_parallel_plan[key] for key in shared} == {key: styles[key] for key in shared}
+@torch.no_grad()
+def test_a_routers_logits_are_those_that_it_chooses_by(name, family):
+    assert len(family.experts()) == len(FAMILIES[name][2])
+    rows = torch.randn(5, family.model.config.get_text_config().hidden_size)
+    for router in family.routers():
+        results = router.module(rows)
+        chosen = results[0].argmax(1, keepdim=True) if name == "Llama 4" else results[2]
+        scores = router.logits(rows).sigmoid() + getattr(router.module, "e_score_correction_bias", 0)
+        assert torch.equal(scores.topk(chosen.shape[1]).indices.sort().values, chosen.sort().values)
 
 
 def test_the_untrained_parts_are_all_that_is_outside_the_language_model(folder, family):
     language_model = ("model.language_model.", "model.layers.", "model.embed_tokens.", "model.norm.", "lm_head.")
+    language_model += ("language_model.",)
     loaded = family.model.state_dict()
     for tensor_name in read_weights(folder):
         if tensor_name.startswith(language_model):

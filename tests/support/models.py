@@ -132,6 +132,6 @@ def with_adapter(model, config, tensors):
 
     with warnings.catch_warnings(action="ignore"):  # It warns of an adapter on a head that is tied.
         model = peft.get_peft_model(model, peft.LoraConfig(**config))
-    factors = {name.replace(".weight", ".default.weight"): tensor for name, tensor in tensors.items()}
+    factors = {name.removesuffix(".weight") + ".default.weight": tensor for name, tensor in tensors.items()}
     assert not model.load_state_dict(factors, strict=False).unexpected_keys
     return model

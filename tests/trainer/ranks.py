@@ -113,12 +113,23 @@ def gradients(runtime, layout, model, table, groups, original=None):
         if policy is not None:
             policy.optim_step = lambda _, prefix=prefix, policy=policy: take_gradient(policy, prefix, updates)
     torch.manual_seed(1)
-    metrics = algorithm.step(experience_on(runtime, groups), 1.0).metrics
-    return {"gradients": updates, "metrics": metrics, "no tree": algorithm.policy.tree_unsupported_reason}
+    experience = experience_on(runtime, groups, routed=algorithm.config.experts.replay)
+    return {
+        "metrics": algorithm.step(experience, 1.0).metrics,
+        "gradients": updates,
+        "no tree": algorithm.policy.tree_unsupported_reason,
+        "split": [name for name, parameter in algorithm.policy.trained.items() if is_split(parameter)],
+    }
+
+
+def is_split(parameter):
+    """Return whether a rank computes with only a part of a parameter. FSDP's own division is the first."""
+    return any(not placement.is_replicate() for placement in parameter.placements[1:])
 
 
 def take_gradient(policy, prefix, updates):
-    updates.append(gathered({prefix + name: parameter.grad for name, parameter in policy.trained.items()}))
+    reached = {prefix + name: tensor.grad for name, tensor in policy.trained.items() if tensor.grad is not None}
+    updates.append(gathered(reached))
     for parameter in policy.trained.values():
         parameter.grad = None
     return 1.0

@@ -107,9 +107,9 @@ def sampled_by(folder, groups, noise=0.3):
     return [[(list(map(scored, calls)), reward) for calls, reward in group] for group in groups]
 
 
-def call_by_call(folder, groups, dtype=torch.float32):
+def call_by_call(folder, groups, dtype=torch.float32, load=reference_model):
     """The default recipe, written out. An episode has one advantage, however many branches it has."""
-    model = reference_model(folder)
+    model = load(folder)
     for parameter in model.parameters():  # The rotary frequencies stay in fp32, as they do when transformers loads.
         parameter.data = parameter.data.to(dtype)
     count = sum(len(call.sampled) for group in groups for calls, _ in group for call in calls)
@@ -121,7 +121,7 @@ def call_by_call(folder, groups, dtype=torch.float32):
                 q = torch.tensor(call.logprobs).exp()
                 dropped = (p > q + 0.2) if advantage > 0 else (p < q - 0.2)
                 (-(p / q * advantage)[~dropped].sum() / count).backward()
-    return {name: parameter.grad.float() for name, parameter in model.named_parameters()}
+    return {name: tensor.grad.float() for name, tensor in model.named_parameters() if tensor.grad is not None}
 
 
 def error(ours, theirs):

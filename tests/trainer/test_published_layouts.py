@@ -1,5 +1,6 @@
 """Promise 6 on two FSDP ranks, for each family in the layout in which it is published."""
 
+import re
 import shutil
 from functools import partial
 from types import SimpleNamespace
@@ -14,25 +15,26 @@ from tests.support.engines import read_weights
 from tests.support.models import reference_model, with_adapter
 from tests.trainer import published, ranks
 from tests.trainer.episodes import Call
-from tests.trainer.ranks import on_ranks_by_name
+from tests.trainer.families import TRAINED
+from tests.trainer.ranks import on_ranks_by_name, slow_unless
 from tests.trainer.test_gradients import sampled_by
 
-FAMILIES = {
-    "Qwen2.5": published.qwen2_5,
+WRITERS = {name: family.write for name, family in TRAINED.items()} | {
     "Qwen2.5 tied": partial(published.qwen2_5, tied=True),
-    "Qwen3.5": published.qwen3_5,
     "Qwen3.5 tied": partial(published.qwen3_5, tied=True),
-    "Qwen3.5 MoE": partial(published.qwen3_5, moe=True),
-    "Qwen3.6": published.qwen3_6,
-    "Qwen3.6 MoE": partial(published.qwen3_6, moe=True),
-    "gpt-oss": published.gpt_oss,
-    "Seed-OSS": published.seed_oss,
-    "Gemma 4 MoE": published.gemma4_moe,
     "own head under a tied config": published.own_head_under_a_tied_config,
+}
+DEFAULT_FAMILIES = {
+    *("Qwen2.5", "Qwen2.5 tied", "Qwen3.5 tied", "Qwen3.5 MoE", "Qwen3.6 MoE", "gpt-oss", "Seed-OSS"),
+    *("Gemma 4 MoE", "Gemma 4 E sizes", "Llama 4", "Kimi K2.5", "own head under a tied config"),
 }
 GROUPS = [[([Call([5, 6, 7], list(range(10, 22)))], 1.0), ([Call([5, 6, 7], list(range(30, 42)))], 0.0)]]
 """Two episodes, so that each rank computes one."""
-WITH_LORA = ["Qwen2.5 tied", "Qwen3.5 MoE", "gpt-oss", "Gemma 4 MoE"]
+DEFAULT_WITH_LORA = {"Qwen2.5 tied", "Qwen3.5 MoE", "gpt-oss", "Gemma 4 MoE"}
+EACH_FAMILY = [slow_unless(family in DEFAULT_FAMILIES, family) for family in WRITERS]
+EACH_FAMILY_WITH_LORA = [slow_unless(family in DEFAULT_WITH_LORA, family) for family in WRITERS]
+UNREACHED = r"\.(indexer|vision_tower)\."
+"""The layers that take an adapter and get no gradient."""
 DISAGREEMENTS = {
     "name": ([("a", 2), ("model.language_model.b", 2)], [("a", 2), ("model.b", 2)]),
     "order": ([("q.bias", 2), ("q.weight", 4)], [("q.weight", 4), ("q.bias", 2)]),
@@ -42,20 +44,22 @@ DISAGREEMENTS = {
 
 
 @pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
-    """Run every case in one pair of ranks."""
+def outcomes(tmp_path_factory, request):
+    """Run every case that this session selected in one pair of ranks."""
+    trainings = {}
+    for item in request.session.items:
+        if item.module is request.module and "family" in item.fixturenames:
+            training = "lora" if "adapter" in item.originalname else "full"
+            trainings.setdefault(item.callspec.params["family"], set()).add(training)
+
     models = {}
     folders = {}
     cases = {}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("LONGREIN_CACHE", str(tmp_path_factory.mktemp("cache")))
-        for family, write in FAMILIES.items():
-            models[family] = write(tmp_path_factory.mktemp("model"))
-
-    for family, model in models.items():
+    for family in trainings:
+        model = models[family] = WRITERS[family](tmp_path_factory.mktemp("model"))
         groups = sampled_by(model, GROUPS, noise=0)
-        tables = {"full": {}, "lora": {"lora": {"rank": 2}}} if family in WITH_LORA else {"full": {}}
-        for training, table in tables.items():
+        for training in sorted(trainings[family]):
+            table = {"lora": {"rank": 2}} if training == "lora" else {}
             folder = folders[family, training] = tmp_path_factory.mktemp("run")
             cases[family, training] = (ranks.publishes, model, table | {"learning_rate": 1e-2}, groups, folder)
     for difference, exports in DISAGREEMENTS.items():
@@ -93,16 +97,18 @@ def with_fused_experts(tensors):
     return tensors
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EACH_FAMILY)
 def test_version_0_is_the_checkpoint_in_bf16(outcomes, family):
     snapshot = safetensors.torch.load_file(outcomes.stores[family, "full"].snapshot(0))
     if family == "Qwen3.5 MoE":
         snapshot = with_fused_experts(snapshot)
     checkpoint = {name: tensor.bfloat16() for name, tensor in read_weights(outcomes.models[family]).items()}
+    if family in TRAINED and TRAINED[family].left_out:
+        checkpoint = {name: checkpoint[name] for name in checkpoint if not re.match(TRAINED[family].left_out, name)}
     assert_same_bits({name: tensor.bfloat16() for name, tensor in snapshot.items()}, checkpoint)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EACH_FAMILY)
 def test_a_replica_takes_the_delta_and_holds_the_trainers_weights(outcomes, family, tmp_path):
     result = outcomes.results[family, "full"]
     store = outcomes.stores[family, "full"]
@@ -115,12 +121,12 @@ def test_a_replica_takes_the_delta_and_holds_the_trainers_weights(outcomes, fami
     assert result["resumed"] == store.version(1)
 
 
-@pytest.mark.parametrize("family", WITH_LORA)
+@pytest.mark.parametrize("family", EACH_FAMILY_WITH_LORA)
 def test_a_replica_takes_an_adapters_delta_and_peft_loads_it(outcomes, family, tmp_path):
     result = outcomes.results[family, "lora"]
     store = outcomes.stores[family, "lora"]
     assert result["metrics"]["train/logprob_gap_max"] < 1e-4
-    assert all(factor.any() for factor in result["trained"].values())
+    assert all(factor.any() for name, factor in result["trained"].items() if not re.search(UNREACHED, name))
 
     take_the_delta(store, tmp_path / "adapter.safetensors")
     factors = safetensors.torch.load_file(tmp_path / "adapter.safetensors")

@@ -65,6 +65,8 @@ def check_model(results: CheckResults, config: AnyConfig, *, local: bool) -> lis
             return []
         models.append(ModelFiles.find(name, weights=False))
         _check_model_files(config, name, models[0], local=local)
+        if isinstance(config, RunConfig):
+            config.engine.check_model(models[0].folder)
         results.add("model", f"{name}, with its tokenizer and chat template")
     if not trains(config):
         return models

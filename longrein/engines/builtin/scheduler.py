@@ -75,6 +75,15 @@ class GenerationJob:
         return [*last_fork, *end_of_prompt, *path[-1:]]
 
 
+def check_servable(model: Any) -> None:
+    """Refuse a model that this engine cannot serve. The model may be on the meta device."""
+    reason = tree_unsupported_reason(model)
+    if reason:
+        raise LongreinError(
+            f'The built-in engine cannot serve a {model.config.model_type}. {reason}. Use engine.kind = "sglang".'
+        )
+
+
 class Scheduler:
     """A model, its KV cache and the jobs that it samples. It is not thread-safe: one thread makes every call."""
 
@@ -83,9 +92,7 @@ class Scheduler:
         # bf16 arithmetic is several times slower than fp32 on most CPUs.
         self.dtype = torch.float32 if self.device.type == "cpu" else torch.bfloat16
         self.model = load_model(folder, self.dtype).to(self.device)
-        unsupported_reason = tree_unsupported_reason(self.model)
-        if unsupported_reason:
-            raise LongreinError(f'{unsupported_reason}, which the built-in engine needs. Use engine.kind = "sglang".')
+        check_servable(self.model)
         use_tree_recurrence(self.model, self.device)
         # cuDNN plans its attention anew for each shape, and here each step has another.
         torch.backends.cuda.enable_cudnn_sdp(enabled=False)

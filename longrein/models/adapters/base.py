@@ -1,10 +1,9 @@
 """The model adapter: all that the trainer must know about a family of transformers models."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.metadata import entry_points
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -15,12 +14,9 @@ from longrein.types.inputs import ModelInput
 ENTRY_POINTS = "longrein.model_adapters"
 """The group of entry points in which an adapter is registered, under the `model_type` of a config.json."""
 
-SplitStyle = Literal["colwise", "rowwise", "per_head"]
-"""How tensor parallelism divides a module: by its outputs, by its inputs, or not at all, as each head uses it whole."""
-
 _ROUTER_NAMES = {"gate", "router", "shared_expert_gate"}
 _EXPERT_PROJECTIONS = {"gate_proj", "up_proj", "down_proj", "gate_up_proj"}
-_UNTRAINED_PARTS = re.compile(r"(^|\.)(visual|vision_\w+|audio_\w+|multi_modal_projector|mtp)\.")
+_UNTRAINED_PARTS = re.compile(r"(^|\.)(visual|vision_\w+|audio_\w+|multi_modal_projector|mm_projector|mtp)\.")
 _LAYER_NUMBER = re.compile(r"layers\.(\d+)\.")
 
 
@@ -31,29 +27,23 @@ class ExpertRouter:
     layer: int
     module: Any
 
+    @property
+    def expert_count(self) -> int:
+        """The number of experts that it chooses among."""
+        return len(self.module.weight)
+
+    def logits(self, rows: Tensor) -> Tensor:
+        """Return the fp32 score of each expert for each row of the router's input."""
+        logits: Tensor = rows.float() @ self.module.weight.float().T
+        bias = getattr(self.module, "bias", None)
+        return logits if bias is None else logits + bias.float()
+
 
 class ModelAdapter:
     """One transformers model, with the knowledge of its family: inputs, positions, routers, LoRA and parallel plan.
 
     This class suits any decoder that is built as Llama is, with or without experts, such as Qwen3, Mixtral, DeepSeek-V3
     or gpt-oss. A family that differs overrides what it must in a subclass. The model may be on the meta device.
-    """
-
-    tensor_parallel_plan: ClassVar[Mapping[str, SplitStyle]] = {
-        "q_proj": "colwise",
-        "k_proj": "colwise",
-        "v_proj": "colwise",
-        "sinks": "colwise",
-        "q_norm": "per_head",
-        "k_norm": "per_head",
-        "o_proj": "rowwise",
-        "gate_proj": "colwise",
-        "up_proj": "colwise",
-        "down_proj": "rowwise",
-    }
-    """How each member of an attention or MLP block is divided. A block with any other member cannot be split.
-
-    transformers' own `base_model_tp_plan` will not do: it has no experts, and for gpt-oss no layers at all.
     """
 
     lora_exclude_modules: ClassVar[str | None] = None
@@ -81,17 +71,33 @@ class ModelAdapter:
         routers = []
         for name, module in self.model.named_modules():
             layer = _LAYER_NUMBER.search(name)
-            is_router = isinstance(module, router_class) and name.endswith(name_ending)
-            if is_router and layer and isinstance(getattr(module, "weight", None), Tensor):
-                routers.append(ExpertRouter(layer=int(layer[1]), module=module))
-        return routers
+            if layer and isinstance(module, router_class) and name.endswith(name_ending):
+                routers.append(self.router_of(int(layer[1]), module))
+        return [router for router in routers if router is not None]
+
+    def router_of(self, layer: int, module: Any) -> ExpertRouter | None:
+        """Describe a layer's router, or return None if it is not one matrix with a row for each expert."""
+        has_matrix = isinstance(getattr(module, "weight", None), Tensor)
+        return ExpertRouter(layer=layer, module=module) if has_matrix else None
+
+    def experts(self) -> list[Any]:
+        """Return the module that holds each layer's experts, if it has transformers' usual form.
+
+        That takes the tokens, their chosen experts and the choices' weights. Its tensors have a row for each expert.
+        """
+        modules = [module for module in self.model.get_decoder().modules() if hasattr(module, "_is_expert_parallel")]
+        return [module for module in modules if {len(tensor) for tensor in module.parameters()} == {module.num_experts}]
+
+    def tensor_parallel_plan(self) -> dict[str, str]:
+        """Return how to split the members of the layers, in the form of transformers' `base_model_tp_plan`."""
+        return dict(self.model.config.get_text_config().base_model_tp_plan or {})
 
     def lora_modules(self) -> set[str]:
         """Return the last names of the linear layers that can take LoRA. By default they all do."""
         return lora_linear_names(self.model)
 
     def is_untrained_part(self, tensor_name: str) -> bool:
-        """Return whether a checkpoint's tensor lies outside the language model, as a vision tower's does."""
+        """Return whether a checkpoint's tensor is one that text never reaches, such as a vision tower's."""
         return _UNTRAINED_PARTS.search(tensor_name) is not None
 
 

@@ -29,6 +29,7 @@ from longrein.runtime.extras import require_torch
 from longrein.runtime.run_folder import RunFolder
 from longrein.telemetry.metrics import Metrics
 from longrein.tokenizer_alignment.chat_model import ChatModel
+from longrein.trainer.backends.base import Head
 from longrein.trainer.client import Trainer
 from longrein.trainer.config import BackendConfig
 from longrein.trainer.protocol import Example, TrainJob
@@ -95,7 +96,8 @@ async def train_supervised(command: Literal["sft", "reward"], config: Supervised
     row_count = sum(len(dataset.examples) for dataset in data.datasets.values())
     steps = config.steps or math.ceil(row_count / config.batch_size)
 
-    files = await asyncio.to_thread(fetch_trainable, config.model, config.trainer)
+    head: Head = "scalar" if command == "reward" else "tokens"
+    files = await asyncio.to_thread(fetch_trainable, config.model, config.trainer, head=head)
     manifest = RunManifest(
         command=command,
         policies=[PolicyManifest(model_name=config.model, files=files, model=model)],

@@ -218,6 +218,13 @@ class Backend(Plugin):
         """
         return None
 
+    def check_model(self, config: "BackendConfig", folder: Path, *, head: Head) -> None:
+        """Raise a `LongreinError` if the backend cannot train the model in a folder that has no weights yet.
+
+        This is asked once before a download, and by `longrein doctor`. Unlike `layout_unsupported_reason` it may take
+        seconds, for example to build the model with no data.
+        """
+
     def suits_mixture(self, model_type: str) -> bool:
         """Return whether `longrein doctor` should suggest this backend's expert parallelism for such a model."""
         return False

@@ -65,6 +65,8 @@ def _is_duplicate(tensor: Tensor, dims: ParallelDims) -> bool:
     if not isinstance(tensor, DTensor):
         return dist.get_rank() > 0
     placements = dict(zip(tensor.device_mesh.mesh_dim_names or (), tensor.placements, strict=True))
+    if "expert" in placements:
+        return False
     is_unsplit = "tensor" not in placements or placements["tensor"].is_replicate()
     return is_unsplit and dims.tensor.get_local_rank() > 0
 

@@ -19,6 +19,7 @@ from longrein.trainer.backends.base import Head
 from longrein.trainer.backends.fsdp.optimizer import FsdpOptimizer
 from longrein.trainer.backends.fsdp.scorer import Scorer
 from longrein.trainer.backends.fsdp.sharding import shard
+from longrein.trainer.backends.fsdp.support import check_supported
 from longrein.trainer.backends.torch_common import attention
 from longrein.trainer.backends.torch_common.adapter_config import adapter_config_for
 from longrein.trainer.backends.torch_common.micro_batches import MicroBatch, MicroBatches
@@ -29,7 +30,6 @@ from longrein.trainer.backends.torch_common.routing import MixtureShape, Routing
 from longrein.trainer.backends.torch_common.tensors import StoredTensors, named
 from longrein.trainer.batch import Batch, BatchOutput, LossGradient
 from longrein.trainer.config import BackendConfig
-from longrein.types.errors import LongreinError
 from longrein.weights.local_checkpoint import NamedTensor
 
 
@@ -55,6 +55,7 @@ class FsdpModel(TorchModel):
         pretrained = PretrainedTensors(folder, self._model)
         self._model.requires_grad_(not frozen and config.lora is None)
         self.family = model_adapter_for(self._model)
+        check_supported(self.family, config)
         self._use_tree_attention()
         self._is_hybrid = bool(recurrent_layers(self._model))
         use_tree_recurrence(self._model, dims.device)
@@ -66,11 +67,11 @@ class FsdpModel(TorchModel):
                 self._model.score.requires_grad_()
 
         routers = self.family.routers()
-        self._replays = [RoutingReplay(router.module, router.layer) for router in routers]
+        self._replays = [RoutingReplay(router) for router in routers]
         self._mixture = None
         if routers:
             layer_count = self._model.config.get_text_config().num_hidden_layers
-            self._mixture = MixtureShape(layers=layer_count, experts=len(routers[0].module.weight))
+            self._mixture = MixtureShape(layers=layer_count, experts=routers[0].expert_count)
 
         self.scorer: Any = Scorer(self._model, head)
         shard(self.scorer, self.family, pretrained, config, dims)
@@ -101,13 +102,13 @@ class FsdpModel(TorchModel):
             for name, parameter in self.trained.items():
                 yield named(peft_name(name), self._gathered(parameter))
             return
-        has_untrained_parts = False
+        exported = set()
         for name, tensor in self._model_tensors():
-            has_untrained_parts |= self.family.is_untrained_part(name)
+            exported.add(name)
             yield named(name, tensor)
-        if not has_untrained_parts:  # transformers loaded the language model alone. Engines want the rest too.
-            stored = StoredTensors(self._folder)
-            for name in filter(self.family.is_untrained_part, stored.names):
+        stored = StoredTensors(self._folder)
+        for name in stored.names:
+            if self.family.is_untrained_part(name) and name not in exported:  # Engines want what was not loaded too.
                 yield named(name, stored[name])
 
     @override
@@ -120,10 +121,6 @@ class FsdpModel(TorchModel):
         self.tree_unsupported_reason = tree_unsupported_reason(self._model)
         if self.tree_unsupported_reason is None:
             self._model.set_attn_implementation(attention.NAME)
-        elif self._config.context_parallel > 1:
-            raise LongreinError(
-                f"{self.tree_unsupported_reason}, so its tokens cannot be split. Set trainer.context_parallel = 1."
-            )
 
     def _model_tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Gather one module's tensors at a time, and yield them as the model's files have them."""

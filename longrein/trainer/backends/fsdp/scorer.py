@@ -38,9 +38,11 @@ class Scorer(torch.nn.Module):
             values = states[positions].float() @ self.model.score.weight[0].float()
             return values, torch.zeros_like(values)
 
+        # Asked for the last logits by a number, Gemma 4 would skip the other nodes in the layers that share keys.
+        last_node = positions.new_full([1], -1)
         outputs = []
         with self.model.base_model.register_forward_hook(lambda _, __, output: outputs.append(output)):
-            last_logits = self.model(**inputs, use_cache=False, logits_to_keep=1).logits[0]
+            last_logits = self.model(**inputs, use_cache=False, logits_to_keep=last_node).logits[0]
         self._check_attention(inputs)
         states = outputs[0].last_hidden_state[0]
         if not self._logits_checked:

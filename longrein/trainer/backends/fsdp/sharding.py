@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
 from longrein.models.adapters.base import ModelAdapter
-from longrein.trainer.backends.fsdp.tensor_parallel import split_layer
+from longrein.trainer.backends.fsdp.expert_parallel import spread_experts
+from longrein.trainer.backends.fsdp.tensor_parallel import planned_blocks, split_block, split_experts
 from longrein.trainer.backends.torch_common.parallel_dims import ParallelDims
 from longrein.trainer.backends.torch_common.pretrained import PartIndices, PretrainedTensors, part_of, set_tensor
 from longrein.trainer.config import BackendConfig
@@ -71,16 +73,29 @@ def _divide(root: Any, family: ModelAdapter, config: BackendConfig, dims: Parall
     dtype = dims.compute_dtype(config)
     precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     offload = CPUOffloadPolicy() if config.cpu_offload else OffloadPolicy()
-    layers = [module for module in root.modules() if type(module).__name__ in family.model._no_split_modules]
-    for module in (*reversed(layers), root):
-        if module is not root and config.tensor_parallel > 1:
-            split_layer(module, family.tensor_parallel_plan, dims.tensor)
-        if module is not root and config.activation_checkpointing:
-            module.forward = functools.partial(checkpoint, module.forward, use_reentrant=False)
-        sharded = fully_shard(module, mesh=dims.shards, mp_policy=precision, offload_policy=offload)
+
+    def shard_among(module: Any, ranks: DeviceMesh) -> None:
+        sharded = fully_shard(module, mesh=ranks, mp_policy=precision, offload_policy=offload)
         # The loss is already weighted for the whole step, so ranks add their gradients and do not average them.
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
+
+    if config.tensor_parallel > 1:
+        for block, placements in planned_blocks(family, config.tensor_parallel).items():
+            split_block(block, placements, dims.tensor)
+    for experts in family.experts():
+        if config.expert_parallel > 1:
+            spread_experts(experts, dims)
+            shard_among(experts, dims.expert_shards)
+        elif config.tensor_parallel > 1:
+            split_experts(experts, dims.tensor)
+
+    layers = [module for module in root.modules() if type(module).__name__ in family.model._no_split_modules]
+    for layer in reversed(layers):
+        if config.activation_checkpointing:
+            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+        shard_among(layer, dims.shards)
+    shard_among(root, dims.shards)
 
 
 def _allocate(root: torch.nn.Module, parameter_device: torch.device, buffer_device: torch.device) -> None:

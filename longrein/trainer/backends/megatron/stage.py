@@ -12,6 +12,7 @@ from megatron.core.transformer.identity_op import IdentityOp
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from longrein.models.adapters.base import ExpertRouter
 from longrein.models.tree_attention import window_of
 from longrein.trainer.backends.base import Head
 from longrein.trainer.backends.megatron.bridge import refusal
@@ -54,7 +55,8 @@ class PipelineStage:
             if bridge.config.multi_latent_attention:
                 _adapt_latent_attention(layer.self_attention, bridge.config)
             if hasattr(layer.mlp, "router"):
-                self._replays[number] = RoutingReplay(layer.mlp.router, number, sequence_rank=self._tensor_group.rank())
+                router = ExpertRouter(layer=number, module=layer.mlp.router)
+                self._replays[number] = RoutingReplay(router, sequence_rank=self._tensor_group.rank())
             layer.forward = functools.partial(self._run_layer, layer, layer.forward)
             if recompute:
                 layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)

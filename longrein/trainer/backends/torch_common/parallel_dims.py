@@ -35,6 +35,16 @@ class ParallelDims:
         self.shards = weights["shards"]
         """The ranks that FSDP divides each weight among, and whose gradients it adds."""
 
+        self.expert = self.tensor
+        """The ranks that divide a layer's experts. Without expert parallelism, those that split the layer do."""
+        self.expert_shards = self.shards
+        """The ranks that have the same experts, and that FSDP divides those among."""
+        if layout.expert_parallel > 1:
+            sizes = (layout.ranks // layout.expert_parallel, layout.expert_parallel)
+            expert_weights = init_device_mesh(device.type, sizes, mesh_dim_names=("expert_shards", "expert"))
+            self.expert = expert_weights["expert"]
+            self.expert_shards = expert_weights["expert_shards"]
+
         self.checkpoint_group = dist.new_group(backend="gloo")
         """All ranks, for `checkpoint_thread` alone: its collectives must not interleave with those of training."""
         set_device = torch.get_device_module(device).set_device

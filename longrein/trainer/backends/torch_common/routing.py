@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from longrein.models.adapters.base import ExpertRouter
 from longrein.trainer.batch import Float32s
 
 
@@ -85,13 +86,13 @@ class RoutingReplay:
 
     routing: Routing | None = None
 
-    def __init__(self, router: Any, layer: int, *, sequence_rank: int = 0) -> None:
+    def __init__(self, router: ExpertRouter, *, sequence_rank: int = 0) -> None:
         """`sequence_rank` says which run of the nodes the router sees, if the ranks divide them."""
         self._router = router
-        self._layer = layer
+        self._layer = router.layer
         self._sequence_rank = sequence_rank
-        self._plain_forward = router.forward
-        router.forward = self._forward
+        self._plain_forward = router.module.forward
+        router.module.forward = self._forward
 
     def _forward(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         routing = self.routing
@@ -116,15 +117,12 @@ class RoutingReplay:
                 self._count(routing, nodes, chosen, preferred)
             return chosen
 
-        with _TopKOverride((len(rows), len(self._router.weight)), choose):
+        with _TopKOverride((len(rows), self._router.expert_count), choose):
             return self._plain_forward(hidden, *args, **kwargs)
 
     def _balance_loss(self, balance: NodeBalance, rows: Tensor, nodes: slice) -> Tensor:
-        logits: Tensor = rows.float() @ self._router.weight.float().T
-        bias = getattr(self._router, "bias", None)
-        if bias is not None:
-            logits = logits + bias.float()
-        return balance.node_weights[nodes] @ logits.softmax(-1) @ balance.coefficients[self._layer]
+        probabilities = self._router.logits(rows).softmax(-1)
+        return balance.node_weights[nodes] @ probabilities @ balance.coefficients[self._layer]
 
     def _count(self, routing: Routing, nodes: slice, chosen: Tensor, preferred: Tensor) -> None:
         counts = routing.target_counts[nodes]
