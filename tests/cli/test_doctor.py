@@ -20,7 +20,7 @@ from longrein.orchestrator.config import RunConfig
 from longrein.runtime.http import listen, url_of
 from longrein.sandboxes.spec import SandboxSpec
 from longrein.tasks.task import Task
-from tests.support.commands import REPOSITORY, longrein
+from tests.support.commands import REPOSITORY, longrein, longrein_here
 from tests.support.models import byte_tokenizer, write_tokenizer
 from tests.support.real import IMAGE
 from tests.support.tiny_run import write_config
@@ -280,6 +280,16 @@ async def test_the_examples_fit_their_machines(config, tmp_path, example, name, 
     report = await run_checks(REPOSITORY / f"examples/swebench/{example}.toml", overrides, machine, None)
     assert said(report, "problem", "warning") == "" and "A trainer rank takes" in said(report, "ok")
     assert report.split == []  # A layout that fits is left alone.
+
+
+def test_the_swe_tutorial_shows_its_example_and_what_the_doctor_says_of_it(config, tmp_path):
+    page = (REPOSITORY / "docs/tutorials/swe-on-gpus.md").read_text()
+    example = REPOSITORY / "examples/swebench/train.toml"
+    assert example.read_text().partition("\n")[2] in page
+    tasks = f"tasks={{source='{tmp_path}/train.jsonl'}}", f"eval.tasks={{source='{tmp_path}/eval.jsonl'}}"
+    printed = longrein_here("doctor", example, without_weights(tmp_path, "8B"), *tasks, "--gpus", 8, "--gpu-gb", 80)
+    shown = re.search(r"(?s)for `longrein train`\n\.\.\.\n(.*?)```", page)[1]
+    assert printed.stdout.endswith(shown)
 
 
 async def test_offloading_a_mixture_of_experts_comes_with_the_machines_that_megatron_needs(tmp_path):

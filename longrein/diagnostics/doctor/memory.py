@@ -15,7 +15,7 @@ MemoryParts = dict[str, float]
 MEMORY_SHARE_FLAGS = ("--mem-fraction-static", "--gpu-memory-utilization")
 """SGLang's and vLLM's flags for the share of a GPU that holds weights and cache."""
 
-_GPU_RUNTIME_BYTES = 3e9
+_GPU_RUNTIME_BYTES = 5e9
 """What CUDA, NCCL and the chunks of logits take."""
 _CPU_RUNTIME_BYTES = 1e9
 """What Python, torch, the chunks of logits and malloc's waste take."""

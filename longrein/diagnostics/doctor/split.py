@@ -178,7 +178,9 @@ def _describe_weighing(
             continue
         division = splits[sharing].division
         held = workload.episodes_held(run.engine.model_copy(update=division.engine), machine.gpu_bytes)
-        sentences.append(f"Sharing {sharing}, {division.ranks:,} train and the caches hold {held:,} episodes.")
+        sentences.append(
+            f"Sharing {sharing}, the trainer has {division.ranks:,} and the caches hold {held:,} episodes."
+        )
     return " ".join(sentences)
 
 
