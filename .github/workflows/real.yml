@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        area: [algorithms, cluster, faults, harnesses, install, loop, megatron, tasks, telemetry, templates, tinker]
+        area: [accelerators, algorithms, cluster, faults, harnesses, install, loop, megatron, tasks, telemetry, templates, tinker]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -143,7 +143,9 @@ class MicroBatches:
         if self._tally is None:
             return None
         node_count = nodes.stop - nodes.start
-        routing = Routing(tally=self._tally, target_counts=positions.bincount(minlength=node_count).float())
+        target_counts = torch.zeros(node_count, device=positions.device)  # `bincount` would make the host wait.
+        target_counts.index_add_(0, positions, torch.ones_like(positions, dtype=target_counts.dtype))
+        routing = Routing(tally=self._tally, target_counts=target_counts)
         if tree.routed_spans:
             recorded = self._on_device(tree.routed_experts()[nodes])
             routing.recorded_experts = recorded.view(node_count, self._tally.shape.layers, -1)
