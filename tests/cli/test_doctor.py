@@ -14,14 +14,16 @@ from longrein.config.loading import load_config
 from longrein.diagnostics.doctor import host
 from longrein.diagnostics.doctor.checks import run_checks
 from longrein.diagnostics.doctor.machine import Machine, check_compilers
+from longrein.diagnostics.doctor.needs import check_recurrence_kernels
 from longrein.diagnostics.doctor.results import CheckResults
 from longrein.engines.config import SGLangEngine
+from longrein.models.files import ModelFiles
 from longrein.orchestrator.config import RunConfig
 from longrein.runtime.http import listen, url_of
 from longrein.sandboxes.spec import SandboxSpec
 from longrein.tasks.task import Task
 from tests.support.commands import REPOSITORY, longrein, longrein_here
-from tests.support.models import byte_tokenizer, write_tokenizer
+from tests.support.models import HYBRIDS, byte_tokenizer, write_model, write_tokenizer
 from tests.support.real import IMAGE
 from tests.support.tiny_run import write_config
 
@@ -150,6 +152,25 @@ async def test_gpus_and_engines_are_found_and_tried(programs, tmp_path, monkeypa
     assert "sglang 1.0.1, at" in said(report, "ok") and "ImportError: libcuda.so.1" in said(report, "warning")
     assert said(report, "problem").startswith("torch: It sees no GPU")
     assert {"trainer.env.CUDA_VISIBLE_DEVICES=GPU-1", "engine.env.CUDA_VISIBLE_DEVICES=3"} <= set(report.split)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "missing", "settings", "expected"),
+    [
+        ("qwen3_5_text", None, ["trainer={}"], "ok: flash-linear-attention"),
+        ("qwen3_5_text", "fla", ["trainer={}"], "problem: .* needs fla, of the `train` extra"),
+        ("nemotron_h", "triton", ["engine={}"], "problem: .* needs Triton"),
+        ("qwen3_5_text", "fla", [], "$"),  # The trainer and the engine are both kept on the CPU.
+        ("llama", "fla", ["trainer={}"], "$"),
+    ],
+)
+def test_a_hybrid_on_gpus_needs_its_kernels(config, tmp_path, monkeypatch, model_type, missing, settings, expected):
+    for module in ("runtime.extras", "diagnostics.doctor.needs"):
+        monkeypatch.setattr(f"longrein.{module}.is_installed", lambda name: name != missing)
+    model = ModelFiles(write_model(tmp_path / "model", model_type, **HYBRIDS.get(model_type, {})))
+    results = CheckResults()
+    check_recurrence_kernels(results, load_config(config, settings, RunConfig), [model])
+    assert re.match(expected, "".join(f"{result.status}: {result.text}" for result in results))
 
 
 @pytest.mark.parametrize(

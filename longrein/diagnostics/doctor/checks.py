@@ -169,6 +169,8 @@ async def _check_policy(
         needs.check_data(results, config, models[0])
     if has_file and runs_here and isinstance(config, RunConfig):
         await needs.check_engine(results, config, has_gpus=bool(inquiry.machine.gpus))
+    if runs_here and inquiry.machine.gpus:
+        needs.check_recurrence_kernels(results, config, models)
 
     workload = None
     if models:

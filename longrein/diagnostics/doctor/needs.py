@@ -6,13 +6,13 @@ In each, `local` says that the part is to run on this machine, so that its ports
 import os
 import time
 
-from longrein.diagnostics.doctor.configs import AnyConfig, has_cluster, trains
+from longrein.diagnostics.doctor.configs import AnyConfig, has_cluster, starting_engines, trains
 from longrein.diagnostics.doctor.host import check_image_disk
 from longrein.diagnostics.doctor.machine import check_compilers, check_engine_program
 from longrein.diagnostics.doctor.results import CheckResults
 from longrein.engines.clients.base import engine_session
 from longrein.engines.clients.hosted import require_litellm
-from longrein.engines.config import KEY_VARIABLE, HostedEngine, SGLangEngine, VllmEngine
+from longrein.engines.config import KEY_VARIABLE, BuiltinEngine, HostedEngine, SGLangEngine, VllmEngine
 from longrein.engines.sidecar_client import SidecarClient
 from longrein.models.files import ModelFiles
 from longrein.orchestrator.commands.replay import ReplayConfig
@@ -23,7 +23,8 @@ from longrein.orchestrator.preparation import harness_for, prepare_harness, priv
 from longrein.orchestrator.sources.examples import Reader, RowFormat
 from longrein.orchestrator.task_sets import for_evaluation, held_out_sets, tasks_in
 from longrein.orchestrator.trainable import check_trainable, check_vocabulary
-from longrein.runtime.extras import require, require_torch
+from longrein.runtime.accelerator import listed_devices
+from longrein.runtime.extras import is_installed, require, require_torch
 from longrein.runtime.http import listen
 from longrein.tasks.task import Task
 from longrein.tokenizer_alignment.chat_model import ChatModel
@@ -32,6 +33,8 @@ from longrein.types.errors import LongreinError
 
 _ROW_FORMATS: dict[str, RowFormat] = {"sft": "chats", "reward": "pairs"}
 """The rows that each command takes."""
+_HYBRID_KEYS = ("linear_num_key_heads", "mamba_num_heads")
+"""A config.json with one of these is of a model with recurrent layers."""
 
 
 async def check_shared_parts(results: CheckResults, config: AnyConfig, *, local: bool) -> None:
@@ -86,6 +89,24 @@ def check_model(results: CheckResults, config: AnyConfig, *, local: bool) -> lis
                 check_vocabulary(models[1], models[0], "the student")
                 check_trainable(teacher.model, config.trainer, teaches=True)
     return models
+
+
+def check_recurrence_kernels(results: CheckResults, config: AnyConfig, models: list[ModelFiles]) -> None:
+    """Check that a machine with accelerators has the kernels for any hybrid model that Longrein itself runs on them."""
+    if not any(key in files.text_config for files in models for key in _HYBRID_KEYS):
+        return
+    environments = [config.trainer.env] if trains(config) else []
+    run = starting_engines(config)
+    if run is not None and isinstance(run.engine, BuiltinEngine):
+        environments.append(run.engine.env)
+    if all(listed_devices(environment) == "" for environment in environments):
+        return
+    with results.trying("kernels"):
+        purpose = "On an accelerator, a model with linear attention or Mamba layers"
+        require("fla", "train", purpose)
+        if not is_installed("triton"):
+            raise LongreinError(f"{purpose} needs Triton. Install the build that goes with this torch.")
+        results.add("kernels", "flash-linear-attention, for the recurrent layers")
 
 
 def check_data(results: CheckResults, config: SupervisedConfig, files: ModelFiles) -> None:
