@@ -1,11 +1,13 @@
 """Packing, the masks and the chunked logprobs, each against the plain way of doing the same."""
 
+import functools
 import random
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from longrein.trainer.backends.torch_common import attention, logprobs
 from longrein.trainer.batch import Sample
@@ -89,7 +91,8 @@ def test_both_masks_are_the_trees_and_skip_what_is_masked(seed, window):
     ends = torch.tensor(tree.ends)
     expected = ancestors(tree) & (position_ids[:, None] - position_ids < window)
     rows = []
-    for keys, mask in attention._blocks(position_ids, ends, window, ends.device):
+    for keys, make_mask in attention._blocks(position_ids, ends, window, ends.device):
+        mask = make_mask()
         rows.append(torch.zeros(len(mask), len(tree), dtype=torch.bool).index_copy(1, keys, mask == 0))
     assert torch.equal(torch.cat(rows), expected)
 
@@ -109,6 +112,7 @@ def test_both_masks_are_the_trees_and_skip_what_is_masked(seed, window):
 def test_flex_attention_without_its_kernel_agrees_with_the_cpus_path(window, cap, sinks, monkeypatch):
     monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
     monkeypatch.setattr(attention, "_compiled", lambda: attention.flex_attention)
+    monkeypatch.setattr(attention, "_MOST_KEPT_KEYS", 256)
     [tree] = TreePacker(samples_of(random_sequences(0, 6, 200))).trees(10**6, 1)
     tree = tree.padded(attention.FLEX_BLOCK)
     results = []
@@ -122,6 +126,30 @@ def test_flex_attention_without_its_kernel_agrees_with_the_cpus_path(window, cap
         output = attend(*inputs[:3], mask, 0.25, inputs[3] if sinks else None, cap)
         results.append([output, *torch.autograd.grad(output.square().sum(), inputs)])
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+def test_plain_attention_keeps_no_copies_for_long_runs_and_has_the_causal_gradient(monkeypatch):
+    monkeypatch.setattr(attention, "_MOST_KEPT_KEYS", 256)
+    nodes = 2048
+    blocks = attention._blocks(torch.arange(nodes), torch.full([nodes], nodes), nodes, torch.device("cpu"))
+    torch.manual_seed(0)
+    inputs = [torch.randn(1, 2, nodes, 16, requires_grad=True) for _ in range(3)]
+    attend = functools.partial(attention._by_blocks, *inputs, blocks, 0.25, None, 0.0)
+
+    kept_bytes = {}
+
+    def keep(tensor):
+        kept_bytes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        output = attend()
+    assert sum(kept_bytes.values()) < 2 * sum(tensor.nbytes for tensor in inputs)
+
+    causal = torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=True)
+    expected = torch.autograd.grad(causal.square().sum(), inputs)
+    for result in (output, checkpoint(attend, use_reentrant=False)):
+        torch.testing.assert_close(torch.autograd.grad(result.square().sum(), inputs), expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("cap", [0.0, 3.0])

@@ -1,12 +1,14 @@
 """Attention over a tree, in which a node sees its ancestors. Neither path builds or pays for the whole mask."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from longrein.models.tree_attention import window_of
@@ -19,12 +21,19 @@ NAME = "longrein_tree"
 """The name of this attention in transformers. The model's forward pass takes a `TreeAttention` as its `tree`."""
 FLEX_BLOCK = 128
 _PLAIN_BLOCK = 256
+_MOST_KEPT_KEYS = 2048
+"""Plain attention keeps a run's mask and its copy of the keys for the backward pass, unless it sees more than these.
+
+It computes such a run again instead, so that its memory grows in step with the nodes and not with their square.
+"""
 NO_WINDOW = 2**30
 _WIDE_HEAD = 256
 _WIDE_HEAD_OPTIONS = {"fwd_BLOCK_M": 32, "fwd_BLOCK_N": 32, "fwd_num_stages": 2}
 """Smaller tiles for wider heads. With torch's own, Gemma 4's heads of 512 need more shared memory than an H100 has."""
 _HEADS = 1
 _NODES = 2
+_MaskMaker = Callable[[], Tensor]
+"""Gives the additive mask of a run of queries, as [queries, keys]."""
 
 
 class TreeAttention:
@@ -104,41 +113,49 @@ def _sees(position_ids: Tensor, ends: Tensor, window: int | Tensor, queries: Ten
     return (keys <= queries) & (queries < ends[keys]) & (position_ids[queries] - position_ids[keys] < window)
 
 
-def _blocks(position_ids: Tensor, ends: Tensor, window: int, device: torch.device) -> list[tuple[Tensor, Tensor]]:
-    """Return, for each run of queries, the keys that any of them sees and an additive [queries, keys] mask.
+def _blocks(position_ids: Tensor, ends: Tensor, window: int, device: torch.device) -> list[tuple[Tensor, _MaskMaker]]:
+    """Return, for each run of queries, the keys that any of them sees and a function that gives its mask.
 
     The keys are chosen on the host, which would otherwise wait for the device to count them.
     """
     device_position_ids = position_ids.to(device)
     device_ends = ends.to(device)
-    blocks = []
+
+    def additive_mask(queries: Tensor, keys: Tensor) -> Tensor:
+        return torch.where(_sees(device_position_ids, device_ends, window, queries[:, None], keys), 0.0, -torch.inf)
+
+    blocks: list[tuple[Tensor, _MaskMaker]] = []
     for queries in torch.arange(len(ends)).split(_PLAIN_BLOCK):
         # In depth-first order, an ancestor from before the run is an ancestor of its first node.
         keys = torch.cat([(ends[: queries[0]] > queries[0]).nonzero()[:, 0], queries])
         keys = keys[position_ids[keys] > position_ids[queries].min() - window]
         keys = keys.to(device)
-        mask = _sees(device_position_ids, device_ends, window, queries[:, None].to(device), keys)
-        blocks.append((keys, mask.float().log()))
+        make_mask = functools.partial(additive_mask, queries.to(device), keys)
+        blocks.append((keys, functools.cache(make_mask) if len(keys) <= _MOST_KEPT_KEYS else make_mask))
     return blocks
 
 
 def _by_blocks(
     query: Tensor, key: Tensor, value: Tensor, blocks: Any, scale: float, sinks: Tensor | None, cap: float
 ) -> Tensor:
-    outputs = []
-    for queries, (seen, mask) in zip(query.split(_PLAIN_BLOCK, _NODES), blocks, strict=True):
+    def attend(queries: Tensor, key: Tensor, value: Tensor, seen: Tensor, make_mask: _MaskMaker) -> Tensor:
         keys = key.index_select(_NODES, seen)
         values = value.index_select(_NODES, seen)
+        mask = make_mask()
         if sinks is None and not cap:
-            attend = torch.nn.functional.scaled_dot_product_attention
-            outputs.append(attend(queries, keys, values, mask.to(query.dtype), scale=scale, enable_gqa=True))
-            continue
-        keys, values = _for_every_query_head(query, keys, values)
+            fused = torch.nn.functional.scaled_dot_product_attention
+            return fused(queries, keys, values, mask.to(queries.dtype), scale=scale, enable_gqa=True)
+        keys, values = _for_every_query_head(queries, keys, values)
         scores = (queries @ keys.mT * scale).float()
         if cap:
             scores = cap * (scores / cap).tanh()
         scores = scores + mask
-        outputs.append(_with_sinks(scores.softmax(-1).to(values.dtype) @ values, scores.logsumexp(-1), sinks))
+        return _with_sinks(scores.softmax(-1).to(values.dtype) @ values, scores.logsumexp(-1), sinks)
+
+    outputs = []
+    for queries, (seen, make_mask) in zip(query.split(_PLAIN_BLOCK, _NODES), blocks, strict=True):
+        run = attend if len(seen) <= _MOST_KEPT_KEYS else functools.partial(checkpoint, attend, use_reentrant=False)
+        outputs.append(run(queries, key, value, seen, make_mask))
     return torch.cat(outputs, _NODES)
 
 
