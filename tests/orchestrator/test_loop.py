@@ -21,6 +21,7 @@ from tests.support.engines import read_masters
 from tests.support.fake_parts import engines_in_process
 from tests.support.models import reference_model
 from tests.support.tiny_run import write_config
+from tests.trainer import published
 
 
 @pytest.fixture(scope="module")
@@ -170,6 +171,18 @@ def test_a_stopped_run_leaves_nothing_and_the_same_command_resumes(tiny_model, t
     with Trajectories.in_folder(run / "trajectories") as stored:
         assert {episode.status for episode in stored.episodes()} <= {"finished", "failed"}
     longrein_here("audit", run)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("moe", [False, True], ids=["Qwen3.5", "Qwen3.5 MoE"])
+def test_a_hybrid_trains_on_two_ranks_and_passes_the_audit(tmp_path, moe):
+    config = write_config(tmp_path, published.qwen3_5(tmp_path / "model", moe=moe))
+    longrein("train", config, "steps=3", "trainer.ranks=2", "rollout.max_tokens=24")
+    steps = read_lines(tmp_path / "run/metrics.jsonl")[1:]
+    assert all(line["train/grad_norm"] > 0 and line["weights/delta_bytes"] > 1000 for line in steps)
+    assert steps[0]["train/logprob_gap"] < 1e-4
+    report = json.loads(longrein_here("audit", tmp_path / "run", "--json").stdout)
+    assert report["passed"] and report["max_logprob_difference"] < 1e-3 and len(report["rescored_versions"]) > 1
 
 
 @pytest.mark.gpu
