@@ -1,7 +1,6 @@
 """How much training on the tree saves when a harness only appends, and how its time and memory grow."""
 
 import tempfile
-from dataclasses import dataclass
 
 import torch
 
@@ -12,25 +11,15 @@ from benchmarks.support.rollouts import (
     ROLLOUTS,
     TURNS,
     batch_of,
-    gradient_seconds,
     median_seconds,
     model_to_time,
     rollouts,
-    start_backend,
+    step_cost,
     tree_and_plain_models,
-    warm_up,
 )
 from longrein.runtime.accelerator import default_device
 from longrein.trainer.backends.torch_common.logprobs import token_scores
 from longrein.trainer.config import BackendConfig
-from longrein.trainer.packing import TreePacker
-
-
-@dataclass(frozen=True, kw_only=True)
-class StepCost:
-    tokens: int
-    seconds: float
-    peak_bytes: int
 
 
 def time_tree_and_baselines(folder):
@@ -41,15 +30,6 @@ def time_tree_and_baselines(folder):
     return median_seconds(
         {"tree": (tree, [batch_of(episodes)]), "episode": (plain, [batch_of(episodes[:1])]), "calls": (plain, calls)}
     )
-
-
-def step_cost(folder, count, budget):
-    model = start_backend(BackendConfig(micro_batch_tokens=budget)).load_model(folder)
-    batch = batch_of(rollouts(count))
-    warm_up(model, [batch])
-    before = resident(on_gpu=GPU)
-    seconds = min(gradient_seconds(model, [batch]) for _ in range(3))
-    return StepCost(tokens=len(TreePacker(batch.samples)), seconds=seconds, peak_bytes=peak(on_gpu=GPU) - before)
 
 
 def logprob_memory():
@@ -77,9 +57,8 @@ def report_speed(report, folder):
 
 def report_growth(report, folder):
     def measure(count, budget):
-        cost = apart(step_cost, folder, count, budget)
-        figures = f"{cost.tokens} tokens, {cost.seconds:.3g} s, {cost.peak_bytes / 1e6:.0f} MB"
-        report.note(f"{count} rollouts, budget {budget}: {figures}.")
+        cost = apart(step_cost, folder, BackendConfig(micro_batch_tokens=budget), batch_of(rollouts(count)))
+        report.note(f"{count} rollouts, budget {budget}: {cost}.")
         return cost
 
     few = measure(ROLLOUTS, 6000)

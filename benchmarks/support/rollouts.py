@@ -4,15 +4,18 @@ import random
 import statistics
 import tempfile
 import time
+from dataclasses import dataclass
 from unittest.mock import patch
 
 import numpy as np
 
+from benchmarks.support.memory import peak, resident
 from benchmarks.support.models import GPU, SHAPE_1B, random_llama
 from longrein.models.files import ModelFiles
 from longrein.trainer.backends.base import RankContext
 from longrein.trainer.batch import Batch, Cotangents, Sample
 from longrein.trainer.config import BackendConfig
+from longrein.trainer.packing import TreePacker
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROLLOUTS = 8
@@ -23,6 +26,16 @@ SAMPLED_TOKENS = 30
 TURN_TOKENS = OBSERVED_TOKENS + SAMPLED_TOKENS
 
 
+@dataclass(frozen=True, kw_only=True)
+class StepCost:
+    tokens: int
+    seconds: float
+    peak_bytes: int
+
+    def __str__(self):
+        return f"{self.tokens} tokens, {self.seconds:.3g} s, {self.peak_bytes / 1e6:.0f} MB"
+
+
 def model_to_time(scratch):
     """Return the model's folder. A GPU machine may have no network, and the weights' values change no timing."""
     if GPU:
@@ -30,17 +43,20 @@ def model_to_time(scratch):
     return ModelFiles.find(MODEL, weights=True).folder
 
 
-def rollouts(count, turns=TURNS):
-    """Return the token ids of sequences that share a prompt. A turn is an observation and then a reply."""
+def rollouts(count, turns=TURNS, *, stretch=1):
+    """Return the token ids of sequences that share a prompt. A turn is an observation and then a reply.
+
+    With `stretch`, the prompt and each turn are so many times as long.
+    """
     rng = random.Random(0)
-    prompt = rng.choices(range(8192), k=PROMPT_TOKENS)
-    return [np.array(prompt + rng.choices(range(8192), k=turns * TURN_TOKENS), "<i4") for _ in range(count)]
+    prompt = rng.choices(range(8192), k=stretch * PROMPT_TOKENS)
+    return [np.array(prompt + rng.choices(range(8192), k=stretch * turns * TURN_TOKENS), "<i4") for _ in range(count)]
 
 
-def batch_of(sequences, turns=range(TURNS)):
+def batch_of(sequences, turns=range(TURNS), *, stretch=1):
     """Return a batch that trains on the replies of these turns, in each sequence."""
-    ends = [PROMPT_TOKENS + (turn + 1) * TURN_TOKENS for turn in turns]
-    sampled = np.concatenate([np.arange(end - SAMPLED_TOKENS, end) for end in ends])
+    ends = [stretch * (PROMPT_TOKENS + (turn + 1) * TURN_TOKENS) for turn in turns]
+    sampled = np.concatenate([np.arange(end - stretch * SAMPLED_TOKENS, end) for end in ends])
     indices = np.arange(len(sequences) * len(sampled)).reshape(len(sequences), -1)
     samples = [
         Sample(ids=ids[: ends[-1] - 1], positions=sampled - 1, target_index=index)
@@ -82,6 +98,14 @@ def warm_up(model, batches):
         sample = Sample(ids=np.zeros(1, "<i4"), positions=zero, target_index=zero)
         batches = [Batch(samples=[sample], tokens=zero, temperatures=np.ones(1, np.float32))]
     gradient_seconds(model, batches)
+
+
+def step_cost(folder, config, batch):
+    model = start_backend(config).load_model(folder)
+    warm_up(model, [batch])
+    before = resident(on_gpu=GPU)
+    seconds = min(gradient_seconds(model, [batch]) for _ in range(3))
+    return StepCost(tokens=len(TreePacker(batch.samples)), seconds=seconds, peak_bytes=peak(on_gpu=GPU) - before)
 
 
 def median_seconds(ways):
