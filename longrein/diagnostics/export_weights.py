@@ -80,6 +80,7 @@ def _write_merged(policy: PolicyFolder, lora: LoRAMetadata, write: Callable[[Pat
     import peft
     import torch
 
+    from longrein.models.architectures import forget_prefix
     from longrein.models.tree_attention import load_model
 
     base = base_of(policy, lora)
@@ -88,4 +89,5 @@ def _write_merged(policy: PolicyFolder, lora: LoRAMetadata, write: Callable[[Pat
         model = load_model(base, torch.bfloat16, scalar=policy.record().command == "reward")
         merged = peft.PeftModel.from_pretrained(model, f"{scratch}/adapter").merge_and_unload()
         ModelFiles(policy.tokenizer).copy_without_weights(draft)
+        forget_prefix(merged)
         merged.save_pretrained(draft)

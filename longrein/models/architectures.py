@@ -62,6 +62,14 @@ def architecture_of(folder: Path, *, scalar: bool) -> Architecture:
     return Architecture(auto_class=auto_class, config=config)
 
 
+def forget_prefix(model: Any) -> None:
+    """Have a language model that was loaded alone save its tensors under the names that its own config implies."""
+    from transformers.core_model_loading import PrefixChange
+
+    if model.config.model_type in _UNDER_LANGUAGE_MODEL:
+        model._weight_conversions = [used for used in model._weight_conversions if not isinstance(used, PrefixChange)]
+
+
 def _register_prefixes() -> None:
     """Have transformers drop `language_model.` from a tensor's name as it loads, and put it back as it saves."""
     from transformers.conversion_mapping import (  # It imports torch, which `read_config` does without.

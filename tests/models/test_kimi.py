@@ -12,7 +12,10 @@ import transformers
 from longrein.models.files import ModelFiles
 from longrein.models.tokenizer import read_tokenizer
 from longrein.models.tree_attention import load_model
+from tests.support.commands import longrein_here, read_lines
 from tests.support.engines import read_weights
+from tests.support.materials import wheel
+from tests.support.tiny_run import write_config
 from tests.trainer import published
 
 PATTERN = "|".join(
@@ -56,8 +59,6 @@ def test_the_tokenizer_gives_tiktokens_ids(tmp_path, monkeypatch):
 
 @pytest.mark.real(area="templates")
 def test_the_tokenizer_gives_tiktokens_ids_on_a_real_vocabulary(tmp_path, monkeypatch):
-    from tests.support.materials import wheel
-
     published.kimi_k2(tmp_path)
     vocabulary = (wheel("qwen-agent==0.0.34") / "qwen_agent/utils/qwen.tiktoken").read_text()
     (tmp_path / "tiktoken.model").write_text(vocabulary)
@@ -92,3 +93,29 @@ def test_int4_weights_are_nibbles_from_the_lowest_less_8_times_their_groups_scal
     levels = torch.tensor([[((word >> shift) & 15) - 8 for word in row for shift in range(0, 32, 4)] for row in words])
     assert torch.equal(converted[name], levels * stored[f"{name}_scale"].repeat_interleave(32, 1))
     assert [other for other in converted if other.startswith(name)] == [name]
+
+
+@pytest.mark.slow
+def test_kimi_k2_5_as_published_goes_through_the_loop_and_its_merged_adapter_is_a_deepseek_v3(tmp_path, monkeypatch):
+    model = tmp_path / "model"
+    monkeypatch.setenv("LONGREIN_CACHE", str(model / "cache"))
+    base = read_weights(published.kimi_k2_5(model))
+    settings = [
+        "steps=1",
+        "trainer.ranks=2",
+        "trainer.expert_parallel=2",
+        "trainer.lora.rank=2",
+        "rollout.max_tokens=16",
+    ]
+    longrein_here("train", write_config(tmp_path, model), *settings)
+    step = read_lines(tmp_path / "run/metrics.jsonl")[-1]
+    assert step["train/logprob_gap_max"] < 1e-4 < step["train/grad_norm"]
+
+    longrein_here("export", tmp_path / "run", "--format", "model", "-o", tmp_path / "merged")
+    merged = read_weights(tmp_path / "merged")
+    assert ModelFiles(tmp_path / "merged").read_json("config.json")["model_type"] == "deepseek_v3"
+    assert {f"language_model.{name}" for name in merged} == {
+        name for name in base if name.startswith("language_model.")
+    }
+    adapted = "model.layers.0.self_attn.o_proj.weight"
+    assert not torch.equal(merged[adapted], base[f"language_model.{adapted}"])

@@ -97,6 +97,8 @@ def test_a_routers_logits_are_those_that_it_chooses_by(name, family):
     rows = torch.randn(5, family.model.config.get_text_config().hidden_size)
     for router in family.routers():
         results = router.module(rows)
+        if name == "Gemma 4 MoE":
+            torch.testing.assert_close(router.logits(rows).softmax(1), results[0])
         chosen = results[0].argmax(1, keepdim=True) if name == "Llama 4" else results[2]
         scores = router.logits(rows).sigmoid() + getattr(router.module, "e_score_correction_bias", 0)
         assert torch.equal(scores.topk(chosen.shape[1]).indices.sort().values, chosen.sort().values)

@@ -137,7 +137,7 @@ FAMILIES = {family.name: family for family in ROWS}
 TRAINED = {name: family for name, family in FAMILIES.items() if family.fsdp != REFUSED}
 
 
-def markdown_table():
+def table_lines():
     headings = ["family", "`model_type`", "FSDP", "tensor parallel", "expert parallel", "built-in engine"]
     lines = [f"| {' | '.join(headings)} |", "|---" * len(headings) + "|"]
     for family in ROWS:
@@ -150,4 +150,4 @@ def markdown_table():
             "yes" if family.engine else REFUSED,
         ]
         lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines) + "\n"
+    return lines

@@ -13,10 +13,13 @@ import torch
 
 from longrein.engines.builtin.sampling import SamplingParams
 from longrein.engines.builtin.scheduler import GenerationJob, Scheduler
+from longrein.models.adapters.base import model_adapter_for
+from longrein.models.tree_attention import load_model
+from longrein.trainer.backends.torch_common.routing import MixtureShape, Routing, RoutingReplay, RoutingTally
 from longrein.types.errors import LongreinError
 from longrein.types.inputs import ModelInput
 from longrein.types.turns import as_ids
-from tests.support.commands import REPOSITORY
+from tests.support.commands import REPOSITORY, assert_page_has
 from tests.support.models import reference_logprobs, reference_model
 from tests.trainer import families, ranks
 from tests.trainer.episodes import random_groups
@@ -24,7 +27,7 @@ from tests.trainer.families import FAMILIES, TRAINED
 from tests.trainer.ranks import on_ranks_by_name, slow_unless
 from tests.trainer.test_gradients import call_by_call, error, sampled_by
 
-TABLE_START = "<!-- This table is generated: pytest tests/trainer/test_families.py -k manual --write-docs -->\n\n"
+MARKER = "<!-- This table is generated: pytest tests/trainer/test_families.py -k manual --write-docs -->\n"
 LAYOUTS = {
     "two ranks": {"ranks": 2, "activation_checkpointing": True},
     "tensor": {"ranks": 2, "tensor_parallel": 2},
@@ -145,6 +148,28 @@ def test_replay_gives_the_gradient_through_the_recorded_experts(cases, results, 
     assert error(cases(name.removesuffix(" replay"))[3], replayed) > 0.1
 
 
+@pytest.mark.parametrize("name", [slow_unless(name == "Nemotron 3", name) for name in MIXTURES])
+@torch.no_grad()
+def test_under_replay_every_layers_experts_are_given_the_recorded_choices(folders, name):
+    family = model_adapter_for(load_model(folders(name), torch.float32))
+    given = []
+    for experts in family.experts():
+        experts.register_forward_pre_hook(lambda _, arguments: given.append(arguments[1]))
+    tokens = torch.arange(20, 40)
+    family.model(tokens[None], use_cache=False)
+    chosen_count = given[0].shape[1]
+    given.clear()
+
+    routers = family.routers()
+    shape = MixtureShape(layers=routers[-1].layer + 1, experts=routers[0].expert_count)
+    recorded = torch.stack([recorded_experts(tokens, layer, chosen_count) for layer in range(shape.layers)], 1)
+    tally = RoutingTally(shape, tokens.device, copies=1)
+    for router in routers:
+        RoutingReplay(router).routing = Routing(tally=tally, target_counts=torch.ones(20), recorded_experts=recorded)
+    family.model(tokens[None], use_cache=False)
+    assert [chosen.tolist() for chosen in given] == [recorded[:, router.layer].tolist() for router in routers]
+
+
 @pytest.mark.parametrize("name", [slow_unless(name == "Kimi K2.5", name) for name in FAMILIES])
 def test_the_built_in_engine_samples_as_plain_transformers_or_refuses(folders, name):
     folder = folders(name)
@@ -168,10 +193,4 @@ def test_the_built_in_engine_samples_as_plain_transformers_or_refuses(folders, n
 
 
 def test_the_manual_has_the_table(request):
-    page = REPOSITORY / "docs/reference/models.md"
-    before, _, rest = page.read_text().partition(TABLE_START)
-    table, _, after = rest.partition("\n\n")
-    if request.config.getoption("write_docs"):
-        page.write_text(f"{before}{TABLE_START}{families.markdown_table()}\n{after}")
-    else:
-        assert f"{table}\n" == families.markdown_table()
+    assert_page_has(REPOSITORY / "docs/reference/models.md", MARKER, families.table_lines(), request)
