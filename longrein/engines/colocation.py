@@ -21,7 +21,7 @@ class GpuTurns:
     def __init__(self, colocated: Iterable[int]) -> None:
         """`colocated` has the numbers of the engines that share. The others never sleep."""
         self._colocated = frozenset(colocated)
-        self._is_trainers_turn = False
+        self.is_trainers_turn = False
         self._holding_memory = set(self._colocated)
         """The engines that may hold memory on the shared GPUs. That includes those that have yet to start."""
         self._asleep: set[int] = set()
@@ -33,16 +33,21 @@ class GpuTurns:
     async def sleep(self) -> None:
         """Give the trainers the turn, and wait until no engine holds memory on their GPUs."""
         async with self._changed:
-            self._is_trainers_turn = True
+            self.is_trainers_turn = True
             self._changed.notify_all()
             await self._changed.wait_for(lambda: not self._holding_memory)
 
     async def wake(self) -> None:
         """Give the engines the turn, and wait until each one that sleeps has woken or is lost."""
         async with self._changed:
-            self._is_trainers_turn = False
+            self.is_trainers_turn = False
             self._changed.notify_all()
             await self._changed.wait_for(lambda: not self._asleep)
+
+    async def wait_for_engines_turn(self) -> None:
+        """Wait until the trainers' turn has ended, if they have it."""
+        async with self._changed:
+            await self._changed.wait_for(lambda: not self.is_trainers_turn)
 
     def is_asleep(self, number: int) -> bool:
         """Say whether an engine sleeps, or is on its way into sleep or out of it."""
@@ -66,7 +71,7 @@ class GpuTurns:
         """Wait until the engine may start. Its process must have ended by the end of the block."""
         if number in self._colocated:
             async with self._changed:
-                await self._changed.wait_for(lambda: number in self._holding_memory or not self._is_trainers_turn)
+                await self._changed.wait_for(lambda: number in self._holding_memory or not self.is_trainers_turn)
                 self._holding_memory.add(number)
         try:
             yield
@@ -82,7 +87,7 @@ class GpuTurns:
             return
         while True:
             async with self._changed:
-                await self._changed.wait_for(lambda: self._is_trainers_turn)
+                await self._changed.wait_for(lambda: self.is_trainers_turn)
             async with self.stay_awake(number):
                 await self._sleep_through_turn(number, client)
 
@@ -93,7 +98,7 @@ class GpuTurns:
         async with self._changed:
             self._holding_memory.discard(number)
             self._changed.notify_all()
-            await self._changed.wait_for(lambda: not self._is_trainers_turn)
+            await self._changed.wait_for(lambda: not self.is_trainers_turn)
             self._holding_memory.add(number)
         await client.onload()
         self._asleep.discard(number)

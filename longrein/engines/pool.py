@@ -194,7 +194,9 @@ class EnginePool:
                 await stack.enter_async_context(self.turns.running(number))
             sidecars = await stack.enter_async_context(launch())
             client = await sidecars[0].engine()
-            engine = _RunningEngine(number=number, client=client, sidecars=sidecars, state=await describe(client))
+            async with self.turns.stay_awake(number):  # vLLM is asked by sampling from it.
+                state = await describe(client)
+            engine = _RunningEngine(number=number, client=client, sidecars=sidecars, state=state)
             self._started[number] = engine
             if self._owns_engines:
                 await stack.enter_async_context(background_task(self.turns.follow(number, client)))
@@ -250,15 +252,18 @@ class EnginePool:
 
     async def _fail_if_all_stay_lost(self) -> None:
         """Fail if every engine is lost and none comes back, as when their nodes are gone."""
-        seconds = self.config.start_timeout
         async with self._changed:
             await self._changed.wait_for(lambda: self._joined)  # The first start has its own time-out.
-            while True:
+        while True:
+            async with self._changed:
                 await self._changed.wait_for(lambda: not self._joined)
-                try:
-                    async with asyncio.timeout(seconds):
-                        await self._changed.wait_for(lambda: self._joined)
-                except TimeoutError:
+            await self.turns.wait_for_engines_turn()  # Until then, a colocated engine may not start.
+            seconds = self.config.start_timeout
+            try:
+                async with asyncio.timeout(seconds), self._changed:
+                    await self._changed.wait_for(lambda: self._joined)
+            except TimeoutError:
+                if not self.turns.is_trainers_turn:
                     raise LongreinError(
                         f"No engine has come back in {seconds} s. Start one, or add nodes, and run the same command."
                     ) from None

@@ -95,7 +95,9 @@ async def test_an_engine_that_fails_comes_back_only_after_the_trainers_turn(tiny
     async def refuse(_):
         raise Fault("Memory was not released.")
 
-    async with running_pool(BuiltinEngine(colocate=True), [launch], None) as pool:
+    async with running_pool(
+        BuiltinEngine(colocate=True).model_copy(update={"start_timeout": 0.1}), [launch], None
+    ) as pool:
         await pool.wait_for(None)
         if failure == "dies":
             engine.kill()
@@ -104,7 +106,8 @@ async def test_an_engine_that_fails_comes_back_only_after_the_trainers_turn(tiny
         await pool.turns.sleep()
         assert not engine.running
         await asyncio.sleep(0.25)  # Five times the pause before a restart.
-        assert len(launches) == 1
+        assert len(launches) == 1  # The run has not given it up, though that is past its start_timeout.
+        pool.config = BuiltinEngine(colocate=True)
         await pool.turns.wake()
         await until(lambda: pool.states, 60)
         assert pool.take_metrics()["engine/restarts"] == 1

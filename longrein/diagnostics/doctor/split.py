@@ -177,10 +177,12 @@ def _describe_weighing(
             sentences.append(f"Sharing {sharing} does not fit.")
             continue
         division = splits[sharing].division
-        held = workload.episodes_held(run.engine.model_copy(update=division.engine), machine.gpu_bytes)
-        sentences.append(
-            f"Sharing {sharing}, the trainer has {division.ranks:,} and the caches hold {held:,} episodes."
-        )
+        engine = run.engine.model_copy(update=division.engine)
+        held = workload.episodes_held(engine, machine.gpu_bytes)
+        sentence = f"Sharing {sharing}, the trainer has {division.ranks:,} and the caches hold {held:,} episodes"
+        if sharing == "some":
+            sentence += f", or {held * engine.dedicated_replicas // engine.replicas:,} during a step"
+        sentences.append(f"{sentence}.")
     return " ".join(sentences)
 
 
