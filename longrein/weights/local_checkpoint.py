@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
@@ -79,6 +79,17 @@ class NamedTensor:
         return bits
 
 
+def read_header(path: Path) -> tuple[dict[str, Any], int]:
+    """Return each tensor's entry in a safetensors file's header, and the place from which their offsets count."""
+    with safetensors.safe_open(path, "numpy"):
+        pass  # The library checks the layout. It does not give offsets, so we read those ourselves.
+    with path.open("rb") as file:
+        header_size = int.from_bytes(file.read(_HEADER_SIZE_BYTES), "little")
+        header = json.loads(file.read(header_size))
+    header.pop("__metadata__", None)
+    return header, _HEADER_SIZE_BYTES + header_size
+
+
 def write_snapshot(path: Path, tensors: Iterable[NamedTensor]) -> None:
     """Write a safetensors file, holding one tensor in memory at a time. The library would need them all at once."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
@@ -115,15 +126,9 @@ class LocalCheckpoint:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            with safetensors.safe_open(path, "numpy"):
-                pass  # The library checks the layout. It does not give offsets, so we read those ourselves.
+            self._header, self._data_start = read_header(path)
         except safetensors.SafetensorError as error:
             raise CorruptWeights(f"{path} is not a whole snapshot: {error}") from error
-        with path.open("rb") as file:
-            header_size = int.from_bytes(file.read(_HEADER_SIZE_BYTES), "little")
-            self._header = json.loads(file.read(header_size))
-        self._header.pop("__metadata__", None)
-        self._data_start = _HEADER_SIZE_BYTES + header_size
         self._hashes = {name: hash_arrays(self.bits(name)) for name in self._header}
 
     @property
