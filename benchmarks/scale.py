@@ -129,7 +129,10 @@ async def run_controller(config_file, steps, ray_pid):
         async with background_task(scheduler.produce()):
             for step in range(1, steps + 1):
                 batch = await scheduler.next_batch()
-                await rollout.episodes.writer.pack({sample.ref.episode for group in batch for sample in group})
+                episode_ids = [sample.ref.episode for group in batch for sample in group]
+                while episode_ids:
+                    parcel = await rollout.episodes.writer.pack(episode_ids)
+                    episode_ids = episode_ids[len(parcel.episode_ids) :]
                 version = Version(policy=DEFAULT_POLICY, number=step, parent=step - 1, checksum="", step=step)
                 await scheduler.engines_reached(version)
                 reading = await asyncio.to_thread(take_reading, ray_pid, scheduler.take_metrics()["train/faults"])

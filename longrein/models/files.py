@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from longrein.types.errors import LongreinError
 
 TOOL_USE_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", TOOL_USE_TEMPLATE)
+_PLACES_SAMPLED = 32
 
 
 @dataclass(frozen=True)
@@ -22,11 +24,14 @@ class ModelFiles:
     folder: Path
 
     @classmethod
-    def find(cls, name: str, *, weights: bool) -> "ModelFiles":
-        """Find a model by its folder or its hub name. Weights are fetched only if asked for."""
+    def find(cls, name: str, *, weights: bool, report: Callable[[str], object] | None = None) -> "ModelFiles":
+        """Find a model by its folder or its hub name. Weights are fetched only if asked for.
+
+        Lines about a download's progress go to `report`, or else to the log.
+        """
         folder = Path(name).expanduser()
         if not folder.is_dir():
-            folder = _download(name, weights=weights)
+            folder = _download(name, weights=weights, report=report)
         if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
             raise LongreinError(f"{name} is a LoRA adapter. `longrein export RUN_DIR --format model` merges it.")
         if not (folder / "config.json").is_file():
@@ -84,6 +89,17 @@ class ModelFiles:
                     digest.update(block)
         return digest.hexdigest()
 
+    def sample_digest(self) -> str:
+        """Return a hash of a few places in each of the weights' files, which quickly tells two checkpoints apart."""
+        digest = xxhash.xxh3_128()
+        for path in self.weight_files():
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for place in range(_PLACES_SAMPLED):
+                    file.seek(size * place // _PLACES_SAMPLED)
+                    digest.update(file.read(2**14))
+        return digest.hexdigest()
+
     def copy_without_weights(self, target: Path) -> None:
         """Copy the configs, the tokenizer and the chat templates to another folder."""
         target.mkdir(parents=True, exist_ok=True)
@@ -95,9 +111,9 @@ class ModelFiles:
                     shutil.copyfile(path, copy)
 
 
-def _download(name: str, *, weights: bool) -> Path:
+def _download(name: str, *, weights: bool, report: Callable[[str], object] | None) -> Path:
     if name.startswith((".", "/", "~")):
         raise LongreinError(f"The model folder {name} does not exist.")
     from longrein.models.hub import download  # The hub's client is slow to import, and a folder needs none of it.
 
-    return download(name, weights=weights)
+    return download(name, weights=weights, report=report)

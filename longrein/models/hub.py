@@ -6,6 +6,7 @@ Files are asked for by name, as transformers does, because many mirrors cannot l
 import json
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
@@ -41,14 +42,18 @@ _THREADS = 8
 _FAILURES = (OSError, ValueError, RuntimeError, httpx2.HTTPError, XetDownloadError)
 
 
-def download(name: str, *, weights: bool) -> Path:
-    """Bring a model into the hub's cache, and return its folder there. With no hub in reach, the cache must have it."""
+def download(name: str, *, weights: bool, report: Callable[[str], object] | None = None) -> Path:
+    """Bring a model into the hub's cache, and return its folder there. With no hub in reach, the cache must have it.
+
+    Lines about the progress go to `report`, or else to the log.
+    """
+    report = report or structlog.get_logger("longrein").info
     try:
-        commit = _newest_commit(name)
+        commit = _newest_commit(name, report)
     except _FAILURES as error:
         return _from_cache(name, weights, error)
 
-    repository = _Repository(name, commit)
+    repository = _Repository(name, commit, report)
     try:
         paths = repository.fetch(list(_SMALL_FILES))
         folder = next(iter(paths.values())).parent
@@ -65,7 +70,7 @@ def download(name: str, *, weights: bool) -> Path:
     return folder
 
 
-def _newest_commit(name: str) -> str:
+def _newest_commit(name: str, report: Callable[[str], object]) -> str:
     for file in _CONFIGS:
         try:
             hub.get_hf_file_metadata(hub.hf_hub_url(name, file))  # A download would hide a failure behind the cache.
@@ -74,7 +79,7 @@ def _newest_commit(name: str) -> str:
                 raise
         else:
             break
-    return Path(hub.hf_hub_download(name, file, tqdm_class=_Progress(name, 0).bar_class())).parent.name
+    return Path(hub.hf_hub_download(name, file, tqdm_class=_Progress(name, 0, report).bar_class())).parent.name
 
 
 def _from_cache(name: str, weights: bool, cause: Exception) -> Path:
@@ -125,7 +130,8 @@ def _first_line(error: Exception) -> str:
 class _Repository:
     """One commit of a model, so that its files belong together even if it is changed during the download."""
 
-    def __init__(self, name: str, commit: str) -> None:
+    def __init__(self, name: str, commit: str, report: Callable[[str], object]) -> None:
+        self._report = report
         self._name = name
         self._commit = commit
 
@@ -135,7 +141,7 @@ class _Repository:
         try:
             sizes = dict(zip(files, pool.map(self._bytes_to_fetch, files), strict=True))
             present = [file for file in files if sizes[file] is not None]
-            progress = _Progress(self._name, sum(filter(None, sizes.values())))
+            progress = _Progress(self._name, sum(filter(None, sizes.values())), self._report)
 
             def fetch_one(file: str) -> Path:
                 bar = progress.bar_class()
@@ -164,7 +170,8 @@ class _Repository:
 class _Progress:
     """Logs how far a slow download is. Lines suit a log file and a live display, which the hub's own bars tear."""
 
-    def __init__(self, name: str, total: int) -> None:
+    def __init__(self, name: str, total: int, report: Callable[[str], object]) -> None:
+        self._log = report
         self._name = name
         self._total = total
         self._done = 0
@@ -208,6 +215,3 @@ class _Progress:
                 rate = self._done / 1e6 / (now - self._started)
                 amount = f"{self._done / 1e6:,.0f} of {self._total / 1e6:,.0f} MB"
                 self._log(f"Downloading {self._name}: {amount} ({self._done / self._total:.0%}), at {rate:,.1f} MB/s.")
-
-    def _log(self, line: str) -> None:
-        structlog.get_logger("longrein").info(line)

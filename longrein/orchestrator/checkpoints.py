@@ -14,6 +14,7 @@ from longrein.runtime import storage
 from longrein.runtime.checksums import seal, verify
 from longrein.runtime.files import read_record, remove, write_record
 from longrein.runtime.moved_paths import Move
+from longrein.runtime.remote_folder import RemoteFolder
 from longrein.runtime.run_folder import RunFolder
 from longrein.telemetry.metrics import Metrics, best_step, evaluations
 from longrein.types.errors import LongreinError
@@ -159,10 +160,10 @@ class RemoteCheckpoint(msgspec.Struct, frozen=True):
     """The folder of checkpoints that may delete those files. A copy of the run may not."""
     checksums: dict[str, str] = {}
 
-    def download(self, folder: Path) -> None:
-        """Fetch the files into a folder, and check them."""
-        storage.download_folder(self.url, folder)
-        verify(folder, self.checksums, _FIX, shown_as=self.url)
+    @property
+    def files(self) -> RemoteFolder:
+        """The files that it stands for."""
+        return RemoteFolder(url=self.url, checksums=self.checksums, fix=_FIX)
 
 
 def point_to(trainer_folder: Path, url: str, checksums: Mapping[str, str] = {}) -> None:
@@ -189,7 +190,7 @@ def on_this_machine(trainer_folder: Path, scratch: Path) -> Path:
     remote = stored_at(trainer_folder)
     if remote is None:
         return trainer_folder
-    remote.download(scratch)
+    remote.files.download(scratch)
     return scratch
 
 

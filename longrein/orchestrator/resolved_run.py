@@ -73,6 +73,13 @@ class ResolvedRun:
         served = [policy for policy in self.policies.values() if policy.files is not None]
         return group_by_engines(served, ResolvedPolicy.can_share_engines_with)
 
+    @property
+    def torch_processes(self) -> int:
+        """The number of trainer ranks and engines that compute at the same time."""
+        engines = [policies[0].config.engine for policies in self.engine_groups]
+        ranks = sum(policy.trainer.ranks for policy in self.policies.values() if policy.trainer)
+        return ranks + sum(engine.replicas - len(engine.colocated_replicas) for engine in engines if not engine.url)
+
     def manifest(self, inputs: Inputs) -> RunManifest:
         """Describe the run that this command wants its folder to hold."""
         names_policies = self.config.policies is not None

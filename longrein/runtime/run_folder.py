@@ -5,7 +5,7 @@ import secrets
 import socket
 import tomllib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -17,6 +17,8 @@ from msgspec.structs import replace
 
 from longrein.runtime.files import atomically, read_record, read_text, remove, write_record
 from longrein.runtime.moved_paths import Move
+from longrein.runtime.scratch import keeps_own_scratch, scratch_disk
+from longrein.runtime.temporary import temporary_folder
 from longrein.types.errors import LongreinError, suggest
 from longrein.types.turns import DEFAULT_POLICY, PolicyId
 
@@ -76,6 +78,8 @@ class RunFolder:
         self.logs = path / "logs"
         self.evals = path / "evals"
         self.scratch = path / ".scratch"
+        self.local_scratch = self.scratch / "local"
+        """The part of `scratch` for large copies. It is a link to another disk if the run's is not a local one."""
 
     @classmethod
     def existing(cls, path: Path) -> Self:
@@ -184,7 +188,10 @@ class RunFolder:
         try:
             remove(self.scratch)
             self.scratch.mkdir()
-            yield
+            with ExitStack() as stack:
+                if not keeps_own_scratch(self.path):
+                    self.local_scratch.symlink_to(stack.enter_context(temporary_folder(scratch_disk())))
+                yield
         finally:
             remove(self.scratch)
             if not self.started:  # The command was refused, and the folder is not ours.
@@ -276,8 +283,8 @@ class PolicyFolder:
 
     @property
     def scratch(self) -> Path:
-        """The folder of its temporary files."""
-        return self.subfolder(self.run.scratch)
+        """The folder of its temporary files, such as its engines' and its trainer's copies of the weights."""
+        return self.subfolder(self.run.local_scratch)
 
     @property
     def config_prefix(self) -> str:

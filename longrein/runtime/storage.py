@@ -46,14 +46,25 @@ def upload_folder(folder: Path, url: str) -> None:
         upload(path, f"{url}/{path.relative_to(folder)}")
 
 
-def download_folder(url: str, folder: Path) -> None:
-    """Copy every file under a URL into a local folder. There must be at least one."""
+def list_files(url: str) -> dict[str, int]:
+    """Return the size of every file under a URL, by its path there. There must be at least one."""
     with _opened(url, "list") as (system, remote_path):
         system.invalidate_cache()
-        names = [name.removeprefix(remote_path).lstrip("/") for name in system.find(remote_path)]
-        if not names:
+        entries = system.find(remote_path, detail=True)
+        if not entries:
             raise FileNotFoundError("nothing is there")
-    for name in names:
+        return {name.removeprefix(remote_path).lstrip("/"): entry["size"] for name, entry in entries.items()}
+
+
+def read_start(url: str, count: int) -> bytes:
+    """Read the first so many bytes of the file at a URL."""
+    with _opened(url, "read") as (system, remote_path):
+        return bytes(system.cat_file(remote_path, 0, count))
+
+
+def download_folder(url: str, folder: Path) -> None:
+    """Copy every file under a URL into a local folder. There must be at least one."""
+    for name in list_files(url):
         download(f"{url}/{name}", folder / name)
 
 

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from longrein.config.base import Config, MayHoldKeys, RunIdentity, optional_table
+from longrein.config.base import Config, MayHoldKeys, RunIdentity, Timeout, optional_table
 from longrein.engines.weight_sync.base import WeightSync
 from longrein.trainer.algorithms.recipe import Recipe
 from longrein.trainer.backends.base import OPTIONAL_SETTINGS, Backend, advice_for
@@ -63,6 +63,8 @@ class BackendConfig(Config):
     """The adapter to train. Without one, all the model's weights are trained."""
     env: MayHoldKeys[dict[str, str]] = {}
     """Variables that are added to the environment of the trainer's processes, such as CUDA_VISIBLE_DEVICES."""
+    collective_timeout: Timeout[PositiveFloat] = 1800
+    """Seconds for which a rank waits for the others, as they join or in a collective, before the trainer fails."""
     learning_rate: PositiveFloat = 1e-6
     """AdamW's learning rate, after any warm-up and before any decay."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import msgspec
 
+from longrein.runtime.remote_folder import RemoteFolder
 from longrein.runtime.run_folder import PolicyFolder, RunFolder
 from longrein.telemetry.metrics import Metrics
 from longrein.types.turns import DEFAULT_POLICY, PolicyId
@@ -30,6 +31,8 @@ class TrainJob(msgspec.Struct, frozen=True, kw_only=True):
     """The folder of the run whose episodes are trained, if that is another run."""
     checkpoint: str | None = None
     """The folder of the checkpoint to resume from."""
+    checkpoint_source: RemoteFolder | None = None
+    """Where the checkpoint's files are, if `checkpoint` is only their outline."""
     version: int = 0
     """The number of the version that the checkpoint, or else the model, holds."""
     policy: PolicyId = DEFAULT_POLICY
@@ -114,6 +117,10 @@ class VersionRequest(msgspec.Struct, frozen=True, tag=True):
     """A request for the `Version` that was last published or loaded."""
 
 
+class SharesRequest(msgspec.Struct, frozen=True, tag=True):
+    """A request for the `StepShare` that each of the trainer's processes reads, as a list."""
+
+
 class PublishRequest(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     """A request to store the present weights as a new version. The result is that `Version`."""
 
@@ -142,6 +149,7 @@ TrainRequest = (
     StepRequest
     | EvaluateRequest
     | VersionRequest
+    | SharesRequest
     | PublishRequest
     | SnapshotRequest
     | SaveRequest

@@ -27,6 +27,7 @@ from longrein.trainer.protocol import (
     OnloadRequest,
     PublishRequest,
     SaveRequest,
+    SharesRequest,
     SnapshotRequest,
     StepReport,
     StepRequest,
@@ -35,6 +36,7 @@ from longrein.trainer.protocol import (
     VersionRequest,
 )
 from longrein.trainer.rpc import StartRequest
+from longrein.trainer.shares import StepShare
 from longrein.types.errors import LongreinError, known_cause
 from longrein.types.versions import LoRAMetadata
 from longrein.weights.publisher import PublisherContext
@@ -99,6 +101,8 @@ class TrainWorker:
                     return self._objective.evaluate(self._decode(request.data))
                 case VersionRequest():
                     return self._publisher.version
+                case SharesRequest():
+                    return self._backend.collectives.gather(StepShare.of(self._backend.data_parallel), StepShare)
                 case PublishRequest():
                     self._publisher.publish(request.step)
                     return self._publisher.version
@@ -211,6 +215,8 @@ class TrainWorker:
         self._objective.restore(state)
         for name, model in self._objective.trained_models().items():
             if model is self._objective.policy or (folder / name).exists():
+                if self._job.checkpoint_source is not None:
+                    self._job.checkpoint_source.fetch(folder, model.files_to_load(folder / name))
                 model.load(folder / name)
             else:
                 self.warnings.append(f"The checkpoint has no {name}, so one starts from the model.")

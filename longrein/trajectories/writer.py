@@ -19,6 +19,8 @@ from longrein.types.episodes import EpisodeRecord, SampleRef
 from longrein.types.turns import Turn
 
 T = TypeVar("T")
+PARCEL_BYTES = 2**25
+"""A parcel takes no further episode once it is this large. SQLite cannot serialize a database of 2 GiB."""
 _DROP_AT_ONCE = 16
 _RELIST_ONE = f"{schema.RELIST} WHERE id = :id"
 
@@ -34,6 +36,15 @@ class ReceivedReward:
     """The part of the episode that it is for."""
     received: float
     """When it came, in seconds since the epoch."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parcel:
+    """Some episodes and their turns, on their way to another machine."""
+
+    episode_ids: list[str]
+    data: bytes
+    """A small database, which a writer can `unpack` and a trainer reads as a shard. It has no listing or rewards."""
 
 
 class TrajectoryWriter:
@@ -129,7 +140,7 @@ class TrajectoryWriter:
             dropped = 0
             query = "SELECT id FROM episodes WHERE opened < ? ORDER BY rowid LIMIT ?"
             for (episode_id,) in self._db.execute(query, [opened_before, len(spared) + _DROP_AT_ONCE]).fetchall():
-                if self._size() <= max_bytes or dropped == _DROP_AT_ONCE:
+                if _size_of(self._db) <= max_bytes or dropped == _DROP_AT_ONCE:
                     break
                 if episode_id not in spared:
                     self._delete(episode_id)
@@ -145,23 +156,25 @@ class TrajectoryWriter:
         query = "SELECT id FROM listing WHERE ended <= ?"
         return self._in_order(lambda: [row[0] for row in self._db.execute(query, [moment])])
 
-    def pack(self, ids: Collection[str]) -> asyncio.Future[bytes]:
-        """Copy these episodes and their turns into a small database, which another machine's writer can `unpack`.
+    def pack(self, ids: Sequence[str]) -> asyncio.Future[Parcel]:
+        """Copy the first of these episodes, and as many after it as fill a parcel. The rest need more calls."""
 
-        A cluster's trainer reads it as a shard, so it has the current format's number. It has no listing or rewards.
-        """
-
-        def run() -> bytes:
+        def run() -> Parcel:
             with closing(sqlite3.connect(":memory:", isolation_level=None)) as batch:
                 batch.executescript(f"{schema.EPISODES_AND_TURNS} PRAGMA user_version = {schema.FORMAT};")
+                packed_ids = []
                 with _transaction(batch):
-                    _copy(self._db, batch, ids)
-                return batch.serialize()
+                    for episode_id in ids:
+                        _copy(self._db, batch, [episode_id])
+                        packed_ids.append(episode_id)
+                        if _size_of(batch) >= PARCEL_BYTES:
+                            break
+                return Parcel(episode_ids=packed_ids, data=batch.serialize())
 
         return self._in_order(run)
 
     def unpack(self, packed: bytes) -> asyncio.Future[None]:
-        """Store the episodes that `pack` gave. One that comes twice is kept once."""
+        """Store the episodes in a parcel's data. One that comes twice is kept once."""
 
         def run() -> None:
             with closing(sqlite3.connect(":memory:")) as batch:
@@ -220,20 +233,21 @@ class TrajectoryWriter:
         # Shielded, because a later row may rest on this one even if its caller has gone.
         return asyncio.shield(asyncio.get_running_loop().run_in_executor(self._thread, run))
 
-    def _size(self) -> int:
-        """Count the bytes in use, which leaves out the pages that deletions have freed."""
-
-        def pragma(name: str) -> int:
-            return int(self._db.execute(f"PRAGMA {name}").fetchone()[0])
-
-        return (pragma("page_count") - pragma("freelist_count")) * pragma("page_size")
-
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._thread.shutdown()
         self._db.close()
+
+
+def _size_of(connection: sqlite3.Connection) -> int:
+    """Count the bytes in use, which leaves out the pages that deletions have freed."""
+
+    def pragma(name: str) -> int:
+        return int(connection.execute(f"PRAGMA {name}").fetchone()[0])
+
+    return (pragma("page_count") - pragma("freelist_count")) * pragma("page_size")
 
 
 def _insert(table: str, row: dict[str, Any]) -> str:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from longrein.orchestrator.launchers.ray.placement import ActorLocation, colocated_placements
+from longrein.orchestrator.launchers.ray.placement import ActorLocation, colocated_placements, cpu_share
 from tests.support import team
 from tests.support.commands import longrein_here
 
@@ -24,6 +24,20 @@ def test_an_engine_gets_gpus_that_ranks_hold_on_one_node(gpus_per_actor, expecte
     placements = colocated_placements(ranks, gpus_per_actor)
     assert [(place.strategy.node_id, place.env["CUDA_VISIBLE_DEVICES"]) for place in placements] == expected
     assert not any(place.devices for place in placements)
+
+
+@pytest.mark.parametrize(
+    ("node", "reserved", "devices", "expected"),
+    [
+        ({"CPU": 96, "GPU": 8}, 1, 1, 12),
+        ({"CPU": 96, "NPU": 8}, 0, 4, 48),
+        ({"CPU": 96, "GPU": 8}, 20, 1, 20),
+        ({"CPU": 4, "GPU": 8}, 0, 1, 1),
+        ({"CPU": 16}, 1, 1, 5),
+    ],
+)
+def test_a_rank_or_an_engine_has_its_share_of_the_nodes_cpus(node, reserved, devices, expected):
+    assert cpu_share(node, reserved=reserved, devices=devices, torch_processes=3) == expected
 
 
 def test_engines_that_serve_only_frozen_policies_cannot_be_colocated(tiny_model, tmp_path, monkeypatch):

@@ -331,7 +331,7 @@ def test_a_checkpoint_in_storage_is_recorded_without_the_password(tmp_path, monk
     assert KEY not in (trainer / "stored-at.json").read_text() and stored_at(trainer).url == url
     monkeypatch.setattr(storage, "_logins", {})  # As in a later command that was not given it.
     with pytest.raises(LongreinError, match=r"Give it in cluster\.storage"):
-        stored_at(trainer).download(tmp_path)
+        stored_at(trainer).files.download(tmp_path)
 
 
 def test_a_new_table_is_a_change_though_all_of_its_settings_are_defaults(tmp_path):

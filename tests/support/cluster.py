@@ -13,6 +13,8 @@ from tests.support.commands import Background, in_background
 
 RAY = Path(sys.executable).with_name("ray")
 ADDRESSES = "10.77.0.1", "10.77.0.2"
+HUB_PORT = 8000
+"""Where a test may serve a hub, on the first node."""
 
 
 @dataclass
@@ -52,8 +54,11 @@ def _command_of(process):
 
 
 @contextmanager
-def ray_cluster(flags, env=None, jobs=False):
-    """`flags` has those of `ray start` for each node, of one or two. The first is the head."""
+def ray_cluster(flags, env=None, jobs=False, own_caches=False):
+    """`flags` has those of `ray start` for each node, of one or two. The first is the head.
+
+    With `own_caches`, each node has an empty cache of the hub.
+    """
     env = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(16), "HF_HUB_OFFLINE": "1", **(env or {})}
     with ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))  # Sockets need short paths.
@@ -63,7 +68,8 @@ def ray_cluster(flags, env=None, jobs=False):
             command = "--net", "--mount", "sh", "-c", "echo held; exec sleep infinity"
             holder = stack.enter_context(in_background(*command, program="unshare", log=root / f"{number}.held"))
             holder.wait_for("held")
-            nodes.append(Node(ADDRESSES[number], folder, env | {"TMPDIR": str(folder)}, holder))
+            cache = {"HF_HOME": str(folder / "hub")} if own_caches else {}
+            nodes.append(Node(ADDRESSES[number], folder, env | {"TMPDIR": str(folder)} | cache, holder))
         _join_up(nodes)
         for node, node_flags in zip(nodes, flags, strict=True):
             role = ["--head", "--port=6379", f"--include-dashboard={jobs}", "--disable-usage-stats"]

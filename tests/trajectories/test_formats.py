@@ -68,7 +68,7 @@ async def test_episodes_are_listed_where_they_are_sent_and_no_longer_once_delete
     ids = [episode["id"] for episode in read_lines(HERE / "format-1.jsonl")]
     with TrajectoryWriter(old) as source, TrajectoryWriter(tmp_path / "new.sqlite") as target:
         for _ in range(2):
-            await target.unpack(await source.pack(ids))
+            await target.unpack((await source.pack(ids)).data)
         await source.delete(ids[:2])
         assert await source.read(listing.count) == 1
     assert_whole(target.path)
@@ -77,10 +77,20 @@ async def test_episodes_are_listed_where_they_are_sent_and_no_longer_once_delete
 async def test_packed_episodes_can_be_read_as_a_shard(old, tmp_path):
     ids = [episode["id"] for episode in read_lines(HERE / "format-1.jsonl")]
     with TrajectoryWriter(old) as source:
-        (tmp_path / "packed.sqlite").write_bytes(await source.pack(ids))
+        (tmp_path / "packed.sqlite").write_bytes((await source.pack(ids)).data)
     with Trajectories([old]) as original, Trajectories([tmp_path / "packed.sqlite"]) as packed:
         assert sorted(episode.id for episode in packed.episodes()) == sorted(ids)
         assert [len(packed.tree(name).turns) for name in ids] == [len(original.tree(name).turns) for name in ids]
+
+
+async def test_a_full_parcel_takes_no_further_episode(old, tmp_path, monkeypatch):
+    monkeypatch.setattr("longrein.trajectories.writer.PARCEL_BYTES", 1)
+    ids = [episode["id"] for episode in read_lines(HERE / "format-1.jsonl")]
+    with TrajectoryWriter(old) as source:
+        parcel = await source.pack(ids[1:])
+    (tmp_path / "packed.sqlite").write_bytes(parcel.data)
+    with Trajectories([tmp_path / "packed.sqlite"]) as packed:
+        assert [episode.id for episode in packed.episodes()] == parcel.episode_ids == [ids[1]]
 
 
 def test_a_later_format_is_refused(old):

@@ -94,9 +94,7 @@ class LocalLauncher:
 
 def _torch_environment_for(resolved: ResolvedRun) -> dict[str, str]:
     """Split this machine's cores among the engines and trainer ranks that compute at the same time."""
-    engines = [policies[0].config.engine for policies in resolved.engine_groups]
-    ranks = sum(policy.trainer.ranks for policy in resolved.policies.values() if policy.trainer)
-    if not ranks and len(engines) <= 1:
+    has_trainer = any(policy.trainer for policy in resolved.policies.values())
+    if not has_trainer and len(resolved.engine_groups) <= 1:
         return {}
-    replicas = sum(engine.replicas - len(engine.colocated_replicas) for engine in engines if not engine.url)
-    return torch_environment(replicas + ranks)
+    return torch_environment(resolved.torch_processes)

@@ -91,6 +91,13 @@ class TrainModel(ABC):
     def load(self, folder: Path) -> None:
         """Read what `save` wrote, in this layout or any other."""
 
+    def files_to_load(self, folder: Path) -> list[Path]:
+        """List the files of a checkpoint that `load` will read on this rank, which by default are all of them.
+
+        A cluster's node downloads only those. At this call, each safetensors file has only its header.
+        """
+        return list(filter(Path.is_file, folder.rglob("*")))
+
     @abstractmethod
     def export_weights(self) -> Iterator[NamedTensor]:
         """Yield the whole model in bf16 under its Hugging Face names, or only the adapter under peft's.

@@ -9,6 +9,7 @@ import functools
 import os
 import warnings
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from importlib.metadata import version
 from typing import Any, ParamSpec, TypeVar
 
@@ -26,14 +27,14 @@ T = TypeVar("T")
 PATCHED_VERSIONS = {"torch": ">=2.13,<3", "megatron-core": ">=0.16,<0.22", "mbridge": ">=0.15.1,<0.16"}
 
 
-def _patches(library: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """Guard a patch, so that it applies only to the versions of `library` in `PATCHED_VERSIONS`."""
+def _patches(library: str, versions: str | None = None) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Guard a patch, so that it applies only to these versions of `library`, or else those in `PATCHED_VERSIONS`."""
 
     def guard(patch: Callable[P, T]) -> Callable[P, T]:
         @functools.wraps(patch)
         def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
             installed = version(library)
-            wanted = PATCHED_VERSIONS[library]
+            wanted = versions or PATCHED_VERSIONS[library]
             # NVIDIA's images have pre-releases, which count as the release that they lead to.
             if Version(installed).base_version not in SpecifierSet(wanted):
                 raise LongreinError(
@@ -54,6 +55,16 @@ def keep_compiled_graphs_in_order() -> None:
     A pipeline computes a layer again after later passes, and must then get the graph that it had the first time.
     """
     torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]  # noqa: FBT003
+
+
+@_patches("torch", ">=2.11,<3")
+def set_collective_timeout(seconds: float) -> None:
+    """Give every process group this time-out, unless it is made with its own.
+
+    A device mesh takes no time-out, and its groups would have torch's default and not that of the first group.
+    """
+    defaults: Any = dist.distributed_c10d
+    defaults.default_pg_timeout = defaults.default_pg_nccl_timeout = timedelta(seconds=seconds)
 
 
 @_patches("megatron-core")

@@ -2,12 +2,10 @@
 
 import asyncio
 import os
-import tempfile
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import ray
 
@@ -18,11 +16,15 @@ from longrein.runtime.accelerator import RAY_RESOURCES
 from longrein.runtime.http import listen
 from longrein.runtime.processes import allow_many_files, background_task
 from longrein.runtime.run_folder import PolicyFolder, RunFolder
+from longrein.runtime.scratch import scratch_disk
 from longrein.telemetry.logs import configure_logs
 from longrein.types.errors import LongreinError, ProcessLost, first_cause
 
 _STOP_SECONDS = 60
 _MAX_CONCURRENT_CALLS = 2**20
+_ACTOR_ENVIRONMENT = {"TOKENIZERS_PARALLELISM": "false", "RAY_worker_niceness": "0"}
+"""Ray would run an actor at niceness 15, which its ranks, engines and sandboxes inherit. On a busy node, that leaves
+them a thirtieth of the CPU time that any other process gets. The controller's own variables override these."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +38,8 @@ class NodeSetup:
     """The keys that the controller knows, which no node may store or log either."""
     shown_texts: tuple[str, ...]
     """The texts that look like keys, and that the user has said are none."""
+    torch_processes: int
+    """How many of the run's trainer ranks and engines compute at the same time."""
 
 
 class ServiceActor:
@@ -46,6 +50,9 @@ class ServiceActor:
     `serve`, and `stop` cancels that task.
     """
 
+    environment: ClassVar[Mapping[str, str]] = {}
+    """The variables that Ray is to start such an actor with."""
+
     def __init__(self, setup: NodeSetup) -> None:
         configure_logs()
         show(setup.shown_texts)
@@ -53,7 +60,7 @@ class ServiceActor:
         hide_environment()
         allow_many_files()
         self.address: str = ray.util.get_node_ip_address()
-        self.folder = Path(tempfile.gettempdir(), f"longrein-{setup.run_name}")
+        self.folder = scratch_disk() / f"longrein-{setup.run_name}"
         """The run's folder on this node's own disk. An actor that replaces this one finds there what it has left."""
         self.folder.mkdir(0o700, exist_ok=True)
         self._files = setup.files
@@ -166,7 +173,8 @@ class ActorFactory:
         self, actor_class: type[ServiceActor], placement: ActorPlacement, name: str
     ) -> AsyncIterator[ActorClient]:
         """Keep an actor for the length of the block. Its service is not started yet."""
-        env = {"TOKENIZERS_PARALLELISM": os.environ.get("TOKENIZERS_PARALLELISM", "false"), **placement.env}
+        env = {name: os.environ.get(name, value) for name, value in _ACTOR_ENVIRONMENT.items()}
+        env |= {**actor_class.environment, **placement.env}
         devices = dict(placement.devices)
         gpus = devices.pop("GPU", 0)  # Ray takes these apart from every other resource.
         remote_class: Any = ray.remote(actor_class)

@@ -29,6 +29,8 @@ class ClusterConfig(Config):
     """Ray resources that each actor of a role asks for, besides its GPUs. `CPU` is 1 unless it is here."""
     place_timeout: Timeout[PositiveFloat] = 900
     """Seconds to wait for the resources that a part needs, at the start or after the loss of a node."""
+    download_timeout: Timeout[PositiveFloat] = 7200
+    """Seconds that a node may take to download a model, and to convert a quantized one."""
 
     @model_validator(mode="after")
     def _leave_gpus_to_the_layout(self) -> Self:

@@ -1,11 +1,11 @@
 """An engine on a Ray cluster: one actor, with a sidecar, on each node of each replica."""
 
-import asyncio
 import itertools
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from longrein.config.base import table_of
@@ -15,13 +15,14 @@ from longrein.engines.pool import EngineLaunch
 from longrein.engines.sidecar import hosting
 from longrein.engines.sidecar_client import SidecarClient
 from longrein.models.files import ModelFiles
-from longrein.orchestrator.launchers.ray.actors import ActorFactory, ServiceActor, part_name
+from longrein.orchestrator.launchers.ray.actors import ActorFactory, part_name
+from longrein.orchestrator.launchers.ray.downloads import ModelActor, ModelDownloads, ModelRequest
 from longrein.orchestrator.launchers.ray.placement import ActorPlacement
+from longrein.orchestrator.launchers.ray.waiting import waiting_for
 from longrein.orchestrator.resolved_policy import ResolvedPolicy
 from longrein.runtime.files import remove
 from longrein.runtime.http import listen, url_of
 from longrein.runtime.run_folder import PolicyFolder
-from longrein.weights.dequantize import dequantized
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,17 +31,15 @@ class EngineActorSpec:
 
     policy: PolicyFolder
     engine_table: dict[str, Any]
-    model: str
-    """The model as the config names it. Each node fetches it itself."""
-    dequantize: bool
-    """True if the engine gets weights or adapters, which go with the model's dequantized copy."""
+    model: Path
+    """The model's folder on that node."""
     key: str
     seed: int
     replica: int
     is_first_node: bool
 
 
-class EngineActor(ServiceActor):
+class EngineActor(ModelActor):
     """The actor that owns an engine's process on one node, and the sidecar that updates its weights."""
 
     @asynccontextmanager
@@ -48,16 +47,13 @@ class EngineActor(ServiceActor):
         """Run the engine, and yield the URL of its sidecar."""
         config = Engine.model_validate(self.with_node_paths(spec.engine_table))
         config.check()
-        files = await asyncio.to_thread(ModelFiles.find, spec.model, weights=True)
-        if spec.dequantize:
-            files = await asyncio.to_thread(dequantized, files)
         folder = self.node_folder(spec.policy)
         scratch = folder.scratch / f"engine-{spec.replica}"  # An engine reloads from one path on all its nodes.
         try:
             with listen(self.address, 0) as listener:
                 async with hosting(
                     config,
-                    files,
+                    ModelFiles(spec.model),
                     listener,
                     key=spec.key,
                     scratch=scratch,
@@ -73,6 +69,7 @@ class EngineActor(ServiceActor):
 @asynccontextmanager
 async def ray_engines(
     actors: ActorFactory,
+    downloads: ModelDownloads,
     replicas: Sequence[Sequence[ActorPlacement]],
     *,
     policy: ResolvedPolicy,
@@ -83,6 +80,7 @@ async def ray_engines(
 ) -> AsyncIterator[list[EngineLaunch]]:
     """Yield, for each replica, a function that starts it on its nodes. Each start gets the next seed."""
     seeds = itertools.count(seed)
+    model = ModelRequest(name=policy.config.model, dequantize=policy.trainer is not None or policy.lora is not None)
     async with engine_session() as session:
 
         @asynccontextmanager
@@ -93,7 +91,11 @@ async def ray_engines(
                 nodes = []
                 for placement in replicas[replica]:
                     nodes.append(await stack.enter_async_context(actors.create(EngineActor, placement, name)))
-                first_node = await nodes[0].locate()
+                async with waiting_for(f"Ray to start the actors of the {name}"):
+                    first_node, *_ = [await node.locate() for node in nodes]
+                for node in nodes:
+                    await node.call("take_cpu_share", engine.shape.gpus_per_node)
+                model_folders = await downloads.fetch(nodes, model)
                 sidecars = []
                 for index, node in enumerate(nodes):
                     node_engine = engine
@@ -102,8 +104,7 @@ async def ray_engines(
                     spec = EngineActorSpec(
                         policy=folder,
                         engine_table=table_of(node_engine),
-                        model=policy.config.model,
-                        dequantize=policy.trainer is not None or policy.lora is not None,
+                        model=model_folders[index],
                         key=key,
                         seed=replica_seed,
                         replica=replica,

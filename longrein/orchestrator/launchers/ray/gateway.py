@@ -31,6 +31,7 @@ from longrein.redaction.masking import Secret, hide
 from longrein.runtime.http import listen
 from longrein.runtime.run_folder import RunFolder
 from longrein.tokenizer_alignment.chat_model import ChatModel
+from longrein.trajectories.writer import Parcel
 from longrein.types.turns import PolicyId
 
 
@@ -120,11 +121,10 @@ class GatewayActor(ServiceActor):
         """Keep these keys out of what the gateway stores and logs."""
         hide(secrets)
 
-    async def pack(self, episode_ids: list[str], unclaimed_seconds: float) -> tuple[list[str], bytes]:
-        """Pack these episodes, and any that ended `unclaimed_seconds` ago or more. Returns all their ids too."""
+    async def pack(self, episode_ids: list[str], unclaimed_seconds: float) -> Parcel:
+        """Fill a parcel with these episodes, and then with any that ended `unclaimed_seconds` ago or more."""
         unclaimed = await self._writer.ended_before(time.time() - unclaimed_seconds)
-        packed_ids = list(dict.fromkeys([*episode_ids, *unclaimed]))
-        return packed_ids, await self._writer.pack(packed_ids)
+        return await self._writer.pack(list(dict.fromkeys([*episode_ids, *unclaimed])))
 
     async def forget(self, episode_ids: list[str]) -> None:
         """Delete episodes that the controller has stored."""

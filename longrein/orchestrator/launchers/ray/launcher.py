@@ -20,6 +20,7 @@ from longrein.orchestrator.engines import note_engines
 from longrein.orchestrator.launchers.base import RolloutServices
 from longrein.orchestrator.launchers.ray.actors import ActorFactory, NodeSetup, ServiceActor, part_name
 from longrein.orchestrator.launchers.ray.config import ClusterConfig
+from longrein.orchestrator.launchers.ray.downloads import ModelDownloads
 from longrein.orchestrator.launchers.ray.engine import ray_engines
 from longrein.orchestrator.launchers.ray.files import FileBundle
 from longrein.orchestrator.launchers.ray.placement import (
@@ -30,6 +31,7 @@ from longrein.orchestrator.launchers.ray.placement import (
     reserve,
 )
 from longrein.orchestrator.launchers.ray.trainer import ray_trainer
+from longrein.orchestrator.launchers.ray.waiting import waiting_for
 from longrein.orchestrator.launchers.ray.worker_pool import RayWorkerPool
 from longrein.orchestrator.policy_runtime import PolicyRuntimes
 from longrein.orchestrator.resolved_policy import ResolvedPolicy
@@ -68,6 +70,7 @@ class RayLauncher:
     actors: ActorFactory
     device_resource: str | None
     """Ray's name for the cluster's accelerators, or None if it has none."""
+    downloads: ModelDownloads
     trainer_reservations: dict[PolicyId, Reservation]
     trajectories: TrajectoryWriter
     """The controller's store, into which the gateways' episodes are fetched."""
@@ -88,6 +91,7 @@ class RayLauncher:
             files=FileBundle.pack(resolved.config, config.files),
             secrets=known_secrets(),
             shown_texts=shown_texts(),
+            torch_processes=resolved.torch_processes,
         )
         storage_url = f"{config.storage.rstrip('/')}/{setup.run_name}"
         await asyncio.to_thread(storage.upload, folder.record_file, f"{storage_url}/run.json")
@@ -116,6 +120,7 @@ class RayLauncher:
                     config=config,
                     actors=ActorFactory(setup),
                     device_resource=device_resource,
+                    downloads=ModelDownloads(config.download_timeout),
                     trainer_reservations=trainer_reservations,
                     trajectories=trajectories,
                     storage_url=storage_url,
@@ -131,7 +136,14 @@ class RayLauncher:
         async with (
             self._place_apart(policy, engine) as dedicated,
             ray_engines(
-                self.actors, dedicated + colocated, policy=policy, folder=folder, engine=engine, key=key, seed=seed
+                self.actors,
+                self.downloads,
+                dedicated + colocated,
+                policy=policy,
+                folder=folder,
+                engine=engine,
+                key=key,
+                seed=seed,
             ) as launches,
         ):
             yield launches
@@ -142,6 +154,7 @@ class RayLauncher:
         teacher = config.teacher.model if config.teacher else None
         return ray_trainer(
             self.actors,
+            self.downloads,
             self.trainer_reservations[job.policy],
             config,
             replace(job, model=model, teacher=teacher),
@@ -169,7 +182,8 @@ class RayLauncher:
                 self.actors, reservation, config=config, run=self.folder, policies=policies, episodes=episodes
             )
             async with background_task(workers.run()):
-                await workers.wait_for_all()
+                async with waiting_for("the rollout workers and their gateways to start"):
+                    await workers.wait_for_all()
                 yield RolloutServices(episodes=episodes, runner=EpisodeRunner(config.rollout, harness, workers))
 
     async def _note_all_engines(self, policies: PolicyRuntimes) -> None:

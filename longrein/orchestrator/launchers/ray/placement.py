@@ -12,6 +12,7 @@ import ray
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
+from longrein.orchestrator.launchers.ray.waiting import waiting_for
 from longrein.runtime.accelerator import RAY_RESOURCES, VISIBILITY_VARIABLES, with_devices
 from longrein.types.errors import LongreinError
 
@@ -89,7 +90,8 @@ async def reserve(
     group = placement_group([bundle] * count, strategy)
     try:
         reservation = Reservation(group=group, bundle=bundle, count=count, name=name, timeout_seconds=timeout_seconds)
-        await reservation.wait_until_placed()
+        async with waiting_for(f"the cluster to have room for the {name}: {count} times {bundle}"):
+            await reservation.wait_until_placed()
         yield reservation
     finally:
         remove_placement_group(group)
@@ -98,6 +100,16 @@ async def reserve(
 def count_nodes_with(bundle: Mapping[str, float]) -> int:
     """Count the live nodes that have every kind of resource in the bundle."""
     return sum(node["Alive"] and bundle.keys() <= node["Resources"].keys() for node in ray.nodes())
+
+
+def cpu_share(node: Mapping[str, float], *, reserved: float, devices: int, torch_processes: int) -> int:
+    """Count the CPUs that a rank or an engine may compute on, given its node's resources. It has those it reserved.
+
+    Its share of the CPUs is its share of the node's GPUs. A node with none may have all the run's `torch_processes`.
+    """
+    node_devices = sum(node.get(name, 0) for name in RAY_RESOURCES)
+    share = devices / node_devices if node_devices else 1 / torch_processes
+    return int(max(1, reserved, node.get("CPU", 0) * share))
 
 
 def colocated_placements(ranks: Sequence[ActorLocation], gpus_per_actor: int) -> list[ActorPlacement]:

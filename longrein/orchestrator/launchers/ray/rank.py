@@ -1,27 +1,26 @@
 """One trainer rank on a Ray node: a child process of an actor, with a run folder of its own on that node."""
 
 import asyncio
+import itertools
 import json
+import shutil
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-from filelock import FileLock
 from msgspec.structs import replace
 
-from longrein.models.files import ModelFiles
-from longrein.orchestrator.checkpoints import RemoteCheckpoint
-from longrein.orchestrator.launchers.ray.actors import ServiceActor
+from longrein.orchestrator.launchers.ray.downloads import ModelActor
 from longrein.runtime import storage
 from longrein.runtime.checksums import seal
-from longrein.runtime.files import atomically, remove
+from longrein.runtime.files import remove
 from longrein.runtime.run_folder import PolicyFolder
 from longrein.trainer.protocol import TRAIN_WORKER_MODULE, TrainJob
-from longrein.trainer.rpc import StartRequest, WorkerReply
-from longrein.trainer.worker_group import rank_process
-from longrein.weights.dequantize import dequantized
+from longrein.trainer.rpc import WorkerReply
+from longrein.trainer.shares import StepShare
+from longrein.trainer.worker_group import RankTransport, rank_process
 from longrein.weights.store import WeightStore
 
 
@@ -34,7 +33,29 @@ class RankActorSpec:
     env: dict[str, str]
 
 
-class RankActor(ServiceActor):
+class OrderedSender:
+    """Passes requests on to a rank in the order of their numbers, which count from 0.
+
+    Ray lets a call to an actor overtake an earlier one. Ranks that began two requests in different orders would each
+    wait in a collective that the other has not entered.
+    """
+
+    def __init__(self, transport: RankTransport) -> None:
+        self._transport = transport
+        self._sent = 0
+        self._changed = asyncio.Condition()
+
+    async def send(self, number: int, request: bytes) -> WorkerReply:
+        """Wait until the earlier requests have been sent, send this one, and return its reply."""
+        async with self._changed:
+            await self._changed.wait_for(lambda: self._sent == number)
+            reply = self._transport.send(request)
+            self._sent += 1
+            self._changed.notify_all()
+        return await reply
+
+
+class RankActor(ModelActor):
     """The actor that owns one rank's process, and fills and empties that rank's run folder."""
 
     @asynccontextmanager
@@ -45,27 +66,26 @@ class RankActor(ServiceActor):
         self._resumed = folder.scratch / "resumed"
         remove(self._run_dir)
         self._run_dir.mkdir(parents=True)
-        self._resumed_lock = FileLock(folder.scratch / "resumed.lock")
+        self._shares = folder.scratch / "shares"
         log = folder.logs / f"trainer-{spec.rank}.log"
         try:
             async with rank_process(TRAIN_WORKER_MODULE, log, self._gloo_environment() | spec.env) as transport:
-                self._transport = transport
+                self._sender = OrderedSender(transport)
                 yield
         finally:
+            shutil.rmtree(self._shares, ignore_errors=True)  # The node's other ranks remove it at the same time.
             remove(self._run_dir)
 
-    async def send(self, request: bytes) -> WorkerReply:
-        """Pass an encoded request on to the rank."""
-        return await self._transport.send(request)
+    async def send(self, number: int, request: bytes) -> WorkerReply:
+        """Pass an encoded request on to the rank, after those with lower numbers."""
+        return await self._sender.send(number, request)
 
-    async def stage(
-        self, start: StartRequest[TrainJob], records: dict[str, bytes], checkpoint: RemoteCheckpoint | None
-    ) -> StartRequest[TrainJob]:
-        """Bring the models, the checkpoint and the weight store's records to this node.
+    async def stage(self, job: TrainJob, records: dict[str, bytes], start_id: str) -> TrainJob:
+        """Bring the weight store's records and the checkpoint's outline here. Return the job with this node's paths.
 
-        `start` names models as the config does. The request that is returned names this node's copies.
+        `start_id` is new for each start of the trainer, so that nothing is taken from what a killed one has left.
         """
-        job = replace(start.job, run_dir=str(self._run_dir))
+        job = replace(job, run_dir=str(self._run_dir))
         self._policy_folder = job.folder
         self._policy_folder.scratch.mkdir(parents=True)
         self._store = WeightStore.of(self._policy_folder)
@@ -74,22 +94,34 @@ class RankActor(ServiceActor):
             (self._store.folder / name).write_bytes(record)
         self._handed_over = set(records)
 
-        job = replace(job, model=await asyncio.to_thread(_download_model, job.model))
-        if job.teacher is not None:
-            job = replace(job, teacher=await asyncio.to_thread(_download_model, job.teacher))
-        if checkpoint is not None:
-            job = replace(job, checkpoint=str(await asyncio.to_thread(self._download_checkpoint, checkpoint)))
-        return replace(start, job=job, config=json.dumps(self.with_node_paths(json.loads(start.config))))
+        if job.checkpoint_source is None:
+            return job
+        await asyncio.to_thread(job.checkpoint_source.outline, self._resumed / start_id)
+        return replace(job, checkpoint=str(self._resumed / start_id))
+
+    async def relocate(self, config: str) -> str:
+        """Return the JSON of a config's table with its paths leading to this node's files."""
+        return json.dumps(self.with_node_paths(json.loads(config)))
 
     async def drop_checkpoint(self) -> None:
         """Delete this node's copy of the checkpoint, once every rank has loaded it."""
-        with self._resumed_lock:
-            remove(self._resumed)
+        await asyncio.to_thread(shutil.rmtree, self._resumed, ignore_errors=True)
 
-    async def take_episodes(self, packed: bytes) -> None:
-        """Put the next step's episodes in the rank's trajectory store, in place of the last step's."""
-        self._policy_folder.run.trajectories.mkdir(exist_ok=True)
-        (self._policy_folder.run.trajectories / "step.sqlite").write_bytes(packed)
+    async def read_share(self, share: StepShare) -> None:
+        """Make the rank's trajectory store a link to the node's one copy of this share of each step."""
+        self._share = self._shares / str(share.index)
+        self._share.mkdir(parents=True, exist_ok=True)
+        self._policy_folder.run.trajectories.symlink_to(self._share)
+
+    async def drop_episodes(self) -> None:
+        """Delete the last step's parcels of the share."""
+        self._parcel_numbers = itertools.count()
+        for path in list(self._share.iterdir()):
+            await asyncio.to_thread(path.unlink)
+
+    async def take_episodes(self, parcel: bytes) -> None:
+        """Add a parcel's data to the share, as one more shard."""
+        await asyncio.to_thread((self._share / f"{next(self._parcel_numbers):06}.sqlite").write_bytes, parcel)
 
     async def hand_over_checkpoint(self, folder: Path, url: str) -> dict[str, str]:
         """Move the rank's part of a checkpoint to run storage, and return the checksums of its files."""
@@ -124,17 +156,3 @@ class RankActor(ServiceActor):
             if any(address.address == self.address for address in addresses):
                 return {"GLOO_SOCKET_IFNAME": interface}
         return {}
-
-    def _download_checkpoint(self, checkpoint: RemoteCheckpoint) -> Path:
-        """Download a checkpoint once for all the ranks of a node."""
-        folder = self._resumed / checkpoint.url.rpartition("/")[2]
-        with self._resumed_lock:
-            if not folder.exists():
-                remove(folder.parent)
-                with atomically(folder) as draft:
-                    checkpoint.download(draft)
-        return folder
-
-
-def _download_model(name: str) -> str:
-    return str(dequantized(ModelFiles.find(name, weights=True)).folder)

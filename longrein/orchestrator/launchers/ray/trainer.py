@@ -5,25 +5,31 @@ nodes share no disk, so `RayTrainer` moves the files: episodes in, and weights a
 """
 
 import asyncio
+import itertools
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from types import NoneType
 
-import ray
+from msgspec.structs import replace
 from typing_extensions import override
 
 from longrein.orchestrator.checkpoints import RemoteCheckpoint, point_to, stored_at
 from longrein.orchestrator.launchers.ray.actors import ActorClient, ActorFactory, part_name
+from longrein.orchestrator.launchers.ray.downloads import ModelDownloads, ModelRequest
 from longrein.orchestrator.launchers.ray.placement import Reservation
 from longrein.orchestrator.launchers.ray.rank import RankActor, RankActorSpec
+from longrein.orchestrator.launchers.ray.steps import StepSender
+from longrein.orchestrator.launchers.ray.waiting import waiting_for
 from longrein.runtime import storage
 from longrein.runtime.files import atomically
+from longrein.runtime.remote_folder import RemoteFolder
 from longrein.trainer.client import Trainer
 from longrein.trainer.config import TrainerConfig
-from longrein.trainer.protocol import SaveRequest, StepReport, TrainJob, VersionRequest
-from longrein.trainer.rpc import WorkerReply
+from longrein.trainer.protocol import SaveRequest, SharesRequest, StepReport, TrainJob, VersionRequest
+from longrein.trainer.rpc import StartRequest, WorkerReply
+from longrein.trainer.shares import StepShare
 from longrein.trainer.worker_group import WorkerGroup, start_requests
 from longrein.trajectories.writer import TrajectoryWriter
 from longrein.types.episodes import Group
@@ -37,10 +43,11 @@ class RayTransport:
 
     def __init__(self, rank_actor: ActorClient) -> None:
         self._rank_actor = rank_actor
+        self._request_numbers = itertools.count()
 
     def send(self, request: bytes) -> Awaitable[WorkerReply]:
         """Pass a request to the rank's actor, and return its reply."""
-        return self._rank_actor.call("send", request)
+        return self._rank_actor.call("send", next(self._request_numbers), request)
 
     async def lost(self) -> None:
         """Wait until the rank is gone."""
@@ -60,7 +67,7 @@ class RayTrainer(Trainer):
         rank_jobs: list[TrainJob],
         job: TrainJob,
         config: TrainerConfig,
-        trajectories: TrajectoryWriter,
+        steps: StepSender,
         storage_url: str,
     ) -> None:
         """`job` has the controller's paths, and each of `rank_jobs` those of one rank's node."""
@@ -69,13 +76,12 @@ class RayTrainer(Trainer):
         self._rank_jobs = rank_jobs
         self._policy_folder = job.folder
         self._profile_steps = config.profile_steps
-        self._trajectories = trajectories
+        self._steps = steps
         self._storage_url = storage_url
 
     @override
     async def step(self, step: int, data: Sequence[Group]) -> StepReport:
-        episodes = ray.put(await self._trajectories.pack({ref.episode for group in data for ref in group}))
-        await asyncio.gather(*(actor.call("take_episodes", episodes) for actor in self._rank_actors))
+        await self._steps.send(data)
         report = await super().step(step, data)
         if step in self._profile_steps:
             await self._collect_profiles()
@@ -135,6 +141,7 @@ class RayTrainer(Trainer):
 @asynccontextmanager
 async def ray_trainer(
     actors: ActorFactory,
+    downloads: ModelDownloads,
     reservation: Reservation,
     config: TrainerConfig,
     job: TrainJob,
@@ -151,29 +158,48 @@ async def ray_trainer(
         _checkpoint_in_storage(job, storage_url) as checkpoint,
         _running_ranks(actors, reservation, config, job) as rank_actors,
     ):
-        first_rank = await rank_actors[0].locate()
-        starts = start_requests(config, job, f"tcp://{first_rank.address}:{first_rank.free_port}", own_gpus=True)
-        records = _store_records(job)
-        staging = [
-            actor.call("stage", start, records, checkpoint) for actor, start in zip(rank_actors, starts, strict=True)
-        ]
-        node_starts = await asyncio.gather(*staging)
+        rank_jobs = await _stage(rank_actors, downloads, replace(job, checkpoint_source=checkpoint))
         workers = WorkerGroup([RayTransport(actor) for actor in rank_actors])
-        await workers.start(node_starts)
+        async with waiting_for(f"the {reservation.name}'s ranks to join each other and load the model"):
+            await workers.start(await _start_requests(rank_actors, config, rank_jobs))
         await asyncio.gather(*(actor.call("drop_checkpoint") for actor in rank_actors))
+        shares = await workers.call(SharesRequest(), list[StepShare])
 
         trainer = RayTrainer(
             workers,
             await workers.call(VersionRequest(), Version),
             rank_actors=rank_actors,
-            rank_jobs=[start.job for start in node_starts],
+            rank_jobs=rank_jobs,
             job=job,
             config=config,
-            trajectories=trajectories,
+            steps=await StepSender.connect(trajectories, rank_actors, shares),
             storage_url=storage_url,
         )
         await trainer.collect_weights()
         yield trainer
+
+
+async def _stage(rank_actors: list[ActorClient], downloads: ModelDownloads, job: TrainJob) -> list[TrainJob]:
+    """Bring each node what its ranks will load, and return each rank's job with the paths of its node."""
+    models = await downloads.fetch(rank_actors, ModelRequest(name=job.model, dequantize=True))
+    jobs = [replace(job, model=str(folder)) for folder in models]
+    if job.teacher is not None:
+        teachers = await downloads.fetch(rank_actors, ModelRequest(name=job.teacher, dequantize=True))
+        jobs = [replace(rank_job, teacher=str(folder)) for rank_job, folder in zip(jobs, teachers, strict=True)]
+    records = _store_records(job)
+    start_id = secrets.token_hex(8)
+    pairs = zip(rank_actors, jobs, strict=True)
+    return list(await asyncio.gather(*(actor.call("stage", rank_job, records, start_id) for actor, rank_job in pairs)))
+
+
+async def _start_requests(
+    rank_actors: list[ActorClient], config: TrainerConfig, rank_jobs: list[TrainJob]
+) -> list[StartRequest[TrainJob]]:
+    """Make each rank's start request. The port for the rendezvous is chosen last, as nothing holds it until then."""
+    first_rank = await rank_actors[0].locate()
+    starts = start_requests(config, rank_jobs[0], f"tcp://{first_rank.address}:{first_rank.free_port}", own_gpus=True)
+    tables = await asyncio.gather(*(actor.call("relocate", starts[0].config) for actor in rank_actors))
+    return [replace(start, job=job, config=table) for start, job, table in zip(starts, rank_jobs, tables, strict=True)]
 
 
 @asynccontextmanager
@@ -185,32 +211,34 @@ async def _running_ranks(
         unranked = []
         for placement in reservation.placements():
             unranked.append(await stack.enter_async_context(actors.create(RankActor, placement, reservation.name)))
-        locations = {actor: await actor.locate() for actor in unranked}
+        async with waiting_for(f"Ray to start the {reservation.name}'s actors"):
+            locations = {actor: await actor.locate() for actor in unranked}
         # Neighboring ranks split a layer, so they should be on one node.
         unranked.sort(key=lambda actor: (locations[actor].node_id, locations[actor].gpu_ids))
         ranked = []
         for rank, actor in enumerate(unranked):
             rank_actor = ActorClient(handle=actor.handle, name=part_name(f"trainer's rank {rank}", job.folder))
             spec = RankActorSpec(policy=job.folder, rank=rank, env=config.env)
+            await rank_actor.call("take_cpu_share", config.ranks // config.processes)
             await stack.enter_async_context(rank_actor.serving(spec))
             ranked.append(rank_actor)
         yield ranked
 
 
 @asynccontextmanager
-async def _checkpoint_in_storage(job: TrainJob, url: str) -> AsyncIterator[RemoteCheckpoint | None]:
+async def _checkpoint_in_storage(job: TrainJob, url: str) -> AsyncIterator[RemoteFolder | None]:
     """Yield the job's checkpoint in run storage. One that was made on one machine is copied there for the block."""
     if job.checkpoint is None:
         yield None
         return
     stored = stored_at(Path(job.checkpoint))
     if stored is not None:
-        yield stored
+        yield stored.files
         return
     copy = f"{url}/{secrets.token_hex(8)}"
     try:
         await asyncio.to_thread(storage.upload_folder, Path(job.checkpoint), copy)
-        yield RemoteCheckpoint(copy, owner="")
+        yield RemoteCheckpoint(copy, owner="").files
     finally:
         await asyncio.to_thread(storage.delete, copy)
 

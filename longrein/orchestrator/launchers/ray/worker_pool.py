@@ -20,6 +20,7 @@ from longrein.runtime.run_folder import RunFolder
 from longrein.runtime.supervise import MarkHealthy, RestartPolicy, supervise
 from longrein.tasks.task import Task
 from longrein.telemetry.logs import log
+from longrein.trajectories.writer import Parcel
 from longrein.types.episodes import EpisodeSettings, Outcome
 from longrein.types.errors import Fault, LongreinError
 from longrein.types.turns import PolicyId
@@ -52,19 +53,22 @@ class EpisodeFetcher:
         async with self._fetching:
             if episode_id in self._waiting:
                 oldest = itertools.islice(self._waiting, _EPISODES_PER_FETCH)
-                await self._move([episode_id, *oldest], _UNCLAIMED_SECONDS)
+                moved = await self._move([episode_id, *oldest], _UNCLAIMED_SECONDS)
+                self._gateway.notify("forget", moved)
 
     async def fetch_all(self) -> None:
         """Fetch every episode that has ended at the gateway."""
         async with self._fetching:
-            await self._move([], unclaimed_seconds=0)
+            while moved := await self._move([], unclaimed_seconds=0):
+                await self._gateway.call("forget", moved)
 
-    async def _move(self, episode_ids: list[str], unclaimed_seconds: float) -> None:
-        packed_ids, packed = await self._gateway.call("pack", episode_ids, unclaimed_seconds)
-        await self._episodes.import_ended(packed_ids, packed)
-        for episode_id in packed_ids:
+    async def _move(self, episode_ids: list[str], unclaimed_seconds: float) -> list[str]:
+        """Move one parcel, which begins with the first of these episodes, and return the ids that it had."""
+        parcel: Parcel = await self._gateway.call("pack", episode_ids, unclaimed_seconds)
+        await self._episodes.import_ended(parcel.episode_ids, parcel.data)
+        for episode_id in parcel.episode_ids:
             self._waiting.pop(episode_id, None)
-        self._gateway.notify("forget", packed_ids)
+        return parcel.episode_ids
 
 
 @dataclass(kw_only=True, eq=False)

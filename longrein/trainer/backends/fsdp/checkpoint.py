@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+from safetensors import SafetensorError
 from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.default_planner import create_default_local_load_plan
 from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader, HuggingFaceStorageWriter
 from torch.distributed.checkpoint.planner import SavePlan
 from torch.distributed.checkpoint.state_dict_loader import load as load_state
@@ -48,9 +50,22 @@ def load(state: dict[str, Tensor], folder: Path) -> None:
     reader = HuggingFaceStorageReader(str(folder))
     cause = _first_failure(lambda: load_state(state, storage_reader=reader, no_dist=True), TorchCollectives())
     if cause:
-        raise LongreinError(
-            f"Cannot read the checkpoint {folder}: {cause}. Move it away to resume from the one before."
-        )
+        raise _unreadable(folder, cause)
+
+
+def files_with(state: dict[str, Tensor], folder: Path) -> list[Path]:
+    """List the files from which `load` would fill this rank's slices. Only their headers are read."""
+    reader = HuggingFaceStorageReader(str(folder))
+    try:
+        metadata = reader.read_metadata()
+        plan = create_default_local_load_plan(state, metadata)
+    except (SafetensorError, KeyError, ValueError, RuntimeError) as error:
+        raise _unreadable(folder, str(error)) from error
+    return sorted({Path(metadata.storage_data[item.storage_index].relative_path) for item in plan.items})
+
+
+def _unreadable(folder: Path, cause: str) -> LongreinError:
+    return LongreinError(f"Cannot read the checkpoint {folder}: {cause}. Move it away to resume from the one before.")
 
 
 class _RankWriter(HuggingFaceStorageWriter):

@@ -97,6 +97,11 @@ class FsdpModel(TorchModel):
         self._optimizer.load(folder)
 
     @override
+    def files_to_load(self, folder: Path) -> list[Path]:
+        assert self._optimizer is not None
+        return self._optimizer.files_to_load(folder)
+
+    @override
     def export_weights(self) -> Iterator[NamedTensor]:
         if self._lora is not None:
             for name, parameter in self.trained.items():

@@ -90,6 +90,10 @@ class FsdpOptimizer:
         self._pending_save = self._dims.checkpoint_thread.submit(checkpoint.save, state, folder, self._dims)
         return self._pending_save
 
+    def files_to_load(self, folder: Path) -> list[Path]:
+        """List the files that hold some of this rank's slices."""
+        return checkpoint.files_with(self._checkpoint_state(lambda tensor: tensor), folder)
+
     def load(self, folder: Path) -> None:
         """Read the state that any layout saved."""
         state = self._checkpoint_state(lambda tensor: tensor)

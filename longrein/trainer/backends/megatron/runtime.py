@@ -55,5 +55,6 @@ def _form_groups(config: BackendConfig) -> None:
         context_parallel_size=config.context_parallel,
         expert_model_parallel_size=config.expert_parallel,
         expert_tensor_parallel_size=1,  # An expert is never split.
+        distributed_timeout_minutes=config.collective_timeout / 60,
     )
     tensor_parallel.model_parallel_cuda_manual_seed(0)

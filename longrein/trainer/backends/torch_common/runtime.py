@@ -5,6 +5,7 @@ import torch.distributed as dist
 
 from longrein.runtime.accelerator import accelerator_of, default_device
 from longrein.trainer.backends.base import BackendRuntime, RankContext
+from longrein.trainer.backends.compat import set_collective_timeout
 from longrein.trainer.backends.torch_common.collectives import TorchCollectives
 from longrein.trainer.backends.torch_common.parallel_dims import ParallelDims
 from longrein.trainer.config import BackendConfig
@@ -18,6 +19,7 @@ class TorchRuntime(BackendRuntime):
         device = _claim_device(context.gpu, config.ranks)
         accelerator = accelerator_of(device)
         transports = f"cpu:gloo,{device.type}:{accelerator.collectives}" if accelerator else "gloo"
+        set_collective_timeout(config.collective_timeout)
         dist.init_process_group(transports, context.rendezvous, rank=context.rank, world_size=config.ranks)
         self.config = config
         self.dims = ParallelDims(config.layout, device)
