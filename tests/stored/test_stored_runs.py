@@ -13,6 +13,7 @@ format-2/           written by commit 0ec2752, with its episodes in format 2
     tinker          a state and a sampler that a client saved, and an episode of that sampler
     answers         what that commit gave: each run's export, and the logprobs of the Tinker checkpoint
 format-3/run        as format-2/run, with checksums and its episodes in format 3. It was trained in `/tmp/stored`
+megatron-format-1/  models and Megatron checkpoints that commit 0ec2752 wrote, which `trainer/test_megatron.py` loads
 """
 
 import json

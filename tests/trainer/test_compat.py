@@ -35,15 +35,13 @@ def test_a_pre_release_counts_as_its_release(monkeypatch):
 
 def test_the_megatron_extra_installs_only_versions_that_are_patched():
     extra = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["optional-dependencies"]["megatron"]
-    assert {library + compat.PATCHED_VERSIONS[library] for library in ("megatron-core", "mbridge")} <= set(extra)
+    assert "megatron-core" + compat.PATCHED_VERSIONS["megatron-core"] in extra
 
 
 @pytest.mark.parametrize(
     ("package", "files", "cause"),
     [
-        ("mbridge", "**/*.py", r"distributed\.fsdp import FullyShardedDataParallel"),
         ("megatron", "core/optimizer/__init__.py", r"all_gather_object"),
-        ("megatron", "core/transformer/moe/moe_utils.py", r"te_general_gemm is not None"),
         ("megatron", "core/distributed/param_and_grad_buffer.py", r"torch\.cuda\.current_device\(\)"),
     ],
 )

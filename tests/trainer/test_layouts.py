@@ -12,7 +12,9 @@ from tests.support.commands import REPOSITORY, longrein_here
 from tests.support.tiny_run import write_config
 
 QWEN3 = {"num_attention_heads": 32, "num_key_value_heads": 8, "intermediate_size": 12288, "num_hidden_layers": 36}
+QWEN3["model_type"] = "qwen3"
 QWEN3_MOE = QWEN3 | {"num_key_value_heads": 4, "intermediate_size": 6144, "num_hidden_layers": 48, "num_experts": 128}
+QWEN3_MOE["model_type"] = "qwen3_moe"
 PUBLISHED = {"Qwen/Qwen3-8B": QWEN3, "Qwen/Qwen3-30B-A3B": QWEN3_MOE}
 
 

@@ -3,15 +3,20 @@
 import dataclasses
 import functools
 import math
+import shutil
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
 
+from longrein.trainer.backends.megatron.config import MegatronBackend
+from longrein.trainer.config import TrainerConfig
 from longrein.types.errors import LongreinError
+from tests.support.commands import REPOSITORY
 from tests.support.engines import nudged, read_weights
-from tests.support.models import reference_model, write_model
+from tests.support.models import HYBRIDS, reference_model, write_model
 from tests.trainer import trials
 from tests.trainer.episodes import random_groups
 from tests.trainer.ranks import on_ranks, on_ranks_by_name, slow_unless
@@ -19,24 +24,28 @@ from tests.trainer.test_gradients import bf16_tolerance, call_by_call, error, fl
 
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
 GROUPED = EXPERTS | {"n_routed_experts": 8, "n_shared_experts": 1, "first_k_dense_replace": 1, "num_hidden_layers": 3}
+LATENT = (
+    GROUPED
+    | {"n_group": 2, "topk_group": 1, "num_key_value_heads": 4, "q_lora_rank": 24, "kv_lora_rank": 16}
+    | {"qk_rope_head_dim": 8, "qk_nope_head_dim": 24, "v_head_dim": 16, "head_dim": 8, "tie_word_embeddings": False}
+)
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 32.0, "rope_theta": 1e4, "original_max_position_embeddings": 64}
 MODELS = {
     "llama": {"rope_parameters": YARN | LLAMA3},
     "qwen3": {"tie_word_embeddings": False, "rope_parameters": YARN, "num_hidden_layers": 3},
     "qwen3_moe": EXPERTS | {"num_experts": 4, "norm_topk_prob": True},
-    "deepseek_v3": GROUPED
-    | {"n_group": 2, "topk_group": 1, "num_key_value_heads": 4, "q_lora_rank": 24, "kv_lora_rank": 16}
-    | {"qk_rope_head_dim": 8, "qk_nope_head_dim": 24, "v_head_dim": 16, "head_dim": 8, "tie_word_embeddings": False}
-    | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    "deepseek_v3": LATENT | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
     "qwen2": {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
     "qwen2_moe": EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 32},
     "mixtral": {"num_experts_per_tok": 2, "num_local_experts": 4},
     "glm4_moe": GROUPED | {"use_qk_norm": True, "attention_bias": True},
+    "gpt_oss": {"num_experts_per_tok": 2, "num_local_experts": 4, "sliding_window": 8, "pad_token_id": 200},
+    "qwen3_5_text": HYBRIDS["qwen3_5_text"],
 }
 """The vocabulary is odd, so two ranks must pad it."""
 MAIN = list(MODELS)[:4]
-DENSE = {"llama", "qwen3", "qwen2"}
+DENSE = {"llama", "qwen3", "qwen2", "qwen3_5_text"}
 LAYOUTS = {
     "tensor": {"ranks": 2, "tensor_parallel": 2},
     "pipeline": {"ranks": 2, "pipeline_parallel": 2, "activation_checkpointing": True},
@@ -53,16 +62,30 @@ RECIPES = {
     "balance": ("qwen3_moe", {"experts": {"balance": 1.0}}),
     "replay": ("deepseek_v3", {"experts": {"replay": True}}),
 }
-DEFAULT_CASES = ["deepseek_v3", "lora", "balance", "qwen3_moe", "replay", "not finite"]
+FORMAT_1 = REPOSITORY / "tests/stored/megatron-format-1"
+"""Models, each with the checkpoint that release 0ec2752 made of it on two tensor ranks, before any step."""
+FORMAT_1_KINDS = ["qwen3", "qwen2_moe", "deepseek_v3"]
+DEFAULT_CASES = [
+    "deepseek_v3",
+    "lora",
+    "balance",
+    "qwen3_moe",
+    "replay",
+    "not finite",
+    "format 1 qwen2_moe",
+    "activations",
+]
 """What the default tier runs, on FSDP and on two tensor ranks. The slow tier has every layout and case."""
 
 
+def can_run(layout, kind):
+    """Return whether a layout suits a kind of model. Experts cannot be divided in a dense one."""
+    return layout == "fsdp" or "expert_parallel" not in LAYOUTS[layout] or kind not in DENSE
+
+
 def names_in(layout):
-    """Return the cases that a layout runs. Experts cannot be divided in a dense model."""
     names = [*(MODELS if layout in ("fsdp", "tensor") else MAIN), *RECIPES]
-    if layout != "fsdp" and "expert_parallel" in LAYOUTS[layout]:
-        return [name for name in names if RECIPES.get(name, [name])[0] not in DENSE]
-    return names
+    return [name for name in names if can_run(layout, RECIPES.get(name, [name])[0])]
 
 
 def is_default(layout, name):
@@ -103,6 +126,13 @@ def with_other_routers(folder, kind, target):
     return target
 
 
+def with_zero_weights(folder, target):
+    shutil.copy(folder / "config.json", target)
+    zeros = {name: torch.zeros_like(tensor) for name, tensor in read_weights(folder).items()}
+    safetensors.torch.save_file(zeros, target / "model.safetensors", {"format": "pt"})
+    return target
+
+
 @pytest.fixture(scope="module")
 def cases(tmp_path_factory):
     """Gives a case's model, its keys of [trainer], and episodes that branch."""
@@ -137,6 +167,12 @@ def results(cases, tmp_path_factory):
             if (layout, name) in RESUMED:
                 result("tensor", name)
                 calls[f"{name} resumed"] = (trials.three_steps, *cases(name), saved / "tensor" / name)
+        for kind in FORMAT_1_KINDS:
+            if layout != "fsdp" and can_run(layout, kind) and is_default(layout, f"format 1 {kind}") == default:
+                other = with_zero_weights(FORMAT_1 / kind / "model", tmp_path_factory.mktemp("zeros"))
+                calls[f"format 1 {kind}"] = (trials.resumed_export, other, FORMAT_1 / kind / "checkpoint")
+        if layout in ("tensor", "pipeline") and is_default(layout, "activations") == default:
+            calls["activations"] = (trials.surviving_activations, *cases("qwen3_moe")[::2])
         if is_default(layout, "not finite") == default:
             calls["not finite"] = (trials.a_step_that_is_not_finite, *cases("qwen3_moe")[::2])
         return on_ranks_by_name({} if layout == "fsdp" else LAYOUTS[layout] | {"backend": "megatron"}, calls)
@@ -214,12 +250,39 @@ def test_the_balancing_loss_is_that_of_the_whole_update(cases, results):
     assert error({name: with_it[name] - without[name] for name in expected}, expected) < 1e-4
 
 
-@pytest.mark.slow
-def test_a_model_that_would_train_wrongly_is_refused(tmp_path):
-    models = {"converts only": ("gemma2", {}), "leaves out": ("llama", {"mlp_bias": True})}
-    wanted = [(trials.refusal_of, write_model(tmp_path / kind, kind, **keys)) for kind, keys in models.values()]
-    for words, refusal in zip(models, on_ranks({"backend": "megatron"}, wanted), strict=True):
-        assert isinstance(refusal, LongreinError) and words in str(refusal) and "fsdp" in str(refusal)
+@for_cases([(layout, f"format 1 {kind}") for layout in LAYOUTS for kind in FORMAT_1_KINDS if can_run(layout, kind)])
+def test_a_checkpoint_of_format_1_loads_in_any_layout(results, layout, name):
+    stored = stored_bits(FORMAT_1 / name.split()[-1] / "model")
+    exported = results(layout, name)
+    assert exported.keys() == stored.keys() and (flat(exported) == flat(stored)).all()
+
+
+@for_cases([("tensor", "activations"), ("pipeline", "activations")])
+def test_no_recomputed_activation_outlives_the_backward_pass(results, layout, name):
+    computed, surviving = results(layout, name)
+    assert computed > 0 and surviving == 0
+
+
+@pytest.mark.parametrize(
+    ("backend", "model_type", "words"),
+    [
+        ("megatron", "gemma3_text", 'cannot train a model of type gemma3_text. It trains .*qwen3.*backend = "fsdp"'),
+        ("megatron", "nemotron_h", "cannot train a model of type nemotron_h"),
+        ({"kind": "megatron", "transformer_engine": True}, "qwen3", "Remove trainer.backend.transformer_engine"),
+    ],
+)
+def test_a_model_is_refused_from_its_config_alone(backend, model_type, words):
+    with pytest.raises(LongreinError, match=words):
+        TrainerConfig(backend=backend).check_layout({"model_type": model_type, "num_hidden_layers": 4})
+
+
+@pytest.mark.parametrize("installed", [{"megatron.core"}, {"megatron.core", "transformer_engine"}])
+def test_transformer_engine_is_needed_only_if_it_is_set(installed, monkeypatch):
+    monkeypatch.setattr("longrein.trainer.backends.megatron.config.is_installed", installed.__contains__)
+    MegatronBackend(kind="megatron").check_installed()
+    is_missing = "transformer_engine" not in installed
+    with pytest.raises(LongreinError, match="Transformer Engine is not installed") if is_missing else nullcontext():
+        MegatronBackend(kind="megatron", transformer_engine=True).check_installed()
 
 
 @pytest.mark.parametrize(

@@ -107,6 +107,27 @@ def test_both_masks_are_the_trees_and_skip_what_is_masked(seed, window):
     assert (full | partial).float().mean() < 0.4
 
 
+def test_both_masks_keep_only_the_selected_ancestors():
+    [tree] = TreePacker(samples_of(random_sequences(0, 6, 300))).trees(10**6, 1)
+    tree = tree.padded(attention.FLEX_BLOCK)
+    nodes = (torch.tensor(tree.position_ids), torch.tensor(tree.ends))
+    is_selected = torch.rand(len(tree), len(tree), generator=torch.Generator().manual_seed(0)) < 0.5
+    selected = attention.packed_bits(is_selected)
+    assert (selected.numpy() == np.packbits(is_selected.numpy(), axis=1, bitorder="little")).all()
+    expected = ancestors(tree) & is_selected
+
+    blocks = attention._selected_blocks(attention._blocks(*nodes, attention.NO_WINDOW, selected.device), selected)
+    masks = [(keys, make_mask()) for keys, make_mask in blocks]
+    rows = [torch.zeros(len(mask), len(tree), dtype=torch.bool).index_copy(1, keys, mask == 0) for keys, mask in masks]
+    assert torch.equal(torch.cat(rows), expected)
+
+    mask = attention.block_mask(*nodes, attention.NO_WINDOW, selected)
+    computed = mask.to_dense()[0, 0].bool().kron(torch.ones(mask.BLOCK_SIZE, dtype=torch.bool))
+    numbers = torch.arange(len(tree))
+    assert not mask.full_kv_num_blocks.any()
+    assert torch.equal(computed & mask.mask_mod(0, 0, numbers[:, None], numbers), expected)
+
+
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize(("window", "cap", "sinks"), [(2**30, 3.0, 0), (50, 0.0, 1)])
 def test_flex_attention_without_its_kernel_agrees_with_the_cpus_path(window, cap, sinks, monkeypatch):

@@ -2,18 +2,21 @@
 
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.multiprocessing.reductions import StorageWeakRef
 from transformers.core_model_loading import revert_weight_conversion
 
 from longrein.models.lora import peft_name
 from longrein.trainer.backends.fsdp.model import FsdpModel
 from longrein.trainer.backends.torch_common.collectives import TorchCollectives
+from longrein.trainer.backends.torch_common.pretrained import part_of
+from longrein.trainer.backends.torch_common.tensors import StoredTensors
 from longrein.trainer.batch import Cotangents
-from longrein.types.errors import LongreinError
-from tests.trainer.ranks import algorithm_for, batch_of, bits_of, experience_on, sum_of_scores
+from tests.trainer.ranks import algorithm_for, batch_of, bits_of, configured, experience_on, publisher_in, sum_of_scores
 
 
 def state_of(policy, kind):
@@ -21,7 +24,7 @@ def state_of(policy, kind):
     if isinstance(policy, FsdpModel):
         state = {
             key.rpartition(":")[0]: tensor.full_tensor().cpu().clone()
-            for key, tensor in policy._optimizer._state().items()
+            for key, tensor in policy._optimizer.tensors().items()
             if key.endswith(kind)
         }
         if not policy.adapter_config:
@@ -38,7 +41,7 @@ def megatron_state(policy, kind):
         folder = Path(TorchCollectives().share(scratch, str))
         policy.save(folder).result()
         dist.all_reduce(torch.zeros(1))
-        reader = CheckpointReader(folder)
+        reader = CheckpointReader(folder, policy._text_config)
 
         def values(parameter):
             return reader.read(parameter, kind, 0, parameter.tensor.numel()).view(parameter.tensor.shape)
@@ -87,7 +90,9 @@ def set_adapters(policies):
     def megatron_values(held, kind):
         if kind != "master":
             return torch.zeros(())
-        return values(held.parameter.spec.name, held.parameter.spec.shape).ravel()[held.start : held.end]
+        spec = held.parameter.spec
+        indices = spec.part_indices(held.parameter.part, held.parameter.parts)
+        return part_of(values(spec.name, spec.shape), indices).ravel()[held.start : held.end]
 
     for policy in policies:
         optimizer = policy._optimizer
@@ -111,8 +116,63 @@ def a_step_that_is_not_finite(runtime, layout, model, groups):
     return skipped_norm, all((after[name] == before[name]).all() for name in before), policy.optim_step(1e-2)
 
 
-def refusal_of(runtime, layout, model):
-    try:
-        algorithm_for(runtime, layout, model, {})
-    except LongreinError as error:
-        return error
+def one_published_step(runtime, layout, model, table, groups, folder):
+    """Publish version 0 in `folder`, take a step and publish version 1."""
+    algorithm = algorithm_for(runtime, layout, model, table)
+    policy = algorithm.policy
+    if table.get("lora"):
+        set_adapters([policy])
+    experience = experience_on(runtime, groups, routed=algorithm.config.experts.replay)
+    publisher = publisher_in(runtime, folder, policy.export_weights)
+    publisher.start(0)
+    output = policy.forward(experience.batch.for_backend())
+    algorithm.step(experience, 1.0)
+    publisher.publish(1)
+    return {
+        "output": output,
+        "gradient": state_of(policy, "exp_avg"),
+        "weights": state_of(policy, "master"),
+        "adapter": policy.adapter_config,
+        "store": folder / "weights",
+    }
+
+
+def resumed_export(runtime, layout, model, checkpoint):
+    """Return what a model exports once it has loaded a checkpoint."""
+    policy = algorithm_for(runtime, layout, model, {}).policy
+    policy.load(checkpoint)
+    return bits_of(policy)
+
+
+def traffic_of(runtime, layout, model, bucket_elements):
+    """Return the elements that each rank reads as it loads a frozen model, and an export with its broadcasts."""
+    sizes = []
+
+    def counted(read):
+        def count(*args, **kwargs):
+            tensor = read(*args, **kwargs)
+            sizes.append(tensor.numel())
+            return tensor
+
+        return count
+
+    with patch.multiple(
+        StoredTensors, __getitem__=counted(StoredTensors.__getitem__), rows=counted(StoredTensors.rows)
+    ):
+        policy = configured(runtime, layout, {}).load_model(model, frozen=True)
+    with (
+        patch("longrein.trainer.backends.megatron.catalog.BUCKET_ELEMENTS", bucket_elements),
+        patch("torch.distributed.broadcast", wraps=dist.broadcast) as broadcast,
+    ):
+        exported = bits_of(policy)
+    return {"read": runtime.collectives.gather(sum(sizes), int), "broadcasts": broadcast.call_count, "bits": exported}
+
+
+def surviving_activations(runtime, layout, model, groups):
+    """Return how many inputs the MLPs had in a pass with activation checkpointing, and how many are still in memory."""
+    policy = algorithm_for(runtime, layout, model, {"activation_checkpointing": True}).policy
+    storages = []
+    for layer in policy.family.model.get_decoder().layers:
+        layer.mlp.register_forward_pre_hook(lambda _, args: storages.append(StorageWeakRef(args[0].untyped_storage())))
+    policy.forward_backward(batch_of(groups), sum_of_scores)
+    return len(storages), sum(not storage.expired() for storage in storages)

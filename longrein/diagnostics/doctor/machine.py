@@ -32,7 +32,7 @@ from longrein.types.errors import LongreinError
 
 _EXTRAS = {
     "train": "torch",
-    "megatron": "mbridge",
+    "megatron": "megatron.core",
     "otel": "opentelemetry.sdk",
     "tensorboard": "tensorboardX",
     "ray": "ray",

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
+from torch.utils._device import _device_constructors
 
 from longrein.trainer.backends.torch_common.collectives import TorchCollectives
 from longrein.types.errors import LongreinError
@@ -24,7 +25,7 @@ from longrein.types.errors import LongreinError
 P = ParamSpec("P")
 T = TypeVar("T")
 
-PATCHED_VERSIONS = {"torch": ">=2.13,<3", "megatron-core": ">=0.16,<0.22", "mbridge": ">=0.15.1,<0.16"}
+PATCHED_VERSIONS = {"torch": ">=2.13,<3", "megatron-core": ">=0.16,<0.22"}
 
 
 def _patches(library: str, versions: str | None = None) -> Callable[[Callable[P, T]], Callable[P, T]]:
@@ -70,27 +71,8 @@ def set_collective_timeout(seconds: float) -> None:
 @_patches("megatron-core")
 def silence_megatron() -> None:
     """Hide Megatron's long warnings about optional libraries, and torch's about the old collectives that it calls."""
-    warnings.filterwarnings("ignore", module="megatron|mbridge")
+    warnings.filterwarnings("ignore", module="megatron")
     warnings.filterwarnings("ignore", "`torch.distributed.*` is deprecated")
-
-
-@_patches("mbridge")
-def let_mbridge_import() -> None:
-    """Supply a class that mbridge imports and we do not use, and that megatron-core 0.21 has moved."""
-    from megatron.core.distributed import fsdp
-
-    vars(fsdp).setdefault("FullyShardedDataParallel", type("Absent", (), {}))
-
-
-@_patches("megatron-core")
-def remove_transformer_engine_placeholders() -> None:
-    """Without Transformer Engine, stop two of Megatron's modules from taking its placeholders for the real thing."""
-    from megatron.core.transformer import multi_latent_attention
-    from megatron.core.transformer.moe import moe_utils
-
-    moe_utils.te_general_gemm = None
-    multi_latent_attention.HAVE_TE = False
-    multi_latent_attention.QuantizedTensor = ()
 
 
 @_patches("megatron-core")
@@ -167,6 +149,8 @@ def _emulate_cuda_tensors() -> None:
     tensor.type = cuda_type
     tensor.cuda = lambda self, *_, **__: self
     tensor.record_stream = lambda *_, **__: None
+    # `with torch.device(...)` lists the functions that it applies to once, and must find the plain ones.
+    _device_constructors()
     for name in ("tensor", "zeros", "ones", "empty"):
         setattr(torch, name, _on_cpu(getattr(torch, name)))
 

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -17,10 +18,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from longrein.runtime.files import atomically
+from longrein.trainer.backends.megatron import checkpoint_format_1
 from longrein.trainer.backends.megatron.optimizer import MegatronOptimizer
-from longrein.trainer.backends.megatron.parameters import LocalParameter
+from longrein.trainer.backends.megatron.parameters import LocalParameter, ParameterSpec
+from longrein.trainer.backends.torch_common.pretrained import part_of
 from longrein.trainer.backends.torch_common.tensors import StoredTensors
 from longrein.types.errors import LongreinError
+
+FORMAT = 2
 
 
 def tensors_to_save(optimizer: MegatronOptimizer, readable: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
@@ -28,6 +33,7 @@ def tensors_to_save(optimizer: MegatronOptimizer, readable: Callable[[Tensor], T
     tensors = {}
     if dist.get_rank() == 0:
         tensors["updates"] = torch.tensor([optimizer.updates])
+        tensors["format"] = torch.tensor([FORMAT])
     for held in optimizer.ranges:
         parameter = held.parameter
         if parameter.is_duplicate:
@@ -48,10 +54,10 @@ def save(tensors: dict[str, Tensor], folder: Path) -> None:
         raise LongreinError(f"Cannot write the checkpoint {folder}: {error}") from error
 
 
-def load(optimizer: MegatronOptimizer, folder: Path) -> None:
+def load(optimizer: MegatronOptimizer, folder: Path, text_config: Any) -> None:
     """Read this rank's ranges from the files of any layout."""
     try:
-        reader = CheckpointReader(folder)
+        reader = CheckpointReader(folder, text_config)
         optimizer.assign(reader.updates, lambda held, kind: reader.read(held.parameter, kind, held.start, held.end))
     except (OSError, safetensors.SafetensorError, LongreinError) as error:
         cause = str(error).rstrip(".")
@@ -63,6 +69,7 @@ def load(optimizer: MegatronOptimizer, folder: Path) -> None:
 @dataclass(frozen=True, kw_only=True)
 class _StoredRange:
     key: str
+    kind: str
     part: int
     parts: int
     start: int
@@ -72,32 +79,79 @@ class _StoredRange:
 class CheckpointReader:
     """A checkpoint's files, from which any range of any layout can be read."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, text_config: Any) -> None:
         self._stored = StoredTensors(folder)
+        self._text_config = text_config
         self.updates = int(self._stored["updates"])
-        self._ranges = defaultdict[tuple[str, str], list[_StoredRange]](list)
-        for key in self._stored.names.keys() - {"updates"}:
+        self._format = int(self._stored["format"]) if "format" in self._stored.names else 1
+        if self._format > FORMAT:
+            raise LongreinError(f"it has format {self._format}, which only a newer Longrein reads")
+        self._ranges = defaultdict[str, list[_StoredRange]](list)
+        for key in self._stored.names.keys() - {"updates", "format"}:
             name, kind, *numbers = key.split(":")
             part, parts, start, end = map(int, numbers)
-            self._ranges[name, kind].append(_StoredRange(key=key, part=part, parts=parts, start=start, end=end))
+            self._ranges[name].append(_StoredRange(key=key, kind=kind, part=part, parts=parts, start=start, end=end))
 
     def read(self, parameter: LocalParameter, kind: str, start: int, end: int) -> Tensor:
-        """Read some elements of this rank's part. A tensor that was split another way is put together first."""
+        """Read some elements of this rank's part."""
         spec = parameter.spec
-        ranges = self._ranges[spec.name, kind]
-        if not ranges or ranges[0].parts == parameter.parts:
-            return self._elements(spec.name, kind, parameter.part, start, end)
-        stored_parts = ranges[0].parts
+        stored_parts = self._part_count(spec)
+        if stored_parts == parameter.parts:
+            return self._elements(spec, kind, parameter.part, start, end)
+        if spec.split_dim == 0 and not spec.sections:
+            offset = parameter.part * parameter.tensor.numel()
+            return self._elements_of_whole(spec, kind, offset + start, offset + end)
         shape = spec.part_shape(stored_parts)
-        parts = [self._elements(spec.name, kind, part, 0, math.prod(shape)).view(shape) for part in range(stored_parts)]
-        return parameter.local_part(spec.joined(parts)).ravel()[start:end]
+        parts = [self._elements(spec, kind, part, 0, math.prod(shape)).view(shape) for part in range(stored_parts)]
+        return part_of(spec.joined(parts), spec.part_indices(parameter.part, parameter.parts)).ravel()[start:end]
 
-    def _elements(self, name: str, kind: str, part: int, start: int, end: int) -> Tensor:
+    def _elements_of_whole(self, spec: ParameterSpec, kind: str, start: int, end: int) -> Tensor:
+        """Read from a tensor whose parts follow one another, such as experts, which may not all fit in memory."""
+        stored_parts = self._part_count(spec)
+        part_size = math.prod(spec.part_shape(stored_parts))
+        elements = torch.zeros(end - start)  # A vocabulary may have been stored with less padding.
+        for part in range(stored_parts):
+            offset = part * part_size
+            first = max(start, offset)
+            last = min(end, offset + part_size)
+            if first < last:
+                elements[first - start : last - start] = self._elements(spec, kind, part, first - offset, last - offset)
+        return elements
+
+    def _part_count(self, spec: ParameterSpec) -> int:
+        if self._format == 1 and spec.is_routed_experts:
+            return spec.shape[0]
+        return self._ranges_of(self._holder(spec, 0))[0].parts
+
+    def _holder(self, spec: ParameterSpec, part: int) -> str:
+        """Return the name under which a part of a tensor is stored."""
+        if self._format == 1:
+            return checkpoint_format_1.stored_name(spec.name, self._ranges, expert=part)
+        return spec.name
+
+    def _elements(self, spec: ParameterSpec, kind: str, part: int, start: int, end: int) -> Tensor:
+        holder = self._holder(spec, part)
+        if holder == spec.name:
+            return self._stored_elements(holder, kind, part, start, end)
+        ranges = self._ranges_of(holder)
+        holder_part = 0 if spec.is_routed_experts else part
+        fused = self._stored_elements(holder, kind, holder_part, 0, max(stored.end for stored in ranges))
+        elements = checkpoint_format_1.unfuse(spec.name, holder, fused, ranges[0].parts, self._text_config)
+        if len(elements) != math.prod(spec.part_shape(self._part_count(spec))):
+            raise LongreinError(f"it lacks part of {spec.name}")
+        return elements[start:end]
+
+    def _stored_elements(self, name: str, kind: str, part: int, start: int, end: int) -> Tensor:
         pieces = [
             self._stored[stored.key][max(start - stored.start, 0) : end - stored.start]
-            for stored in sorted(self._ranges[name, kind], key=lambda stored: stored.start)
-            if stored.part == part and stored.start < end and start < stored.end
+            for stored in sorted(self._ranges_of(name), key=lambda stored: stored.start)
+            if (stored.kind, stored.part) == (kind, part) and stored.start < end and start < stored.end
         ]
         if sum(map(len, pieces)) != end - start:
             raise LongreinError(f"it lacks part of {name}")
         return torch.cat(pieces)
+
+    def _ranges_of(self, name: str) -> list[_StoredRange]:
+        if name not in self._ranges:
+            raise LongreinError(f"it lacks {name}")
+        return self._ranges[name]

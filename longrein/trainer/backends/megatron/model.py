@@ -1,7 +1,6 @@
 """A model on megatron-core's pipeline schedules, DDP and distributed optimizer."""
 
 import functools
-import math
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from pathlib import Path
@@ -10,73 +9,75 @@ from typing import Any
 import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 from typing_extensions import override
 
 from longrein.models.adapters.base import model_adapter_for
-from longrein.models.lora import peft_name
+from longrein.models.lora import AttachedLoRA, peft_name, target_layers
+from longrein.models.recurrence.layers import use_tree_recurrence
 from longrein.models.tree_attention import empty_model
 from longrein.trainer.backends.base import Head
 from longrein.trainer.backends.megatron import checkpoint
-from longrein.trainer.backends.megatron.bridge import bridge_for, refusal
-from longrein.trainer.backends.megatron.lora import MegatronLoRA
+from longrein.trainer.backends.megatron.catalog import ParameterCatalog
+from longrein.trainer.backends.megatron.config import MegatronBackend
+from longrein.trainer.backends.megatron.loading import load_stage
 from longrein.trainer.backends.megatron.optimizer import MegatronOptimizer
-from longrein.trainer.backends.megatron.parameters import ParameterCatalog, load_parameters
+from longrein.trainer.backends.megatron.parameters import SCALAR_HEAD, ParameterSpec, parameter_spec
 from longrein.trainer.backends.megatron.stage import PipelineStage
+from longrein.trainer.backends.megatron.stored_model import StoredModel
 from longrein.trainer.backends.torch_common.adapter_config import adapter_config_for
 from longrein.trainer.backends.torch_common.micro_batches import MicroBatch, MicroBatches
 from longrein.trainer.backends.torch_common.model import TorchModel
 from longrein.trainer.backends.torch_common.parallel_dims import ParallelDims
 from longrein.trainer.backends.torch_common.routing import MixtureShape
-from longrein.trainer.backends.torch_common.tensors import StoredTensors, named
+from longrein.trainer.backends.torch_common.tensors import named
 from longrein.trainer.batch import Batch, BatchOutput, LossGradient
 from longrein.trainer.config import BackendConfig
+from longrein.trainer.layouts import experts_of
 from longrein.weights.local_checkpoint import NamedTensor
 
 
 class MegatronModel(TorchModel):
-    """A Hugging Face model that is rebuilt from Megatron's layers. This rank holds its part of one pipeline stage."""
+    """A transformers model that megatron-core spreads over the ranks. This rank holds its part of one stage."""
 
-    def __init__(
-        self, folder: Path, config: BackendConfig, dims: ParallelDims, *, head: Head, frozen: bool, fused: bool
-    ) -> None:
-        """Load the model. With `fused`, its layers are Transformer Engine's."""
+    def __init__(self, folder: Path, config: BackendConfig, dims: ParallelDims, *, head: Head, frozen: bool) -> None:
         self._config = config
         self._dims = dims
-        self._stored = StoredTensors(folder)
-        hf_model = empty_model(folder, scalar=head == "scalar")
+        hf_model = empty_model(folder, torch.float32, scalar=head == "scalar")
+        self._text_config = hf_model.config.get_text_config()
+        config.check_layout(self._text_config.to_dict())
         self.family = model_adapter_for(hf_model)
-        self._drops_head = head == "scalar" or hf_model.config.tie_word_embeddings
-        bridge = bridge_for(hf_model.config, dims.compute_dtype(config), fused=fused)
-        self._mixture = None
-        if bridge.config.num_moe_experts:
-            self._mixture = MixtureShape(
-                layers=hf_model.config.num_hidden_layers, experts=bridge.config.num_moe_experts
-            )
-
-        self._stage = PipelineStage(hf_model, bridge, head, fused=fused, recompute=config.activation_checkpointing)
-        self._model = self._stage.model.to(dims.device).requires_grad_(not frozen and config.lora is None)
-        parameters = load_parameters(self._model, bridge, self._stored)
-        self.catalog = ParameterCatalog(parameters, bridge)
-        if sum(math.prod(spec.shape) for spec in self.catalog.holders) != hf_model.num_parameters():
-            raise refusal(hf_model.config, "mbridge leaves out some of its tensors, such as biases")
-
+        self._stored = StoredModel(folder, hf_model)
         if config.lora is not None and not frozen:
             self.adapter_config = adapter_config_for(self.family, config.lora, head)
-            lora = MegatronLoRA(self._model, parameters, bridge, hf_model, self.adapter_config)
-            self._lora = lora
-            scalar_head = [parameter for parameter in parameters if parameter.spec.has_hf_name]
-            parameters = scalar_head + lora.parameters
+        specs = _parameter_specs(hf_model, self.adapter_config)
+
+        megatron_config = _megatron_config(self._text_config, config, dims.compute_dtype(config))
+        self._mixture = None
+        if megatron_config.num_moe_experts:
+            self._mixture = MixtureShape(
+                layers=self._text_config.num_hidden_layers, experts=megatron_config.num_moe_experts
+            )
+        self._stage = PipelineStage(self.family, megatron_config, head, recompute=config.activation_checkpointing)
+        use_tree_recurrence(self._stage, dims.device)
+        self._stage.requires_grad_(not frozen and config.lora is None)
+        self._lora = None if self.adapter_config is None else AttachedLoRA(hf_model, self.adapter_config)
+        self._stage.allocate(dims.device)
+        parameters = load_stage(self._stage, specs, self._stored)
+        if self._lora is not None:
+            parameters = [parameter for parameter in parameters if _belongs_to_adapter(parameter.spec.name)]
             for parameter in parameters:
                 parameter.tensor.requires_grad_()
-            self.catalog = ParameterCatalog(parameters, bridge)
+        self.catalog = ParameterCatalog(parameters, self._stored)
 
+        self._model: Any = self._stage
         self._optimizer = None
         self._pending_save: Future[None] | None = None
         if not frozen:
             settings = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
-            self._model = DistributedDataParallel(bridge.config, settings, self._model)
-            self._optimizer = MegatronOptimizer(self._model, parameters, config)
+            self._model = DistributedDataParallel(megatron_config, settings, self._stage)
+            self._optimizer = MegatronOptimizer(self._model, parameters, config, self._stored)
 
     @override
     def optim_step(self, learning_rate: float) -> float:
@@ -95,7 +96,7 @@ class MegatronModel(TorchModel):
     @override
     def load(self, folder: Path) -> None:
         assert self._optimizer is not None
-        checkpoint.load(self._optimizer, folder)
+        checkpoint.load(self._optimizer, folder, self._text_config)
 
     @override
     def export_weights(self) -> Iterator[NamedTensor]:
@@ -104,14 +105,11 @@ class MegatronModel(TorchModel):
             for name, tensor in trained:
                 yield named(peft_name(name), tensor)
             return
-        untrained = set(self._stored.names)  # Such as a router's bias or a draft layer.
-        if self._drops_head:
-            untrained.discard("lm_head.weight")
         for name, tensor in trained:
-            untrained.discard(name)
             yield named(name, tensor)
-        for name in sorted(untrained):
-            yield named(name, self._stored[name])
+        # The rest is such as a router's bias, a draft layer or a vision tower. A head that is not used is left out.
+        for name, tensor in self._stored.tensors_outside(self.catalog.names | {"lm_head.weight"}):
+            yield named(name, tensor)
 
     @override
     def offload(self) -> None:
@@ -149,7 +147,7 @@ class MegatronModel(TorchModel):
 
         def forward_step(waiting: Iterator[MicroBatch], _: Any) -> Any:
             micro_batch = next(waiting)
-            return self._stage.hidden(micro_batch), functools.partial(last_stage_loss, micro_batch)
+            return self._stage(micro_batch), functools.partial(last_stage_loss, micro_batch)
 
         get_forward_backward_func()(
             forward_step_func=forward_step,
@@ -161,3 +159,47 @@ class MegatronModel(TorchModel):
             forward_only=loss_gradient is None,
         )
         return micro_batches.output()
+
+
+def _megatron_config(text_config: Any, config: BackendConfig, dtype: torch.dtype) -> TransformerConfig:
+    """Return what Megatron's schedules, token dispatcher and DDP need to know. They build no layer from it."""
+    assert isinstance(config.backend, MegatronBackend)
+    return TransformerConfig(
+        num_layers=config.pipeline_parallel,  # It wants stages of equal length, and the number is not used.
+        hidden_size=text_config.hidden_size,
+        num_attention_heads=text_config.num_attention_heads,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        bf16=dtype == torch.bfloat16,
+        tensor_model_parallel_size=config.tensor_parallel,
+        sequence_parallel=config.tensor_parallel > 1,
+        context_parallel_size=config.context_parallel,
+        pipeline_model_parallel_size=config.pipeline_parallel,
+        variable_seq_lengths=True,
+        batch_p2p_comm=False,
+        calculate_per_token_loss=True,  # With it nothing is averaged, and our loss is a plain sum.
+        expert_model_parallel_size=config.expert_parallel,
+        expert_tensor_parallel_size=1,
+        num_moe_experts=experts_of(text_config.to_dict()) or None,
+        moe_router_topk=getattr(text_config, "num_experts_per_tok", 1),
+        moe_router_pre_softmax=True,  # Its routers are not used, but it would refuse a choice of one expert.
+        moe_router_load_balancing_type="none",
+        moe_token_dispatcher_type="alltoall",
+        moe_permute_fusion=config.backend.transformer_engine,
+        add_bias_linear=False,
+    )
+
+
+def _parameter_specs(hf_model: Any, adapter_config: dict[str, Any] | None) -> dict[str, ParameterSpec]:
+    """Describe each parameter of a model that is not yet divided, and of the adapter that it is to get."""
+    shapes = {name: parameter.shape for name, parameter in hf_model.named_parameters()}
+    if adapter_config is not None:
+        for name, layer in target_layers(hf_model, adapter_config).items():
+            shapes[f"{name}.lora_A.weight"] = (adapter_config["r"], layer.in_features)
+            shapes[f"{name}.lora_B.weight"] = (layer.out_features, adapter_config["r"])
+    text_config = hf_model.config.get_text_config()
+    return {name: parameter_spec(name, shape, text_config) for name, shape in shapes.items()}
+
+
+def _belongs_to_adapter(name: str) -> bool:
+    return ".lora_" in name or name == SCALAR_HEAD

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from longrein.trainer.backends import compat
 from longrein.trainer.backends.megatron.parameters import LocalParameter
+from longrein.trainer.backends.megatron.stored_model import StoredModel
 from longrein.trainer.config import BackendConfig
 
 
@@ -35,8 +36,10 @@ class OptimizerRange:
 class MegatronOptimizer:
     """AdamW as FSDP has it, on the ranges that Megatron gives this rank."""
 
-    def __init__(self, model: Any, parameters: list[LocalParameter], config: BackendConfig) -> None:
-        """Make the optimizer of a `model` that is wrapped in Megatron's DDP."""
+    def __init__(
+        self, model: Any, parameters: list[LocalParameter], config: BackendConfig, stored: StoredModel
+    ) -> None:
+        """Make the optimizer of a `model` that is wrapped in Megatron's DDP. Its masters start as `stored` has them."""
         self._model = model
         self._parameters = parameters
         self._config = config
@@ -50,7 +53,15 @@ class MegatronOptimizer:
         for optimizer in self._megatron.chained_optimizers:
             if not optimizer.is_stub_optimizer:
                 self._replace_adam(optimizer)
-        self.assign(0, _initial_state)
+
+        def initial_state(held: OptimizerRange, kind: str) -> Tensor:
+            if kind != "master":
+                return torch.zeros(())
+            values = torch.empty(held.parameter.tensor.shape)
+            stored.read_initial_values(held.parameter, values)
+            return values.ravel()[held.start : held.end]
+
+        self.assign(0, initial_state)
 
     def step(self, learning_rate: float) -> float:
         """Clip, apply and clear the gradient, and return its norm. One that is not finite is only cleared."""
@@ -118,9 +129,3 @@ class MegatronOptimizer:
             return
         for parameter in self._parameters:
             parameter.tensor.data.copy_(parameter.tensor.data.bfloat16())
-
-
-def _initial_state(held: OptimizerRange, kind: str) -> Tensor:
-    if kind != "master":
-        return torch.zeros(())
-    return held.parameter.local_part(held.parameter.initial_values()).ravel()[held.start : held.end]

@@ -1,13 +1,15 @@
 """The Megatron backend in one of the trainer's processes."""
 
-import importlib.util
+from importlib.metadata import version
 from pathlib import Path
 
 from typing_extensions import override
 
 from longrein.runtime.accelerator import ASCEND, accelerator_of
+from longrein.telemetry.logs import log
 from longrein.trainer.backends import compat
 from longrein.trainer.backends.base import Head, RankContext, TrainModel
+from longrein.trainer.backends.megatron.config import MegatronBackend
 from longrein.trainer.backends.torch_common.runtime import TorchRuntime
 from longrein.trainer.config import BackendConfig
 from longrein.types.errors import LongreinError
@@ -29,20 +31,18 @@ class MegatronRuntime(TorchRuntime):
         if self.dims.device.type == "cpu":
             compat.enable_cpu_emulation()
             self.warnings = [_EMULATION_WARNING]
-        compat.let_mbridge_import()
-        self._has_transformer_engine = importlib.util.find_spec("transformer_engine") is not None
-        if not self._has_transformer_engine:
-            compat.remove_transformer_engine_placeholders()
+        assert isinstance(config.backend, MegatronBackend)
+        if config.backend.transformer_engine and self.dims.device.type == "cpu":
+            raise LongreinError("Transformer Engine needs a GPU. Remove trainer.backend.transformer_engine.")
         _form_groups(config)
+        state = "on" if config.backend.transformer_engine else "off"
+        log.info(f"This rank runs megatron-core {version('megatron-core')}, with Transformer Engine {state}.")
 
     @override
     def load_model(self, folder: Path, *, head: Head = "tokens", frozen: bool = False) -> TrainModel:
         from longrein.trainer.backends.megatron.model import MegatronModel
 
-        # Transformer Engine fuses a norm into the layer after it, so an adapter would not see that layer's input.
-        has_adapter = self.config.lora is not None and not frozen
-        fused = self.dims.device.type != "cpu" and self._has_transformer_engine and not has_adapter
-        return MegatronModel(folder, self.config, self.dims, head=head, frozen=frozen, fused=fused)
+        return MegatronModel(folder, self.config, self.dims, head=head, frozen=frozen)
 
 
 def _form_groups(config: BackendConfig) -> None:

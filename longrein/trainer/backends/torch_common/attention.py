@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
@@ -62,12 +63,18 @@ class TreeAttention:
         scale: float,
         sinks: Tensor | None = None,
         cap: float = 0.0,
+        selected: Tensor | None = None,
     ) -> Tensor:
-        """Attend with this rank's nodes. `cap` is a soft cap on the scores, unless it is 0."""
+        """Attend with this rank's nodes. `cap` is a soft cap on the scores, unless it is 0.
+
+        With `selected`, the `packed_bits` of [nodes, nodes] for the whole tree, a node sees only those ancestors.
+        """
         self.calls += 1
+        mask = self._mask(window, selected)
+        attend = _flex if self._uses_flex else _by_blocks
         context_size = self._context.size()
         if context_size == 1:
-            return self._attend(query, key, value, window, scale, sinks, cap)
+            return attend(query, key, value, mask, scale, sinks, cap)
 
         # Ulysses (arXiv:2309.14509): each rank trades its share of the nodes for a share of the heads.
         if key.shape[_HEADS] % context_size:
@@ -75,21 +82,40 @@ class TreeAttention:
         query, key, value = (SeqAllToAll.apply(part, self._context, _HEADS, _NODES) for part in (query, key, value))
         if sinks is not None:
             sinks = sinks.chunk(context_size)[self._context.get_local_rank()]
-        output = self._attend(query, key, value, window, scale, sinks, cap)
+        output = attend(query, key, value, mask, scale, sinks, cap)
         local_output: Tensor = SeqAllToAll.apply(output, self._context, _NODES, _HEADS)
         return local_output
 
-    def _attend(
-        self, query: Tensor, key: Tensor, value: Tensor, window: int, scale: float, sinks: Tensor | None, cap: float
-    ) -> Tensor:
-        if window not in self._masks_by_window:
-            self._masks_by_window[window] = self._mask(window)
-        attend = _flex if self._uses_flex else _by_blocks
-        return attend(query, key, value, self._masks_by_window[window], scale, sinks, cap)
+    def ancestors(self, nodes: slice) -> Tensor:
+        """Return what each of a run of this rank's nodes may see, as [the run, the tree's nodes up to its last]."""
+        first_node = len(self._ends) // self._context.size() * self._context.get_local_rank()
+        keys = torch.arange(first_node + nodes.stop, device=self._device)
+        queries = keys[first_node + nodes.start :, None]
+        return (keys <= queries) & (queries < self._ends_on_device[: len(keys)])
 
-    def _mask(self, window: int) -> Any:
+    def for_all_nodes(self, rows: Tensor) -> Tensor:
+        """Gather a row for each of the tree's nodes, given those of this rank's. No gradient flows back."""
+        if self._context.size() == 1:
+            return rows
+        gathered = [torch.empty_like(rows) for _ in range(self._context.size())]
+        dist.all_gather(gathered, rows.contiguous(), self._context.get_group())
+        return torch.cat(gathered)
+
+    @functools.cached_property
+    def _ends_on_device(self) -> Tensor:
+        return self._ends.to(self._device)
+
+    def _mask(self, window: int, selected: Tensor | None) -> Any:
+        if self._uses_flex and selected is not None:
+            return block_mask(self._position_ids.to(self._device), self._ends_on_device, window, selected)
+        if window not in self._masks_by_window:
+            self._masks_by_window[window] = self._shared_mask(window)
+        mask = self._masks_by_window[window]
+        return mask if selected is None else _selected_blocks(mask, selected)
+
+    def _shared_mask(self, window: int) -> Any:
         if self._uses_flex:
-            return block_mask(self._position_ids.to(self._device), self._ends.to(self._device), window)
+            return block_mask(self._position_ids.to(self._device), self._ends_on_device, window)
         return _blocks(self._position_ids, self._ends, window, self._device)
 
 
@@ -135,6 +161,27 @@ def _blocks(position_ids: Tensor, ends: Tensor, window: int, device: torch.devic
     return blocks
 
 
+def _selected_blocks(blocks: list[tuple[Tensor, _MaskMaker]], selected: Tensor) -> list[tuple[Tensor, _MaskMaker]]:
+    def narrowed(keys: Tensor, make_mask: _MaskMaker, rows: Tensor) -> Tensor:
+        queries = torch.arange(len(rows), device=rows.device)[:, None]
+        return make_mask().where(_is_set(rows, queries, keys), -torch.inf)
+
+    runs = zip(blocks, selected.split(_PLAIN_BLOCK), strict=True)
+    return [(keys, functools.partial(narrowed, keys, make_mask, rows)) for (keys, make_mask), rows in runs]
+
+
+def packed_bits(flags: Tensor) -> Tensor:
+    """Pack each row of a matrix of booleans into bytes, the first of each eight in the lowest bit."""
+    octets = torch.nn.functional.pad(flags, (0, -flags.shape[1] % 8)).unflatten(1, (-1, 8)).to(torch.uint8)
+    bits: Tensor = octets << torch.arange(8, dtype=torch.uint8, device=flags.device)
+    return bits.sum(2, dtype=torch.uint8)
+
+
+def _is_set(bits: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    shifted: Tensor = bits[rows, columns // 8].int() >> (columns % 8)
+    return shifted & 1 == 1
+
+
 def _by_blocks(
     query: Tensor, key: Tensor, value: Tensor, blocks: Any, scale: float, sinks: Tensor | None, cap: float
 ) -> Tensor:
@@ -164,7 +211,7 @@ def _for_every_query_head(query: Tensor, key: Tensor, value: Tensor) -> tuple[Te
     return key.repeat_interleave(repeats, _HEADS), value.repeat_interleave(repeats, _HEADS)
 
 
-def block_mask(position_ids: Tensor, ends: Tensor, window: int) -> BlockMask:
+def block_mask(position_ids: Tensor, ends: Tensor, window: int, selected: Tensor | None = None) -> BlockMask:
     """Make flex attention's mask from each block's extremes alone. The nodes must fill whole blocks."""
     shallowest, deepest = position_ids.view(-1, FLEX_BLOCK).aminmax(dim=1)
     first_end, last_end = ends.view(-1, FLEX_BLOCK).aminmax(dim=1)
@@ -174,6 +221,8 @@ def block_mask(position_ids: Tensor, ends: Tensor, window: int) -> BlockMask:
     any_seen = (key_starts <= query_starts) & (last_end > query_starts) & (shallowest[:, None] - deepest < window)
     all_seen = (key_starts < query_starts) & (first_end >= query_starts + FLEX_BLOCK)
     all_seen &= deepest[:, None] - shallowest < window
+    if selected is not None:
+        all_seen = torch.zeros_like(all_seen)
     window_tensor = torch.tensor(window, device=ends.device)  # As a number, each window would be compiled apart.
 
     def counts_and_indices(blocks: Tensor) -> tuple[Tensor, Tensor]:
@@ -181,7 +230,8 @@ def block_mask(position_ids: Tensor, ends: Tensor, window: int) -> BlockMask:
         return blocks.sum(-1).int(), blocks.argsort(dim=-1, descending=True, stable=True).int()
 
     def sees(_: Tensor, __: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return _sees(position_ids, ends, window_tensor, query, key)
+        is_seen = _sees(position_ids, ends, window_tensor, query, key)
+        return is_seen if selected is None else is_seen & _is_set(selected, query, key)
 
     return BlockMask.from_kv_blocks(
         *counts_and_indices(any_seen & ~all_seen), *counts_and_indices(all_seen), FLEX_BLOCK, sees

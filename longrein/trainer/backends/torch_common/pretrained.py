@@ -85,6 +85,17 @@ class PretrainedTensors:
             part[filled : filled + len(block)].copy_(part_of(block, column_indices))
             filled += len(block)
 
+    def stored_names(self, name: str) -> list[list[str]]:
+        """Return the names in the files of what one of the model's tensors is made from, if they have it at all.
+
+        There is a list for each projection that is fused in it, with a name for each expert that is stored apart.
+        """
+        if name not in self._sources:
+            return []
+        source = self._sources[name]
+        patterns = source.stored_names if source.converter is None else source.converter.source_patterns
+        return [source.stored_names[pattern] for pattern in patterns]
+
     def _match_names(self) -> list[_TensorSource]:
         """Group the stored tensors by what transformers would make of them."""
         model = self._model
