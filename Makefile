@@ -1,9 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-AT_HAND := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 BENCHMARKS := $(basename $(notdir $(wildcard benchmarks/[a-z]*.py)))
 
-.PHONY: install quickstart lint docs test test-slow test-real test-gpu bench
+.PHONY: install quickstart lint docs test test-slow test-real gpu-bundle test-gpu bench-gpu bench
 
 install: .venv/.installed
 	@scripts/system-packages bwrap:bubblewrap
@@ -36,14 +35,24 @@ test-slow: install
 	$(PYTEST_PARALLEL) -m slow
 
 test-real: install
-	@scripts/system-packages dockerd:docker.io mmdebstrap:mmdebstrap ip:iproute2 chromium:chromium prometheus:prometheus
+	@scripts/system-packages dockerd:docker.io mmdebstrap:mmdebstrap ip:iproute2 chromium:chromium prometheus:prometheus g++:g++
 	$(BIN)/pytest --timeout 3600 -m '$(if $(AREA),real(area="$(AREA)"),real)'
 
-# Installs nothing, as GPU machines often have no network. Without .venv it uses the Python that is there.
+# Fills .whl/ for a GPU host that has no network, and only torch and transformers. HOST_PYTHON is that host's version.
+gpu-bundle: .venv/.installed
+	scripts/gpu-bundle .whl $(or $(HOST_PYTHON),3.12)
+
+# The tests mostly wait for compilers, so they run side by side. Only their own files are imported, as the bundle
+# lacks what others need. After the time limit, pytest is interrupted and reports what it has.
+GPU_TESTS = $(shell grep -rl 'mark\.gpu' tests --include 'test_*.py')
+GPU_SECONDS ?= 470
+
 test-gpu:
-	HF_HUB_OFFLINE=1 $(AT_HAND) -m pytest -m gpu
-	@set -e; if nvidia-smi >/dev/null 2>&1; then \
-		for name in training throughput weights; do HF_HUB_OFFLINE=1 $(AT_HAND) -m benchmarks.$$name; done; fi
+	PYTHON=$(PYTHON) OMP_NUM_THREADS=2 timeout --foreground --signal INT $(GPU_SECONDS) \
+		scripts/gpu-python -m pytest -m gpu -n auto --maxprocesses 8 --dist worksteal -rA --durations 20 $(GPU_TESTS)
+
+bench-gpu:
+	PYTHON=$(PYTHON) scripts/gpu-python -m benchmarks.$(or $(NAME),throughput)
 
 # Runs every benchmark, or the one in NAME, and then fails if any of them missed a target.
 bench: install

@@ -2,6 +2,8 @@ from contextlib import AsyncExitStack
 
 import pytest
 
+from longrein.runtime.accelerator import default_device
+
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.backends import sandbox_table, sandboxes  # noqa: E402, F401
@@ -12,11 +14,9 @@ from tests.support.real import debian_slim, docker_daemon, offline, sglang_env, 
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
-
-        if not torch.accelerator.is_available():
-            pytest.skip("there is no GPU")
+    needs_gpu = item.get_closest_marker("gpu") and not item.config.getoption("--without-gpu")
+    if needs_gpu and default_device().type == "cpu":
+        pytest.fail("torch sees no GPU. To rehearse these tests on the CPU, pass --without-gpu.", pytrace=False)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -88,3 +88,4 @@ async def hosted(qwen3, tmp_path, monkeypatch):
 
 def pytest_addoption(parser):
     parser.addoption("--write-docs", action="store_true", help="rewrite the docs' generated tables")
+    parser.addoption("--without-gpu", action="store_true", help="run the tests marked gpu on the CPU")

@@ -165,18 +165,18 @@ class Contract:
         *(pytest.param(kind, marks=pytest.mark.real(area="loop")) for kind in ("sglang", "vllm")),
     ],
 )
-async def test_an_engine_keeps_the_contract(kind, tiny_model, tmp_path, request, offline, subtests):
+async def test_an_engine_keeps_the_contract(kind, tiny_model, tmp_path, request, subtests):
     config = BuiltinEngine(env={"CUDA_VISIBLE_DEVICES": ""} if kind == "cpu" else {})
     if kind in ("sglang", "vllm"):
         env = request.getfixturevalue(f"{kind}_env")
         config = Engine.model_validate({"kind": kind, "program": f"{env['PATH'].partition(':')[0]}/{kind}", "env": env})
-        offline()
+        request.getfixturevalue("offline")()
     async with AsyncExitStack() as stack:
         [launch] = await stack.enter_async_context(
             local_engines(config, ModelFiles(tiny_model), RunFolder(tmp_path).policy(), "key", 0, {})
         )
         [sidecar] = await stack.enter_async_context(launch())
-        dtype = torch.bfloat16 if kind == "gpu" else torch.float32
+        dtype = torch.bfloat16 if kind == "gpu" and torch.accelerator.is_available() else torch.float32
         contract = Contract(sidecar, await sidecar.engine(), tiny_model, tmp_path, dtype)
         clauses = [
             contract.logprobs_are_after_temperature_and_batching_changes_none,

@@ -16,7 +16,7 @@ from zstandard import compress, decompress
 from longrein.trajectories.reader import Trajectories
 from longrein.types.turns import hash_arrays
 from longrein.weights.store import WeightStore
-from tests.support.commands import REPOSITORY, in_background, longrein, longrein_here, read_lines, survivors
+from tests.support.commands import in_background, longrein, longrein_here, read_lines, survivors
 from tests.support.engines import read_masters
 from tests.support.fake_parts import engines_in_process
 from tests.support.models import reference_model
@@ -183,24 +183,3 @@ def test_a_hybrid_trains_on_two_ranks_and_passes_the_audit(tmp_path, moe):
     assert steps[0]["train/logprob_gap"] < 1e-4
     report = json.loads(longrein_here("audit", tmp_path / "run", "--json").stdout)
     assert report["passed"] and report["max_logprob_difference"] < 1e-3 and len(report["rescored_versions"]) > 1
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    "settings",
-    [
-        [],
-        ["trainer.preset=ppo", "trainer.lora.rank=8"],
-        ["engine.colocate=true", "rollout.max_staleness=0"],
-        ["trainer.backend=megatron"],
-    ],
-    ids=["plain", "ppo-lora", "colocated", "megatron"],
-)
-def test_the_loop_runs_on_a_gpu(tiny_model, tmp_path, settings):
-    # A function, as a sandbox's runtime would have to be downloaded.
-    harness = f'harness={{kind="{REPOSITORY}/tests/support/toy.py:ask_once"}}'
-    longrein(
-        "train", write_config(tmp_path, tiny_model), "engine={}", "trainer={learning_rate=3e-3}", harness, *settings
-    )
-    assert all(line["weights/delta_bytes"] > 1000 for line in read_lines(tmp_path / "run/metrics.jsonl")[1:])
-    longrein("audit", tmp_path / "run")

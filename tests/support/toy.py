@@ -14,6 +14,7 @@ async def ask_once(task, base_url):
     request = {"messages": [{"role": "user", "content": task.prompt}], "max_tokens": 32}
     async with aiohttp.ClientSession() as session, session.post(f"{base_url}/chat/completions", json=request) as reply:
         reply.raise_for_status()
+        await reply.read()  # A slow reply sends its headers first, and leaving then would abandon the call.
 
 
 async def ask_twice(task, base_url):

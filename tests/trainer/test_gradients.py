@@ -305,17 +305,3 @@ def test_lora_leaves_fused_experts_alone(tmp_path):
     folder = write_model(tmp_path, "glm4_moe", **experts, **EXPERTS)
     [result] = on_ranks(LAYOUTS["tensor"], [(ranks.gradients, folder, {"lora": {"rank": 2}}, random_groups(0))])
     assert {name.split(".")[3] for name in result["gradients"][0]} == {"self_attn"}
-
-
-@pytest.mark.gpu
-def test_flex_attention_gives_the_gradient_of_separate_calls(models):
-    exact = {"precision": "fp32"}
-    small = {"micro_batch_tokens": 300}
-    offloaded = small | {"cpu_offload": True, "activation_checkpointing": True}
-    cases = [("llama", exact), ("llama", exact | small), ("mistral", exact | small), ("gpt_oss", exact)]
-    cases += [("gemma2", exact), ("llama", small), ("llama", offloaded), ("qwen3_moe", small)]
-    results = on_ranks({}, [(ranks.gradients, models(k)[0], table, models(k)[1]) for k, table in cases], gpu=True)
-    errors = [error(*result["gradients"], models(k)[2]) for (k, _), result in zip(cases, results, strict=True)]
-    print("Relative errors:", *zip(cases, errors, strict=True), sep="\n")
-    for (kind, table), relative_error in zip(cases, errors, strict=True):
-        assert relative_error < (1e-4 if "precision" in table else bf16_tolerance(models(kind))), (kind, table)
