@@ -29,6 +29,7 @@ class Family:
     fsdp: str = TREE
     tensor_parallel: tuple[str, ...] = DENSE
     """What FSDP's tensor parallelism splits. MLPs include shared experts."""
+    megatron: bool = False
     engine: bool = True
     """Whether the built-in engine serves it."""
     left_out: str | None = None
@@ -40,7 +41,7 @@ class Family:
 
 
 ROWS = [
-    Family(name="Llama 3", model_type="llama", write=published.llama),
+    Family(name="Llama 3", model_type="llama", write=published.llama, megatron=True),
     Family(
         name="Llama 4",
         model_type="llama4",
@@ -49,12 +50,13 @@ ROWS = [
         tensor_parallel=MIXTURE,
         engine=False,
     ),
-    Family(name="Qwen2.5", model_type="qwen2", write=published.qwen2_5),
-    Family(name="Qwen3", model_type="qwen3", write=published.qwen3),
+    Family(name="Qwen2.5", model_type="qwen2", write=published.qwen2_5, megatron=True),
+    Family(name="Qwen3", model_type="qwen3", write=published.qwen3, megatron=True),
     Family(
         name="Qwen3 MoE",
         model_type="qwen3_moe",
         write=partial(published.qwen3, moe=True),
+        megatron=True,
         tensor_parallel=(ATTENTION, EXPERTS),
     ),
     Family(name="Qwen3-Next", model_type="qwen3_next", write=published.qwen3_next, tensor_parallel=MIXTURE),
@@ -67,26 +69,42 @@ ROWS = [
         tensor_parallel=(),
         engine=False,
     ),
-    Family(name="Qwen3.5", model_type="qwen3_5", write=published.qwen3_5),
+    Family(name="Qwen3.5", model_type="qwen3_5", write=published.qwen3_5, megatron=True),
     Family(
         name="Qwen3.5 MoE",
         model_type="qwen3_5_moe",
         write=partial(published.qwen3_5, moe=True),
+        megatron=True,
         tensor_parallel=MIXTURE,
     ),
-    Family(name="Qwen3.6", model_type="qwen3_5", write=published.qwen3_6),
+    Family(name="Qwen3.6", model_type="qwen3_5", write=published.qwen3_6, megatron=True),
     Family(
         name="Qwen3.6 MoE",
         model_type="qwen3_5_moe",
         write=partial(published.qwen3_6, moe=True),
+        megatron=True,
         tensor_parallel=MIXTURE,
     ),
-    Family(name="gpt-oss", model_type="gpt_oss", write=published.gpt_oss, tensor_parallel=(ATTENTION, EXPERTS)),
-    Family(name="GLM-4.5", model_type="glm4_moe", write=published.glm4_5, tensor_parallel=MIXTURE, left_out=MTP_LAYER),
+    Family(
+        name="gpt-oss",
+        model_type="gpt_oss",
+        write=published.gpt_oss,
+        megatron=True,
+        tensor_parallel=(ATTENTION, EXPERTS),
+    ),
+    Family(
+        name="GLM-4.5",
+        model_type="glm4_moe",
+        write=published.glm4_5,
+        megatron=True,
+        tensor_parallel=MIXTURE,
+        left_out=MTP_LAYER,
+    ),
     Family(
         name="GLM-4.7-Flash",
         model_type="glm4_moe_lite",
         write=published.glm4_7_flash,
+        megatron=True,
         tensor_parallel=MIXTURE,
         left_out=MTP_LAYER,
     ),
@@ -94,6 +112,7 @@ ROWS = [
         name="GLM-5",
         model_type="glm_moe_dsa",
         write=published.glm5,
+        megatron=True,
         fsdp=SEQUENCE,
         tensor_parallel=MIXTURE,
         engine=False,
@@ -103,6 +122,7 @@ ROWS = [
         name="DeepSeek-V3",
         model_type="deepseek_v3",
         write=published.deepseek_v3,
+        megatron=True,
         tensor_parallel=MIXTURE,
         left_out=MTP_LAYER,
     ),
@@ -110,15 +130,21 @@ ROWS = [
         name="DeepSeek-V3.2",
         model_type="deepseek_v32",
         write=published.deepseek_v3_2,
+        megatron=True,
         fsdp=SEQUENCE,
         tensor_parallel=MIXTURE,
         engine=False,
         left_out=MTP_LAYER,
     ),
     Family(
-        name="Kimi K2", model_type="kimi_k2", write=published.kimi_k2, tensor_parallel=MIXTURE, left_out=r".*\.inv_freq"
+        name="Kimi K2",
+        model_type="kimi_k2",
+        write=published.kimi_k2,
+        megatron=True,
+        tensor_parallel=MIXTURE,
+        left_out=r".*\.inv_freq",
     ),
-    Family(name="Kimi K2.5", model_type="kimi_k25", write=published.kimi_k2_5, tensor_parallel=MIXTURE),
+    Family(name="Kimi K2.5", model_type="kimi_k25", write=published.kimi_k2_5, megatron=True, tensor_parallel=MIXTURE),
     Family(name="Mistral 3", model_type="mistral3", write=published.mistral3),
     Family(name="Gemma 3", model_type="gemma3", write=published.gemma3),
     Family(name="Gemma 3 1B", model_type="gemma3_text", write=published.gemma3_text),
@@ -138,7 +164,7 @@ TRAINED = {name: family for name, family in FAMILIES.items() if family.fsdp != R
 
 
 def table_lines():
-    headings = ["family", "`model_type`", "FSDP", "tensor parallel", "expert parallel", "built-in engine"]
+    headings = ["family", "`model_type`", "FSDP", "tensor parallel", "expert parallel", "Megatron", "built-in engine"]
     lines = [f"| {' | '.join(headings)} |", "|---" * len(headings) + "|"]
     for family in ROWS:
         cells = [
@@ -147,6 +173,7 @@ def table_lines():
             family.fsdp,
             ", ".join(family.tensor_parallel),
             "yes" if family.has_experts else "",
+            TREE if family.megatron else REFUSED,
             "yes" if family.engine else REFUSED,
         ]
         lines.append(f"| {' | '.join(cells)} |")

@@ -1,6 +1,6 @@
 """Each cell of the table of families, on a tiny model in the published layout. `--write-docs` renews the table.
 
-Publishing is in test_published_layouts.py.
+Publishing is in test_published_layouts.py, and more of Megatron's layouts are in test_megatron_families.py.
 """
 
 import dataclasses
@@ -14,18 +14,22 @@ import torch
 from longrein.engines.builtin.sampling import SamplingParams
 from longrein.engines.builtin.scheduler import GenerationJob, Scheduler
 from longrein.models.adapters.base import model_adapter_for
+from longrein.models.files import ModelFiles
 from longrein.models.tree_attention import load_model
 from longrein.trainer.backends.torch_common.routing import MixtureShape, Routing, RoutingReplay, RoutingTally
+from longrein.trainer.config import TrainerConfig
 from longrein.types.errors import LongreinError
 from longrein.types.inputs import ModelInput
 from longrein.types.turns import as_ids
 from tests.support.commands import REPOSITORY, assert_page_has
 from tests.support.models import reference_logprobs, reference_model
-from tests.trainer import families, ranks
+from tests.trainer import families, ranks, trials
 from tests.trainer.episodes import random_groups
 from tests.trainer.families import FAMILIES, TRAINED
 from tests.trainer.ranks import on_ranks_by_name, slow_unless
-from tests.trainer.test_gradients import call_by_call, error, sampled_by
+from tests.trainer.test_gradients import ONE_TREE, call_by_call, error, sampled_by
+from tests.trainer.test_megatron import PLAIN
+from tests.trainer.test_megatron_families import with_stacked_experts
 
 MARKER = "<!-- This table is generated: pytest tests/trainer/test_families.py -k manual --write-docs -->\n"
 LAYOUTS = {
@@ -34,6 +38,7 @@ LAYOUTS = {
     "expert": {"ranks": 2, "expert_parallel": 2, "activation_checkpointing": True},
 }
 MIXTURES = [name for name, family in TRAINED.items() if family.has_experts]
+ON_MEGATRON = [name for name, family in FAMILIES.items() if family.megatron]
 CASES = [(layout, name) for layout in ("two ranks", "tensor") for name in TRAINED]
 CASES += [("expert", name) for name in MIXTURES]
 REPLAY_CASES = [(layout, name) for layout in ("tensor", "expert") for name in ("Gemma 4 MoE replay", "Llama 4 replay")]
@@ -190,6 +195,46 @@ def test_the_built_in_engine_samples_as_plain_transformers_or_refuses(folders, n
         expected = reference_logprobs(model, prompt + [sampled.token for sampled in reply], len(prompt))
         assert reply
         np.testing.assert_allclose([sampled.logprob for sampled in reply], expected.detach(), atol=1e-4)
+
+
+@pytest.fixture(scope="module")
+def steps_by_backend(folders, tmp_path_factory):
+    """Take a step with each of Megatron's families on two pipeline stages, and on one FSDP rank."""
+    groups = {name: sampled_by(folders(name), random_groups(0, sizes=(3,))) for name in ON_MEGATRON}
+    table = PLAIN | {"micro_batch_tokens": ONE_TREE}
+    steps = {}
+    for backend, layout in {
+        "fsdp": {},
+        "megatron": {"backend": "megatron", "ranks": 2, "pipeline_parallel": 2},
+    }.items():
+        cases = {}
+        for name in ON_MEGATRON:
+            TrainerConfig(**layout).check_layout(ModelFiles(folders(name)).text_config)
+            cases[name] = (
+                trials.one_published_step,
+                folders(name),
+                table,
+                groups[name],
+                tmp_path_factory.mktemp("run"),
+            )
+        steps[backend] = on_ranks_by_name(layout, cases)
+    return steps
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ON_MEGATRON)
+def test_megatron_computes_a_tree_and_gives_the_gradient_of_fsdp(steps_by_backend, name):
+    ours = steps_by_backend["megatron"][name]
+    theirs = steps_by_backend["fsdp"][name]
+    assert ours["output"].computed_tokens == ours["output"].tree_tokens
+    assert error(with_stacked_experts(ours["gradient"]), with_stacked_experts(theirs["gradient"])) < 1e-4
+
+
+@pytest.mark.parametrize("name", [slow_unless(name == "Gemma 3", name) for name in FAMILIES if name not in ON_MEGATRON])
+def test_megatron_refuses_the_other_families_by_their_configs(folders, name):
+    model_config = ModelFiles(folders(name)).text_config
+    with pytest.raises(LongreinError, match=f"Megatron cannot train a model of type {model_config['model_type']}"):
+        TrainerConfig(backend="megatron").check_layout(model_config)
 
 
 def test_the_manual_has_the_table(request):
