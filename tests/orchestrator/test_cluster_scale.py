@@ -11,7 +11,7 @@ from tests.support.cluster import ADDRESSES, HUB_PORT, ray_cluster
 
 pytestmark = pytest.mark.real(area="cluster")
 CONTROLLER = [sys.executable, "-m", "tests.support.cluster_controller"]
-STEP_BYTES = int(os.environ.get("STEP", 3 * 2**30))
+STEP_BYTES = 3 * 2**30
 
 
 def seen_by(controller):
