@@ -77,7 +77,7 @@ def _for_trainer(profile: RunProfile) -> Iterator[Advice]:
             f"It computes {profile['train/computed_ratio']:.1f} times the tokens of the step's tree. If memory "
             "allows, let a pass hold a whole group, which then shares its prompt."
         )
-        on_gpu = any(key.startswith("system/gpu") for key in profile.means)
+        on_gpu = _has_gpus(profile, "trainer")
         default = default_micro_batch_tokens(on_gpu=on_gpu, checkpointing=trainer["activation_checkpointing"])
         yield Advice(text, [f"{table}.micro_batch_tokens={4 * (trainer.get('micro_batch_tokens') or default)}"])
     yield from _double_processes(profile, "trainer", "ranks", "Give the trainer twice the devices.")
@@ -140,14 +140,20 @@ def _for_engine(profile: RunProfile) -> Iterator[Advice]:
         yield from _run_more_at_once(profile, "If the engines' devices are not busy: ")
 
 
+def _has_gpus(profile: RunProfile, table: str) -> bool:
+    """Return whether a table's processes ran on GPUs, by its list of devices or else by the machine's metrics."""
+    visible_gpus = listed_devices(profile.config[table]["env"])
+    if visible_gpus is None:
+        return "system/gpu0/busy_share" in profile.means
+    return visible_gpus != ""
+
+
 def _double_processes(profile: RunProfile, table: str, key: str, text: str) -> Iterator[Advice]:
     """Advise twice the processes, unless they would only share CPUs that are full already."""
     settings = profile.config[table]
     dotted_table = profile.policy_prefix + table
     override = f"{dotted_table}.{key}={2 * settings[key]}"
-    visible_gpus = listed_devices(settings["env"])
-    on_gpus = "system/gpu0/busy_share" in profile.means if visible_gpus is None else visible_gpus != ""
-    if on_gpus and "cluster" not in profile.config:  # Which GPUs are free is for the user to say.
+    if _has_gpus(profile, table) and "cluster" not in profile.config:  # Which GPUs are free is for the user to say.
         variable = visibility_variable(settings["env"])
         yield Advice(f"{text} Set {override}, and list the GPUs in {dotted_table}.env.{variable}.")
     elif not _cpus_are_full(profile):
