@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
@@ -90,8 +90,6 @@ class _ProtocolRoute(ABC):
             episode = await self.access.authenticate(http)
             with load_of(episode).counting(http) as counted:
                 await self.respond(counted, episode, response)
-        except ClientDisconnect:
-            pass
         except LongreinError as error:
             await response.json(self.protocol.error_body(error), status_of(error))
 

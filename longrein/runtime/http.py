@@ -8,14 +8,14 @@ import os
 import socket
 import sys
 from collections.abc import AsyncIterator, Awaitable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar, cast
 
 import uvicorn
-from starlette.requests import Request
-from starlette.types import ASGIApp
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from longrein.runtime.connections import BoundedConnection, connection_limit
 from longrein.types.errors import LongreinError
@@ -151,8 +151,13 @@ class _EmbeddedServer(uvicorn.Server):
 @asynccontextmanager
 async def serving(app: ASGIApp, listener: socket.socket) -> AsyncIterator[None]:
     """Serve an app on a listening socket for the length of the block. Open connections are cut when it ends."""
+
+    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(ClientDisconnect):  # A client may leave while its body is being read, and that is no error.
+            await app(scope, receive, send)
+
     config = uvicorn.Config(
-        app,
+        answer,
         http=cast(type[asyncio.Protocol], partial(BoundedConnection, waiting={}, limit=connection_limit())),
         ws="none",
         lifespan="off",
