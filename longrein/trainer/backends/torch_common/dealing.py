@@ -101,7 +101,7 @@ def _move_trees(dealt: _Round, packer: TreePacker, ranks: TorchCollectives) -> P
     """Send this rank's trees that others run in a round, and return the one that it is sent, if any."""
     outgoing = {}
     for rank, tree in dealt.items():
-        if tree.holder == ranks.rank != rank:
+        if tree.holder == ranks.rank and rank != ranks.rank:
             outgoing[rank] = rpc.encode(packer.tree(tree.span).self_contained())
     holder = dealt[ranks.rank].holder if ranks.rank in dealt else ranks.rank
     incoming = ranks.exchange(outgoing, None if holder == ranks.rank else holder)

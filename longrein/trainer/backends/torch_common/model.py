@@ -2,26 +2,18 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from functools import cached_property
-from typing import Protocol
 
 import torch
 from torch import Tensor
 from typing_extensions import override
 
 from longrein.models.adapters.base import ModelAdapter
+from longrein.models.lora import AttachedLoRA
 from longrein.trainer.backends.base import TrainModel
 from longrein.trainer.backends.torch_common.offload import HostCopy
 from longrein.trainer.backends.torch_common.parallel_dims import ParallelDims
 from longrein.trainer.batch import Batch, BatchOutput, LossGradient
-
-
-class SwitchableLoRA(Protocol):
-    """An adapter that is part of a model's layers, and can be switched off for a while."""
-
-    def disabled(self) -> AbstractContextManager[None]:
-        """Let the model compute without the adapter in the block."""
 
 
 class TorchModel(TrainModel):
@@ -29,7 +21,7 @@ class TorchModel(TrainModel):
 
     family: ModelAdapter
     _dims: ParallelDims
-    _lora: SwitchableLoRA | None = None
+    _lora: AttachedLoRA | None = None
 
     @torch.no_grad()
     @override

@@ -108,7 +108,8 @@ class PretrainedTensors:
         for stored_name in sorted(self._stored.names, key=conversions.dot_natural_key):
             name, pattern = conversions.rename_source_key(stored_name, renamings, converters, prefix, self._shapes)
             if name not in self._shapes and stored_name in self._shapes:
-                name, pattern = stored_name, None
+                name = stored_name
+                pattern = None
             if name in self._shapes:
                 converter = None if pattern is None else converter_of[pattern]
                 source = sources.setdefault(name, _TensorSource(first_target=name, converter=converter))
