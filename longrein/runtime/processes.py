@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from io import BufferedReader
 from pathlib import Path
@@ -16,10 +16,10 @@ from typing import Any
 
 from longrein.redaction.key_patterns import HIDDEN
 from longrein.redaction.masking import masked, masked_bytes
+from longrein.runtime import tethered
 from longrein.runtime.accelerator import listed_devices, with_devices
 from longrein.types.errors import LongreinError, ProcessLost, first_cause
 
-_PR_SET_PDEATHSIG = 1
 _LONGEST_LINE = 2**20
 _LAST_OUTPUT_SECONDS = 1
 """How long to wait for the rest of a process's output, which its children may hold open after it has gone."""
@@ -74,15 +74,13 @@ async def child_process(
     log.touch(0o600)
     start = log.stat().st_size
     process = subprocess.Popen(
-        command,
+        [sys.executable, "-I", "-S", tethered.__file__, str(os.getpid()), *command],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         env={**os.environ, **env},
         pass_fds=pass_fds,
-        # Its own session keeps Ctrl-C from reaching it first; the signal covers a `kill -9` of us.
-        start_new_session=True,
-        preexec_fn=_death_signal_setter(),
+        start_new_session=True,  # Or Ctrl-C would reach it first.
     )
     copying = threading.Thread(target=_copy_without_keys, args=(process.stdout, log), name=name, daemon=True)
     copying.start()
@@ -103,14 +101,6 @@ async def child_process(
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
         copying.join(_LAST_OUTPUT_SECONDS)
-
-
-def _death_signal_setter() -> Callable[[], object] | None:
-    """Return a function by which a new child asks Linux to kill it when this process ends."""
-    if sys.platform != "linux":
-        return None
-    prctl = ctypes.CDLL(None).prctl  # It is looked up here, as little is safe between fork and exec.
-    return lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _copy_without_keys(output: BufferedReader, log: Path) -> None:
