@@ -56,9 +56,13 @@ class Mirror(BaseHTTPRequestHandler):
         pass
 
 
+class MirrorServer(ThreadingHTTPServer):
+    request_queue_size = 64  # The default is less than the connections that a download opens at once.
+
+
 @pytest.fixture
 def mirror(tiny_model, tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
+    with MirrorServer(("127.0.0.1", 0), Mirror) as server:
         server.folder = shutil.copytree(tiny_model, tmp_path / "served")
         server.refusals = {}
         server.fetched = []
@@ -135,6 +139,25 @@ def test_a_file_that_fails_is_not_taken_to_be_absent(mirror):
     mirror.refusals["generation_config.json"] = 403
     with pytest.raises(LongreinError, match=r"The download of someone/tiny .* failed"):
         ModelFiles.find(NAME, weights=False)
+
+
+def test_a_failed_download_leaves_no_other_under_way(mirror, monkeypatch):
+    first, *others = shard(mirror.folder)
+    mirror.delay = 0.3
+    fetch = hub.hub.hf_hub_download
+
+    def fetch_all_but_the_first(name, file, **options):
+        if file == first and not options.get("dry_run"):
+            time.sleep(0.1)
+            raise OSError("No space left on device")
+        return fetch(name, file, **options)
+
+    monkeypatch.setattr(hub.hub, "hf_hub_download", fetch_all_but_the_first)
+    threads = set(threading.enumerate())
+    with pytest.raises(LongreinError, match="No space left"):
+        ModelFiles.find(NAME, weights=True)
+    assert not [thread for thread in set(threading.enumerate()) - threads if "ThreadPool" in thread.name]
+    assert others and not list(ModelFiles.find(NAME, weights=False).folder.glob("*.safetensors"))
 
 
 def test_a_missing_shard_is_named_and_the_rest_never_pass_for_the_model(mirror, monkeypatch):

@@ -7,7 +7,7 @@ import json
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
@@ -137,8 +137,7 @@ class _Repository:
 
     def fetch(self, files: list[str]) -> dict[str, Path]:
         """Download those of the files that the model has and the cache lacks. Returns where each that it has is."""
-        pool = ThreadPoolExecutor(_THREADS)
-        try:
+        with ThreadPoolExecutor(_THREADS) as pool:
             sizes = dict(zip(files, pool.map(self._bytes_to_fetch, files), strict=True))
             present = [file for file in files if sizes[file] is not None]
             progress = _Progress(self._name, sum(filter(None, sizes.values())), self._report)
@@ -147,9 +146,10 @@ class _Repository:
                 bar = progress.bar_class()
                 return Path(hub.hf_hub_download(self._name, file, revision=self._commit, tqdm_class=bar))
 
-            paths = dict(zip(present, pool.map(fetch_one, present), strict=True))
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+            try:
+                paths = dict(zip(present, pool.map(fetch_one, present), strict=True))
+            finally:
+                progress.cancel()  # After a failure, the other files' threads must end before anything is tried again.
         progress.finish()
         return paths
 
@@ -177,6 +177,7 @@ class _Progress:
         self._done = 0
         self._started = self._reported = time.monotonic()
         self._lock = threading.Lock()
+        self._is_cancelled = False
 
     def bar_class(self) -> Any:
         """Return what the hub's client takes in place of tqdm."""
@@ -200,11 +201,17 @@ class _Progress:
 
         return Bar
 
+    def cancel(self) -> None:
+        """End each download that is still under way, when it next reports."""
+        self._is_cancelled = True
+
     def finish(self) -> None:
         if self._reported > self._started:
             self._log(f"Downloaded {self._total / 1e6:,.0f} MB of {self._name}.")
 
     def _advance(self, count: int) -> None:
+        if self._is_cancelled:
+            raise CancelledError
         with self._lock:
             self._done += count
             now = time.monotonic()
