@@ -265,5 +265,6 @@ class EnginePool:
             except TimeoutError:
                 if not self.turns.is_trainers_turn:
                     raise LongreinError(
-                        f"No engine has come back in {seconds} s. Start one, or add nodes, and run the same command."
+                        f"No engine has come back in {seconds} s. Start one, or add nodes, and run the same command. "
+                        "If a new node needs longer to download and load the model, raise engine.start_timeout."
                     ) from None

@@ -1,5 +1,6 @@
 """An engine on a Ray cluster: one actor, with a sidecar, on each node of each replica."""
 
+import asyncio
 import itertools
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -92,10 +93,11 @@ async def ray_engines(
                 for placement in replicas[replica]:
                     nodes.append(await stack.enter_async_context(actors.create(EngineActor, placement, name)))
                 async with waiting_for(f"Ray to start the actors of the {name}"):
-                    first_node, *_ = [await node.locate() for node in nodes]
+                    await asyncio.gather(*(node.locate() for node in nodes))
                 for node in nodes:
                     await node.call("take_cpu_share", engine.shape.gpus_per_node)
                 model_folders = await downloads.fetch(nodes, model)
+                first_node = await nodes[0].locate()  # Nothing holds its free port, so that is chosen last.
                 sidecars = []
                 for index, node in enumerate(nodes):
                     node_engine = engine

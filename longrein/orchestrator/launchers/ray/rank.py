@@ -56,7 +56,19 @@ class OrderedSender:
 
 
 class RankActor(ModelActor):
-    """The actor that owns one rank's process, and fills and empties that rank's run folder."""
+    """The actor that owns one rank's process, and fills and empties that rank's run folder.
+
+    The controller calls `serve`, `stage` and `read_share` in that order, and each sets some of these attributes.
+    """
+
+    _run_dir: Path
+    _resumed: Path
+    """Where the node's ranks keep their one copy of the checkpoint that they resume from."""
+    _shares: Path
+    """Where the node's ranks keep their shares of a step."""
+    _share: Path
+    _sender: OrderedSender
+    _policy_folder: PolicyFolder
 
     @asynccontextmanager
     async def serve(self, spec: RankActorSpec) -> AsyncIterator[None]:
@@ -64,6 +76,7 @@ class RankActor(ModelActor):
         folder = self.node_folder(spec.policy)
         self._run_dir = folder.scratch / f"rank-{spec.rank}"
         self._resumed = folder.scratch / "resumed"
+        await self.drop_checkpoint()  # It is what a killed start has left. No rank stages one until all are served.
         remove(self._run_dir)
         self._run_dir.mkdir(parents=True)
         self._shares = folder.scratch / "shares"
@@ -73,7 +86,8 @@ class RankActor(ModelActor):
                 self._sender = OrderedSender(transport)
                 yield
         finally:
-            shutil.rmtree(self._shares, ignore_errors=True)  # The node's other ranks remove it at the same time.
+            for shared in (self._shares, self._resumed):  # The node's other ranks remove them at the same time.
+                shutil.rmtree(shared, ignore_errors=True)
             remove(self._run_dir)
 
     async def send(self, number: int, request: bytes) -> WorkerReply:
