@@ -9,17 +9,23 @@ import json
 import os
 import re
 import shutil
+import socket
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
+import structlog
 from packaging.version import Version
+
+from longrein.types.errors import LongreinError
 
 if TYPE_CHECKING:
     import torch
 
 _MEBIBYTE = 2**20
+_NO_DEVICES = (None, "", "-1", "NoDevFiles")
+"""The lists that ask for no device. The last is Slurm's."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -202,6 +208,24 @@ def default_device() -> "torch.device":
     accelerator = accelerator_of(device)
     if accelerator is None or os.environ.get(accelerator.visibility_variable) == "":
         return torch.device("cpu")
+    return device
+
+
+def claimed_device() -> "torch.device":
+    """Return the device of a trainer's rank or an engine. One that was given GPUs never falls back to the CPU."""
+    device = default_device()
+    devices = listed_devices(os.environ)
+    if device.type == "cpu" and devices not in _NO_DEVICES:
+        variable = visibility_variable(os.environ)
+        raise LongreinError(
+            f"{variable} is {devices}, but torch {version('torch')} sees no such device on {socket.gethostname()}. "
+            f"Install a build of torch that suits its driver, or set {variable} to an empty value for the CPU."
+        )
+    if device.type == "cpu" and devices is None and (accelerator := installed_accelerator()):
+        structlog.get_logger("longrein").warning(
+            f"This machine has a {accelerator.name} driver, but torch {version('torch')} sees no device, so this "
+            "process computes on the CPU."
+        )
     return device
 
 

@@ -7,18 +7,20 @@ import subprocess
 import sys
 
 import pytest
+import structlog
 
 from longrein.engines.config import BuiltinEngine
 from longrein.runtime.accelerator import (
     ASCEND,
     CUDA,
     ROCM,
+    claimed_device,
     installed_accelerator,
     visibility_variable,
     with_allocator_settings,
 )
 from longrein.runtime.processes import child_process
-from longrein.types.errors import ProcessLost
+from longrein.types.errors import LongreinError, ProcessLost
 from tests.support.commands import REPOSITORY
 
 GIB = 2**30
@@ -144,6 +146,19 @@ async def test_a_config_for_cuda_deals_out_npus_too(tmp_path, monkeypatch):
         with pytest.RaisesGroup(pytest.RaisesExc(ProcessLost, match=expected)):
             async with child_process("engine", command, tmp_path / "log", env):
                 await asyncio.sleep(30)
+
+
+def test_a_process_that_is_given_gpus_does_not_take_the_cpu(only_program, monkeypatch):
+    monkeypatch.setattr("torch.accelerator.current_accelerator", lambda **_: None)
+    only_program("nvidia-smi")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
+    with pytest.raises(LongreinError, match=r"CUDA_VISIBLE_DEVICES is 2,3, but torch .* sees no such device"):
+        claimed_device()
+    with structlog.testing.capture_logs() as logs:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        assert claimed_device().type == "cpu" and not logs
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+        assert claimed_device().type == "cpu" and "computes on the CPU" in logs[0]["event"]
 
 
 def test_the_lint_forbids_torch_cuda():

@@ -19,7 +19,7 @@ from longrein.models.lora import LoRAWeights, MultiLoRA
 from longrein.models.recurrence.layers import recurrent_layers, use_tree_recurrence
 from longrein.models.tokenizer import read_tokenizer
 from longrein.models.tree_attention import load_model, tree_mask, tree_unsupported_reason
-from longrein.runtime.accelerator import default_device, release_cached_memory
+from longrein.runtime.accelerator import claimed_device, release_cached_memory
 from longrein.types.errors import LongreinError
 from longrein.types.inputs import ModelInput
 from longrein.weights.export import EXPORT
@@ -88,7 +88,7 @@ class Scheduler:
     """A model, its KV cache and the jobs that it samples. It is not thread-safe: one thread makes every call."""
 
     def __init__(self, folder: Path, cache_tokens: int, seed: int) -> None:
-        self.device = default_device()
+        self.device = claimed_device()
         # bf16 arithmetic is several times slower than fp32 on most CPUs.
         self.dtype = torch.float32 if self.device.type == "cpu" else torch.bfloat16
         self.model = load_model(folder, self.dtype).to(self.device)

@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 
-from longrein.runtime.accelerator import accelerator_of, default_device
+from longrein.runtime.accelerator import accelerator_of, claimed_device
 from longrein.trainer.backends.base import BackendRuntime, RankContext
 from longrein.trainer.backends.compat import set_collective_timeout
 from longrein.trainer.backends.torch_common.collectives import TorchCollectives
@@ -28,7 +28,7 @@ class TorchRuntime(BackendRuntime):
 
 
 def _claim_device(gpu: int, ranks: int) -> torch.device:
-    device = default_device()
+    device = claimed_device()
     if device.type == "cpu":
         return device
     gpu_count = torch.accelerator.device_count()
