@@ -1,5 +1,6 @@
 """Running a transformers model over a tree of tokens, as the built-in engine and the trainer both do."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ from longrein.models.architectures import architecture_of
 from longrein.models.recurrence.layers import recurrent_layers
 from longrein.types.errors import LongreinError
 
+SCALAR_HEAD = "score.weight"
+"""The tensor by which a critic or a reward model gives one number for each token."""
 _TOKENWISE_LAYER_TYPES = {"mlp", "moe"}
 """The values of `layer_types` for layers that take each token alone, as some of Nemotron-H's do."""
 
@@ -21,9 +24,9 @@ def load_model(folder: Path, dtype: torch.dtype | str, *, scalar: bool = False) 
     model, report = architecture.auto_class.from_pretrained(
         folder, config=architecture.config, dtype=dtype, output_loading_info=True, trust_remote_code=False
     )
-    if scalar and "score.weight" in report["missing_keys"]:
+    if scalar and SCALAR_HEAD in report["missing_keys"]:
         torch.nn.init.zeros_(model.score.weight)
-    missing = sorted(set(report["missing_keys"]) - {"score.weight"})
+    missing = sorted(set(report["missing_keys"]) - {SCALAR_HEAD})
     if missing:
         raise LongreinError(f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}.")
     return _exact(model)
@@ -48,10 +51,13 @@ def _exact(model: Any) -> Any:
     return model.eval()  # Dropout would make the trainer's logprobs differ from the engine's.
 
 
-def tree_unsupported_reason(model: Any) -> str | None:
-    """Explain why the model cannot take a tree of tokens, if it cannot."""
+def tree_unsupported_reason(model: Any, own_layer_types: Collection[str] = ()) -> str | None:
+    """Explain why the model cannot take a tree of tokens, if it cannot.
+
+    `own_layer_types` are the values of `layer_types` for which the caller has a forward method that takes one.
+    """
     kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
-    other = kinds - {"full_attention", "sliding_attention", *_TOKENWISE_LAYER_TYPES}
+    other = kinds - {"full_attention", "sliding_attention", *_TOKENWISE_LAYER_TYPES, *own_layer_types}
     is_known_hybrid = bool(recurrent_layers(model))
     if is_known_hybrid:
         other.discard("linear_attention")

@@ -173,6 +173,8 @@ def results(cases, tmp_path_factory):
                 calls[f"format 1 {kind}"] = (trials.resumed_export, other, FORMAT_1 / kind / "checkpoint")
         if layout in ("tensor", "pipeline") and is_default(layout, "activations") == default:
             calls["activations"] = (trials.surviving_activations, *cases("qwen3_moe")[::2])
+        if layout == "context and data" and not default:
+            calls["files"] = (trials.files_of_each_rank, cases("llama")[0], saved / "files")
         if is_default(layout, "not finite") == default:
             calls["not finite"] = (trials.a_step_that_is_not_finite, *cases("qwen3_moe")[::2])
         return on_ranks_by_name({} if layout == "fsdp" else LAYOUTS[layout] | {"backend": "megatron"}, calls)
@@ -212,6 +214,12 @@ def test_an_import_and_then_an_export_give_the_models_file(cases, results, layou
 @for_cases(RESUMED)
 def test_a_checkpoint_of_two_tensor_ranks_goes_on_in_another_layout(results, layout, name):
     assert_same_training(results(layout, f"{name} resumed"), results("tensor", name), name, steps=[3])
+
+
+@pytest.mark.slow
+def test_a_rank_needs_only_its_own_file_and_the_one_that_counts_the_updates(results):
+    expected = [{"rank-0.safetensors", f"rank-{rank}.safetensors"} for rank in range(4)]
+    assert list(map(set, results("context and data", "files"))) == expected
 
 
 @for_cases([(layout, "not finite") for layout in LAYOUTS])

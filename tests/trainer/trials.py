@@ -11,6 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from transformers.core_model_loading import revert_weight_conversion
 
 from longrein.models.lora import peft_name
+from longrein.runtime.remote_folder import RemoteFolder
 from longrein.trainer.backends.fsdp.model import FsdpModel
 from longrein.trainer.backends.torch_common.collectives import TorchCollectives
 from longrein.trainer.backends.torch_common.pretrained import part_of
@@ -41,7 +42,7 @@ def megatron_state(policy, kind):
         folder = Path(TorchCollectives().share(scratch, str))
         policy.save(folder).result()
         dist.all_reduce(torch.zeros(1))
-        reader = CheckpointReader(folder, policy._text_config)
+        reader = CheckpointReader(StoredTensors(folder), policy._text_config)
 
         def values(parameter):
             return reader.read(parameter, kind, 0, parameter.tensor.numel()).view(parameter.tensor.shape)
@@ -51,6 +52,26 @@ def megatron_state(policy, kind):
         }
         dist.all_reduce(torch.zeros(1))
     return state
+
+
+def load_as_a_node(policy, checkpoint):
+    """Load a copy of a checkpoint that has only the files which this rank asks for. Returns their names."""
+    remote = RemoteFolder(url=f"file://{checkpoint}", checksums={}, fix="")
+    with tempfile.TemporaryDirectory() as node:
+        copy = Path(node, "checkpoint")
+        remote.outline(copy)
+        files = policy.files_to_load(copy)
+        remote.fetch(copy, files)
+        policy.load(copy)
+    return [file.name for file in files]
+
+
+def files_of_each_rank(runtime, layout, model, checkpoint):
+    """Save a checkpoint, and return the files that each rank needs to load it again."""
+    policy = algorithm_for(runtime, layout, model, {}).policy
+    policy.save(checkpoint).result()
+    dist.barrier()
+    return runtime.collectives.gather(load_as_a_node(policy, checkpoint), list[str])
 
 
 def three_steps(runtime, layout, model, table, groups, load=None, save=None):
@@ -71,7 +92,7 @@ def three_steps(runtime, layout, model, table, groups, load=None, save=None):
     for step in (3,) if load else (1, 2, 3):
         for name, policy in trained.items():
             if load:
-                policy.load(load / name)
+                load_as_a_node(policy, load / name)
             elif save and step == 3:
                 policy.save(save / name).result()
         torch.manual_seed(step)
@@ -140,7 +161,7 @@ def one_published_step(runtime, layout, model, table, groups, folder):
 def resumed_export(runtime, layout, model, checkpoint):
     """Return what a model exports once it has loaded a checkpoint."""
     policy = algorithm_for(runtime, layout, model, {}).policy
-    policy.load(checkpoint)
+    load_as_a_node(policy, checkpoint)
     return bits_of(policy)
 
 

@@ -6,7 +6,8 @@ pickled, so loading one could run code.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from typing_extensions import override
 
 from longrein.runtime.files import atomically
 from longrein.trainer.backends.megatron import checkpoint_format_1
@@ -56,9 +58,39 @@ def save(tensors: dict[str, Tensor], folder: Path) -> None:
 
 def load(optimizer: MegatronOptimizer, folder: Path, text_config: Any) -> None:
     """Read this rank's ranges from the files of any layout."""
-    try:
-        reader = CheckpointReader(folder, text_config)
+    with _naming_damage(folder):
+        reader = CheckpointReader(StoredTensors(folder), text_config)
         optimizer.assign(reader.updates, lambda held, kind: reader.read(held.parameter, kind, held.start, held.end))
+
+
+def files_with(optimizer: MegatronOptimizer, folder: Path, text_config: Any) -> list[Path]:
+    """List the files from which `load` would read this rank's ranges. Only their headers are read."""
+    with _naming_damage(folder):
+        headers = _HeadersAlone(folder)
+        reader = CheckpointReader(headers, text_config)
+        for held in optimizer.ranges:
+            reader.read(held.parameter, "master", held.start, held.end)  # A range's moments are in the same file.
+    return sorted(headers.files_asked_for)
+
+
+class _HeadersAlone(StoredTensors):
+    """Gives zeros in place of each tensor, and notes the file that has it."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.files_asked_for: set[Path] = set()
+
+    @override
+    def __getitem__(self, name: str) -> Tensor:
+        shape = self.empty(name).shape
+        self.files_asked_for.add(self.names[name])
+        return torch.zeros(()).expand(shape)
+
+
+@contextmanager
+def _naming_damage(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except (OSError, safetensors.SafetensorError, LongreinError) as error:
         cause = str(error).rstrip(".")
         raise LongreinError(
@@ -79,8 +111,8 @@ class _StoredRange:
 class CheckpointReader:
     """A checkpoint's files, from which any range of any layout can be read."""
 
-    def __init__(self, folder: Path, text_config: Any) -> None:
-        self._stored = StoredTensors(folder)
+    def __init__(self, stored: StoredTensors, text_config: Any) -> None:
+        self._stored = stored
         self._text_config = text_config
         self.updates = int(self._stored["updates"])
         self._format = int(self._stored["format"]) if "format" in self._stored.names else 1

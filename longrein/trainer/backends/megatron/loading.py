@@ -5,7 +5,8 @@ from typing import Any
 
 from megatron.core import parallel_state
 
-from longrein.trainer.backends.megatron.parameters import SCALAR_HEAD, LocalParameter, ParameterSpec
+from longrein.models.tree_attention import SCALAR_HEAD
+from longrein.trainer.backends.megatron.parameters import LocalParameter, ParameterSpec
 from longrein.trainer.backends.megatron.stage import PipelineStage
 from longrein.trainer.backends.megatron.stored_model import StoredModel
 

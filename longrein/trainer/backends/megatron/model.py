@@ -16,14 +16,14 @@ from typing_extensions import override
 from longrein.models.adapters.base import model_adapter_for
 from longrein.models.lora import AttachedLoRA, peft_name, target_layers
 from longrein.models.recurrence.layers import use_tree_recurrence
-from longrein.models.tree_attention import empty_model
+from longrein.models.tree_attention import SCALAR_HEAD, empty_model
 from longrein.trainer.backends.base import Head
 from longrein.trainer.backends.megatron import checkpoint
 from longrein.trainer.backends.megatron.catalog import ParameterCatalog
 from longrein.trainer.backends.megatron.config import MegatronBackend
 from longrein.trainer.backends.megatron.loading import load_stage
 from longrein.trainer.backends.megatron.optimizer import MegatronOptimizer
-from longrein.trainer.backends.megatron.parameters import SCALAR_HEAD, ParameterSpec, parameter_spec
+from longrein.trainer.backends.megatron.parameters import ParameterSpec, parameter_spec
 from longrein.trainer.backends.megatron.stage import PipelineStage
 from longrein.trainer.backends.megatron.stored_model import StoredModel
 from longrein.trainer.backends.torch_common.adapter_config import adapter_config_for
@@ -97,6 +97,11 @@ class MegatronModel(TorchModel):
     def load(self, folder: Path) -> None:
         assert self._optimizer is not None
         checkpoint.load(self._optimizer, folder, self._text_config)
+
+    @override
+    def files_to_load(self, folder: Path) -> list[Path]:
+        assert self._optimizer is not None
+        return checkpoint.files_with(self._optimizer, folder, self._text_config)
 
     @override
     def export_weights(self) -> Iterator[NamedTensor]:

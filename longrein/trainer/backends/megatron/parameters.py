@@ -11,7 +11,6 @@ from torch import Tensor
 
 from longrein.trainer.backends.torch_common.pretrained import PartIndices
 
-SCALAR_HEAD = "score.weight"
 _ROUTED_EXPERTS = re.compile(r"\.experts\.\w+$")
 _SPLIT_BY_ROWS = re.compile(
     r"(^|\.)(embed_tokens|lm_head|(q|k|v|q_b|kv_b|gate|up)_proj|in_proj_\w+|conv1d)\.(weight|bias|lora_B\.weight)$"

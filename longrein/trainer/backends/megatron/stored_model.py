@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from longrein.trainer.backends.megatron.parameters import SCALAR_HEAD, LocalParameter, ParameterSpec
+from longrein.models.tree_attention import SCALAR_HEAD
+from longrein.trainer.backends.megatron.parameters import LocalParameter, ParameterSpec
 from longrein.trainer.backends.torch_common.pretrained import PretrainedTensors, part_of
 from longrein.trainer.backends.torch_common.tensors import StoredTensors
 

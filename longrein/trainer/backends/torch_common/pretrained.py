@@ -19,13 +19,13 @@ from torch import Tensor
 from transformers import core_model_loading as conversions
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from longrein.models.tree_attention import SCALAR_HEAD
 from longrein.trainer.backends.torch_common.tensors import StoredTensors
 from longrein.types.errors import LongreinError
 
 PartIndices = Mapping[int, Tensor]
 """A part of a tensor: for each dimension that is divided, the indices that the part has along it, on the CPU."""
 
-_SCALAR_HEAD = "score.weight"
 _BLOCK_ELEMENTS = 2**22
 """How many elements are read at a time, unless one row has more."""
 _OPERATIONS_ALONG_ONE_DIMENSION = (
@@ -65,11 +65,11 @@ class PretrainedTensors:
         for source in self._match_names():
             self._add(source)
         self._resolve_ties()
-        missing = sorted(self._shapes.keys() - self._sources.keys() - {_SCALAR_HEAD})
+        missing = sorted(self._shapes.keys() - self._sources.keys() - {SCALAR_HEAD})
         if missing:
             raise LongreinError(f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}.")
         self._fill_buffers()
-        if _SCALAR_HEAD in self._shapes and _SCALAR_HEAD not in self._sources:
+        if SCALAR_HEAD in self._shapes and SCALAR_HEAD not in self._sources:
             model.score.weight = torch.nn.Parameter(torch.zeros_like(model.score.weight, device="cpu"))
 
     @torch.no_grad()
