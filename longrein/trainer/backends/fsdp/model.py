@@ -27,6 +27,7 @@ from longrein.trainer.backends.torch_common.model import TorchModel
 from longrein.trainer.backends.torch_common.parallel_dims import ParallelDims
 from longrein.trainer.backends.torch_common.pretrained import PretrainedTensors
 from longrein.trainer.backends.torch_common.routing import MixtureShape, RoutingReplay
+from longrein.trainer.backends.torch_common.sparse_attention import SPARSE_LAYER_TYPES, use_sparse_tree_attention
 from longrein.trainer.backends.torch_common.tensors import StoredTensors, named
 from longrein.trainer.batch import Batch, BatchOutput, LossGradient
 from longrein.trainer.config import BackendConfig
@@ -123,9 +124,10 @@ class FsdpModel(TorchModel):
             yield from self._optimizer.tensors().values()
 
     def _use_tree_attention(self) -> None:
-        self.tree_unsupported_reason = tree_unsupported_reason(self._model)
+        self.tree_unsupported_reason = tree_unsupported_reason(self._model, SPARSE_LAYER_TYPES)
         if self.tree_unsupported_reason is None:
             self._model.set_attn_implementation(attention.NAME)
+            use_sparse_tree_attention(self._model)
 
     def _model_tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Gather one module's tensors at a time, and yield them as the model's files have them."""

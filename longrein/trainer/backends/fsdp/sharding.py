@@ -23,13 +23,17 @@ def shard(
 ) -> None:
     """Shard `root`, which holds the family's model, and load this rank's slices. What is trained is kept in fp32.
 
-    A parameter on the meta device is read from `pretrained`. One that has values, such as a new adapter's, keeps them,
-    and they must be the same on every rank.
+    A parameter that has values and is in no file, such as a new adapter's, keeps them, and they must be the same on
+    every rank. All others are read from `pretrained`.
     """
     if config.cpu_offload and dims.device.type == "cpu":
         raise LongreinError("trainer.cpu_offload needs a GPU to offload from, and the trainer sees none.")
     model = family.model
-    initial_values = {name: parameter.detach() for name, parameter in model.named_parameters() if not parameter.is_meta}
+    initial_values = {
+        name: parameter.detach()
+        for name, parameter in model.named_parameters()
+        if not parameter.is_meta and not pretrained.stored_names(name)
+    }
     _drop_values(model, dims.compute_dtype(config))
     _divide(root, family, config, dims)
     _allocate(root, torch.device("cpu") if config.cpu_offload else dims.device, dims.device)

@@ -13,6 +13,8 @@ from transformers.models.deepseek_v32.modeling_deepseek_v32 import apply_rotary_
 
 from longrein.trainer.backends.torch_common.attention import NO_WINDOW, TreeAttention, packed_bits
 
+SPARSE_LAYER_TYPES = {"indexed_attention"}
+"""What a config's `layer_types` calls these layers."""
 _INDEXER_ROTATIONS = {
     "DeepseekV32Attention": apply_rotary_pos_emb,
     "GlmMoeDsaAttention": apply_rotary_pos_emb_interleave,
