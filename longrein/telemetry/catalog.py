@@ -70,7 +70,7 @@ SECTIONS: dict[str, dict[str, str]] = {
         "train/sampled_tokens": "The step's targets, in reinforcement learning",
         "train/target_tokens": "The step's targets, in fine-tuning",
         "train/computed_tokens": "The nodes of the gradient's passes",
-        "train/tree_tokens": "The nodes of one tree of the same tokens",
+        "train/tree_tokens": "The nodes of the same tokens, as one tree for each rank's share",
         "train/computed_ratio": "The first of those two over the second",
         "critic/loss": "The value loss",
         "critic/grad_norm": "The critic's, before clipping",

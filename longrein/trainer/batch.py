@@ -101,7 +101,7 @@ class BatchOutput:
     computed_tokens: int
     """How many tokens went through the model."""
     tree_tokens: int
-    """How many it would have taken if every shared prefix were computed only once."""
+    """How many it would have taken if each rank computed every prefix that its samples share only once."""
     expert_loads: Float32s = field(default_factory=lambda: np.zeros((0, 0), np.float32))
     """Each expert's share of its layer's work for the targets, as [layers, experts]. A dense layer's row is zero."""
     rerouted_share: float = 0.0
