@@ -59,9 +59,10 @@ class _WeightSlot:
     def absorb(self, kind: Literal["snapshot", "delta"], checksum: str, incoming: Path) -> None:
         """Replace the copy by a snapshot, or patch it by a delta. If the checksum would be wrong, nothing changes."""
         if kind == "snapshot":
-            checkpoint = LocalCheckpoint(incoming)
-            if checkpoint.checksum != checksum:
-                raise CorruptWeights("The snapshot has the wrong checksum.")
+            try:
+                checkpoint = LocalCheckpoint(incoming, checksum)
+            except CorruptWeights as error:
+                raise CorruptWeights(f"The snapshot is damaged: {error}.") from error
             self.folder.mkdir(parents=True, exist_ok=True)
             checkpoint.move_to(self.folder / WEIGHTS_FILE)
             self.checkpoint = checkpoint

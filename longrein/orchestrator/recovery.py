@@ -19,6 +19,7 @@ from longrein.trainer.protocol import TrainJob
 from longrein.types.errors import LongreinError
 from longrein.weights.codec import CorruptWeights
 from longrein.weights.folders import write_version
+from longrein.weights.local_checkpoint import LocalCheckpoint
 from longrein.weights.store import WeightStore
 
 
@@ -71,13 +72,17 @@ async def _snapshot_of(checkpoint: Checkpoint, policy: PolicyFolder, scratch: Pa
         checkpoint=str(trainer_folder),
         version=number,
     )
-    async with start_trainer(config, job, {}) as restored:
-        if restored.version.checksum != WeightStore.of(policy).version(number).checksum:
-            raise LongreinError(
-                f"The checkpoint of step {checkpoint.step} does not give version {number}: it is damaged, or the model "
-                f"{record.model} has changed. Put back what has changed."
-            )
-    return WeightStore.of(RunFolder(scratch).policy()).snapshot(number)
+    async with start_trainer(config, job, {}):
+        snapshot = WeightStore.of(RunFolder(scratch).policy()).snapshot(number)
+    checksum = WeightStore.of(policy).version(number).checksum
+    try:
+        await asyncio.to_thread(LocalCheckpoint, snapshot, checksum)
+    except CorruptWeights as error:
+        raise LongreinError(
+            f"The checkpoint of step {checkpoint.step} does not give version {number}: it is damaged, or the model "
+            f"{record.model} has changed. Put back what has changed."
+        ) from error
+    return snapshot
 
 
 def backend_of_checkpoint(trainer_folder: Path, trainer_table: dict[str, Any]) -> Any:

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
@@ -89,14 +89,15 @@ def write_record(path: Path, record: object, *, private: bool = False) -> None:
         draft.write_bytes(msgspec.json.format(encoded) + b"\n")
 
 
-def read_record(path: Path, shape: type[T], known_format: int | None) -> T:
+def read_record(path: Path, shape: type[T], known_format: int | None, *, earlier_formats: Sequence[int] = ()) -> T:
     """Read what `write_record` wrote, as an instance of `shape`.
 
     The format is checked first, as a later one may have other fields. The caller words the other errors, which are
     `OSError` and `msgspec.DecodeError`.
     """
     fields = msgspec.json.decode(path.read_bytes().decode(errors="replace"), type=dict)
-    check_format(fields.get("format"), known_format, path)
+    if fields.get("format") not in earlier_formats:
+        check_format(fields.get("format"), known_format, path)
     checksum = fields.pop(_CHECKSUM, None)  # Earlier releases wrote none.
     if checksum is not None and checksum != _checksum(fields):
         raise msgspec.DecodeError(f"it does not match its {_CHECKSUM}")

@@ -6,6 +6,8 @@ changed indices and the differences are both small numbers. The differences are 
 bytes, then all the second bytes), which zstd compresses well.
 """
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,8 @@ from longrein.types.errors import LongreinError
 
 Bits = NDArray[Any]
 """A tensor's elements, flat, as unsigned integers of the same width."""
+Indices = NDArray[np.int64]
+"""Places among a tensor's flat elements."""
 
 _GAP = np.dtype("<u8")
 
@@ -30,39 +34,70 @@ class CorruptWeights(LongreinError):
         """The file of a weight store that is at fault, where that is known."""
 
 
-def encode(old: Bits, new: Bits) -> bytes | None:
-    """Encode the change from one state of a tensor to the next. Returns None if nothing changed."""
-    changed = np.flatnonzero(old != new)
-    if not len(changed):
-        return None
-    gaps = np.diff(changed, prepend=0).astype(_GAP)
-    differences = (new[changed] - old[changed]).view(f"<i{old.itemsize}")
-    zigzag = (differences << 1) ^ (differences >> (8 * old.itemsize - 1))
-    compressor = zstandard.ZstdCompressor(level=1).compressobj(len(changed) * (_GAP.itemsize + old.itemsize))
+@dataclass(frozen=True, kw_only=True)
+class TensorChange:
+    """The elements of one tensor that differ between two versions, or those of them that lie in one shard."""
+
+    name: str
+    """The tensor's name in the model's Hugging Face files."""
+    indices: Indices
+    """The elements' places in the whole tensor, in rising order."""
+    old: Bits
+    new: Bits
+
+
+def encode(change: TensorChange) -> bytes:
+    """Encode a change of at least one element, as one part of a delta."""
+    count = len(change.indices)
+    width = change.old.itemsize
+    gaps = np.diff(change.indices, prepend=0).view(_GAP)
+    differences = (change.new - change.old).view(f"<i{width}")
+    zigzag = (differences << 1) ^ (differences >> (8 * width - 1))
+    compressor = zstandard.ZstdCompressor(level=1).compressobj(count * (_GAP.itemsize + width))
     blocks = []
     for values in (gaps, zigzag):
-        for plane in values.view(np.uint8).reshape(len(changed), -1).T:
+        for plane in values.view(np.uint8).reshape(count, -1).T:
             # Each plane has its own statistics, so it gets its own block and entropy table.
             blocks.append(compressor.compress(plane.tobytes()))
             blocks.append(compressor.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK))
     return b"".join(blocks) + compressor.flush()
 
 
-def decode(old: Bits, delta: bytes) -> tuple[NDArray[np.uint64], Bits]:
-    """Decode a change to a tensor. Returns the indices that changed, and their new bit patterns."""
+def decode(name: str, old: Bits, parts: Sequence[bytes]) -> TensorChange:
+    """Decode all the parts of one tensor's change. Of `old`, the tensor before it, only what changes is read."""
+    if not parts:
+        raise CorruptWeights("it names a tensor and gives no change")
+    decoded = [_decode_part(old, part) for part in parts]
+    indices = np.concatenate([indices for indices, _ in decoded])
+    differences = np.concatenate([differences for _, differences in decoded])
+    if not _is_rising(indices):  # The parts are in any order, and shards of columns interleave.
+        order = np.argsort(indices, kind="stable")
+        indices = indices[order]
+        differences = differences[order]
+        if not _is_rising(indices):
+            raise CorruptWeights("it changes an element twice")
+    before = np.asarray(old[indices])
+    return TensorChange(name=name, indices=indices, old=before, new=before + differences)
+
+
+def _is_rising(indices: Indices) -> bool:
+    return bool((indices[1:] > indices[:-1]).all())
+
+
+def _decode_part(old: Bits, part: bytes) -> tuple[Indices, Bits]:
+    """Return the indices that one part changes, and what it adds to the bit patterns there."""
     plane_count = _GAP.itemsize + old.itemsize
     try:
-        if not 0 < zstandard.frame_content_size(delta) <= len(old) * plane_count:
+        if not 0 < zstandard.frame_content_size(part) <= len(old) * plane_count:
             raise CorruptWeights("it changes more elements than the tensor has")
-        planes = np.frombuffer(zstandard.decompress(delta), np.uint8).reshape(plane_count, -1)
+        planes = np.frombuffer(zstandard.decompress(part), np.uint8).reshape(plane_count, -1)
     except (zstandard.ZstdError, ValueError) as error:
         raise CorruptWeights(f"it cannot be unpacked ({error})") from error
     changed = _join_planes(planes[: _GAP.itemsize], _GAP).cumsum()
     if changed.max() >= len(old):
         raise CorruptWeights("it changes an element outside the tensor")
     zigzag = _join_planes(planes[_GAP.itemsize :], old.dtype)
-    differences = (zigzag >> 1) ^ -(zigzag & 1)
-    return changed, old[changed] + differences
+    return changed.view(np.int64), (zigzag >> 1) ^ -(zigzag & 1)
 
 
 def _join_planes(planes: NDArray[np.uint8], dtype: np.dtype[Any]) -> NDArray[Any]:

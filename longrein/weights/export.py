@@ -1,9 +1,12 @@
 """The form in which a policy's weights leave the trainer."""
 
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from longrein.weights.local_checkpoint import NamedTensor
+
+if TYPE_CHECKING:
+    from longrein.weights.tensor_shards import TensorShard
 
 
 class ExportTransform(Protocol):
@@ -20,6 +23,12 @@ class ExportTransform(Protocol):
     def apply(self, tensors: Iterable[NamedTensor]) -> Iterable[NamedTensor]:
         """Turn a backend's tensors into the published ones. Every rank must get the same names in the same order."""
 
+    def block_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+        """Return the shape of the blocks in which a tensor is transformed, or None if each element is taken alone."""
+
+    def apply_to_shard(self, shard: "TensorShard") -> Iterable["TensorShard"]:
+        """Do what `apply` does to a box that holds only whole blocks, and return the published tensors' boxes."""
+
     def model_config(self, config: dict[str, Any]) -> dict[str, Any]:
         """Return a model's `config.json` as it must be for a folder of the published tensors."""
 
@@ -32,6 +41,14 @@ class Bf16Export:
     def apply(self, tensors: Iterable[NamedTensor]) -> Iterable[NamedTensor]:
         """Return the tensors as they are, since a backend exports them in bf16."""
         return tensors
+
+    def block_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+        """Return None, since a tensor may be cut anywhere."""
+        return None
+
+    def apply_to_shard(self, shard: "TensorShard") -> Iterable["TensorShard"]:
+        """Return the shard as it is."""
+        return [shard]
 
     def model_config(self, config: dict[str, Any]) -> dict[str, Any]:
         """Return the model's config, with the type that the weights are stored in."""

@@ -5,23 +5,21 @@ import json
 import math
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import safetensors
-import safetensors.numpy
-import xxhash
 
-from longrein.runtime.files import check_format
 from longrein.types.errors import LongreinError
 from longrein.types.turns import hash_arrays
-from longrein.weights import codec
-from longrein.weights.codec import Bits, CorruptWeights
+from longrein.weights import checksums, codec
+from longrein.weights.checksums import TensorDigest
+from longrein.weights.codec import Bits, CorruptWeights, TensorChange
+from longrein.weights.deltas import Delta
 
-DELTA_FORMAT = 1
 _BYTES_PER_ELEMENT = {
     "F64": 8,
     "F32": 4,
@@ -39,13 +37,9 @@ _HEADER_SIZE_BYTES = 8
 """A safetensors file starts with the size of its JSON header, in so many bytes."""
 
 
-class TensorDigest(NamedTuple):
-    """What a version's checksum covers of one tensor. It hashes these as JSON lists, so the fields' order is fixed."""
-
-    name: str
-    dtype: str
-    shape: list[int]
-    hash: str
+def bits_dtype(dtype: str) -> np.dtype[Any]:
+    """Return the unsigned integers that hold the bits of a dtype, which is spelled as safetensors does."""
+    return np.dtype(f"<u{_BYTES_PER_ELEMENT[dtype]}")
 
 
 @dataclass(frozen=True)
@@ -69,7 +63,7 @@ class NamedTensor:
             known = ", ".join(_BYTES_PER_ELEMENT)
             raise LongreinError(f"The exported tensor {self.name} has the dtype {self.dtype!r}. Choose from: {known}.")
         bits = self.source() if callable(self.source) else self.source
-        unsigned = np.dtype(f"<u{_BYTES_PER_ELEMENT[self.dtype]}")
+        unsigned = bits_dtype(self.dtype)
         count = math.prod(self.shape)
         if bits.dtype != unsigned or bits.shape != (count,):
             raise LongreinError(
@@ -105,36 +99,23 @@ def write_snapshot(path: Path, tensors: Iterable[NamedTensor]) -> None:
         shutil.copyfileobj(data, file)
 
 
-def write_delta(path: Path, parent: str, checksum: str, changes: dict[str, bytes]) -> None:
-    """Write a delta file, which takes the weights with the checksum `parent` to those with `checksum`.
-
-    It is a safetensors file with one array of bytes, from `codec.encode`, for each tensor that changed.
-    """
-    header = {"longrein_delta": str(DELTA_FORMAT), "parent": parent, "checksum": checksum}
-    arrays = {name: np.frombuffer(change, np.uint8) for name, change in changes.items()}
-    safetensors.numpy.save_file(arrays, path, header)
-
-
-def checksum_of(digests: Iterable[TensorDigest]) -> str:
-    """Compute the checksum of a version from its tensors, in any order."""
-    return xxhash.xxh3_128_hexdigest(json.dumps(sorted(digests)).encode())
-
-
 class LocalCheckpoint:
     """A safetensors file on a local disk that is changed in place, with the hash of each of its tensors."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, checksum: str | None = None) -> None:
+        """Hash the whole file. With `checksum`, it must hold the version that has that checksum."""
         self.path = path
         try:
             self._header, self._data_start = read_header(path)
         except safetensors.SafetensorError as error:
-            raise CorruptWeights(f"{path} is not a whole snapshot: {error}") from error
-        self._hashes = {name: hash_arrays(self.bits(name)) for name in self._header}
-
-    @property
-    def checksum(self) -> str:
+            raise CorruptWeights(f"it is not whole ({error})") from error
+        self._hashes = {
+            name: checksums.tensor_hash(self.bits(name), entry["shape"]) for name, entry in self._header.items()
+        }
+        if checksum is not None and not self._leads_to([], checksum):
+            raise CorruptWeights("it has the wrong checksum")
+        self.checksum = checksum or checksums.checksum_of(self.digests())
         """The checksum of the weights that the file holds."""
-        return checksum_of(self.digests())
 
     def digests(self) -> list[TensorDigest]:
         """Describe each tensor that the file holds."""
@@ -152,63 +133,58 @@ class LocalCheckpoint:
         """Rename the file, which saves hashing it again."""
         self.path = self.path.replace(path)
 
-    def advance(self, tensors: Iterable[NamedTensor]) -> dict[str, bytes]:
-        """Overwrite the file with these tensors. Returns the changes that take another copy the same way."""
-        changes = {}
-        missing = set(self._header)
-        for tensor in tensors:
-            missing.discard(tensor.name)
-            old = self.bits(tensor.name)
-            change = codec.encode(old, tensor.bits)
-            if change is not None:
-                changes[tensor.name] = change
-                old[:] = tensor.bits
-                self._hashes[tensor.name] = hash_arrays(tensor.bits)
-        if missing:
-            raise CorruptWeights(f"The exported weights lack {min(missing)}.")
+    def apply(self, delta_path: Path, checksum: str) -> list[TensorChange]:
+        """Apply a delta file whole and return its changes, or raise and change nothing. It must lead to `checksum`."""
+        try:
+            changes = self.check(Delta.read(delta_path), checksum)
+        except CorruptWeights as error:
+            raise CorruptWeights(f"The delta {delta_path} is damaged: {error}.", delta_path) from error
+        self.write(changes, checksum)
         return changes
 
-    def apply(self, delta_path: Path, checksum: str) -> None:
-        """Apply a delta whole, or raise and change nothing. `checksum` is what it must lead to."""
-        try:
-            parent, changes = _read_delta(delta_path)
-            if parent != self.checksum:
-                raise CorruptWeights("it was made for other weights than these")
-            hashes = dict(self._hashes)
-            for name, change in changes.items():
-                hashes[name] = hash_arrays(_patched(np.array(self.bits(name)), change))  # A trial, on a copy.
-            if checksum_of(self._digests_with(hashes)) != checksum:
-                raise CorruptWeights("the result has the wrong checksum")
-        except (safetensors.SafetensorError, CorruptWeights) as error:
-            raise CorruptWeights(f"The delta {delta_path} is damaged: {error}.", delta_path) from error
-        for name, change in changes.items():
-            _patched(self.bits(name), change)
-        self._hashes = hashes
+    def check(self, delta: Delta, checksum: str) -> list[TensorChange]:
+        """Decode a delta, and raise unless it leads from these weights to `checksum`. Nothing is written."""
+        if delta.parent != self.checksum:
+            raise CorruptWeights("it was made for other weights than these")
+        changes = [codec.decode(name, self.bits(name), parts) for name, parts in delta.parts.items()]
+        if not self._leads_to(changes, checksum):
+            raise CorruptWeights("the result has the wrong checksum")
+        return changes
 
-    def _digests_with(self, hashes: dict[str, str]) -> list[TensorDigest]:
+    def write(self, changes: Sequence[TensorChange], checksum: str) -> None:
+        """Write the changes that `check` gave for this checksum."""
+        for change in changes:
+            self.bits(change.name)[change.indices] = change.new
+        self._hashes = self._hashes_after(changes)
+        self.checksum = checksum
+
+    def _leads_to(self, changes: Sequence[TensorChange], checksum: str) -> bool:
+        if checksums.is_format_1(checksum):
+            return self._format_1_checksum_after(changes) == checksum
+        return checksums.checksum_of(self._digests_with(self._hashes_after(changes))) == checksum
+
+    def _hashes_after(self, changes: Sequence[TensorChange]) -> dict[str, int]:
+        hashes = dict(self._hashes)
+        for change in changes:
+            increase = checksums.hash_increase(change, self._header[change.name]["shape"])
+            hashes[change.name] = (hashes[change.name] + increase) % checksums.HASH_MODULUS
+        return hashes
+
+    def _format_1_checksum_after(self, changes: Sequence[TensorChange]) -> str:
+        """Compute the checksum that format 1 has for the changed weights, which takes reading all of them."""
+        changes_by_name = {change.name: change for change in changes}
+        digests = []
+        for digest in self.digests():
+            bits = self.bits(digest.name)
+            change = changes_by_name.get(digest.name)
+            if change is not None:
+                bits = np.array(bits)
+                bits[change.indices] = change.new
+            digests.append(digest._replace(hash=hash_arrays(bits)))
+        return checksums.format_1_checksum_of(digests)
+
+    def _digests_with(self, hashes: dict[str, int]) -> list[TensorDigest]:
         return [
-            TensorDigest(name=name, dtype=entry["dtype"], shape=entry["shape"], hash=hashes[name])
+            checksums.digest_of(name, entry["dtype"], entry["shape"], hashes[name])
             for name, entry in self._header.items()
         ]
-
-
-def _read_delta(path: Path) -> tuple[str | None, dict[str, bytes]]:
-    """Read a delta file. Returns the checksum of the weights that it was made for, and each tensor's change."""
-    changes = {}
-    with safetensors.safe_open(path, "numpy") as file:
-        header = file.metadata() or {}
-        for name in file.keys():  # noqa: SIM118  # It is no dict.
-            if file.get_slice(name).get_dtype() != "U8":
-                raise CorruptWeights("it holds something other than bytes")
-            changes[name] = file.get_tensor(name).tobytes()
-    if not header.get("longrein_delta", "").isdecimal():
-        raise CorruptWeights("it does not give its format")
-    check_format(header["longrein_delta"], str(DELTA_FORMAT), path)
-    return header.get("parent"), changes
-
-
-def _patched(bits: Bits, change: bytes) -> Bits:
-    """Apply one tensor's change in place, and return the tensor."""
-    indices, values = codec.decode(bits, change)
-    bits[indices] = values
-    return bits

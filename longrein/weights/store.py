@@ -15,7 +15,8 @@ from longrein.types.versions import LoRAMetadata, Version
 from longrein.weights.codec import CorruptWeights
 from longrein.weights.local_checkpoint import LocalCheckpoint
 
-FORMAT = 1
+FORMAT = 2
+"""The format of a version's record. Format 1 has the same fields, and another kind of checksum."""
 SCHEME = "tinker://"
 """A policy whose id starts so is a Tinker client's sampler, and the rest of the id is its folder."""
 _ADAPTER_RECORD = "adapter.json"
@@ -58,7 +59,7 @@ class WeightStore:
         """Read a version's record."""
         path = self.record(number)
         try:
-            return read_record(path, Version, FORMAT)
+            return read_record(path, Version, FORMAT, earlier_formats=[1])
         except (OSError, msgspec.DecodeError) as error:
             raise CorruptWeights(f"Cannot read {path}: {error}.", path) from error
 
@@ -142,9 +143,6 @@ class WeightStore:
 def _copy_snapshot(snapshot: Path, target: Path, version: Version) -> LocalCheckpoint:
     shutil.copyfile(snapshot, target)
     try:
-        checkpoint = LocalCheckpoint(target)
+        return LocalCheckpoint(target, version.checksum)
     except CorruptWeights as error:
-        raise CorruptWeights(f"The snapshot {snapshot} is damaged: {error.__cause__}.", snapshot) from error
-    if checkpoint.checksum != version.checksum:
-        raise CorruptWeights(f"The snapshot {snapshot} is damaged: it has the wrong checksum.", snapshot)
-    return checkpoint
+        raise CorruptWeights(f"The snapshot {snapshot} is damaged: {error}.", snapshot) from error
