@@ -1,5 +1,6 @@
 """The loop that every kind of training shares: take a batch, train, sync the weights, save, evaluate and log."""
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from functools import partial
 from longrein.orchestrator.callbacks import Callback, Training, run_callbacks
 from longrein.orchestrator.checkpoint_writer import CheckpointWriter
 from longrein.orchestrator.control import WaitInterrupted
-from longrein.orchestrator.policy_runtime import PolicyRuntimes
+from longrein.orchestrator.policy_runtime import PolicyRuntimes, Versions
 from longrein.orchestrator.run import Run
 from longrein.orchestrator.skipped_steps import SkippedSteps
 from longrein.orchestrator.sources.base import TrainSource
@@ -18,6 +19,8 @@ from longrein.telemetry.spans import span
 from longrein.trainer.config import BackendConfig
 from longrein.types.errors import LongreinError
 
+_Publication = asyncio.Task[Versions] | None
+"""A step's versions, which may still be on their way into the store. None if there is nothing to wait for."""
 _THROUGHPUTS = {
     "throughput/episodes": ("train/episodes", "time/step"),
     "throughput/sampled_tokens": ("train/sampled_tokens", "time/step"),
@@ -63,10 +66,13 @@ class TrainLoop:
         self._checkpoints = CheckpointWriter(
             run, settings.trainer, self._training, source, policies, on_saved=partial(self._notify, "on_checkpoint")
         )
+        self._task_group = asyncio.TaskGroup()
+        self._last_line: asyncio.Task[None] | None = None
+        """The writing of the last step's line, which waits for that step's versions while the next step begins."""
 
     async def run(self) -> None:
         """Train from the run's resume point until the last step, or until the run is asked to stop."""
-        async with self._checkpoints.writing():
+        async with self._policies.publishing(), self._task_group, self._checkpoints.writing():
             await self._take_steps()
         await self._notify("on_end")
         await self._policies.wait_for_engines(self._policies.versions)
@@ -74,7 +80,7 @@ class TrainLoop:
     async def _take_steps(self) -> None:
         training = self._training
         if not any(line["step"] == training.step for line in training.history):
-            await self._conclude_step()  # This is step 0, or a step that was saved and then interrupted.
+            await self._conclude_step(None)  # This is step 0, or a step that was saved and then interrupted.
         await self._notify("on_start")
         start_metrics: Metrics = {"time/start": time.monotonic() - self._run.state.step_began}
         self._run.state.reach(training.step)
@@ -85,41 +91,50 @@ class TrainLoop:
                 break
             try:
                 with span("step", **{"longrein.step": training.step + 1}):
-                    training.metrics = await self._train_step(training.step + 1) | start_metrics
+                    metrics, publication = await self._train_step(training.step + 1)
             except WaitInterrupted:
                 await self._save_if_requested()
                 continue
+            training.metrics = metrics | start_metrics
             start_metrics = {}
             training.step += 1
             self._run.state.reach(training.step)
+            if self._has_step_callbacks():  # They may read the step's versions.
+                await self._add_weight_metrics(publication)
+                publication = None
             await self._notify("on_step")
-            await self._conclude_step()
-        await self._checkpoints.save()  # The request to stop may have come after the step was concluded.
+            await self._conclude_step(publication)
+        await self._save()  # The request to stop may have come after the step was concluded.
 
-    async def _train_step(self, step: int) -> Metrics:
-        """Train on batches until one moves the weights, and send those to the engines."""
+    async def _train_step(self, step: int) -> tuple[Metrics, _Publication]:
+        """Train on batches until one moves the weights, which then go to the engines in the background."""
         started = time.monotonic()
         skipped_updates = 0
         while True:
             batch = await self._source.next_batch()
             self._run.state.phase = Phase.TRAINING
-            result = await self._policies.train(step, batch)
+            result = await self._policies.train(step, batch, self._source.versions_published)
             batch_metrics = await self._source.batch_ended(result)
-            await self._policies.sync_weights(result.versions)
             self._skipped_steps.check(step, result)
             skipped_updates += result.skipped_updates
             if result.updated:
                 break
-        metrics = result.metrics | batch_metrics | self._policies.take_engine_metrics(result.versions)
+        await self._wait_for_last_line()
+        metrics = result.metrics | batch_metrics
         metrics |= {"train/skipped_updates": skipped_updates, "time/step": time.monotonic() - started}
-        return metrics | _throughputs(metrics)
+        return metrics | _throughputs(metrics), result.publication
 
-    async def _conclude_step(self) -> None:
-        """Save and evaluate if either is due, and write the step's line."""
+    async def _conclude_step(self, publication: _Publication) -> None:
+        """Save and evaluate if either is due, and write the step's line. Only those two wait for its versions."""
         training = self._training
         control = self._control
         is_last = training.step == training.steps or control.stop_requested
-        if is_last or control.save_requested or training.step % self._settings.trainer.checkpoint_every == 0:
+        is_save_due = is_last or control.save_requested or training.step % self._settings.trainer.checkpoint_every == 0
+        if publication is not None and not is_save_due and not self._is_evaluation_due(is_last=is_last):
+            self._last_line = self._task_group.create_task(self._write_line_when_published(publication))
+            return
+        await self._add_weight_metrics(publication)
+        if is_save_due:
             await self._checkpoints.save()  # It comes first, so that it is written while the evaluation runs.
         if self._is_evaluation_due(is_last=is_last):
             await self._evaluate()
@@ -128,8 +143,34 @@ class TrainLoop:
                 await self._checkpoints.save()
         control.save_requested = False
         control.evaluation_requested = False
+        self._write_line()
+
+    def _has_step_callbacks(self) -> bool:
+        return any(type(callback).on_step is not Callback.on_step for callback in self._settings.callbacks)
+
+    async def _add_weight_metrics(self, publication: _Publication) -> None:
+        """Wait for the step's versions, and add their figures and the engines' to its metrics."""
+        if publication is not None:
+            versions = await asyncio.shield(publication)
+            self._training.metrics |= self._policies.take_engine_metrics(versions)
+
+    async def _write_line_when_published(self, publication: _Publication) -> None:
+        await self._add_weight_metrics(publication)
+        self._write_line()
+
+    def _write_line(self) -> None:
+        training = self._training
         if training.metrics:
             training.history.append(self._run.metrics.log(training.step, training.metrics))
+
+    async def _wait_for_last_line(self) -> None:
+        if self._last_line is not None:
+            await self._last_line
+
+    async def _save(self) -> None:
+        """Begin a checkpoint between steps. It holds the last step's metrics, so those must be whole."""
+        await self._wait_for_last_line()
+        await self._checkpoints.save()
 
     def _is_evaluation_due(self, *, is_last: bool) -> bool:
         if self._control.evaluation_requested:
@@ -165,7 +206,7 @@ class TrainLoop:
     async def _save_if_requested(self) -> None:
         if self._control.save_requested:
             self._control.save_requested = False
-            await self._checkpoints.save()
+            await self._save()
 
 
 def _throughputs(metrics: Metrics) -> Metrics:

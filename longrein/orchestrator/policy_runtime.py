@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -45,11 +45,11 @@ class PolicyRuntime:
 
 @dataclass(frozen=True, kw_only=True)
 class StepResult:
-    """What the trainers did with one batch. The loop decides by `reports` and `versions`, and only logs `metrics`."""
+    """What the trainers did with one batch. The loop decides by `reports`, and only logs `metrics`."""
 
     reports: Mapping[PolicyId, StepReport]
-    versions: Versions = field(default_factory=dict)
-    """The versions that were published. There are none if no weight moved, or if no engine waits for them."""
+    publication: asyncio.Task[Versions] | None = None
+    """The step's versions, once they are stored and on their way. None if no weight moved, or no engine waits."""
     metrics: Metrics = field(default_factory=dict)
 
     @property
@@ -74,6 +74,9 @@ class PolicyRuntimes:
         self._gpu_turns = [pool.turns for pool in pools if pool.config.colocate]
         self._trainers_busy = asyncio.Lock()
         """Held during a step, when a trainer's weights are ahead of its last version, and during a snapshot."""
+        self._publications: asyncio.TaskGroup | None = None
+        self._publication: asyncio.Task[Versions] | None = None
+        """The last step's publication. Each ends before the next begins."""
 
     def __iter__(self) -> Iterator[PolicyRuntime]:
         return iter(self._policies.values())
@@ -106,8 +109,20 @@ class PolicyRuntimes:
         await self.sync_weights(self.versions)
         await self.wait_for_engines({**adapters, **self.versions}, everyone=True)
 
-    async def train(self, step: int, batch: Sequence[Any]) -> StepResult:
-        """Have every trainer take a step on the batch, and publish the new weights if engines wait for them."""
+    @asynccontextmanager
+    async def publishing(self) -> AsyncIterator[None]:
+        """Allow `train` for the length of the block, which fails as soon as a step's publication does."""
+        async with asyncio.TaskGroup() as self._publications:
+            yield
+
+    async def train(
+        self, step: int, batch: Sequence[Any], on_published: Callable[[Versions], Awaitable[None]]
+    ) -> StepResult:
+        """Have every trainer take a step on the batch, and begin to publish the new weights if engines wait for them.
+
+        As soon as the versions are stored, `on_published` gets them, and then the engines do.
+        """
+        assert self._publications is not None, "Steps are taken inside `publishing`."
         async with self._trainers_turn() as turn_metrics:
             with span("train"):
                 reports = await asyncio.gather(*(trainer.step(step, batch) for trainer in self.trainers.values()))
@@ -115,14 +130,21 @@ class PolicyRuntimes:
             metrics = combined({self[policy_id].folder: report.metrics for policy_id, report in by_policy.items()})
             result = StepResult(reports=by_policy)
             if result.updated and self._has_engines:
-                trained_at = time.monotonic()
-                with span("publish"):
-                    result = replace(result, versions=await self.publish(step))
-                metrics["time/publish"] = time.monotonic() - trained_at
+                await self.published()
+                stored = asyncio.gather(*(trainer.publish(step) for trainer in self.trainers.values()))
+                self._publication = self._publications.create_task(self._deliver(stored, on_published))
+                result = replace(result, publication=self._publication)
         return replace(result, metrics=metrics | turn_metrics)
+
+    async def published(self) -> Versions:
+        """Wait until the versions that `train` has begun are stored, and return each trainer's newest."""
+        if self._publication is not None:
+            await asyncio.shield(self._publication)
+        return self.versions
 
     async def publish(self, step: int) -> Versions:
         """Have each trainer store its weights as the version of this step, unless it has done so."""
+        await self.published()
         behind = [trainer for trainer in self.trainers.values() if trainer.version.step < step]
         await asyncio.gather(*(trainer.publish(step) for trainer in behind))
         return self.versions
@@ -151,6 +173,16 @@ class PolicyRuntimes:
             by_policy[policy.folder] = metrics
         return combined(by_policy)
 
+    async def _deliver(
+        self, stored: Awaitable[object], on_published: Callable[[Versions], Awaitable[None]]
+    ) -> Versions:
+        with span("publish"):
+            await stored
+        versions = self.versions
+        await on_published(versions)  # Or an online run would drop as stale what the engines sample with them.
+        await self.sync_weights(versions)
+        return versions
+
     @asynccontextmanager
     async def _trainers_turn(self) -> AsyncIterator[Metrics]:
         """Give the trainers their GPUs for the length of the block, after which the metrics say what that cost.
@@ -173,4 +205,5 @@ class PolicyRuntimes:
 
     async def _snapshot(self, trainer: Trainer) -> Version:
         async with self._trainers_turn():
+            await self.published()
             return await trainer.snapshot()

@@ -46,15 +46,13 @@ class Trainer:
         request = EvaluateRequest(data=msgspec.Raw(rpc.encode(data)))
         return await self._workers.call(request, Metrics)
 
-    async def publish(self, step: int) -> Version:
-        """Store the present weights as a new version in the run's weight store."""
-        self.version = await self._workers.call(PublishRequest(step=step), Version)
-        return self.version
+    def publish(self, step: int) -> Awaitable[Version]:
+        """Store the weights as they are at this call as a new version. Training can go on before it is awaited."""
+        return self._note_version(self._workers.call(PublishRequest(step=step), Version))
 
     async def snapshot(self) -> Version:
         """Store the last version whole. No step may have been taken since it was published."""
-        self.version = await self._workers.call(SnapshotRequest(), Version)
-        return self.version
+        return await self._note_version(self._workers.call(SnapshotRequest(), Version))
 
     def save(self, folder: Path) -> Awaitable[object]:
         """Write a checkpoint of the state as it is at this call. Training can go on before the result is awaited."""
@@ -71,6 +69,11 @@ class Trainer:
     def ranks_lost(self) -> list[Awaitable[object]]:
         """Return a wait for each rank, which ends once that rank has failed or gone."""
         return self._workers.ranks_lost()
+
+    async def _note_version(self, stored: Awaitable[Version]) -> Version:
+        """Wait until the ranks have stored a version, and make it the trainer's."""
+        self.version = await stored
+        return self.version
 
 
 @asynccontextmanager

@@ -122,7 +122,10 @@ class SharesRequest(msgspec.Struct, frozen=True, tag=True):
 
 
 class PublishRequest(msgspec.Struct, frozen=True, kw_only=True, tag=True):
-    """A request to store the present weights as a new version. The result is that `Version`."""
+    """A request to store the present weights as a new version.
+
+    The result is that `Version`. It comes once the version is stored, which may be after later requests have begun.
+    """
 
     step: int
 

@@ -38,7 +38,8 @@ from longrein.trainer.protocol import (
 from longrein.trainer.rpc import StartRequest
 from longrein.trainer.shares import StepShare
 from longrein.types.errors import LongreinError, known_cause
-from longrein.types.versions import LoRAMetadata
+from longrein.types.versions import LoRAMetadata, Version
+from longrein.weights.background import BackgroundPublisher
 from longrein.weights.publisher import PublisherContext
 from longrein.weights.store import WeightStore
 
@@ -90,6 +91,10 @@ class TrainWorker:
         if job.checkpoint is not None:
             self._restore(Path(job.checkpoint))
         self._publisher = self._start_publisher()
+        self._published_step = self._publisher.version.step
+        """The step of the newest version, which may still be on its way into the store."""
+        self._seconds_publishing = 0.0
+        """How long the last request to publish held this rank."""
 
     def handle(self, request: TrainRequest) -> object:
         """Answer one request. Its class says what the result is."""
@@ -104,8 +109,7 @@ class TrainWorker:
                 case SharesRequest():
                     return self._backend.collectives.gather(StepShare.of(self._backend.data_parallel), StepShare)
                 case PublishRequest():
-                    self._publisher.publish(request.step)
-                    return self._publisher.version
+                    return self._publish(request.step)
                 case SnapshotRequest():
                     self._publisher.snapshot()
                     return self._publisher.version
@@ -131,6 +135,7 @@ class TrainWorker:
         profiling: AbstractContextManager[None] = nullcontext()
         if request.step in self._config.profile_steps:
             profiling = profiled(self._job.folder.profiles, step=request.step, rank=self._rank)
+        held_before = self._seconds_held()
         with profiling:
             started = time.monotonic()
             self._seed(request.step)
@@ -146,8 +151,26 @@ class TrainWorker:
             )
         metrics = {key: value for key, value in report.metrics.items() if math.isfinite(value)}
         metrics |= self._staleness_metrics(report.targets_by_version)
-        metrics["time/train"] = seconds
+        held = self._seconds_held() - held_before
+        metrics["time/train"] = seconds - held
+        metrics["time/publish"] = self._seconds_publishing + held
+        self._seconds_publishing = 0.0
         return replace(report, metrics=metrics)
+
+    def _publish(self, step: int) -> Version | Future[Version]:
+        started = time.monotonic()
+        self._published_step = step
+        version: Version | Future[Version]
+        if isinstance(self._publisher, BackgroundPublisher):
+            version = self._publisher.begin(step)
+        else:
+            self._publisher.publish(step)
+            version = self._publisher.version
+        self._seconds_publishing = time.monotonic() - started
+        return version
+
+    def _seconds_held(self) -> float:
+        return self._publisher.seconds_held if isinstance(self._publisher, BackgroundPublisher) else 0.0
 
     def _decode(self, data: msgspec.Raw) -> Any:
         return rpc.decode(data, self._objective.data_type)
@@ -160,7 +183,7 @@ class TrainWorker:
         largest = 0
         total = 0
         for number, count in targets_by_version.items():
-            staleness = self._publisher.version.step - self._store.version(number).step
+            staleness = self._published_step - self._store.version(number).step
             largest = max(largest, staleness)
             total += staleness * count
         return {"train/staleness_max": largest, "train/staleness_mean": total / sum(targets_by_version.values())}
@@ -172,6 +195,7 @@ class TrainWorker:
             scratch=self._job.folder.scratch,
             snapshot_every=self._config.snapshot_every,
             export_weights=policy.export_weights,
+            export_shards=policy.export_shards,
             collectives=self._backend.collectives,
         )
         publisher = self._config.weight_sync.publisher(context)
@@ -191,6 +215,8 @@ class TrainWorker:
                 f"The `save` of the backend {self._config.backend.name!r} must return a `concurrent.futures.Future`. "
                 "If it writes its files before it returns, give one whose result is already set."
             )
+        if isinstance(self._publisher, BackgroundPublisher):
+            writes.append(self._publisher.idle())  # A run ends with a checkpoint, and so not before its last snapshot.
 
         def wait_for_writes() -> None:
             for write in writes:

@@ -113,9 +113,10 @@ class BackgroundPublisher(StorePublisher):
                 self._failure = error
                 raise
 
-        done = self._thread.submit(noting_failure)
-        if self._export is None:  # The work then uses the backend's own collectives, so nothing else may.
-            done.exception()
+        if self._export is not None:
+            return self._thread.submit(noting_failure)
+        done = Future[T]()
+        done.set_result(noting_failure())  # The work uses the backend's own collectives, so it stays on this thread.
         return done
 
     def _raise_earlier_failure(self) -> None:

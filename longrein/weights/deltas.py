@@ -17,7 +17,7 @@ DELTA_FORMAT = 2
 
 
 class Delta(msgspec.Struct, frozen=True, kw_only=True):
-    """The changes that take the weights with the checksum `parent` to those with `checksum`, or one rank's part of them.
+    """The changes from the weights with the checksum `parent` to those with `checksum`, or one rank's part of them.
 
     As a file, it is safetensors with an array of bytes for each part, named `TENSOR#NUMBER`. In format 1, a tensor has
     only one part, under the tensor's own name.

@@ -20,8 +20,9 @@ from longrein.runtime import storage
 from longrein.telemetry.logs import log
 from longrein.telemetry.metrics import Metrics
 from longrein.types.versions import LoRAMetadata, Version
+from longrein.weights.background import BackgroundPublisher
 from longrein.weights.codec import CorruptWeights
-from longrein.weights.publisher import PublisherContext, StorePublisher
+from longrein.weights.publisher import PublisherContext
 
 if TYPE_CHECKING:
     from longrein.engines.sidecar_client import SidecarClient
@@ -34,7 +35,7 @@ class DeltaWeightSync(WeightSync):
 
     @override
     def publisher(self, context: PublisherContext) -> WeightPublisher:
-        return StorePublisher(context)
+        return BackgroundPublisher(context)
 
     @override
     def receiver(self, context: ReceiverContext) -> WeightReceiver:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from longrein.orchestrator.policy_runtime import StepResult
+from longrein.orchestrator.policy_runtime import StepResult, Versions
 from longrein.rollout.task_order import SamplerState
 from longrein.telemetry.metrics import Metrics
 
@@ -12,7 +12,8 @@ class TrainSource(Protocol):
     """Where the training loop gets its batches: rollouts, rows of a data file, or another run's episodes.
 
     For each step the loop calls `next_batch`, has the trainers take a step on it, and calls `batch_ended`. If that
-    batch moved no weight, it does so again for the same step.
+    batch moved no weight, it does so again for the same step. The step's versions are stored meanwhile, so
+    `versions_published` may come before or after `batch_ended`, and during the next `next_batch`.
     """
 
     @property
@@ -27,3 +28,6 @@ class TrainSource(Protocol):
 
     async def batch_ended(self, result: StepResult) -> Metrics:
         """Take note of what came of the last batch, and return the source's own figures for it."""
+
+    async def versions_published(self, versions: Versions) -> None:
+        """Take note of a step's versions, which no engine has yet."""

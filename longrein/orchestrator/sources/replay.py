@@ -2,7 +2,7 @@
 
 from statistics import fmean
 
-from longrein.orchestrator.policy_runtime import StepResult
+from longrein.orchestrator.policy_runtime import StepResult, Versions
 from longrein.rollout.groups import ScoredSample
 from longrein.rollout.task_order import SamplerState
 from longrein.telemetry.metrics import Metrics
@@ -29,6 +29,9 @@ class ReplaySource:
         self._batch = [self._groups[number % len(self._groups)] for number in numbers]
         self._taken += self._groups_per_step
         return [tuple(sample.ref for sample in group) for group in self._batch]
+
+    async def versions_published(self, versions: Versions) -> None:
+        """Do nothing, as the data does not depend on the weights."""
 
     async def batch_ended(self, result: StepResult) -> Metrics:
         """Return the figures of the batch's episodes."""

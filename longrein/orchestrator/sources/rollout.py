@@ -39,7 +39,7 @@ class RolloutSource:
         self._online = online
         self._batch: list[list[ScoredSample]] = []
         self._wait_seconds = 0.0
-        self._published = asyncio.Queue[Versions]()
+        self._publications = asyncio.Queue[asyncio.Task[Versions]]()
         self._last_update: Metrics = {}
 
     @property
@@ -62,6 +62,7 @@ class RolloutSource:
         with span("wait"):
             if self._online:
                 self._run.state.phase = Phase.WAITING_FOR_REWARDS
+                await self._policies.published()  # The newest versions decide which rewards are too stale.
                 self._batch = await self._run.control.unless_interrupted(self._groups.next_batch())
             else:
                 self._run.state.phase = Phase.WAITING_FOR_EPISODES
@@ -71,10 +72,10 @@ class RolloutSource:
 
     async def batch_ended(self, result: StepResult) -> Metrics:
         """Take note of the step's result, and return the figures of its episodes."""
-        await self._groups.batch_ended(*result.versions.values())
-        if not result.updated:
+        if result.publication is None:
+            await self._groups.batch_ended()
             return {}
-        self._published.put_nowait(result.versions)
+        self._publications.put_nowait(result.publication)
         samples = [sample for group in self._batch for sample in group]
         return {
             **averages("train", samples),
@@ -87,11 +88,19 @@ class RolloutSource:
             "time/wait": self._wait_seconds,
         }
 
+    async def versions_published(self, versions: Versions) -> None:
+        """Tell the group source which versions the trainers now hold."""
+        await self._groups.batch_ended(*versions.values())
+
     async def follow_engines(self) -> None:
         """Let more episodes begin as each step's versions reach the engines. Runs until it is cancelled."""
         while True:
-            versions = await self._published.get()
+            publication = await self._publications.get()
             started = time.monotonic()
+            await asyncio.wait([publication])
+            if publication.cancelled() or publication.exception():
+                return  # The loop ends with the cause.
+            versions = publication.result()
             version = next(iter(versions.values()))  # All the policies' versions are of the same step.
             with span("update", **{"longrein.step": version.step, "longrein.policy.version": version.number}):
                 await self._policies.wait_for_engines(versions)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from longrein.orchestrator.policy_runtime import StepResult
+from longrein.orchestrator.policy_runtime import StepResult, Versions
 from longrein.rollout.task_order import SamplerState
 from longrein.runtime.run_folder import RunFolder
 from longrein.tasks.samplers import draw
@@ -44,6 +44,9 @@ class SftSource:
             name, row = draw(sizes, self._draw_state)
             batch.append(self._datasets[name].examples[row])
         return batch
+
+    async def versions_published(self, versions: Versions) -> None:
+        """Do nothing, as the data does not depend on the weights."""
 
     async def batch_ended(self, result: StepResult) -> Metrics:
         """Return no figures, as the trainer reports them all."""

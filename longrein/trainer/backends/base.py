@@ -24,8 +24,9 @@ from longrein.config.plugins import Plugin
 from longrein.trainer.batch import Batch, BatchOutput, LossGradient
 from longrein.trainer.layouts import ParallelLayout
 from longrein.types.errors import LongreinError
+from longrein.weights.export import ExportTransform
 from longrein.weights.local_checkpoint import NamedTensor
-from longrein.weights.publisher import ObjectCollectives, SingleRank
+from longrein.weights.publisher import ObjectCollectives, ShardedExport, SingleRank
 
 if TYPE_CHECKING:
     from longrein.trainer.backends.shared_base import SharedBase
@@ -104,6 +105,13 @@ class TrainModel(ABC):
 
         Every rank yields the same tensors in the same order, and the caller always reads to the end.
         """
+
+    def export_shards(self, transform: ExportTransform) -> ShardedExport | None:
+        """Return a way for each rank to publish its own shards while training goes on, if the backend has one.
+
+        With None, each version is made from `export_weights`, and the trainer waits for that.
+        """
+        return None
 
     def offload(self) -> None:
         """Move the weights and the optimizer's state to the host, and give the device's memory back to the system.

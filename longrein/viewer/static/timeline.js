@@ -8,7 +8,7 @@ import { counted, duration, moment, number, whole } from "./format.js";
 import { lanes, packed } from "./lanes.js";
 import { empty } from "./widgets.js";
 
-const ROWS = new Map([["step", "steps"], ["wait", "trainer"], ["train", "trainer"], ["publish", "trainer"], ["update", "weights"]]);
+const ROWS = new Map([["step", "steps"], ["wait", "trainer"], ["train", "trainer"], ["publish", "weights"], ["update", "weights"]]);
 const ORDER = ["steps", "trainer", "weights"];
 
 function runRows(spans) {

@@ -155,7 +155,8 @@ class RankActor(ModelActor):
 
         Only the records stay on this node.
         """
-        new_files = [path for path in self._store.folder.iterdir() if path.name not in self._handed_over]
+        whole_files = self._store.folder.glob("[!.]*")  # A file that is being written is hidden.
+        new_files = [path for path in whole_files if path.name not in self._handed_over]
         for path in new_files:
             await asyncio.to_thread(storage.upload, path, f"{url}/{path.name}")
             if path.suffix == ".json":

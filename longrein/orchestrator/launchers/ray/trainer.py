@@ -78,6 +78,7 @@ class RayTrainer(Trainer):
         self._profile_steps = config.profile_steps
         self._steps = steps
         self._storage_url = storage_url
+        self._collecting = asyncio.Lock()
 
     @override
     async def step(self, step: int, data: Sequence[Group]) -> StepReport:
@@ -88,15 +89,10 @@ class RayTrainer(Trainer):
         return report
 
     @override
-    async def publish(self, step: int) -> Version:
-        version = await super().publish(step)
+    async def _note_version(self, stored: Awaitable[Version]) -> Version:
+        version = await stored
         await self.collect_weights()
-        return version
-
-    @override
-    async def snapshot(self) -> Version:
-        version = await super().snapshot()
-        await self.collect_weights()
+        self.version = version
         return version
 
     def save(self, folder: Path) -> Awaitable[object]:
@@ -109,6 +105,7 @@ class RayTrainer(Trainer):
 
         async def upload() -> None:
             await written
+            await self.collect_weights()  # A snapshot is written after its version has been collected.
             uploads = [
                 actor.call("hand_over_checkpoint", path, url)
                 for actor, path in zip(self._rank_actors, rank_folders, strict=True)
@@ -125,10 +122,11 @@ class RayTrainer(Trainer):
         transit = f"{self._storage_url}/transit/{self._policy_folder.id}"
         store = WeightStore.of(self._policy_folder)
         store.folder.mkdir(parents=True, exist_ok=True)
-        for name in await self._rank_actors[0].call("hand_over_weights", transit):
-            with atomically(store.folder / name) as draft:
-                await asyncio.to_thread(storage.download, f"{transit}/{name}", draft)
-            await asyncio.to_thread(storage.delete, f"{transit}/{name}")
+        async with self._collecting:
+            for name in await self._rank_actors[0].call("hand_over_weights", transit):
+                with atomically(store.folder / name) as draft:
+                    await asyncio.to_thread(storage.download, f"{transit}/{name}", draft)
+                await asyncio.to_thread(storage.delete, f"{transit}/{name}")
 
     async def _collect_profiles(self) -> None:
         self._policy_folder.profiles.mkdir(parents=True, exist_ok=True)

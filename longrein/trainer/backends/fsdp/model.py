@@ -7,15 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
-from transformers.core_model_loading import revert_weight_conversion
 from typing_extensions import override
 
 from longrein.models.adapters.base import model_adapter_for
-from longrein.models.lora import AttachedLoRA, peft_name
+from longrein.models.lora import AttachedLoRA
 from longrein.models.recurrence.layers import recurrent_layers, use_tree_recurrence
 from longrein.models.tree_attention import empty_model, tree_unsupported_reason
 from longrein.trainer.backends.base import Head
+from longrein.trainer.backends.fsdp.export import FsdpExport
 from longrein.trainer.backends.fsdp.optimizer import FsdpOptimizer
 from longrein.trainer.backends.fsdp.scorer import Scorer
 from longrein.trainer.backends.fsdp.sharding import shard
@@ -28,10 +27,8 @@ from longrein.trainer.backends.torch_common.parallel_dims import ParallelDims
 from longrein.trainer.backends.torch_common.pretrained import PretrainedTensors
 from longrein.trainer.backends.torch_common.routing import MixtureShape, RoutingReplay
 from longrein.trainer.backends.torch_common.sparse_attention import SPARSE_LAYER_TYPES, use_sparse_tree_attention
-from longrein.trainer.backends.torch_common.tensors import StoredTensors, named
 from longrein.trainer.batch import Batch, BatchOutput, LossGradient
 from longrein.trainer.config import BackendConfig
-from longrein.weights.local_checkpoint import NamedTensor
 
 
 class FsdpModel(TorchModel):
@@ -48,7 +45,6 @@ class FsdpModel(TorchModel):
         rounded: bool = True,
     ) -> None:
         """Load the model. With `rounded` false, a frozen one keeps its files' values, even those finer than bf16."""
-        self._folder = folder
         self._config = config
         self._dims = dims
         dtype = dims.compute_dtype(config)
@@ -78,6 +74,9 @@ class FsdpModel(TorchModel):
         shard(self.scorer, self.family, pretrained, config, dims)
         self.trained = {name: tensor for name, tensor in self._model.named_parameters() if tensor.requires_grad}
         self._optimizer = None if frozen else FsdpOptimizer(self.trained, config, dims)
+        self._export = FsdpExport(
+            self.family, self.trained, pretrained, folder=folder, device=dims.device, is_adapter=self._lora is not None
+        )
         if frozen and rounded:  # As version 0 is, so that a policy starts with no KL from its reference.
             for parameter in self._model.parameters():
                 parameter.to_local().copy_(parameter.to_local().bfloat16())
@@ -85,6 +84,7 @@ class FsdpModel(TorchModel):
     @override
     def optim_step(self, learning_rate: float) -> float:
         assert self._optimizer is not None
+        self._wait_to_change_weights()
         return self._optimizer.step(learning_rate)
 
     @override
@@ -95,27 +95,13 @@ class FsdpModel(TorchModel):
     @override
     def load(self, folder: Path) -> None:
         assert self._optimizer is not None
+        self._wait_to_change_weights()
         self._optimizer.load(folder)
 
     @override
     def files_to_load(self, folder: Path) -> list[Path]:
         assert self._optimizer is not None
         return self._optimizer.files_to_load(folder)
-
-    @override
-    def export_weights(self) -> Iterator[NamedTensor]:
-        if self._lora is not None:
-            for name, parameter in self.trained.items():
-                yield named(peft_name(name), self._gathered(parameter))
-            return
-        exported = set()
-        for name, tensor in self._model_tensors():
-            exported.add(name)
-            yield named(name, tensor)
-        stored = StoredTensors(self._folder)
-        for name in stored.names:
-            if self.family.is_untrained_part(name) and name not in exported:  # Engines want what was not loaded too.
-                yield named(name, stored[name])
 
     @override
     def _state_tensors(self) -> Iterator[Tensor]:
@@ -128,25 +114,6 @@ class FsdpModel(TorchModel):
         if self.tree_unsupported_reason is None:
             self._model.set_attn_implementation(attention.NAME)
             use_sparse_tree_attention(self._model)
-
-    def _model_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Gather one module's tensors at a time, and yield them as the model's files have them."""
-        tied = {name for name, _ in self._model.named_parameters(remove_duplicate=False)} - set(self.trained)
-        tensors_by_module: dict[str, dict[str, Tensor]] = {}
-        for name, tensor in self._model.state_dict().items():
-            if name not in tied:
-                tensors_by_module.setdefault(name.rpartition(".")[0], {})[name] = tensor
-        for tensors in tensors_by_module.values():
-            gathered = {name: self._gathered(tensor) for name, tensor in tensors.items()}
-            # transformers fuses some tensors as it loads them, such as a layer's experts. Engines want them apart.
-            yield from revert_weight_conversion(self._model, gathered).items()
-
-    def _gathered(self, tensor: Tensor) -> Tensor:
-        if not isinstance(tensor, DTensor):
-            return tensor
-        rounded: Any = tensor.detach().to(self._dims.device, torch.bfloat16)
-        whole: Tensor = rounded.full_tensor()
-        return whole
 
     @override
     def _run_micro_batches(self, batch: Batch, loss_gradient: LossGradient | None) -> BatchOutput:

@@ -14,13 +14,14 @@ from torch import Tensor
 from typing_extensions import override
 
 from longrein.models.adapters.base import model_adapter_for
-from longrein.models.lora import AttachedLoRA, peft_name, target_layers
+from longrein.models.lora import AttachedLoRA, target_layers
 from longrein.models.recurrence.layers import use_tree_recurrence
 from longrein.models.tree_attention import SCALAR_HEAD, empty_model
 from longrein.trainer.backends.base import Head
 from longrein.trainer.backends.megatron import checkpoint
 from longrein.trainer.backends.megatron.catalog import ParameterCatalog
 from longrein.trainer.backends.megatron.config import MegatronBackend
+from longrein.trainer.backends.megatron.export import MegatronExport
 from longrein.trainer.backends.megatron.loading import load_stage
 from longrein.trainer.backends.megatron.optimizer import MegatronOptimizer
 from longrein.trainer.backends.megatron.parameters import ParameterSpec, parameter_spec
@@ -31,11 +32,9 @@ from longrein.trainer.backends.torch_common.micro_batches import MicroBatch, Mic
 from longrein.trainer.backends.torch_common.model import TorchModel
 from longrein.trainer.backends.torch_common.parallel_dims import ParallelDims
 from longrein.trainer.backends.torch_common.routing import MixtureShape
-from longrein.trainer.backends.torch_common.tensors import named
 from longrein.trainer.batch import Batch, BatchOutput, LossGradient
 from longrein.trainer.config import BackendConfig
 from longrein.trainer.layouts import experts_of
-from longrein.weights.local_checkpoint import NamedTensor
 
 
 class MegatronModel(TorchModel):
@@ -70,6 +69,9 @@ class MegatronModel(TorchModel):
             for parameter in parameters:
                 parameter.tensor.requires_grad_()
         self.catalog = ParameterCatalog(parameters, self._stored)
+        self._export = MegatronExport(
+            parameters, self.catalog, self._stored, device=dims.device, is_adapter=self._lora is not None
+        )
 
         self._model: Any = self._stage
         self._optimizer = None
@@ -84,6 +86,7 @@ class MegatronModel(TorchModel):
         assert self._optimizer is not None
         if self._pending_save is not None:  # It writes the optimizer's own tensors, and no copy of them.
             wait([self._pending_save])
+        self._wait_to_change_weights()
         return self._optimizer.step(learning_rate)
 
     @override
@@ -96,25 +99,13 @@ class MegatronModel(TorchModel):
     @override
     def load(self, folder: Path) -> None:
         assert self._optimizer is not None
+        self._wait_to_change_weights()
         checkpoint.load(self._optimizer, folder, self._text_config)
 
     @override
     def files_to_load(self, folder: Path) -> list[Path]:
         assert self._optimizer is not None
         return checkpoint.files_with(self._optimizer, folder, self._text_config)
-
-    @override
-    def export_weights(self) -> Iterator[NamedTensor]:
-        trained = self.catalog.gather(lambda parameter: parameter.tensor.data, torch.bfloat16, self._dims.device)
-        if self._lora is not None:
-            for name, tensor in trained:
-                yield named(peft_name(name), tensor)
-            return
-        for name, tensor in trained:
-            yield named(name, tensor)
-        # The rest is such as a router's bias, a draft layer or a vision tower. A head that is not used is left out.
-        for name, tensor in self._stored.tensors_outside(self.catalog.names | {"lm_head.weight"}):
-            yield named(name, tensor)
 
     @override
     def offload(self) -> None:

@@ -1,7 +1,8 @@
 """A model's files: reading one rank's part of a tensor from them, and giving a tensor the form that it has in them."""
 
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,9 @@ from torch import Tensor
 from longrein.models.tree_attention import SCALAR_HEAD
 from longrein.trainer.backends.megatron.parameters import LocalParameter, ParameterSpec
 from longrein.trainer.backends.torch_common.pretrained import PretrainedTensors, part_of
+from longrein.trainer.backends.torch_common.shards import experts_apart
 from longrein.trainer.backends.torch_common.tensors import StoredTensors
+from longrein.weights.tensor_shards import TensorShard
 
 
 class StoredModel:
@@ -49,6 +52,14 @@ class StoredModel:
         for expert, projections in enumerate(values, first_row):
             for names, projection in zip(names_by_projection, projections.chunk(len(names_by_projection)), strict=True):
                 yield names[expert], projection
+
+    def shards_as_stored(self, spec: ParameterSpec, shard: TensorShard) -> Iterable[TensorShard]:
+        """Turn a box of a tensor into boxes of the tensors that the files have for it."""
+        names_by_projection = self._pretrained.stored_names(spec.name) or [[spec.name]]
+        if self.keeps_experts_apart(spec):
+            return experts_apart(shard, names_by_projection)
+        [[name]] = names_by_projection
+        return [replace(shard, name=name)]
 
     def tensors_outside(self, model_names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
         """Yield the files' tensors that are no part of the model's tensors with these names."""

@@ -13,7 +13,10 @@ from longrein.models.lora import AttachedLoRA
 from longrein.trainer.backends.base import TrainModel
 from longrein.trainer.backends.torch_common.offload import HostCopy
 from longrein.trainer.backends.torch_common.parallel_dims import ParallelDims
+from longrein.trainer.backends.torch_common.sharded_export import ShardSource, TorchShardedExport
 from longrein.trainer.batch import Batch, BatchOutput, LossGradient
+from longrein.weights.export import ExportTransform
+from longrein.weights.local_checkpoint import NamedTensor
 
 
 class TorchModel(TrainModel):
@@ -22,6 +25,8 @@ class TorchModel(TrainModel):
     family: ModelAdapter
     _dims: ParallelDims
     _lora: AttachedLoRA | None = None
+    _export: ShardSource
+    _sharded_export: TorchShardedExport | None = None
 
     @torch.no_grad()
     @override
@@ -39,13 +44,29 @@ class TorchModel(TrainModel):
         return self._run(batch, loss_gradient)
 
     @override
+    def export_weights(self) -> Iterator[NamedTensor]:
+        return self._export.whole_tensors()
+
+    @override
+    def export_shards(self, transform: ExportTransform) -> TorchShardedExport:
+        self._sharded_export = TorchShardedExport(self._export, transform, self._dims)
+        return self._sharded_export
+
+    @override
     def offload(self) -> None:
+        if self._sharded_export is not None:
+            self._sharded_export.wait_until_read()
         self._dims.checkpoint_thread.submit(lambda: None).result()  # A save may be reading either copy.
         self._host_copy.offload(self._state_tensors())
 
     @override
     def onload(self) -> None:
         self._host_copy.onload()
+
+    def _wait_to_change_weights(self) -> None:
+        """Wait until the last version has been read from the parameters, which goes on beside the passes."""
+        if self._sharded_export is not None:
+            self._sharded_export.hold_step_until_read()
 
     @cached_property
     def _host_copy(self) -> HostCopy:

@@ -47,6 +47,8 @@ class ParallelDims:
 
         self.checkpoint_group = dist.new_group(backend="gloo")
         """All ranks, for `checkpoint_thread` alone: its collectives must not interleave with those of training."""
+        self.publishing_group = dist.new_group(backend="gloo")
+        """All ranks, for the thread that publishes weights."""
         set_device = torch.get_device_module(device).set_device
         self.checkpoint_thread = ThreadPoolExecutor(1, initializer=set_device, initargs=(device,))
         """The thread that writes checkpoints, one after another."""

@@ -96,6 +96,14 @@ class PretrainedTensors:
         patterns = source.stored_names if source.converter is None else source.converter.source_patterns
         return [source.stored_names[pattern] for pattern in patterns]
 
+    def expert_names(self, name: str) -> list[list[str]]:
+        """Return `stored_names` if the tensor only stacks experts and fuses their projections by rows, or else none."""
+        converter = self._sources[name].converter if name in self._sources else None
+        operations = [] if converter is None else converter.operations
+        steps = [(type(operation), getattr(operation, "dim", None)) for operation in operations]
+        stacking = (conversions.MergeModulelist, 0)
+        return self.stored_names(name) if steps in ([stacking], [stacking, (conversions.Concatenate, 1)]) else []
+
     def _match_names(self) -> list[_TensorSource]:
         """Group the stored tensors by what transformers would make of them."""
         model = self._model
