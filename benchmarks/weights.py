@@ -1,171 +1,118 @@
-"""The time from an optimizer step to an engine's first token on the new weights, by delta and by whole checkpoint.
+"""What an update of the weights costs, from the optimizer's step to an engine's first token on the new weights.
 
-The model has 135M parameters. On a GPU, which may have no network, it is a random one of 1.2B.
+The deltas are of real RL steps, at a learning rate that changes about 1% of the elements. The baseline is the last
+commit that gathered and compared whole tensors and had engines reload them. It is taken from git, and runs in turn with
+this checkout. The model has 135M parameters. On a GPU, which may have no network, it is a random one of 1.2B.
 """
 
-import asyncio
-import random
+import io
+import json
+import os
 import statistics
+import subprocess
+import sys
+import tarfile
 import tempfile
-import time
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-import safetensors.torch
 import torch
 
-from benchmarks.support.memory import peak, resident
 from benchmarks.support.models import GPU
 from benchmarks.support.report import Report
-from benchmarks.support.rollouts import model_to_time, start_backend
-from longrein.engines.config import BuiltinEngine
-from longrein.engines.generation import GenerateRequest
-from longrein.models.files import ModelFiles
-from longrein.models.tokenizer import read_tokenizer
-from longrein.orchestrator.engines import local_engines
-from longrein.runtime.files import atomically
-from longrein.runtime.run_folder import RunFolder
-from longrein.testing.single_rank import single_rank_publisher
-from longrein.trainer.batch import Batch, Cotangents, Sample
-from longrein.trainer.config import BackendConfig
-from longrein.types.inputs import ModelInput
-from longrein.types.turns import Sampling
-from longrein.weights.store import WeightStore
-from tests.support.commands import REPOSITORY, read_lines
-from tests.support.engines import assert_engine_holds
+from benchmarks.support.rollouts import model_to_time
+from tests.support.commands import REPOSITORY
+from tests.support.real import engine_env
 
-LEARNING_RATE = 3e-5
-"""The quickstart's rate, so that about as many elements change as in its steps."""
-ROUNDS = 10
+BASELINE = "4583d51"
+LEARNING_RATE = 5e-6
+WARM_UP_STEPS = 2
+"""The first steps are left out: few elements change in them, and an engine's first patch is checked by a reload."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Round:
-    """What one update took by each way. Times are in seconds, from the end of the optimizer step."""
+class Timings:
+    """The figures of the steps of one run of `support/updates.py`. Indexing gives a median."""
 
-    encoded: float
-    first_token_by_delta: float
-    saved: float
-    first_token_by_checkpoint: float
-    encoding_bytes: int
-    delta_share: float
+    def __init__(self, checkout, settings, env=None):
+        with tempfile.TemporaryDirectory() as folder:
+            script = Path(__file__).parent / "support/updates.py"
+            command = [sys.executable, "-P", script, json.dumps(settings | {"folder": folder})]
+            env = os.environ | (env or {}) | {"PYTHONPATH": str(checkout)}
+            output = subprocess.run(command, cwd=checkout, env=env, stdout=subprocess.PIPE, check=True).stdout
+        self.steps = json.loads(output.splitlines()[-1])
 
-
-class Training:
-    """Small policy-gradient steps on the example chats, with one reply of each two rewarded."""
-
-    def __init__(self, files):
-        self.model = start_backend(BackendConfig()).load_model(files.folder)
-        tokenizer = read_tokenizer(files)
-        chats = read_lines(REPOSITORY / "examples/offline/chats.jsonl")
-        self._texts = [tokenizer.encode(f"{chat['prompt']}\n{chat['completion']}").ids for chat in chats]
-        self._rng = random.Random(0)
-
-    def step(self):
-        texts = self._rng.sample(self._texts, 2)
-        samples = [
-            Sample(ids=np.array(ids[:-1], "<i4"), positions=np.arange(len(ids) - 9, len(ids) - 1), target_index=index)
-            for ids, index in zip(texts, np.arange(16).reshape(2, 8), strict=True)
-        ]
-        tokens = np.array(texts[0][-8:] + texts[1][-8:])
-        batch = Batch(samples=samples, tokens=tokens, temperatures=np.ones(16, np.float32))
-        slopes = np.repeat(np.float32([-0.5, 0.5]), 8) / 8
-        self.model.forward_backward(batch, lambda index, *_: Cotangents(scores=slopes[index]))
-        self.model.optim_step(LEARNING_RATE)
-
-    def state(self):
-        return {
-            tensor.name: torch.from_numpy(tensor.bits).view(torch.bfloat16).view(tensor.shape)
-            for tensor in self.model.export_weights()
-        }
-
-    def save(self, path):
-        """Write the same weights as a whole checkpoint, which is as safely on the disk as a delta is."""
-        with atomically(path) as draft:
-            safetensors.torch.save_file(self.state(), draft)
+    def __getitem__(self, name):
+        return statistics.median(step[name] for step in self.steps[WARM_UP_STEPS:] if name in step)
 
 
-@asynccontextmanager
-async def running_sidecar(files, scratch):
-    folder = RunFolder(scratch).policy()
-    async with local_engines(BuiltinEngine(), files, folder, "key", 0, {}) as [launch], launch() as [sidecar]:
-        yield sidecar
+def unpack_baseline(folder):
+    archive = subprocess.run(["git", "archive", BASELINE, "longrein"], cwd=REPOSITORY, capture_output=True, check=False)
+    if archive.returncode:
+        sys.exit(f"The baseline is the commit {BASELINE}, so this needs a clone with the project's history.")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(folder, filter="data")
+    return folder
 
 
-async def sample_one_token(engine, version):
-    request = GenerateRequest(prompt=ModelInput(ids=np.arange(8, dtype="<i4")), sampling=Sampling(max_tokens=1))
-    generation = await engine.generate(request)
-    assert generation.versions == [version]
+def describe(report, name, timings):
+    report.note(
+        f"{name}: {timings['changed']:.2%} of the elements change. A version is stored after "
+        f"{timings['published']:.3f} s, and its first token comes after {timings['whole_way']:.3f} s. The engine "
+        f"pauses for {timings['pause']:.3f} s, and a bare reload takes {timings['reload']:.3f} s. "
+        f"{timings['written']:.1f} times the delta is written to disk."
+    )
 
 
-async def measure(files, scratch):
-    """Return the rounds, and the bytes of the largest tensor."""
-    training = Training(files)
-    store = WeightStore(scratch / "weights")
-    publisher = single_rank_publisher(store, scratch, ROUNDS + 1, training.model.export_weights)
-    checkpoint = scratch / "checkpoint"
-    files.copy_without_weights(checkpoint)
-    rounds = []
-    async with running_sidecar(files, scratch) as sidecar:
-        engine = await sidecar.engine()
-        await sidecar.stage(publisher.start(0), store.snapshot(0))
-        for version in range(1, ROUNDS + 1):
-            training.step()
+def compare_updates(report, name, timings, baseline):
+    describe(report, name, timings)
+    report.at_most(
+        f"{name}: step to first token, over the baseline's", timings["whole_way"] / baseline["whole_way"], 1 / 3
+    )
+    report.at_most(f"{name}: pause over a reload", timings["pause"] / timings["reload"], 0.2)
+    report.at_most(f"{name}: bytes written to disk over the delta's", timings["written"], 3)
 
-            started = time.perf_counter()
-            training.save(checkpoint / "model.safetensors")
-            saved = time.perf_counter() - started
-            await engine.reload(checkpoint, version, keep_kv=False)
-            await sample_one_token(engine, version)
-            by_checkpoint = time.perf_counter() - started
-            await engine.reload(files.folder, 0, keep_kv=False)  # The delta must bring the new weights by itself.
 
-            memory_before = resident(on_gpu=False)
-            started = time.perf_counter()
-            publisher.publish(version)
-            encoded = time.perf_counter() - started
-            encoding_bytes = peak(on_gpu=False) - memory_before
-            await sidecar.stage(publisher.version, store.delta(version))
-            await sidecar.load(publisher.version)
-            await sample_one_token(engine, version)
-            by_delta = time.perf_counter() - started
+def compare_trainers(report, settings, baseline):
+    """Train again on the baseline's samples, with no engine."""
+    settings = settings | {"groups": [step["group"] for step in baseline.steps] * 2}
+    one_rank = Timings(REPOSITORY, settings)
+    report.note(
+        f"The trainer is held for {one_rank['held']:.3f} s, and in the baseline for {baseline['published']:.3f} s."
+    )
+    report.at_most("the trainer is held up, over the baseline's time", one_rank["held"] / baseline["published"], 0.25)
+    if GPU and torch.accelerator.device_count() < 2:
+        report.note("Two ranks need two GPUs, so their encoding is not measured.")
+        return
+    two_ranks = Timings(REPOSITORY, settings | {"trainer": settings["trainer"] | {"ranks": 2}})
+    report.note(f"One rank stores a version in {one_rank['encoding']:.3f} s, and two in {two_ranks['encoding']:.3f} s.")
+    report.at_most("encoding on two ranks over that on one", two_ranks["encoding"] / one_rank["encoding"], 0.65)
 
-            rounds.append(
-                Round(
-                    encoded=encoded,
-                    first_token_by_delta=by_delta,
-                    saved=saved,
-                    first_token_by_checkpoint=by_checkpoint,
-                    encoding_bytes=encoding_bytes,
-                    delta_share=store.delta(version).stat().st_size / store.snapshot(0).stat().st_size,
-                )
-            )
-        checksums = await engine.call("POST", "/weights_checker", {"action": "raw_checksum"})
-    state = training.state()
-    assert_engine_holds(checksums, state, torch.bfloat16 if GPU else torch.float32)
-    return rounds, max(tensor.nbytes for tensor in state.values())
+
+def add_options(parser):
+    parser.add_argument("--engine", choices=["builtin", "sglang"], default="builtin")
+    parser.add_argument("--transport", action="append", help="a kind of trainer.weight_sync; may be given many times")
+    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--model", type=Path, help="a model's folder")
+    parser.add_argument("--no-trainers", action="store_true", help="leave out the figures of the trainer alone")
 
 
 def main():
-    report = Report(__doc__)
+    report = Report(__doc__, add_options)
+    options = report.options
+    env = engine_env("sglang") if options.engine == "sglang" and not GPU else {}
     with tempfile.TemporaryDirectory() as scratch:
-        rounds, largest_tensor = asyncio.run(measure(ModelFiles(model_to_time(scratch)), Path(scratch)))
-
-    def median(name):
-        return statistics.median(getattr(measured, name) for measured in rounds)
-
-    by_delta = median("first_token_by_delta")
-    by_checkpoint = median("first_token_by_checkpoint")
-    report.note(f"After {ROUNDS} chained deltas, the engine's SHA-256 of every tensor is the trainer's.")
-    report.note(f"The median delta is {median('delta_share'):.2%} of the model.")
-    report.note(f"By a delta: {median('encoded'):.2f} s to encode, {by_delta:.2f} in all.")
-    report.note(f"By a whole checkpoint: {median('saved'):.2f} s to save, {by_checkpoint:.2f} in all.")
-    report.at_most("time to encode over time to save the whole checkpoint", median("encoded") / median("saved"), 2)
-    report.at_most("step to first token, by delta over by whole checkpoint", by_delta / by_checkpoint, 1)
-    extra_bytes = max(measured.encoding_bytes for measured in rounds)
-    report.at_most("extra memory to encode, in sizes of the largest tensor", extra_bytes / largest_tensor, 1)
+        trainer = {"learning_rate": LEARNING_RATE}
+        settings = {"model": str(options.model or model_to_time(scratch)), "steps": options.steps, "trainer": trainer}
+        with_engine = settings | {"engine": {"kind": options.engine}}
+        baseline = Timings(unpack_baseline(Path(scratch, "baseline")), with_engine, env)
+        describe(report, "baseline", baseline)
+        for transport in options.transport or ["delta"]:
+            timings = Timings(REPOSITORY, with_engine | {"trainer": trainer | {"weight_sync": transport}}, env)
+            compare_updates(report, transport, timings, baseline)
+        report.note(
+            "After each run's last update, the engine's checksums are those that a reload of that version gives."
+        )
+        if not options.no_trainers:
+            compare_trainers(report, settings, baseline)
     report.finish()
 
 

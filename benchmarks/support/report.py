@@ -6,10 +6,11 @@ import sys
 
 
 class Report:
-    def __init__(self, description):
+    def __init__(self, description, add_options=lambda parser: None):
         parser = argparse.ArgumentParser(description=description)
         parser.add_argument("--check", action="store_true", help="exit with 1 if a target is missed")
         parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+        add_options(parser)
         self.options = parser.parse_args()
         self.figures = []
 

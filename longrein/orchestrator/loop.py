@@ -195,6 +195,7 @@ class TrainLoop:
         control = self._control
         if not control.pause_requested:
             return
+        await self._wait_for_last_line()
         with span("paused"):
             while control.pause_requested and not control.stop_requested:
                 if control.save_requested:

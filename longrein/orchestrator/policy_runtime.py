@@ -19,6 +19,7 @@ from longrein.types.turns import PolicyId
 from longrein.types.versions import Version
 
 Versions = Mapping[PolicyId, Version]
+VersionsListener = Callable[[Versions], Awaitable[None]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,9 +116,7 @@ class PolicyRuntimes:
         async with asyncio.TaskGroup() as self._publications:
             yield
 
-    async def train(
-        self, step: int, batch: Sequence[Any], on_published: Callable[[Versions], Awaitable[None]]
-    ) -> StepResult:
+    async def train(self, step: int, batch: Sequence[Any], on_published: VersionsListener) -> StepResult:
         """Have every trainer take a step on the batch, and begin to publish the new weights if engines wait for them.
 
         As soon as the versions are stored, `on_published` gets them, and then the engines do.
@@ -139,7 +138,7 @@ class PolicyRuntimes:
     async def published(self) -> Versions:
         """Wait until the versions that `train` has begun are stored, and return each trainer's newest."""
         if self._publication is not None:
-            await asyncio.shield(self._publication)
+            await asyncio.wait([self._publication])  # If it fails, `publishing` reports that.
         return self.versions
 
     async def publish(self, step: int) -> Versions:
@@ -173,9 +172,7 @@ class PolicyRuntimes:
             by_policy[policy.folder] = metrics
         return combined(by_policy)
 
-    async def _deliver(
-        self, stored: Awaitable[object], on_published: Callable[[Versions], Awaitable[None]]
-    ) -> Versions:
+    async def _deliver(self, stored: Awaitable[object], on_published: VersionsListener) -> Versions:
         with span("publish"):
             await stored
         versions = self.versions

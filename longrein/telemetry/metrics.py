@@ -25,7 +25,14 @@ _SUMMED = (
     "engine/restarts",
     "engine/serving",
 )
-_LARGEST = ("train/episodes", "train/staleness_max", "train/logprob_gap_max", "time/train", "weights/pause_seconds")
+_LARGEST = (
+    "train/episodes",
+    "train/staleness_max",
+    "train/logprob_gap_max",
+    "time/train",
+    "time/publish",
+    "weights/pause_seconds",
+)
 
 
 def policy_key(policy_id: PolicyId, key: str) -> str:

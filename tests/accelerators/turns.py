@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from contextlib import nullcontext
 from dataclasses import dataclass
 from types import SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import AsyncMock, patch
 
 import numpy as np
 import torch
@@ -79,7 +79,7 @@ def colocated_steps(runtime, model, folder):
     with patch.object(TrainWorker, "_start_publisher", lambda self: _ReadingPublisher(self._models[0].export_weights)):
         worker = TrainWorker(job, runtime.config, runtime, 0)
     trainer = Trainer(_Rank(worker), worker._publisher.version)
-    pool = SimpleNamespace(config=BuiltinEngine(colocate=True), turns=GpuTurns([]))
+    pool = SimpleNamespace(config=BuiltinEngine(colocate=True), turns=GpuTurns([]), update_to=AsyncMock())
     policies = PolicyRuntimes([PolicyRuntime(folder=job.folder, trainer=trainer, pool=pool, started_pool=pool)])
     tokens = np.random.default_rng(0).integers(3, 200, (4 * WORLD_SIZE, LENGTH), dtype="<i4")
     examples = [[ExampleBranch(ids=ids.tobytes(), spans=[(1, LENGTH)])] for ids in tokens]
@@ -91,7 +91,8 @@ def colocated_steps(runtime, model, folder):
             checkpoint = folder / f"checkpoint-{step}"
             counting = patch.object(MicroBatches, "record", autospec=True, side_effect=MicroBatches.record)
             with recording() as transfers, counting as passes:
-                await policies.train(step, examples)
+                async with policies.publishing():
+                    await policies.train(step, examples, AsyncMock())
                 await trainer.save(checkpoint)
             pass_count = passes.call_count
             del counting, passes  # The mock holds each call's tensors.

@@ -208,6 +208,31 @@ def test_a_colocated_engine_starts_first_and_the_trainer_has_one_turn_for_each_s
     assert parts.events == start + 2 * step
 
 
+async def test_the_next_step_trains_while_a_version_is_stored_and_each_line_has_its_own_version(config, run, parts):
+    parts.may_publish = lambda step: until(lambda: step == 3 or len(parts.batches["policy"]) > step)
+    async with live(config, "steps=3", "rollout.max_staleness=2") as (training, _):
+        await training
+    assert [(line["step"], line["weights/version"]) for line in read_lines(run.metrics)[1:]] == [(1, 1), (2, 2), (3, 3)]
+
+
+async def test_a_version_that_cannot_be_stored_ends_a_run_that_waits_for_its_episodes(config, parts):
+    async def fail(step):
+        await asyncio.sleep(0.1)
+        raise longrein.LongreinError("The storage is full.")
+
+    parts.may_publish = fail
+    async with live(config, "steps=3", "rollout.max_staleness=0") as (training, _):
+        await asyncio.wait([training])
+    assert "The storage is full." in str(first_cause(training.exception()))
+
+
+async def test_weights_travel_to_a_colocated_engine_before_the_trainer_has_left_its_gpus(config, parts):
+    parts.may_offload = lambda: until(lambda: "publish" not in parts.events or 1 in parts.prepared)
+    async with live(config, "steps=1", "engine.colocate=true", "rollout.max_staleness=0") as (training, _):
+        await training
+    assert parts.prepared == [0, 1]
+
+
 async def test_a_run_is_paused_saved_resumed_and_stopped_from_outside(config, run):
     async with live(config, "steps=10000", "trainer.checkpoint_every=10000") as (training, handle):
         await until(lambda: handle.state.step > 0 or training.done())

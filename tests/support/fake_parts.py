@@ -35,14 +35,20 @@ class FakeParts:
         """Decides what a trainer does with a batch. It may be a coroutine function."""
         self.may_save = lambda: asyncio.sleep(0)
         """Awaited before a checkpoint's files count as written."""
+        self.may_publish = lambda step: asyncio.sleep(0)
+        """Awaited before a step's version counts as stored."""
+        self.may_offload = lambda: asyncio.sleep(0)
+        """Awaited before a trainer counts as offloaded."""
         self.batches = defaultdict(list)
         """The step and the groups of each batch, by policy."""
         self.engines = {}
         self.trainers = {}
+        self.prepared = []
+        """The number of each version that has been brought to an engine's host, in order."""
         self.events = []
         """What the trainers and the colocated engines have done, in order."""
         _use_launcher(monkeypatch, self._launcher_class())
-        monkeypatch.setattr(DeltaWeightSync, "receiver", lambda _, context: _ScriptedReceiver(context))
+        monkeypatch.setattr(DeltaWeightSync, "receiver", lambda _, context: _ScriptedReceiver(context, self.prepared))
 
     def _launcher_class(self):
         parts = self
@@ -105,13 +111,18 @@ class FakeTrainer:
         self.updates += report.updates
         return report
 
-    async def publish(self, step):
+    def publish(self, step):
         self._parts.events.append("publish")
-        self.version = self._publisher.publish(step)
-        return self.version
+        return self._announce(self._publisher.publish(step))
+
+    async def _announce(self, version):
+        await self._parts.may_publish(version.step)
+        self.version = version
+        return version
 
     async def offload(self):
         self._parts.events.append("trainer offloads")
+        await self._parts.may_offload()
 
     async def onload(self):
         self._parts.events.append("trainer onloads")
@@ -139,7 +150,12 @@ class _FakeSidecar:
 
 
 class _ScriptedReceiver(WeightReceiver):
+    def __init__(self, context, prepared):
+        super().__init__(context)
+        self._prepared = prepared
+
     async def prepare(self, engine, update):
+        self._prepared.append(update.version.number)
         return update.version
 
     async def activate(self, engine, version):

@@ -29,16 +29,16 @@ def smol():
 @pytest.fixture(scope="session")
 def sglang_env():
     """What makes the command `sglang` start stock SGLang on the CPU."""
-    return _engine_env("sglang")
+    return engine_env("sglang")
 
 
 @pytest.fixture(scope="session")
 def vllm_env():
     """The same for `vllm`, whose server and scheduler are stock, around a worker of ours."""
-    return _engine_env("vllm")
+    return engine_env("vllm")
 
 
-def _engine_env(name):
+def engine_env(name):
     folder = Path(__file__).with_name(f"{name}_cpu")
 
     def build(venv):

@@ -24,7 +24,8 @@ from longrein.trainer.objectives.experience import experience_of
 from longrein.trainer.objectives.policy_gradient import PolicyGradient
 from longrein.trainer.shares import StepShare
 from longrein.types.errors import LongreinError
-from longrein.weights.publisher import PublisherContext, StorePublisher
+from longrein.weights.background import BackgroundPublisher
+from longrein.weights.publisher import PublisherContext
 from longrein.weights.store import WeightStore
 from tests.support.commands import REPOSITORY
 from tests.trainer.episodes import as_loaded
@@ -152,21 +153,22 @@ def steps(runtime, layout, model, table, groups, load=None, save=None):
     return exported | {"last": bits_of(algorithm.policy), "metrics": metrics, "folder": save}
 
 
-def publisher_in(runtime, folder, export_weights):
+def publisher_in(runtime, folder, export_weights, export_shards=lambda _: None):
     context = PublisherContext(
         store=WeightStore(folder / "weights"),
         scratch=folder,
         snapshot_every=50,
         export_weights=export_weights,
         collectives=runtime.collectives,
+        export_shards=export_shards,
     )
-    return StorePublisher(context)
+    return BackgroundPublisher(context)
 
 
 def publishes(runtime, layout, model, table, groups, folder):
     """Publish version 0, take a step and publish version 1. Then resume from a checkpoint, as new ranks would."""
     algorithm = algorithm_for(runtime, layout, model, table)
-    publisher = publisher_in(runtime, folder, algorithm.policy.export_weights)
+    publisher = publisher_in(runtime, folder, algorithm.policy.export_weights, algorithm.policy.export_shards)
     publisher.start(0)
     metrics = algorithm.step(experience_of(*as_loaded(groups)), 1.0).metrics
     publisher.publish(1)
@@ -178,7 +180,7 @@ def publishes(runtime, layout, model, table, groups, folder):
         "metrics": metrics,
         "trained": gathered(algorithm.policy.trained),
         "adapter": algorithm.policy.adapter_config,
-        "resumed": publisher_in(runtime, folder, resumed.policy.export_weights).start(1),
+        "resumed": publisher_in(runtime, folder, resumed.policy.export_weights, resumed.policy.export_shards).start(1),
     }
 
 

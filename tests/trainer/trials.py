@@ -144,7 +144,7 @@ def one_published_step(runtime, layout, model, table, groups, folder):
     if table.get("lora"):
         set_adapters([policy])
     experience = experience_on(runtime, groups, routed=algorithm.config.experts.replay)
-    publisher = publisher_in(runtime, folder, policy.export_weights)
+    publisher = publisher_in(runtime, folder, policy.export_weights, policy.export_shards)
     publisher.start(0)
     output = policy.forward(experience.batch.for_backend())
     algorithm.step(experience, 1.0)

@@ -7,7 +7,7 @@ import safetensors.numpy
 from longrein.testing.single_rank import single_rank_publisher
 from longrein.types.errors import LongreinError
 from longrein.weights import codec
-from longrein.weights.codec import CorruptWeights
+from longrein.weights.codec import CorruptWeights, TensorChange
 from longrein.weights.local_checkpoint import LocalCheckpoint, NamedTensor
 from longrein.weights.store import WeightStore
 
@@ -18,8 +18,10 @@ def test_a_delta_restores_every_bit_pattern(dtype, share):
     rng = np.random.default_rng(0)
     old, other = rng.integers(0, np.iinfo(dtype).max, (2, 20_000), dtype, endpoint=True)
     new = np.where(rng.random(len(old)) < share, other, old)
-    changed, values = codec.decode(old, codec.encode(old, new))
-    old[changed] = values
+    changed = np.flatnonzero(old != new)
+    part = codec.encode(TensorChange(name="a", indices=changed, old=old[changed], new=new[changed]))
+    decoded = codec.decode("a", old, [part])
+    old[decoded.indices] = decoded.new
     assert np.array_equal(old, new)
 
 

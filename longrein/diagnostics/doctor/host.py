@@ -36,6 +36,8 @@ def models_on_host(
     if trainer is not None:
         ranks = min(trainer.ranks, len(machine.gpus))
         parts["trainer"] = ranks * (_PROCESS_BYTES + workload.rank_footprint(trainer, colocated=colocated).host_bytes)
+        # The ranks share a bf16 copy of the last version, with which they compare the next.
+        parts["trainer"] += 2 * workload.model.trained_parameters(trainer.lora) * ranks / trainer.ranks
     if engine is not None:
         replica_gpus = engine.shape.nodes * engine.shape.gpus_per_node
         parts["engines"] = min(engine.replicas * replica_gpus, len(machine.gpus)) * _PROCESS_BYTES
