@@ -130,5 +130,6 @@ nav:
       - reference/models.md
       - reference/metrics.md
       - reference/variables.md
+      - reference/weight-store.md
       - reference/support.md
   - development.md
