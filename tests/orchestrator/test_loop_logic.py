@@ -256,6 +256,7 @@ async def test_a_resume_rolls_back_the_steps_after_the_checkpoint(config, parts,
     settings = "steps=6", "trainer.checkpoint_every=3"
     async with live(config, *settings) as (training, handle):
         await until(lambda: (handle.state.step, handle.state.saved_step) == (4, 3) or training.done())
+        await until(lambda: read_lines(run.metrics)[-1]["step"] == 4)  # It is written once its version is stored.
     assert (status_of(run).state, status_of(run).saved_step) == ("stopped", 3)
 
     parts.report = lambda policy_id, step: UPDATED
