@@ -67,7 +67,11 @@ def decode(name: str, old: Bits, parts: Sequence[bytes]) -> TensorChange:
     """Decode all the parts of one tensor's change. Of `old`, the tensor before it, only what changes is read."""
     if not parts:
         raise CorruptWeights("it names a tensor and gives no change")
-    decoded = [_decode_part(old, part) for part in parts]
+    decoded = []
+    unchanged = len(old)
+    for part in parts:
+        decoded.append(_decode_part(old, part, unchanged))
+        unchanged -= len(decoded[-1][0])
     indices = np.concatenate([indices for indices, _ in decoded])
     differences = np.concatenate([differences for _, differences in decoded])
     if not _is_rising(indices):  # The parts are in any order, and shards of columns interleave.
@@ -84,11 +88,11 @@ def _is_rising(indices: Indices) -> bool:
     return bool((indices[1:] > indices[:-1]).all())
 
 
-def _decode_part(old: Bits, part: bytes) -> tuple[Indices, Bits]:
+def _decode_part(old: Bits, part: bytes, most_changes: int) -> tuple[Indices, Bits]:
     """Return the indices that one part changes, and what it adds to the bit patterns there."""
     plane_count = _GAP.itemsize + old.itemsize
     try:
-        if not 0 < zstandard.frame_content_size(part) <= len(old) * plane_count:
+        if not 0 < zstandard.frame_content_size(part) <= most_changes * plane_count:
             raise CorruptWeights("it changes more elements than the tensor has")
         planes = np.frombuffer(zstandard.decompress(part), np.uint8).reshape(plane_count, -1)
     except (zstandard.ZstdError, ValueError) as error:

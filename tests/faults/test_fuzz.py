@@ -222,7 +222,7 @@ def test_a_delta_is_applied_exactly_or_not_at_all(rounds, tmp_path):
     after = store.materialize(1, tmp_path / "after").path.read_bytes()
     with safetensors.safe_open(good, "numpy") as file:
         header = file.metadata()
-        planes = zstandard.decompress(file.get_tensor("a").tobytes())
+        planes = zstandard.decompress(file.get_tensor("a#0").tobytes())
     bomb = zstandard.compress(bytes(2**28))
     size = int.from_bytes(good.read_bytes()[:8], "little")
     layout = json.loads(good.read_bytes()[8 : 8 + size])
@@ -231,7 +231,7 @@ def test_a_delta_is_applied_exactly_or_not_at_all(rounds, tmp_path):
         for number in range(rounds):
             if number % 3 == 0:
                 packed = zstandard.compress(bytes_of(rng, planes)) if number else bomb
-                safetensors.numpy.save_file({"a": np.frombuffer(packed, np.uint8)}, bad, header)
+                safetensors.numpy.save_file({"a#0": np.frombuffer(packed, np.uint8)}, bad, header)
             elif number % 3 == 1:
                 text = json.dumps(reshaped(rng, layout)).replace("U8", rng.choice(["U8", "F8_E4M3", "BOOL"])).encode()
                 bad.write_bytes(len(text).to_bytes(8, "little") + text + data)

@@ -25,7 +25,7 @@ LAYOUTS = {
     "fsdp": {"ranks": 2},
     "fsdp, tensor": {"ranks": 4, "tensor_parallel": 2},
     "fsdp, experts": {"ranks": 4, "expert_parallel": 2},
-    "megatron, tensor": MEGATRON | {"ranks": 4, "tensor_parallel": 2, "expert_parallel": 4},
+    "megatron, tensor": MEGATRON | {"ranks": 2, "tensor_parallel": 2, "expert_parallel": 2},
     "megatron, pipeline": MEGATRON | {"ranks": 4, "pipeline_parallel": 2},
 }
 CASES = {"whole": ({}, None), "lora": ({"lora": {"rank": 3}}, None), "blocks": ({}, 24)}

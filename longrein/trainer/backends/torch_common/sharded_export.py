@@ -186,7 +186,9 @@ class TorchShardedExport:
         sent = torch.cat(outgoing)
         sent_sizes = [len(sent) if rank == move.receiver else 0 for rank in range(self.ranks.size)]
         received = sent.new_empty(sum(incoming_sizes))
-        dist.all_to_all_single(received, sent, incoming_sizes, sent_sizes)
+        dist.all_to_all_single(
+            received, sent, output_split_sizes=incoming_sizes, input_split_sizes=sent_sizes, group=dist.group.WORLD
+        )
         if not is_receiver:
             return []
         boxes = [box for _, box in move.senders]
