@@ -24,7 +24,7 @@ from tests.support.commands import REPOSITORY
 from tests.support.real import engine_env
 
 BASELINE = "4583d51"
-LEARNING_RATE = 5e-6
+LEARNING_RATE = 8e-6
 WARM_UP_STEPS = 2
 """The first steps are left out: few elements change in them, and an engine's first patch is checked by a reload."""
 
@@ -106,7 +106,9 @@ def main():
         baseline = Timings(unpack_baseline(Path(scratch, "baseline")), with_engine, env)
         describe(report, "baseline", baseline)
         for transport in options.transport or ["delta"]:
-            timings = Timings(REPOSITORY, with_engine | {"trainer": trainer | {"weight_sync": transport}}, env)
+            timings = Timings(
+                REPOSITORY, with_engine | {"trainer": trainer | {"weight_sync": {"kind": transport}}}, env
+            )
             compare_updates(report, transport, timings, baseline)
         report.note(
             "After each run's last update, the engine's checksums are those that a reload of that version gives."
