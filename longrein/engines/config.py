@@ -19,6 +19,8 @@ from longrein.runtime.files import atomically, read_text
 from longrein.types.errors import LongreinError
 
 KEY_VARIABLE = "LONGREIN_ENGINE_KEY"
+SGLANG_PATCH_LOADER = "longrein_patch.load"
+PatchRoute = Literal["builtin", "sglang", "vllm"]
 _KEYS_THAT_GO_WITH_URL = {"kind", "url", "kv", "weights_url", "start_timeout"}
 _VLLM_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 """The values that vLLM allows for --max-lora-rank."""
@@ -55,6 +57,13 @@ class Engine(Plugin):
 
     With "discard", they are computed again with the new weights, so logprobs are exact. With "keep", that prefill is
     saved, but later tokens attend to keys and values from older weights.
+    """
+    update: ScoreNeutral[Literal["patch", "reload"]] = "patch"
+    """How an engine takes a new version of whole weights.
+
+    With "patch", only the elements that changed are written into it, and its sidecar keeps a copy of the weights in
+    the host's memory. An engine that cannot be patched says why in the log, and reloads. With "reload", the copy is on
+    disk, and the engine reads all of it at every update.
     """
     colocate: bool = False
     """Whether the engines share the trainer's GPUs, and sleep while it takes a step.
@@ -114,6 +123,11 @@ class Engine(Plugin):
     def for_adapters(self, rank: int, modules: list[str] | None) -> Self:
         """Return a copy that can load LoRA adapters of up to this rank, on these modules or, with None, on any."""
         return self
+
+    @property
+    def patch_route(self) -> PatchRoute | None:
+        """Internal: whose calls make the server apply patches, or None if it has no way to."""
+        return None
 
     @property
     def urls(self) -> list[str]:
@@ -196,6 +210,11 @@ class BuiltinEngine(Engine):
         arguments = [str(model), host, str(port), str(seed), str(self.cache_tokens)]
         return [*self.executable(), *arguments], {KEY_VARIABLE: key}
 
+    @property
+    def patch_route(self) -> PatchRoute | None:
+        """Internal: the server has a route of its own for patches."""
+        return "builtin"
+
     def executable(self) -> list[str]:
         """Internal: return the command before its arguments. A test's may call `builtin.process.main` its own way."""
         return [sys.executable, "-m", "longrein.engines.builtin"]
@@ -251,12 +270,25 @@ class _StockEngine(Engine):
         return f"{Path(program).resolve().parent}{os.pathsep}{inherited}"
 
     @property
+    def patch_route(self) -> PatchRoute | None:
+        """Internal: the server is patched through its own API."""
+        return self.api
+
+    @property
     def _gpus(self) -> int:
         return self.tensor_parallel * self.pipeline_parallel * self.data_parallel
 
     @property
     def _program_path(self) -> str:
         return str(Path(self.program).expanduser())
+
+    def _python_path(self, folder_name: str) -> str:
+        """Return the engine's PYTHONPATH, with one of the folders beside this file first."""
+        folder = str(Path(__file__).with_name(folder_name))
+        inherited = self.env.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
+        if not inherited:
+            return folder
+        return folder + os.pathsep + inherited
 
     def _with_flags(self, *flags: object) -> Self:
         """Return a copy with more flags. They come before the user's own, which therefore win."""
@@ -292,7 +324,11 @@ class SGLangEngine(_StockEngine):
         if "--lora-backend torch_native" in " ".join(self.args).replace("=", " "):
             # That backend gives every prompt of a batch the first one's adapter in the output layer.
             command += ["--prefill-max-requests", "1"]
-        return [*command, *self.args], {"SGLANG_ADMIN_API_KEY": key, "PATH": self.search_path}
+        env = {"SGLANG_ADMIN_API_KEY": key, "PATH": self.search_path}
+        if self.update == "patch":
+            command.append(f"--custom-weight-loader={SGLANG_PATCH_LOADER}")
+            env["PYTHONPATH"] = self._python_path("sglang_path")
+        return [*command, *self.args], env
 
     @override
     def for_adapters(self, rank: int, modules: list[str] | None) -> Self:
@@ -355,10 +391,12 @@ class VllmEngine(_StockEngine):
         env = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "PATH": self.search_path}
         if "--enable-lora" in self.args:
             env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+        elif self.update == "patch" and self.nodes == 1:
+            command += ["--weight-transfer-config", '{"backend": "sparse_disk"}']
         if key:
             command += ["--middleware", "longrein_key.RequireKey"]
             env["VLLM_API_KEY"] = key
-            env["PYTHONPATH"] = self._python_path_with_middleware()
+            env["PYTHONPATH"] = self._python_path("vllm_path")
         return [*command, *self.args], env
 
     @override
@@ -375,12 +413,10 @@ class VllmEngine(_StockEngine):
             flags.append("--headless")
         return self._with_flags(*flags)
 
-    def _python_path_with_middleware(self) -> str:
-        middleware_folder = str(Path(__file__).with_name("vllm_path"))
-        inherited = self.env.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
-        if not inherited:
-            return middleware_folder
-        return middleware_folder + os.pathsep + inherited
+    @property
+    def patch_route(self) -> PatchRoute | None:
+        """Internal: vLLM numbers its patches, and the sidecars of several nodes have no count in common."""
+        return "vllm" if self.nodes == 1 else None
 
 
 class HostedEngine(Engine):

@@ -37,7 +37,7 @@ _SAME_LOGPROBS = 1e-3
 _VALUE_WIDTHS = (2, 4)
 """The bytes in which an engine may hold a bf16 value: as it is, or as fp32."""
 
-_ExpectedChecksums = dict[TensorPairing, dict[int, str]]
+ExpectedChecksums = dict[TensorPairing, dict[int, str]]
 """For a tensor that the engine may hold just as the file has it, the file's SHA-256 at each width of a value."""
 
 
@@ -50,8 +50,8 @@ class _PairingChecksums:
     in_engine: list[str]
 
 
-class CheckedLoader:
-    """The loader of whole weights into one engine. It raises `WrongWeights` unless the engine proves that it took them.
+class WeightProof:
+    """The check of one engine's updates. It raises `WrongWeights` unless the engine proves that it took its weights.
 
     At the first update it learns the engine's tensors, and chooses a few to watch. An engine with no checksums is
     challenged once, by its logprobs, and is trusted from then on.
@@ -72,66 +72,22 @@ class CheckedLoader:
         self._suspicious_updates = 0
         self._challenges = 0
 
-    async def load(self, checkpoint: LocalCheckpoint, version: int, *, keep_kv: bool) -> float:
-        """Have the engine take the checkpoint as this version. Returns the seconds for which it was paused."""
+    async def prepare(self, checkpoint: LocalCheckpoint, version: int) -> ExpectedChecksums | None:
+        """Do what needs no pause. Returns what to give to `check`, or None if this update is not to be checked."""
         if not self._surveyed:
             await self._survey(checkpoint, version)
             self._surveyed = True
         if not self._watched and self._checks == 0:
             await self._challenge_by_logprobs(checkpoint, version)
             self._checks = 1
-        expected = None
-        if self._watched and time.monotonic() >= self._next_check_at:
-            expected = await asyncio.to_thread(self._expected_checksums, checkpoint)  # Before the pause.
+        if not self._watched or time.monotonic() < self._next_check_at:
+            return None
+        return await asyncio.to_thread(self._expected_checksums, checkpoint)
 
-        started = time.monotonic()
-        await self._engine.pause(keep_kv=keep_kv)
-        await self._engine.load_weights(checkpoint.path.parent, version, keep_kv=keep_kv)
-        if expected is not None:  # An engine that fails stays paused, so no token is sampled under the wrong number.
-            await self._check(checkpoint, version, expected, keep_kv=keep_kv)
-        await self._engine.resume()
-        return time.monotonic() - started
-
-    async def _survey(self, checkpoint: LocalCheckpoint, version: int) -> None:
-        """Ask for all the engine's checksums once, to learn its tensors' names and choose those to watch."""
-        try:
-            ranks = await self._engine.checksums(None)
-        except Fault as fault:
-            warn_once(f"The engine gives no checksums, so only its first update is checked. {fault}")
-            return
-        # A challenge changes the file on this node alone, which of an engine on several only the first rank must read.
-        watched_ranks = ranks[:1] if self._spans_nodes else ranks
-        shapes = {tensor.name: tensor.shape for tensor in checkpoint.digests()}
-        for rank, checksums in enumerate(watched_ranks):
-            self._watched += pair_tensors(rank, checksums, shapes)
-        if not self._watched:
-            warn_once("The engine's tensors have other names than the model's, so only its first update is checked.")
-        names = {name for pairing in self._watched for name in pairing.engine_names}
-        if all(names <= checksums.keys() for checksums in ranks):  # SGLang hangs if only some ranks know a name.
-            self._names_to_ask = sorted(names)
-        if version > 0:  # The engine has just started, with a model that training has changed since.
-            for pairing in self._watched:
-                in_engine = _engine_checksums(pairing, ranks)
-                self._last_checksums[pairing] = _PairingChecksums(in_file=None, in_engine=in_engine)
-
-    def _expected_checksums(self, checkpoint: LocalCheckpoint) -> _ExpectedChecksums:
-        dtypes = {tensor.name: tensor.dtype for tensor in checkpoint.digests()}
-        expected = {}
-        for pairing in self._watched:
-            name = pairing.file_names[0]
-            one_to_one = len(pairing.file_names) == len(pairing.engine_names) == 1
-            if pairing in self._exact_widths:
-                width = self._exact_widths[pairing]
-                expected[pairing] = {width: _sha256(checkpoint.bits(name), width)}
-            elif self._checks == 0 and one_to_one and dtypes[name] == "BF16":
-                bits = checkpoint.bits(name)
-                if bits.min() < bits.max():  # A constant is the same in every layout.
-                    expected[pairing] = {width: _sha256(bits, width) for width in _VALUE_WIDTHS}
-        return expected
-
-    async def _check(
-        self, checkpoint: LocalCheckpoint, version: int, expected: _ExpectedChecksums, *, keep_kv: bool
+    async def check(
+        self, checkpoint: LocalCheckpoint, version: int, expected: ExpectedChecksums, *, keep_kv: bool
     ) -> None:
+        """Check the engine, which has been given the checkpoint and is still paused."""
         started = time.monotonic()
         ranks = await self._engine.checksums(self._names_to_ask)
         seconds = time.monotonic() - started
@@ -155,8 +111,45 @@ class CheckedLoader:
         if self._checks >= _ALWAYS_CHECKED and seconds > _CHEAP_SECONDS:
             self._next_check_at = time.monotonic() + seconds / _TIME_SHARE
 
+    async def _survey(self, checkpoint: LocalCheckpoint, version: int) -> None:
+        """Ask for all the engine's checksums once, to learn its tensors' names and choose those to watch."""
+        try:
+            ranks = await self._engine.checksums(None)
+        except Fault as fault:
+            warn_once(f"The engine gives no checksums, so only its first update is checked. {fault}")
+            return
+        # A challenge changes the file on this node alone, which of an engine on several only the first rank must read.
+        watched_ranks = ranks[:1] if self._spans_nodes else ranks
+        shapes = {tensor.name: tensor.shape for tensor in checkpoint.digests()}
+        for rank, checksums in enumerate(watched_ranks):
+            self._watched += pair_tensors(rank, checksums, shapes)
+        if not self._watched:
+            warn_once("The engine's tensors have other names than the model's, so only its first update is checked.")
+        names = {name for pairing in self._watched for name in pairing.engine_names}
+        if all(names <= checksums.keys() for checksums in ranks):  # SGLang hangs if only some ranks know a name.
+            self._names_to_ask = sorted(names)
+        if version > 0:  # The engine has just started, with a model that training has changed since.
+            for pairing in self._watched:
+                in_engine = _engine_checksums(pairing, ranks)
+                self._last_checksums[pairing] = _PairingChecksums(in_file=None, in_engine=in_engine)
+
+    def _expected_checksums(self, checkpoint: LocalCheckpoint) -> ExpectedChecksums:
+        dtypes = {tensor.name: tensor.dtype for tensor in checkpoint.digests()}
+        expected = {}
+        for pairing in self._watched:
+            name = pairing.file_names[0]
+            one_to_one = len(pairing.file_names) == len(pairing.engine_names) == 1
+            if pairing in self._exact_widths:
+                width = self._exact_widths[pairing]
+                expected[pairing] = {width: _sha256(checkpoint.bits(name), width)}
+            elif self._checks == 0 and one_to_one and dtypes[name] == "BF16":
+                bits = checkpoint.bits(name)
+                if bits.min() < bits.max():  # A constant is the same in every layout.
+                    expected[pairing] = {width: _sha256(bits, width) for width in _VALUE_WIDTHS}
+        return expected
+
     def _compare_exactly(
-        self, version: int, expected: _ExpectedChecksums, checksums: dict[TensorPairing, _PairingChecksums]
+        self, version: int, expected: ExpectedChecksums, checksums: dict[TensorPairing, _PairingChecksums]
     ) -> None:
         """Learn which tensors the engine holds as the file has them. One that has matched must match ever after."""
         for pairing, by_width in expected.items():

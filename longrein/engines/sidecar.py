@@ -19,19 +19,24 @@ from fastapi.responses import JSONResponse
 
 from longrein.engines.apis import CLIENTS
 from longrein.engines.clients.base import EngineClient, engine_session
+from longrein.engines.clients.patchers import PATCHERS
 from longrein.engines.config import Engine
 from longrein.engines.failed_proof import WrongWeights
-from longrein.engines.proof import CheckedLoader, check_adapter, write_decoy
+from longrein.engines.proof import check_adapter, write_decoy
 from longrein.engines.sidecar_client import CORRUPT_WEIGHTS_STATUS, WRONG_WEIGHTS_STATUS, SidecarStatus
+from longrein.engines.sidecar_copy import SidecarCopy
+from longrein.engines.updater import EngineUpdater
 from longrein.models.files import ModelFiles
 from longrein.runtime import storage
 from longrein.runtime.files import remove
 from longrein.runtime.http import bearer, could_be_web_page, listen, same_key, serving, url_of
 from longrein.runtime.processes import background_task, child_process
+from longrein.telemetry.logs import warn_once
 from longrein.types.errors import Fault, LongreinError, ProcessLost
 from longrein.types.versions import LoRAMetadata
 from longrein.weights.codec import CorruptWeights
-from longrein.weights.folders import ADAPTER_CONFIG, ADAPTER_FILE, WEIGHTS_FILE
+from longrein.weights.deltas import Delta
+from longrein.weights.folders import ADAPTER_CONFIG, ADAPTER_FILE
 from longrein.weights.local_checkpoint import LocalCheckpoint
 
 _SILENT_PROBES = 5
@@ -48,51 +53,36 @@ NonEmptyName = Annotated[str, Query(pattern=r"^[\w-]+$")]
 class _WeightSlot:
     """One line of versions: the engine's own weights, or one of the adapters that it samples side by side."""
 
-    folder: Path
-    checkpoint: LocalCheckpoint | None = None
-    """The copy on disk, or None before the first snapshot."""
-    staged: str | None = None
-    """The checksum of that copy."""
+    copy: SidecarCopy
     adapters: list[Path] = field(default_factory=list)
     """The folders of the versions that the engine has loaded as adapters, oldest first."""
-
-    def absorb(self, kind: Literal["snapshot", "delta"], checksum: str, incoming: Path) -> None:
-        """Replace the copy by a snapshot, or patch it by a delta. If the checksum would be wrong, nothing changes."""
-        if kind == "snapshot":
-            try:
-                checkpoint = LocalCheckpoint(incoming, checksum)
-            except CorruptWeights as error:
-                raise CorruptWeights(f"The snapshot is damaged: {error}.") from error
-            self.folder.mkdir(parents=True, exist_ok=True)
-            checkpoint.move_to(self.folder / WEIGHTS_FILE)
-            self.checkpoint = checkpoint
-        elif self.checkpoint is None:
-            raise CorruptWeights("This host needs a snapshot before it can take deltas.")
-        else:
-            self.checkpoint.apply(incoming, checksum)
-        self.staged = checksum
 
 
 class EngineSidecar:
     """The HTTP routes through which a stock engine is given new weights.
 
-    An update has two steps. `stage` changes a copy on the engine's own disk while the engine serves. `load` or
-    `load_adapter` then has the engine read that copy through its own routes, and prove that it did. An engine on
+    An update has two steps. `stage` changes a copy on the engine's own host while the engine serves. `load` or
+    `load_adapter` then has the engine take that version through its own routes, and prove that it did. An engine on
     several nodes has a sidecar on each. Only the one that `leads` talks to the engine. The others keep its files.
     """
 
     def __init__(
-        self, engine: EngineClient, port: int, model: ModelFiles, folder: Path, *, leads: bool, spans_nodes: bool
+        self, engine: EngineClient, port: int, model: ModelFiles, folder: Path, *, config: Engine, leads: bool
     ) -> None:
         self.status = SidecarStatus(api=engine.api, engine_port=port, boot=secrets.token_hex(4), ready=not leads)
         self._leads = leads
         self._base_fingerprint = functools.cache(model.fingerprint)
         self._engine = engine
-        self._loader = CheckedLoader(engine, spans_nodes=spans_nodes)
+        self._config = config
+        patcher = None
+        if config.update == "patch" and config.patch_route is not None:
+            patcher = PATCHERS[config.patch_route](engine, folder)
+        copy = SidecarCopy(folder, for_patching=patcher is not None)
+        self._updater = EngineUpdater(engine, copy, patcher, spans_nodes=config.shape.nodes > 1)
         self._checked_adapters = set[frozenset[str]]()
         """The tensors' names of each kind of adapter that the engine has proved that it applies."""
         self._folder = folder
-        self._slots = {"": _WeightSlot(folder=folder)}
+        self._slots = {"": _WeightSlot(copy=copy)}
         self._lock = asyncio.Lock()
         self._retired_adapters = asyncio.Queue[Path]()
 
@@ -119,7 +109,7 @@ class EngineSidecar:
 
     async def report(self, slot: SlotName = "") -> Any:
         """Answer with the `SidecarStatus`, as it is for one slot."""
-        staged = self._slots[slot].staged if slot in self._slots else None
+        staged = self._slots[slot].copy.checksum if slot in self._slots else None
         return msgspec.structs.asdict(self.status) | {"staged": staged}
 
     async def stage(
@@ -130,9 +120,9 @@ class EngineSidecar:
         url: str | None = None,
         slot: SlotName = "",
     ) -> None:
-        """Take a file, from the body or from `url`, into the copy on disk, while the engine goes on serving."""
-        incoming = self._folder / "incoming"
-        async with self._lock:
+        """Take a file, from the body or from `url`, into the copy, while the engine goes on serving."""
+        incoming = self._folder / f"incoming-{secrets.token_hex(4)}"
+        try:
             with incoming.open("wb") as file:
                 async for block in request.stream():
                     file.write(block)
@@ -141,21 +131,32 @@ class EngineSidecar:
                     await asyncio.to_thread(storage.download, url, incoming)
                 except LongreinError as error:
                     raise CorruptWeights(str(error)) from error
-            if slot not in self._slots:
-                self._slots[slot] = _WeightSlot(folder=self._folder / "slots" / slot)
-            try:
-                await asyncio.to_thread(self._slots[slot].absorb, kind, checksum, incoming)
-            finally:
-                remove(incoming)
+            if kind == "delta":
+                await self.stage_delta(await asyncio.to_thread(_read_delta, incoming), checksum, slot)
+            else:
+                async with self._lock:
+                    await asyncio.to_thread(self._copy_in(slot).take_snapshot, incoming, checksum)
+        finally:
+            remove(incoming)
+
+    async def stage_delta(self, delta: Delta, checksum: str, slot: str = "") -> None:
+        """Take a delta into the copy, however it came. It raises `CorruptWeights` unless it leads to `checksum`."""
+        async with self._lock:
+            await asyncio.to_thread(self._copy_in(slot).take_delta, delta, checksum)
 
     async def load(self, version: int, checksum: str, keep_kv: bool = False, slot: SlotName = "") -> dict[str, float]:
-        """Have the engine pause and load the staged copy in place of its weights."""
+        """Have the engine pause and take the staged version in place of its weights."""
         async with self._lock:
             if slot:
                 raise LongreinError("Only adapters can share an engine. Whole weights need one of their own.")
-            checkpoint = self._staged_checkpoint(slot, version, checksum)
+            self._staged_checkpoint(slot, version, checksum)
+            if self._config.update == "patch" and self._config.patch_route is None:
+                warn_once(
+                    "Only the built-in engine, SGLang, and vLLM on one node can be patched in place, so this engine "
+                    'reloads all its weights at each update. Set engine.update = "reload" to say that this is meant.'
+                )
             self.status.loaded = checksum  # Even if loading fails, as the engine may then hold a part of them.
-            return {"pause_seconds": await self._loader.load(checkpoint, version, keep_kv=keep_kv)}
+            return {"pause_seconds": await self._updater.update(version, keep_kv=keep_kv)}
 
     async def load_adapter(
         self, version: int, checksum: str, name: NonEmptyName, keep: int, request: Request, slot: SlotName = ""
@@ -174,6 +175,7 @@ class EngineSidecar:
             if self._leads:
                 await self._engine.load_adapter(folder)
             await self._check_adapter(checkpoint, version, name, adapter.config)
+            self._slots[slot].copy.for_patching = False
             loaded = self._slots[slot].adapters
             loaded.append(folder)
             while len(loaded) > keep:
@@ -187,7 +189,7 @@ class EngineSidecar:
                 return
             for folder in dropped.adapters:
                 self._retired_adapters.put_nowait(folder)
-            await asyncio.to_thread(remove, dropped.folder)
+            await asyncio.to_thread(remove, dropped.copy.folder)
 
     async def unload_retired_adapters(self) -> None:
         """Unload old adapters until this is cancelled. It is no part of a route, since each waits for its replies."""
@@ -196,6 +198,15 @@ class EngineSidecar:
             if self._leads:
                 await self._engine.unload_adapter(folder.name)
             await asyncio.to_thread(remove, folder)
+
+    def close(self) -> None:
+        """Free the memory in which the copy of the weights lies."""
+        self._slots[""].copy.close()
+
+    def _copy_in(self, slot: str) -> SidecarCopy:
+        if slot not in self._slots:
+            self._slots[slot] = _WeightSlot(copy=SidecarCopy(self._folder / "slots" / slot, for_patching=False))
+        return self._slots[slot].copy
 
     async def _check_adapter(
         self, checkpoint: LocalCheckpoint, version: int, name: str, config: dict[str, Any]
@@ -220,10 +231,17 @@ class EngineSidecar:
         return folder
 
     def _staged_checkpoint(self, slot: str, version: int, checksum: str) -> LocalCheckpoint:
-        weights = self._slots.get(slot)
-        if weights is None or weights.checkpoint is None or weights.staged != checksum:
+        checkpoint = self._slots[slot].copy.checkpoint if slot in self._slots else None
+        if checkpoint is None or checkpoint.checksum != checksum:
             raise CorruptWeights(f"Version {version} has not been staged on this host.")
-        return weights.checkpoint
+        return checkpoint
+
+
+def _read_delta(path: Path) -> Delta:
+    try:
+        return Delta.read(path)
+    except CorruptWeights as error:
+        raise CorruptWeights(f"The delta is damaged: {error}.") from error
 
 
 def _answer_with(status: int) -> Callable[[Request, Exception], JSONResponse]:
@@ -258,7 +276,8 @@ async def hosting(
     async with AsyncExitStack() as stack:
         session = await stack.enter_async_context(engine_session())
         engine = CLIENTS[config.api](session, url, key)
-        sidecar = EngineSidecar(engine, port, model, scratch, leads=leads, spans_nodes=config.shape.nodes > 1)
+        sidecar = EngineSidecar(engine, port, model, scratch, config=config, leads=leads)
+        stack.callback(sidecar.close)
         await stack.enter_async_context(serving(sidecar.create_app(key), listener))
         # The process is stopped before the server, which waits for its requests. One may wait for a frozen engine.
         await stack.enter_async_context(child_process("engine", command, log, process_env))

@@ -33,13 +33,13 @@ class SidecarStatus(msgspec.Struct, kw_only=True):
     ready: bool = False
     """Whether the engine has loaded its model."""
     staged: str | None = None
-    """The checksum of the slot's copy on disk, or None if it has none yet."""
+    """The checksum of the slot's copy, or None if it has none yet."""
     loaded: str | None = None
     """The checksum of what the engine holds, or None while that is the model it started with."""
 
 
 class SidecarClient:
-    """A client of the sidecar that runs beside an engine on one node, and keeps a copy of its weights on disk."""
+    """A client of the sidecar that runs beside an engine on one node, and keeps a copy of its weights."""
 
     def __init__(self, session: aiohttp.ClientSession, url: str, key: str, slot: str = "") -> None:
         self.url = url.rstrip("/")
@@ -65,7 +65,7 @@ class SidecarClient:
         return CLIENTS[status.api](self._session, str(url), self._key)
 
     async def stage(self, version: Version, path: Path, url: str | None = None) -> None:
-        """Send a delta or a snapshot for the sidecar's copy on disk. The engine goes on serving.
+        """Send a delta or a snapshot for the sidecar's copy. The engine goes on serving.
 
         With `url`, the sidecar fetches the file from there. It refuses one that does not give the version's checksum.
         """

@@ -10,6 +10,7 @@ from longrein.engines.builtin.scheduler import Scheduler
 from longrein.engines.builtin.server import EngineServer
 from longrein.engines.clients.base import engine_session
 from longrein.engines.clients.sglang import SGLangClient
+from longrein.engines.config import BuiltinEngine
 from longrein.engines.sidecar import EngineSidecar
 from longrein.engines.sidecar_client import SidecarClient
 from longrein.models.files import ModelFiles
@@ -67,7 +68,8 @@ class InProcessEngine:
             sidecar_listener = stack.enter_context(listen("127.0.0.1", 0))
             client = SGLangClient(session, url_of(engine_listener), self._key)
             port = engine_listener.getsockname()[1]
-            sidecar = EngineSidecar(client, port, self._files, self._scratch, leads=True, spans_nodes=False)
+            sidecar = EngineSidecar(client, port, self._files, self._scratch, config=BuiltinEngine(), leads=True)
+            stack.callback(sidecar.close)
             sidecar.status.ready = True
             await stack.enter_async_context(background_task(server.run()))
             await stack.enter_async_context(serving(sidecar.create_app(self._key), sidecar_listener))

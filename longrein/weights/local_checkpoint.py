@@ -84,6 +84,13 @@ def read_header(path: Path) -> tuple[dict[str, Any], int]:
     return header, _HEADER_SIZE_BYTES + header_size
 
 
+def header_bytes(header: dict[str, object]) -> bytes:
+    """Encode what comes before the data in a safetensors file."""
+    encoded = json.dumps(header).encode()
+    encoded += b" " * (-len(encoded) % 8)  # The data must be aligned.
+    return len(encoded).to_bytes(_HEADER_SIZE_BYTES, "little") + encoded
+
+
 def write_snapshot(path: Path, tensors: Iterable[NamedTensor]) -> None:
     """Write a safetensors file, holding one tensor in memory at a time. The library would need them all at once."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
@@ -92,9 +99,7 @@ def write_snapshot(path: Path, tensors: Iterable[NamedTensor]) -> None:
             offsets = [data.tell(), data.tell() + tensor.bits.nbytes]
             header[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": offsets}
             data.write(tensor.bits.data)
-        encoded = json.dumps(header).encode()
-        encoded += b" " * (-len(encoded) % 8)  # The data must be aligned.
-        file.write(len(encoded).to_bytes(_HEADER_SIZE_BYTES, "little") + encoded)
+        file.write(header_bytes(header))
         data.seek(0)
         shutil.copyfileobj(data, file)
 
@@ -123,11 +128,8 @@ class LocalCheckpoint:
 
     def bits(self, name: str) -> Bits:
         """Map one tensor, for reading and writing. It is unmapped when dropped, so memory follows the largest one."""
-        if name not in self._header:
-            raise CorruptWeights(f"the model has no tensor {name}")
-        start, end = self._header[name]["data_offsets"]
-        width = _BYTES_PER_ELEMENT[self._header[name]["dtype"]]
-        return np.memmap(self.path, f"<u{width}", "r+", self._data_start + start, (end - start) // width)
+        start, end, dtype = self._place_of(name)
+        return np.memmap(self.path, dtype, "r+", start, (end - start) // dtype.itemsize)
 
     def move_to(self, path: Path) -> None:
         """Rename the file, which saves hashing it again."""
@@ -157,6 +159,14 @@ class LocalCheckpoint:
             self.bits(change.name)[change.indices] = change.new
         self._hashes = self._hashes_after(changes)
         self.checksum = checksum
+
+    def _place_of(self, name: str) -> tuple[int, int, np.dtype[Any]]:
+        """Return where a tensor's bytes start and end in the file, and the unsigned type of its bits."""
+        if name not in self._header:
+            raise CorruptWeights(f"the model has no tensor {name}")
+        start, end = self._header[name]["data_offsets"]
+        width = _BYTES_PER_ELEMENT[self._header[name]["dtype"]]
+        return self._data_start + start, self._data_start + end, np.dtype(f"<u{width}")
 
     def _leads_to(self, changes: Sequence[TensorChange], checksum: str) -> bool:
         if checksums.is_format_1(checksum):

@@ -55,7 +55,7 @@ class Contract:
 
     async def assert_holds(self, version):
         assert (await self.engine.info()).version == version
-        if self.engine.api == "vllm":  # Its checksums are of the stand-in worker's model.
+        if self.engine.api == "vllm":
             assert_engine_holds(
                 {"ranks": [{"checksums": (await self.engine.checksums(None))[0]}]}, self.states[version]
             )

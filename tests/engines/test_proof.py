@@ -2,7 +2,7 @@
 
 import asyncio
 import copy
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 
 import pytest
 import torch
@@ -36,9 +36,18 @@ class Engine(Scheduler):
         self.first = copy.deepcopy(self.model.state_dict())
 
     def load(self, folder, version, *, flush_cache):
-        held = copy.deepcopy(self.model.state_dict())
-        super().load(folder, version, flush_cache=flush_cache)
         self.loads += 1
+        with self._keeping(version):
+            super().load(folder, version, flush_cache=flush_cache)
+
+    def patch(self, folder, patches, version, *, flush_cache):
+        with self._keeping(version):
+            super().patch(folder, patches, version, flush_cache=flush_cache)
+
+    @contextmanager
+    def _keeping(self, version):
+        held = copy.deepcopy(self.model.state_dict())
+        yield
         if self.keeps:
             given = self.model.state_dict().items()
             kept = {name: self.keeps(int(version), name, new, held[name], self.first[name]) for name, new in given}
@@ -160,24 +169,24 @@ def unchanged(weights, _):
 
 
 @pytest.mark.parametrize(
-    ("layout", "change", "extra_loads"),
+    ("layout", "change", "loads"),
     [
-        (None, nudged, 0),
-        (None, unchanged, 0),
-        (reordered, nudged, 0),
-        (reordered, unchanged, 0),
-        (quantized, nudged, 6),  # No step shows in its checksums, so it is challenged at steps 1, 2 and 4.
-        (unavailable, nudged, 2),
+        (None, nudged, 2),  # Version 0, and the trial of the first patch.
+        (None, unchanged, 5),
+        (reordered, nudged, 2),
+        (reordered, unchanged, 5),
+        (quantized, nudged, 8),  # No step shows in its checksums, so it is challenged at steps 1, 2 and 4.
+        (unavailable, nudged, 7),  # It is challenged once, and never trusted with patches.
     ],
 )
-async def test_an_honest_engine_passes_and_holds_the_right_weights(trial_of, tiny_model, layout, change, extra_loads):
+async def test_an_honest_engine_passes_and_holds_the_right_weights(trial_of, tiny_model, layout, change, loads):
     async with trial_of(engine := Engine(tiny_model, layout=layout)) as trial:
         for steps in range(1, 6):
             await trial.update()
             assert_engine_holds({"ranks": [{"checksums": Scheduler.checksums(engine, None)}]}, trial.trainer.weights)
             if steps < 5:
                 trial.trainer.step(change)
-        assert engine.loads == 5 + extra_loads
+        assert engine.loads == loads
 
 
 async def test_it_asks_for_one_layer_and_spaces_out_checks_that_are_slow(trial_of, tiny_model, monkeypatch):
@@ -185,8 +194,8 @@ async def test_it_asks_for_one_layer_and_spaces_out_checks_that_are_slow(trial_o
     monkeypatch.setattr(proof, "_TIME_SHARE", 1e-9)
     async with trial_of(engine := Engine(tiny_model)) as trial:
         assert await trial.first_refused(5) is None
-    survey, *checks = engine.asked
-    assert (survey, len(checks), len(checks[0])) == (None, 3, 7)
+    checks = [names for names in engine.asked if names is not None]
+    assert (engine.asked.count(None), len(checks), len(checks[0])) == (3, 3, 7)  # The survey, and the trial's two.
     assert all(name.startswith("model.layers.0.") for name in checks[0])
 
 

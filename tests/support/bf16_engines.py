@@ -50,6 +50,12 @@ def main():
                 self.claimed = copy.copy(self)
                 self.claimed.model = copy.deepcopy(load_model(folder, torch.bfloat16))
 
+        def patch(self, folder, patches, version, *, flush_cache):
+            if conduct == "honest":
+                super().patch(folder, patches, version, flush_cache=flush_cache)
+            else:
+                self.load(folder, version, flush_cache=flush_cache)
+
         def checksums(self, names):
             return super(Scheduler, self.claimed).checksums(names)
 

@@ -49,9 +49,8 @@ def assert_engine_holds(reported, state, dtype=torch.float32):
             count = sum(part.startswith(fused[1]) for part in state) // 3
             parts = [f"{fused[1]}.{number}.{kind}_proj.weight" for number in range(count) for kind in kinds]
         whole = torch.cat([state[part] for part in parts]).to(dtype)
-        if (
-            re.search("embed_tokens|lm_head", name) and "parallelism_info" in reported["ranks"][0]
-        ):  # SGLang pads the vocabulary.
+        is_stock = any("qkv_proj" in other for other in reported["ranks"][0]["checksums"])
+        if is_stock and re.search("embed_tokens|lm_head", name):  # SGLang and vLLM pad the vocabulary.
             whole = torch.nn.functional.pad(whole, (0, 0, 0, -len(whole) % 64))
         data = whole.view(torch.uint8).numpy()
         assert checksum == hashlib.sha256(data).hexdigest(), name

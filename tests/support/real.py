@@ -34,7 +34,7 @@ def sglang_env():
 
 @pytest.fixture(scope="session")
 def vllm_env():
-    """The same for `vllm`, whose server and scheduler are stock, around a worker of ours."""
+    """The same for `vllm`, which is stock but for its C++ kernels."""
     return engine_env("vllm")
 
 

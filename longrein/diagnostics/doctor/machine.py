@@ -22,6 +22,7 @@ from longrein.rollout.config import RolloutConfig
 from longrein.runtime.accelerator import DeviceStatus, installed_accelerator, listed_devices
 from longrein.runtime.extras import install_command, is_installed
 from longrein.runtime.files import cache_folder
+from longrein.runtime.memory import total_memory
 from longrein.sandboxes.base import SandboxConfig
 from longrein.sandboxes.factory import SandboxFactory
 from longrein.sandboxes.providers.bubblewrap import BubblewrapConfig
@@ -77,7 +78,7 @@ class Machine:
 
 async def this_machine(results: CheckResults) -> Machine:
     """Describe this machine, and report its software and its GPUs."""
-    memory = _host_memory()
+    memory = total_memory()
     software = f"Longrein {version('longrein')}, Python {platform.python_version()}, {platform.system()}"
     results.add("machine", f"{software}, {os.cpu_count()} cores, {gb(memory)} of memory")
     installed = [extra for extra, module in _EXTRAS.items() if is_installed(module)]
@@ -194,17 +195,6 @@ async def _check_sandbox(results: CheckResults, config: SandboxConfig, failure: 
             results.add(config.kind, "A sandbox starts.")
             started = True
     return started
-
-
-def _host_memory() -> int:
-    """Return the machine's memory, or its container's limit if that is less."""
-    memory: int = psutil.virtual_memory().total
-    limit_file = Path("/sys/fs/cgroup/memory.max")
-    if limit_file.exists():
-        limit = limit_file.read_text().strip()
-        if limit.isdecimal():
-            return min(memory, int(limit))
-    return memory
 
 
 async def _visible_gpus() -> dict[str, DeviceStatus]:

@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 
 from longrein.engines.builtin.cache import CachedSequence, CacheNode, TokenCache
+from longrein.engines.builtin.patching import PatchTargets
 from longrein.engines.builtin.sampling import SamplingParams, draw
 from longrein.engines.builtin.state_cache import StateCache
 from longrein.engines.chunks import SampledToken
@@ -103,6 +104,7 @@ class Scheduler:
         self.jobs: list[GenerationJob] = []
         self.adapters: dict[str, dict[str, LoRAWeights]] = {}
         self._multi_lora = MultiLoRA(self.model)
+        self._patch_targets: PatchTargets | None = None
         self._eos_ids = files.eos_ids
         self._tokenizer = read_tokenizer(files)
         self._cache = TokenCache(cache_tokens)
@@ -126,20 +128,26 @@ class Scheduler:
             raise LongreinError("This engine holds another run's adapters. Restart it.")
         published = load_model(folder, getattr(torch, EXPORT.dtype))
         self.model.load_state_dict(published.state_dict())
-        self.version = version
-        if flush_cache:
-            self._forget_paths()
-            self._cache.keep_only([])
+        self._begin_version(version, flush_cache=flush_cache)
+
+    def patch(self, folder: Path, patches: list[Path], version: str, *, flush_cache: bool) -> None:
+        """Write only the elements that have changed since the weights that it holds. `folder` has the result."""
+        if self._patch_targets is None:
+            self._patch_targets = PatchTargets(self.model, folder)
+        self._patch_targets.apply(patches)
+        self._begin_version(version, flush_cache=flush_cache)
 
     def offload(self) -> None:
         """Give up the GPU's memory."""
         self._forget_paths()
         self._cache.release()
+        self._patch_targets = None
         self.model.to("cpu")
         release_cached_memory(self.device)
 
     def onload(self) -> None:
         """Move the model back to the GPU."""
+        self._patch_targets = None
         self.model.to(self.device)
 
     def load_adapter(self, name: str, folder: Path) -> None:
@@ -159,6 +167,12 @@ class Scheduler:
             if names is None or name in names:
                 checksums[name] = hashlib.sha256(tensor.detach().cpu().view(torch.uint8).numpy()).hexdigest()
         return checksums
+
+    def _begin_version(self, version: str, *, flush_cache: bool) -> None:
+        self.version = version
+        if flush_cache:
+            self._forget_paths()
+            self._cache.keep_only([])
 
     def _forget_paths(self) -> None:
         for job in self.jobs:

@@ -1,4 +1,4 @@
-"""The built-in engine's HTTP routes, which are SGLang's."""
+"""The built-in engine's HTTP routes, which are SGLang's but for `/patch_weights`."""
 
 import asyncio
 from collections import Counter
@@ -67,6 +67,7 @@ class EngineServer:
             self.pause_generation,
             self.continue_generation,
             self.update_weights_from_disk,
+            self.patch_weights,
             self.weights_checker,
             self.release_memory_occupation,
             self.resume_memory_occupation,
@@ -137,6 +138,16 @@ class EngineServer:
             await self._on_scheduler_thread(load, Path(body["model_path"]), body["weight_version"])
         except (OSError, RuntimeError) as error:
             raise RequestError(f"Cannot load {body['model_path']}: {error}") from error
+        return {"success": True}
+
+    async def patch_weights(self, body: dict[str, Any]) -> dict[str, Any]:
+        """Apply the files in `patches`, which lead to the weights at `model_path`, and call those `weight_version`."""
+        patch = partial(self._scheduler.patch, flush_cache=body["flush_cache"])
+        patches = [Path(path) for path in body["patches"]]
+        try:
+            await self._on_scheduler_thread(patch, Path(body["model_path"]), patches, body["weight_version"])
+        except (OSError, RuntimeError) as error:
+            raise RequestError(f"Cannot apply the patches: {error}") from error
         return {"success": True}
 
     async def load_lora_adapter(self, body: dict[str, str]) -> dict[str, Any]:

@@ -143,8 +143,15 @@ class EngineClient(ABC):
         """Let generation go on after a pause."""
 
     @abstractmethod
-    async def checksums(self, names: list[str] | None) -> list[Checksums]:
-        """Ask each rank for checksums of at least the named tensors, or of all. Every rank must know each name."""
+    async def weight_version(self) -> str:
+        """Ask what the engine calls the weights that it holds."""
+
+    @abstractmethod
+    async def checksums(self, names: list[str] | None, *, with_draft: bool = False) -> list[Checksums]:
+        """Ask each rank for checksums of at least the named tensors, or of all. Every rank must know each name.
+
+        With `with_draft`, those of its draft model are included, if the engine can give them.
+        """
 
     @abstractmethod
     async def load_adapter(self, folder: Path) -> None:

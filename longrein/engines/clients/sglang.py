@@ -49,11 +49,10 @@ class SGLangClient(EngineClient):
     @override
     async def info(self) -> EngineInfo:
         server = await self.call("GET", "/server_info")
-        model = await self.call("GET", "/model_info")
         return EngineInfo(
             context_length=server["max_req_input_len"],
             dtype=server["dtype"],
-            version=self._parse_version(model["weight_version"]),
+            version=self._parse_version(await self.weight_version()),
             returns_routed_experts=server.get("enable_return_routed_experts", False),
         )
 
@@ -71,8 +70,13 @@ class SGLangClient(EngineClient):
         await self.call("POST", "/continue_generation", {})
 
     @override
-    async def checksums(self, names: list[str] | None) -> list[Checksums]:
-        request = {"action": "raw_checksum", "names": names, "selector": "target"}  # Not those of a draft model.
+    async def weight_version(self) -> str:
+        model = await self.call("GET", "/model_info")
+        return str(model["weight_version"])
+
+    @override
+    async def checksums(self, names: list[str] | None, *, with_draft: bool = False) -> list[Checksums]:
+        request = {"action": "raw_checksum", "names": names, "selector": "all" if with_draft else "target"}
         answer = await self.call("POST", "/weights_checker", request)
         ranks = sorted(answer["ranks"], key=_placement)  # Data-parallel ranks answer in any order.
         return [rank["checksums"] for rank in ranks]

@@ -83,7 +83,12 @@ class VllmClient(EngineClient):
         await self.call("POST", "/resume")
 
     @override
-    async def checksums(self, names: list[str] | None) -> list[Checksums]:
+    async def weight_version(self) -> str:
+        answer = await self.call("GET", "/weight_info")
+        return str(answer["weight_version"])
+
+    @override
+    async def checksums(self, names: list[str] | None, *, with_draft: bool = False) -> list[Checksums]:
         # vLLM always hashes every tensor. Each name starts with its rank's, as in "dp0:pp0:pcp0:tp1:".
         answer = await self.call("POST", "/weight_checker", {"action": "checksum"})
         by_rank: dict[str, Checksums] = {}

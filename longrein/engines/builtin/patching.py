@@ -1,0 +1,61 @@
+"""Writing patches straight into the built-in engine's parameters."""
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from transformers.core_model_loading import revert_weight_conversion
+
+from longrein.engines.sglang_path.longrein_patch import map_file, read_patches, scatter
+from longrein.types.errors import LongreinError
+from longrein.weights.folders import WEIGHTS_FILE
+
+_PLAIN_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class PatchTargets:
+    """For each tensor of a model's file, the view of the model's parameters in which its values lie.
+
+    The views hold only while the parameters stay where they are. A file's tensor that the model does not use, such as
+    a vision tower's, has none, and its changes are passed over.
+    """
+
+    def __init__(self, model: Any, folder: Path) -> None:
+        """Find the views, and refuse a model that holds a parameter in another form than the folder's file."""
+        stored, _ = map_file(folder / WEIGHTS_FILE)
+        state = model.state_dict()
+        storages = {tensor.untyped_storage().data_ptr() for tensor in state.values()}
+        with _KeepViews():
+            views: dict[str, Tensor] = revert_weight_conversion(model, state)
+        self._views = {name: view for name, view in views.items() if name in stored}
+        covered = {view.data_ptr() for view in self._views.values()}  # A tied head needs no name of its own.
+        for name, view in views.items():
+            if view.untyped_storage().data_ptr() not in storages:
+                raise LongreinError(f"transformers rearranges {name} as it loads it.")
+            if view.data_ptr() not in covered:
+                raise LongreinError(f"The model's file has no tensor {name}.")
+        for name, view in self._views.items():
+            is_packed = view.is_floating_point() and stored[name].dtype not in _PLAIN_DTYPES
+            if is_packed or stored[name].shape != view.shape:
+                raise LongreinError(f"The model's file holds {name} in a packed form.")
+
+    def apply(self, patches: Iterable[Path]) -> None:
+        """Write patches into the model, oldest first."""
+        for name, changes in read_patches(patches).items():
+            if name in self._views:
+                for change in changes:
+                    scatter(self._views[name], change)
+
+
+class _KeepViews(TorchFunctionMode):
+    """A mode in which `contiguous` copies nothing, so that a tensor that is split or transposed stays a view."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is Tensor.contiguous:
+            return args[0]
+        return func(*args, **(kwargs or {}))
