@@ -87,6 +87,7 @@ nav:
       - Training:
           - how-to/trainer.md
           - how-to/lora.md
+          - how-to/quantization.md
           - how-to/megatron.md
           - how-to/offline.md
           - how-to/online.md

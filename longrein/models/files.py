@@ -1,6 +1,7 @@
 """Finding a Hugging Face model's files, and what they say without loading it."""
 
 import json
+import re
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from longrein.runtime.files import read_text
 from longrein.types.errors import LongreinError
 
 TOOL_USE_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+UNTRAINED_PARTS = re.compile(r"(^|\.)(visual|vision_\w+|audio_\w+|multi_modal_projector|mm_projector|mtp)\.")
+"""What the names of the tensors that text never reaches have in them."""
 _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", TOOL_USE_TEMPLATE)
 _PLACES_SAMPLED = 32
 

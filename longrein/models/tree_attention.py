@@ -5,9 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import GenerationConfig
 from transformers.utils import logging
 
 from longrein.models.architectures import architecture_of
+from longrein.models.files import ModelFiles
+from longrein.models.quantization.checkpoint import QuantizedCheckpoint
+from longrein.models.quantization.formats import format_of
 from longrein.models.recurrence.layers import recurrent_layers
 from longrein.types.errors import LongreinError
 
@@ -18,18 +22,37 @@ _TOKENWISE_LAYER_TYPES = {"mlp", "moe"}
 
 
 def load_model(folder: Path, dtype: torch.dtype | str, *, scalar: bool = False) -> Any:
-    """Load a model. With `scalar`, its head gives one number, and starts at zero unless the folder has such a head."""
+    """Load a model. With `scalar`, its head gives one number, and starts at zero unless the folder has such a head.
+
+    An FP8 or INT4 model gets the bf16 values that its codes stand for, on any device and with no other library.
+    """
     logging.disable_progress_bar()
-    architecture = architecture_of(folder, scalar=scalar)
-    model, report = architecture.auto_class.from_pretrained(
-        folder, config=architecture.config, dtype=dtype, output_loading_info=True, trust_remote_code=False
-    )
+    if format_of(ModelFiles(folder)):
+        model, report = _load_dequantized(folder, dtype, scalar=scalar)
+    else:
+        architecture = architecture_of(folder, scalar=scalar)
+        model, report = architecture.auto_class.from_pretrained(
+            folder, config=architecture.config, dtype=dtype, output_loading_info=True, trust_remote_code=False
+        )
     if scalar and SCALAR_HEAD in report["missing_keys"]:
         torch.nn.init.zeros_(model.score.weight)
     missing = sorted(set(report["missing_keys"]) - {SCALAR_HEAD})
     if missing:
         raise LongreinError(f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}.")
     return _exact(model)
+
+
+def _load_dequantized(folder: Path, dtype: torch.dtype | str, *, scalar: bool) -> tuple[Any, dict[str, Any]]:
+    empty = empty_model(folder, scalar=scalar)
+    for config in (empty.config, empty.config.get_text_config()):
+        vars(config).pop("quantization_config", None)
+    weights = dict(QuantizedCheckpoint(ModelFiles(folder)).weights())
+    model, report = type(empty).from_pretrained(
+        None, config=empty.config, state_dict=weights, dtype=dtype, output_loading_info=True
+    )
+    if (folder / "generation_config.json").exists():
+        model.generation_config = GenerationConfig.from_pretrained(folder)
+    return model, report
 
 
 def empty_model(folder: Path, dtype: torch.dtype | None = None, *, scalar: bool = False) -> Any:

@@ -60,6 +60,7 @@ async def _snapshot_of(checkpoint: Checkpoint, policy: PolicyFolder, scratch: Pa
         backend=backend_of_checkpoint(trainer_folder, trainer_table),
         lora=trainer_table.get("lora"),
         precision=trainer_table.get("precision"),
+        quantization=trainer_table.get("quantization"),
         env=with_devices({}, ""),
     )
     record = policy.record()

@@ -8,7 +8,7 @@ from longrein.engines.clients.hosted import require_litellm
 from longrein.engines.config import HostedEngine
 from longrein.models.files import ModelFiles
 from longrein.orchestrator.policy_config import PolicyConfig
-from longrein.orchestrator.trainable import fetch_teacher, fetch_trainable
+from longrein.orchestrator.trainable import check_engine_takes_updates, fetch_teacher, fetch_trainable
 from longrein.tokenizer_alignment.chat_model import ChatModel
 from longrein.trainer.config import Lora, TrainerConfig
 from longrein.types.errors import LongreinError
@@ -60,7 +60,9 @@ class ResolvedPolicy:
         if self.files is not None and not self.files.has_weights:
             self.config.engine.check_model(self.files.folder)
         if self.trainer:
+            check_engine_takes_updates(self.config.engine, self.trainer, self.require_files())
             files = fetch_trainable(self.config.model, self.trainer)
+            check_engine_takes_updates(self.config.engine, self.trainer, files)  # Its tensors tell more.
             return replace(self, files=files, teacher=fetch_teacher(self.trainer, files))
         if self.files is None or (self.config.engine.url and not self.lora):
             return self

@@ -1,5 +1,6 @@
 """Checking that a model, and any teacher, can be trained as the config says, and fetching their weights."""
 
+from longrein.engines.config import Engine, SGLangEngine
 from longrein.models.files import ModelFiles
 from longrein.models.tokenizer import read_tokenizer
 from longrein.trainer.algorithms.recipe import Experts
@@ -7,31 +8,50 @@ from longrein.trainer.backends.base import Head
 from longrein.trainer.config import BackendConfig, TrainerConfig
 from longrein.trainer.layouts import experts_of
 from longrein.types.errors import LongreinError
-from longrein.weights.dequantize import convertible_scheme, dequantized
+from longrein.weights.dequantize import needs_dequantizing
+from longrein.weights.quantization_plan import check_quantization, has_int4_outside_experts
+from longrein.weights.quantize import as_served, master_weights
 
 
 def fetch_trainable(name: str, config: BackendConfig, *, teaches: bool = False, head: Head = "tokens") -> ModelFiles:
-    """Fetch a model's weights in bf16. A model that cannot be trained as the config says is refused before that."""
+    """Fetch a model's weights in bf16, or as `quantization` says. One that cannot be trained is refused before that."""
     config.backend.check_installed()
+    if config.quantization and head == "scalar":
+        raise LongreinError("No engine serves a reward model, so it is not quantized. Remove trainer.quantization.")
     files = ModelFiles.find(name, weights=False)
     _check_config(name, files, config, teaches=teaches)
     # Building the model takes seconds. With no download or conversion to wait for, the ranks refuse it as soon.
-    if convertible_scheme(files) or not files.has_weights:
+    if needs_dequantizing(files) or config.quantization or not files.has_weights:
         _check_architecture(files, config, teaches=teaches, head=head)
-    return dequantized(ModelFiles.find(name, weights=True))
+    served = as_served(ModelFiles.find(name, weights=True), None if teaches else config.quantization)
+    master_weights(served)  # Made now, while no rank waits for another.
+    return served
 
 
 def check_trainable(name: str, config: BackendConfig, *, teaches: bool = False) -> None:
     """Refuse a model that cannot be trained as the config says. This reads only the model's config."""
     files = ModelFiles.find(name, weights=False)
     _check_config(name, files, config, teaches=teaches)
-    convertible_scheme(files)
+    needs_dequantizing(files)
     _check_architecture(files, config, teaches=teaches, head="tokens")
+
+
+def check_engine_takes_updates(engine: Engine, config: BackendConfig, files: ModelFiles) -> None:
+    """Refuse INT4 layers that the engine could load only once. Without the model's weights, its config is checked."""
+    if not isinstance(engine, SGLangEngine) or config.quantization != "int4" or config.lora is not None:
+        return
+    if not experts_of(files.text_config) or has_int4_outside_experts(files):
+        raise LongreinError(
+            "SGLang repacks INT4 weights as it starts, and can take new ones only for a mixture's routed experts. Use "
+            'engine.kind = "vllm", trainer.quantization = "fp8" or [trainer.lora].'
+        )
 
 
 def _check_config(name: str, files: ModelFiles, config: BackendConfig, *, teaches: bool) -> None:
     model_config = files.text_config
     config.check_layout(model_config)
+    if config.quantization and not teaches:
+        check_quantization(files, config.quantization)
     sets_experts = isinstance(config, TrainerConfig) and config.experts != Experts()
     if sets_experts and not teaches and not experts_of(model_config):
         raise LongreinError(f"{name} has no experts. Remove [trainer.experts].")

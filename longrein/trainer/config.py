@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from longrein.config.base import Config, MayHoldKeys, RunIdentity, Timeout, optional_table
 from longrein.engines.weight_sync.base import WeightSync
+from longrein.models.quantization.formats import QuantizationFormat
 from longrein.trainer.algorithms.recipe import Recipe
 from longrein.trainer.backends.base import OPTIONAL_SETTINGS, Backend, advice_for
 from longrein.trainer.layouts import ParallelLayout, check_layout
@@ -58,6 +59,11 @@ class BackendConfig(Config):
     """The most tokens in one forward pass. A longer sequence gets a pass to itself.
 
     By default it is 32768 on a GPU with `activation_checkpointing`, and otherwise 4096.
+    """
+    quantization: RunIdentity[QuantizationFormat | None] = None
+    """The format in which the engines hold the model. The trainer computes with the same values, and exports in it.
+
+    A release in this format is served as it is. By default the engines hold bf16, whatever the model's files have.
     """
     lora: RunIdentity[Lora | None] = None
     """The adapter to train. Without one, all the model's weights are trained."""

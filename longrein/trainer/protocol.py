@@ -19,7 +19,7 @@ class TrainJob(msgspec.Struct, frozen=True, kw_only=True):
 
     run_dir: str
     model: str
-    """The folder of the model to train."""
+    """The folder of the model to train, in the form that engines start from, which may be quantized."""
     objective: str = "rl"
     """A name in the entry points `longrein.objectives`, or "module:Class" or "file.py:Class"."""
     steps: int = 1

@@ -40,7 +40,9 @@ from longrein.trainer.shares import StepShare
 from longrein.types.errors import LongreinError, known_cause
 from longrein.types.versions import LoRAMetadata, Version
 from longrein.weights.background import BackgroundPublisher
+from longrein.weights.export import EXPORT, ExportTransform
 from longrein.weights.publisher import PublisherContext
+from longrein.weights.quantized_export import QuantizedExport
 from longrein.weights.store import WeightStore
 
 _STATE_FILE = "learner.json"
@@ -197,6 +199,7 @@ class TrainWorker:
             export_weights=policy.export_weights,
             export_shards=policy.export_shards,
             collectives=self._backend.collectives,
+            transform=self._export_transform(),
         )
         publisher = self._config.weight_sync.publisher(context)
         adapter = None
@@ -204,6 +207,11 @@ class TrainWorker:
             adapter = LoRAMetadata(policy.adapter_config, ModelFiles(Path(self._job.model)).fingerprint())
         publisher.start(self._job.version, adapter)
         return publisher
+
+    def _export_transform(self) -> ExportTransform:
+        if self._config.quantization is None or self._config.lora is not None:
+            return EXPORT
+        return QuantizedExport(ModelFiles(Path(self._job.model)))
 
     def _save(self, folder: Path) -> Future[None]:
         folder.mkdir(parents=True, exist_ok=True)

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from longrein.models.files import ModelFiles
+from longrein.models.quantization.formats import format_of
 from longrein.runtime.files import atomically
 from longrein.runtime.run_folder import PolicyFolder
 from longrein.types.versions import LoRAMetadata
 from longrein.weights.codec import CorruptWeights
-from longrein.weights.dequantize import dequantized
-from longrein.weights.export import EXPORT
+from longrein.weights.export import with_bf16_dtype
 from longrein.weights.local_checkpoint import LocalCheckpoint
+from longrein.weights.quantize import as_served
 from longrein.weights.store import WeightStore
 
 WEIGHTS_FILE = "model.safetensors"
@@ -47,7 +48,8 @@ def write_version(policy: PolicyFolder, number: int, folder: Path, snapshot: Pat
 
 def base_of(policy: PolicyFolder, adapter: LoRAMetadata) -> Path:
     """Find the folder of the model that a run's adapter is for, and check that it is still the same model."""
-    files = dequantized(ModelFiles.find(policy.record().model, weights=True))
+    quantization = format_of(ModelFiles(policy.tokenizer))  # The config there is that of the model as it was served.
+    files = as_served(ModelFiles.find(policy.record().model, weights=True), quantization)
     adapter.check_base(files.fingerprint(), f"The model in {files.folder}")
     return files.folder
 
@@ -58,7 +60,7 @@ def _model_config(files: ModelFiles, *, scalar: bool) -> dict[str, Any]:
     if scalar:
         names = [name.replace("ForCausalLM", "ForSequenceClassification") for name in config.get("architectures", ())]
         config |= {"architectures": names, "id2label": {"0": "reward"}, "label2id": {"reward": 0}}
-    return EXPORT.model_config(config)
+    return with_bf16_dtype(config)
 
 
 def _write_json(path: Path, value: dict[str, Any]) -> None:

@@ -25,6 +25,7 @@ from longrein.trainer.objectives.policy_gradient import PolicyGradient
 from longrein.trainer.shares import StepShare
 from longrein.types.errors import LongreinError
 from longrein.weights.background import BackgroundPublisher
+from longrein.weights.export import EXPORT
 from longrein.weights.publisher import PublisherContext
 from longrein.weights.store import WeightStore
 from tests.support.commands import REPOSITORY
@@ -153,7 +154,7 @@ def steps(runtime, layout, model, table, groups, load=None, save=None):
     return exported | {"last": bits_of(algorithm.policy), "metrics": metrics, "folder": save}
 
 
-def publisher_in(runtime, folder, export_weights, export_shards=lambda _: None):
+def publisher_in(runtime, folder, export_weights, export_shards=lambda _: None, transform=EXPORT):
     context = PublisherContext(
         store=WeightStore(folder / "weights"),
         scratch=folder,
@@ -161,6 +162,7 @@ def publisher_in(runtime, folder, export_weights, export_shards=lambda _: None):
         export_weights=export_weights,
         collectives=runtime.collectives,
         export_shards=export_shards,
+        transform=transform,
     )
     return BackgroundPublisher(context)
 

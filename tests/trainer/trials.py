@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.multiprocessing.reductions import StorageWeakRef
 from transformers.core_model_loading import revert_weight_conversion
 
+from longrein.models.files import ModelFiles
 from longrein.models.lora import peft_name
 from longrein.runtime.remote_folder import RemoteFolder
 from longrein.trainer.backends.fsdp.model import FsdpModel
@@ -17,6 +18,9 @@ from longrein.trainer.backends.torch_common.collectives import TorchCollectives
 from longrein.trainer.backends.torch_common.pretrained import part_of
 from longrein.trainer.backends.torch_common.tensors import StoredTensors
 from longrein.trainer.batch import Cotangents
+from longrein.weights.export import EXPORT
+from longrein.weights.quantized_export import QuantizedExport
+from tests.trainer.contract import BATCH, COTANGENTS
 from tests.trainer.ranks import algorithm_for, batch_of, bits_of, configured, experience_on, publisher_in, sum_of_scores
 
 
@@ -197,3 +201,34 @@ def surviving_activations(runtime, layout, model, groups):
         layer.mlp.register_forward_pre_hook(lambda _, args: storages.append(StorageWeakRef(args[0].untyped_storage())))
     policy.forward_backward(batch_of(groups), sum_of_scores)
     return len(storages), sum(not storage.expired() for storage in storages)
+
+
+def quantized_steps(runtime, layout, served, table, folder):
+    """Publish a quantized model and two small steps of it. Then take the second again, from a checkpoint."""
+    runtime = configured(runtime, layout, table)
+    transform = EXPORT if table.get("lora") else QuantizedExport(ModelFiles(served))
+
+    def step(policy):
+        policy.forward_backward(
+            BATCH, lambda index, *_: Cotangents(scores=COTANGENTS[0, index], entropies=COTANGENTS[1, index])
+        )
+        return policy.optim_step(3e-4)
+
+    torch.manual_seed(0)
+    policy = runtime.load_model(served)
+    result = {"first": policy.forward(BATCH), "reference": runtime.load_model(served, frozen=True).forward(BATCH)}
+    publisher = publisher_in(runtime, folder, policy.export_weights, policy.export_shards, transform)
+    publisher.start(0)
+    result["norm"] = step(policy)
+    publisher.publish(1)
+    policy.save(folder / "checkpoint").result()
+    step(policy)
+    result["checksum"] = publisher.publish(2).checksum
+
+    resumed = runtime.load_model(served)
+    resumed.load(folder / "checkpoint")
+    step(resumed)
+    result["resumed"] = (
+        publisher_in(runtime, folder, resumed.export_weights, resumed.export_shards, transform).start(2).checksum
+    )
+    return result | {"last": policy.forward(BATCH), "adapter": policy.adapter_config, "folder": folder}

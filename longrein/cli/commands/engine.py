@@ -1,7 +1,7 @@
 """`longrein engine`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
@@ -18,6 +18,9 @@ def engine(
     host: Host = "127.0.0.1",
     port: Port = 8100,
     log: Annotated[Path, Option(metavar="FILE", help="The engine's own output.")] = Path("runs/engine.log"),
+    quantization: Annotated[
+        Literal["fp8", "int4"] | None, Option(help="The trainer.quantization of the runs that it will serve.")
+    ] = None,
 ) -> None:
     """On an inference host: run an engine, and apply the deltas that a trainer sends."""
     from longrein.orchestrator.commands.host_engine import host_engine
@@ -26,4 +29,5 @@ def engine(
     def on_ready(url: str, engine_url: str) -> None:
         print(f"Ready for a run with engine.url={url}\nThe engine itself is at {engine_url}", flush=True)
 
-    run_interruptibly(host_engine(load_engine(settings or ()), model, host, port, log, on_ready))
+    config = load_engine(settings or ())
+    run_interruptibly(host_engine(config, model, host, port, log, on_ready, quantization=quantization))

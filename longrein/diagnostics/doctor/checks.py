@@ -197,7 +197,9 @@ def _workload(
     on_gpus = machine is None or (bool(machine.gpus) and listed_devices(config.trainer.env) != "")
     check_context(results, config, model.positions, context)
     context = context or default_context(config, model.positions, on_gpus=on_gpus)
-    return Workload(model=model, teacher=teacher, context=context, on_gpus=on_gpus)
+    return Workload(
+        model=model, teacher=teacher, context=context, on_gpus=on_gpus, quantization=config.trainer.quantization
+    )
 
 
 def _add_estimates(report: DoctorReport, inquiry: _Inquiry, config: AnyConfig, workload: Workload) -> None:

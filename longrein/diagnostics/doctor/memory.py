@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from longrein.diagnostics.doctor.shapes import ModelShape
 from longrein.engines.config import BuiltinEngine, Engine
+from longrein.models.quantization.formats import QuantizationFormat
 from longrein.rollout.config import RolloutConfig
 from longrein.trainer.backends.base import ModelSize, RankMemory
 from longrein.trainer.config import BackendConfig, TrainerConfig
@@ -23,6 +24,8 @@ _SLEEPING_ENGINE_BYTES = 2e9
 """What a colocated engine keeps on each GPU while it sleeps: its context, and its buffers for communication."""
 _DEFAULT_MEMORY_SHARE = 0.83
 """The share of a GPU for weights and cache. SGLang takes about this of 80 GB, and vLLM a little more."""
+_QUANTIZED_BYTES = {"fp8": 1, "int4": 1 / 2 + 2 / 32}
+"""The bytes of a weight, with its share of a scale."""
 _FEW_CALLS = 8
 """With fewer episodes than this, an engine's GPUs mostly wait for their memory."""
 
@@ -46,6 +49,8 @@ class Workload:
     context: int
     """The number of tokens in a long episode."""
     on_gpus: bool
+    quantization: QuantizationFormat | None = None
+    """The format in which the engines hold the model, if that is not bf16."""
 
     def rank_footprint(self, config: BackendConfig, *, colocated: bool) -> RankFootprint:
         """Estimate each trainer rank's memory. `colocated` says that an engine sleeps on its GPU."""
@@ -67,6 +72,8 @@ class Workload:
             "weights": sum(model.weights for model in models),
             "gradients and optimizer": sum(model.optimizer for model in models),
         }
+        if config.quantization and not config.lora and precision == "bf16" and config.backend.name == "fsdp":
+            state["quantized copy"] = policy.weights  # In fp32 the estimate has it, and Megatron always keeps two.
         working = {
             "gathered layers": policy.gathered,
             "activations": self._activation_bytes(config, value_bytes),
@@ -92,7 +99,13 @@ class Workload:
     def engine_weight_bytes(self, config: Engine) -> float:
         """Return the size of the weights on each of an engine's devices."""
         devices: int = getattr(config, "tensor_parallel", 1) * getattr(config, "pipeline_parallel", 1)
-        return self.model.parameters * self._engine_value_bytes / devices
+        if self.quantization is None or isinstance(config, BuiltinEngine):  # That one unpacks them.
+            return self.model.parameters * self._engine_value_bytes / devices
+        quantized = self.model.parameters - self.model.embeddings
+        if self.quantization == "int4":
+            quantized = sum(layer.routed_parameters for layer in self.model.layers) or quantized
+        in_bf16 = self.model.parameters - quantized
+        return (quantized * _QUANTIZED_BYTES[self.quantization] + in_bf16 * 2) / devices
 
     def episodes_held(self, config: Engine, gpu_bytes: float) -> int:
         """Return how many episodes at full length fit in the caches of all the replicas."""

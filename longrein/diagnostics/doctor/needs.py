@@ -22,7 +22,7 @@ from longrein.orchestrator.config import RunConfig
 from longrein.orchestrator.preparation import harness_for, prepare_harness, private_files
 from longrein.orchestrator.sources.examples import Reader, RowFormat
 from longrein.orchestrator.task_sets import for_evaluation, held_out_sets, tasks_in
-from longrein.orchestrator.trainable import check_trainable, check_vocabulary
+from longrein.orchestrator.trainable import check_engine_takes_updates, check_trainable, check_vocabulary
 from longrein.runtime.accelerator import listed_devices
 from longrein.runtime.extras import is_installed, require, require_torch
 from longrein.runtime.http import listen
@@ -83,6 +83,8 @@ def check_model(results: CheckResults, config: AnyConfig, *, local: bool) -> lis
     if models:
         with results.trying("trainer"):
             check_trainable(name, config.trainer)
+            if isinstance(config, RunConfig):
+                check_engine_takes_updates(config.engine, config.trainer, models[0])
             teacher = config.trainer.teacher if isinstance(config.trainer, TrainerConfig) else None
             if teacher is not None:
                 models.append(ModelFiles.find(teacher.model, weights=False))

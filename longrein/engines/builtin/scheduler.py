@@ -23,7 +23,6 @@ from longrein.models.tree_attention import load_model, tree_mask, tree_unsupport
 from longrein.runtime.accelerator import claimed_device, release_cached_memory
 from longrein.types.errors import LongreinError
 from longrein.types.inputs import ModelInput
-from longrein.weights.export import EXPORT
 from longrein.weights.folders import ADAPTER_CONFIG, ADAPTER_FILE
 
 PREFILL_TOKENS = 512
@@ -126,7 +125,7 @@ class Scheduler:
         """Take new weights from a model folder."""
         if self.adapters:
             raise LongreinError("This engine holds another run's adapters. Restart it.")
-        published = load_model(folder, getattr(torch, EXPORT.dtype))
+        published = load_model(folder, torch.bfloat16)
         self.model.load_state_dict(published.state_dict())
         self._begin_version(version, flush_cache=flush_cache)
 

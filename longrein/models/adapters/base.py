@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from longrein.config.plugins import find
+from longrein.models.files import UNTRAINED_PARTS
 from longrein.types.inputs import ModelInput
 
 ENTRY_POINTS = "longrein.model_adapters"
@@ -16,7 +17,6 @@ ENTRY_POINTS = "longrein.model_adapters"
 
 _ROUTER_NAMES = {"gate", "router", "shared_expert_gate"}
 _EXPERT_PROJECTIONS = {"gate_proj", "up_proj", "down_proj", "gate_up_proj"}
-_UNTRAINED_PARTS = re.compile(r"(^|\.)(visual|vision_\w+|audio_\w+|multi_modal_projector|mm_projector|mtp)\.")
 _LAYER_NUMBER = re.compile(r"layers\.(\d+)\.")
 
 
@@ -98,7 +98,7 @@ class ModelAdapter:
 
     def is_untrained_part(self, tensor_name: str) -> bool:
         """Return whether a checkpoint's tensor is one that text never reaches, such as a vision tower's."""
-        return _UNTRAINED_PARTS.search(tensor_name) is not None
+        return UNTRAINED_PARTS.search(tensor_name) is not None
 
 
 def lora_linear_names(model: Any) -> set[str]:

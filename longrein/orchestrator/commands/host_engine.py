@@ -10,16 +10,24 @@ from longrein.engines.config import KEY_VARIABLE, Engine
 from longrein.engines.sidecar import hosting
 from longrein.engines.sidecar_client import SidecarClient
 from longrein.models.files import ModelFiles
+from longrein.models.quantization.formats import QuantizationFormat
 from longrein.runtime.http import is_loopback, listen, url_of
 from longrein.runtime.temporary import temporary_folder
 from longrein.types.errors import LongreinError
-from longrein.weights.dequantize import dequantized
+from longrein.weights.quantize import as_served
 
 _KEYS_OF_A_RUN = ("replicas", "nodes", "kv", "colocate", "dedicated_replicas", "weights_url")
 
 
 async def host_engine(
-    config: Engine, model: str, host: str, port: int, log: Path, on_ready: Callable[[str, str], None]
+    config: Engine,
+    model: str,
+    host: str,
+    port: int,
+    log: Path,
+    on_ready: Callable[[str, str], None],
+    *,
+    quantization: QuantizationFormat | None = None,
 ) -> None:
     """Run an engine until cancelled. `on_ready` gets the URL for a run's `engine.url`, and the engine's own."""
     key = os.environ.get(KEY_VARIABLE, "")
@@ -32,7 +40,7 @@ async def host_engine(
                     f"{name} belongs in a run's config. `longrein engine` runs one engine, on this machine."
                 )
         config.check()
-        files = await asyncio.to_thread(dequantized, ModelFiles.find(model, weights=True))
+        files = await asyncio.to_thread(as_served, ModelFiles.find(model, weights=True), quantization)
         with temporary_folder() as parent:
             scratch = parent / "engine"  # The sidecar makes its folder anew, which would lose the parent's lock.
             async with hosting(config, files, listener, key=key, scratch=scratch, log=log), engine_session() as session:

@@ -45,6 +45,7 @@ OPTIONAL_SETTINGS = (
     "activation_checkpointing",
     "cpu_offload",
     "micro_batch_tokens",
+    "quantization",
     "lora",
 )
 """The keys of `[trainer]` that a backend may lack. It must obey `betas`, `weight_decay` and `max_grad_norm`."""
@@ -141,7 +142,10 @@ class BackendRuntime(ABC):
 
     @abstractmethod
     def load_model(self, folder: Path, *, head: Head = "tokens", frozen: bool = False) -> TrainModel:
-        """Load the Hugging Face model in `folder`. A frozen one has no optimizer and no adapter, and only scores."""
+        """Load the Hugging Face model in `folder`. A frozen one has no optimizer and no adapter, and only scores.
+
+        The folder is quantized only if the backend supports `quantization`, and the model is then to compute with it.
+        """
 
     def load_shared_base(self, folder: Path) -> "SharedBase":
         """Load a frozen model on which many adapters train. Only the Tinker server needs this."""

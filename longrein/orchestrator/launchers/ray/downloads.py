@@ -11,12 +11,13 @@ import ray
 from filelock import FileLock
 
 from longrein.models.files import ModelFiles
+from longrein.models.quantization.formats import QuantizationFormat
 from longrein.orchestrator.launchers.ray.actors import ActorClient, NodeSetup, ServiceActor
 from longrein.orchestrator.launchers.ray.placement import cpu_share
 from longrein.runtime.processes import background_task
 from longrein.telemetry.logs import log
 from longrein.types.errors import LongreinError
-from longrein.weights.dequantize import dequantized
+from longrein.weights.quantize import as_served, master_weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +27,9 @@ class ModelRequest:
     name: str
     """The model as the config names it."""
     dequantize: bool
-    """True if the model is to be trained or to get weights or adapters, which go with its dequantized copy."""
+    """True if the node needs the model in bf16, as a trainer does, and an engine that gets bf16 weights or adapters."""
+    quantization: QuantizationFormat | None = None
+    """The format in which the run serves the model, if that is not bf16."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,8 +71,10 @@ class ModelActor(ServiceActor):
         def fetch() -> NodeModel:
             with FileLock(self.folder / "download.lock"):
                 files = ModelFiles.find(request.name, weights=True, report=report)
-                folder = dequantized(files).folder if request.dequantize else files.folder
-                return NodeModel(folder=folder, sample_digest=files.sample_digest())
+                served = as_served(files, request.quantization) if request.dequantize or request.quantization else files
+                if request.dequantize:
+                    master_weights(served)
+                return NodeModel(folder=served.folder, sample_digest=files.sample_digest())
 
         return await asyncio.to_thread(fetch)
 

@@ -156,7 +156,7 @@ async def ray_trainer(
         _checkpoint_in_storage(job, storage_url) as checkpoint,
         _running_ranks(actors, reservation, config, job) as rank_actors,
     ):
-        rank_jobs = await _stage(rank_actors, downloads, replace(job, checkpoint_source=checkpoint))
+        rank_jobs = await _stage(rank_actors, downloads, config, replace(job, checkpoint_source=checkpoint))
         workers = WorkerGroup([RayTransport(actor) for actor in rank_actors])
         async with waiting_for(f"the {reservation.name}'s ranks to join each other and load the model"):
             await workers.start(await _start_requests(rank_actors, config, rank_jobs))
@@ -177,9 +177,12 @@ async def ray_trainer(
         yield trainer
 
 
-async def _stage(rank_actors: list[ActorClient], downloads: ModelDownloads, job: TrainJob) -> list[TrainJob]:
+async def _stage(
+    rank_actors: list[ActorClient], downloads: ModelDownloads, config: TrainerConfig, job: TrainJob
+) -> list[TrainJob]:
     """Bring each node what its ranks will load, and return each rank's job with the paths of its node."""
-    models = await downloads.fetch(rank_actors, ModelRequest(name=job.model, dequantize=True))
+    request = ModelRequest(name=job.model, dequantize=True, quantization=config.quantization)
+    models = await downloads.fetch(rank_actors, request)
     jobs = [replace(job, model=str(folder)) for folder in models]
     if job.teacher is not None:
         teachers = await downloads.fetch(rank_actors, ModelRequest(name=job.teacher, dequantize=True))

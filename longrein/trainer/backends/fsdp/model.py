@@ -10,6 +10,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from longrein.models.adapters.base import model_adapter_for
+from longrein.models.files import ModelFiles
 from longrein.models.lora import AttachedLoRA
 from longrein.models.recurrence.layers import recurrent_layers, use_tree_recurrence
 from longrein.models.tree_attention import empty_model, tree_unsupported_reason
@@ -17,7 +18,7 @@ from longrein.trainer.backends.base import Head
 from longrein.trainer.backends.fsdp.export import FsdpExport
 from longrein.trainer.backends.fsdp.optimizer import FsdpOptimizer
 from longrein.trainer.backends.fsdp.scorer import Scorer
-from longrein.trainer.backends.fsdp.sharding import shard
+from longrein.trainer.backends.fsdp.sharding import local_indices, shard
 from longrein.trainer.backends.fsdp.support import check_supported
 from longrein.trainer.backends.torch_common import attention
 from longrein.trainer.backends.torch_common.adapter_config import adapter_config_for
@@ -25,10 +26,12 @@ from longrein.trainer.backends.torch_common.micro_batches import MicroBatch, Mic
 from longrein.trainer.backends.torch_common.model import TorchModel
 from longrein.trainer.backends.torch_common.parallel_dims import ParallelDims
 from longrein.trainer.backends.torch_common.pretrained import PretrainedTensors
+from longrein.trainer.backends.torch_common.quantization import QuantizedParameters, is_served_quantized
 from longrein.trainer.backends.torch_common.routing import MixtureShape, RoutingReplay
 from longrein.trainer.backends.torch_common.sparse_attention import SPARSE_LAYER_TYPES, use_sparse_tree_attention
 from longrein.trainer.batch import Batch, BatchOutput, LossGradient
 from longrein.trainer.config import BackendConfig
+from longrein.weights.quantize import master_weights
 
 
 class FsdpModel(TorchModel):
@@ -45,11 +48,12 @@ class FsdpModel(TorchModel):
         rounded: bool = True,
     ) -> None:
         """Load the model. With `rounded` false, a frozen one keeps its files' values, even those finer than bf16."""
+        masters = master_weights(ModelFiles(folder)).folder
         self._config = config
         self._dims = dims
         dtype = dims.compute_dtype(config)
-        self._model = empty_model(folder, dtype if dtype == torch.float32 else None, scalar=head == "scalar")
-        pretrained = PretrainedTensors(folder, self._model)
+        self._model = empty_model(masters, dtype if dtype == torch.float32 else None, scalar=head == "scalar")
+        pretrained = PretrainedTensors(masters, self._model)
         self._model.requires_grad_(not frozen and config.lora is None)
         self.family = model_adapter_for(self._model)
         check_supported(self.family, config)
@@ -73,9 +77,10 @@ class FsdpModel(TorchModel):
         self.scorer: Any = Scorer(self._model, head)
         shard(self.scorer, self.family, pretrained, config, dims)
         self.trained = {name: tensor for name, tensor in self._model.named_parameters() if tensor.requires_grad}
-        self._optimizer = None if frozen else FsdpOptimizer(self.trained, config, dims)
+        quantized = self._quantize(folder, pretrained) if is_served_quantized(folder, head) else None
+        self._optimizer = None if frozen else FsdpOptimizer(self.trained, config, dims, quantized)
         self._export = FsdpExport(
-            self.family, self.trained, pretrained, folder=folder, device=dims.device, is_adapter=self._lora is not None
+            self.family, self.trained, pretrained, folder=masters, device=dims.device, is_adapter=self._lora is not None
         )
         if frozen and rounded:  # As version 0 is, so that a policy starts with no KL from its reference.
             for parameter in self._model.parameters():
@@ -108,6 +113,15 @@ class FsdpModel(TorchModel):
         yield from self._model.parameters()
         if self._optimizer is not None:
             yield from self._optimizer.tensors().values()
+
+    def _quantize(self, served: Path, pretrained: PretrainedTensors) -> QuantizedParameters:
+        """Round the frozen parameters, and return what the optimizer rounds the others with."""
+        parameters = dict(self._model.named_parameters())
+        parts = {name: local_indices(parameter) for name, parameter in parameters.items()}
+        quantized = QuantizedParameters(served, pretrained, parts)
+        for name in parameters.keys() - self.trained.keys():
+            quantized.round(name, parameters[name].to_local())
+        return quantized
 
     def _use_tree_attention(self) -> None:
         self.tree_unsupported_reason = tree_unsupported_reason(self._model, SPARSE_LAYER_TYPES)

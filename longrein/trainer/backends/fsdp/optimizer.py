@@ -1,4 +1,4 @@
-"""AdamW on fp32 master weights, of which the model computes with the bf16 rounding."""
+"""AdamW on fp32 master weights, of which the model computes with the bf16 rounding, or with the quantized values."""
 
 import math
 from collections.abc import Callable
@@ -11,20 +11,31 @@ from torch import Tensor
 
 from longrein.trainer.backends.fsdp import checkpoint
 from longrein.trainer.backends.torch_common.parallel_dims import ParallelDims
+from longrein.trainer.backends.torch_common.quantization import QuantizedParameters
 from longrein.trainer.config import BackendConfig
 
 
 class FsdpOptimizer:
     """The master weights and AdamW's state for some sharded parameters, and their checkpoints."""
 
-    def __init__(self, parameters: dict[str, Any], config: BackendConfig, dims: ParallelDims) -> None:
+    def __init__(
+        self,
+        parameters: dict[str, Any],
+        config: BackendConfig,
+        dims: ParallelDims,
+        quantized: QuantizedParameters | None = None,
+    ) -> None:
         self._parameters = parameters
+        self._quantized = quantized
         self._dims = dims
         self._max_grad_norm = config.max_grad_norm
         self._pending_save: Future[None] | None = None
         self.masters = parameters  # In bf16, FSDP rounds as it gathers.
-        if dims.compute_dtype(config) == torch.float32:
+        if dims.compute_dtype(config) == torch.float32 or quantized is not None:
             self.masters = {name: parameter.detach().clone() for name, parameter in parameters.items()}
+        if quantized is not None:
+            for name, master in self.masters.items():
+                quantized.start_masters(name, master.to_local())
 
         # An operation on many tensors at once needs them to be divided among the same ranks.
         masters_by_mesh: dict[Any, list[Any]] = {}
@@ -107,6 +118,8 @@ class FsdpOptimizer:
         if self.masters is not self._parameters:
             for name, master in self.masters.items():
                 self._parameters[name].to_local().copy_(master.to_local().bfloat16())
+                if self._quantized is not None:
+                    self._quantized.round(name, self._parameters[name].to_local())
 
     def _checkpoint_state(self, readable: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
         """Return views of all that a checkpoint holds."""

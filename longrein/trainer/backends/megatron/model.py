@@ -14,6 +14,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from longrein.models.adapters.base import model_adapter_for
+from longrein.models.files import ModelFiles
 from longrein.models.lora import AttachedLoRA, target_layers
 from longrein.models.recurrence.layers import use_tree_recurrence
 from longrein.models.tree_attention import SCALAR_HEAD, empty_model
@@ -31,10 +32,12 @@ from longrein.trainer.backends.torch_common.adapter_config import adapter_config
 from longrein.trainer.backends.torch_common.micro_batches import MicroBatch, MicroBatches
 from longrein.trainer.backends.torch_common.model import TorchModel
 from longrein.trainer.backends.torch_common.parallel_dims import ParallelDims
+from longrein.trainer.backends.torch_common.quantization import QuantizedParameters, is_served_quantized
 from longrein.trainer.backends.torch_common.routing import MixtureShape
 from longrein.trainer.batch import Batch, BatchOutput, LossGradient
 from longrein.trainer.config import BackendConfig
 from longrein.trainer.layouts import experts_of
+from longrein.weights.quantize import master_weights
 
 
 class MegatronModel(TorchModel):
@@ -43,11 +46,12 @@ class MegatronModel(TorchModel):
     def __init__(self, folder: Path, config: BackendConfig, dims: ParallelDims, *, head: Head, frozen: bool) -> None:
         self._config = config
         self._dims = dims
-        hf_model = empty_model(folder, torch.float32, scalar=head == "scalar")
+        masters = master_weights(ModelFiles(folder)).folder
+        hf_model = empty_model(masters, torch.float32, scalar=head == "scalar")
         self._text_config = hf_model.config.get_text_config()
         config.check_layout(self._text_config.to_dict())
         self.family = model_adapter_for(hf_model)
-        self._stored = StoredModel(folder, hf_model)
+        self._stored = StoredModel(masters, hf_model)
         if config.lora is not None and not frozen:
             self.adapter_config = adapter_config_for(self.family, config.lora, head)
         specs = _parameter_specs(hf_model, self.adapter_config)
@@ -64,6 +68,12 @@ class MegatronModel(TorchModel):
         self._lora = None if self.adapter_config is None else AttachedLoRA(hf_model, self.adapter_config)
         self._stage.allocate(dims.device)
         parameters = load_stage(self._stage, specs, self._stored)
+        quantized = None
+        if is_served_quantized(folder, head):
+            parts = {held.spec.name: held.spec.part_indices(held.part, held.parts) for held in parameters}
+            quantized = QuantizedParameters(folder, self._stored.pretrained, parts)
+            for parameter in parameters:
+                quantized.round(parameter.spec.name, parameter.tensor.data)
         if self._lora is not None:
             parameters = [parameter for parameter in parameters if _belongs_to_adapter(parameter.spec.name)]
             for parameter in parameters:
@@ -79,7 +89,7 @@ class MegatronModel(TorchModel):
         if not frozen:
             settings = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
             self._model = DistributedDataParallel(megatron_config, settings, self._stage)
-            self._optimizer = MegatronOptimizer(self._model, parameters, config, self._stored)
+            self._optimizer = MegatronOptimizer(self._model, parameters, config, self._stored, quantized)
 
     @override
     def optim_step(self, learning_rate: float) -> float:

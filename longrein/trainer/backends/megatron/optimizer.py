@@ -15,6 +15,7 @@ from torch import Tensor
 from longrein.trainer.backends import compat
 from longrein.trainer.backends.megatron.parameters import LocalParameter
 from longrein.trainer.backends.megatron.stored_model import StoredModel
+from longrein.trainer.backends.torch_common.quantization import QuantizedParameters
 from longrein.trainer.config import BackendConfig
 
 
@@ -37,12 +38,18 @@ class MegatronOptimizer:
     """AdamW as FSDP has it, on the ranges that Megatron gives this rank."""
 
     def __init__(
-        self, model: Any, parameters: list[LocalParameter], config: BackendConfig, stored: StoredModel
+        self,
+        model: Any,
+        parameters: list[LocalParameter],
+        config: BackendConfig,
+        stored: StoredModel,
+        quantized: QuantizedParameters | None,
     ) -> None:
         """Make the optimizer of a `model` that is wrapped in Megatron's DDP. Its masters start as `stored` has them."""
         self._model = model
         self._parameters = parameters
         self._config = config
+        self._quantized = quantized
         settings = OptimizerConfig(
             use_distributed_optimizer=True, bf16=model.config.bf16, params_dtype=model.config.params_dtype, lr=0.0
         )
@@ -59,6 +66,8 @@ class MegatronOptimizer:
                 return torch.zeros(())
             values = torch.empty(held.parameter.tensor.shape)
             stored.read_initial_values(held.parameter, values)
+            if quantized is not None:
+                quantized.start_masters(held.parameter.spec.name, values)
             return values.ravel()[held.start : held.end]
 
         self.assign(0, initial_state)
@@ -125,7 +134,8 @@ class MegatronOptimizer:
         self._adams.append(adam)
 
     def _round_parameters(self) -> None:
-        if self._model.config.bf16:
-            return
         for parameter in self._parameters:
-            parameter.tensor.data.copy_(parameter.tensor.data.bfloat16())
+            if not self._model.config.bf16:
+                parameter.tensor.data.copy_(parameter.tensor.data.bfloat16())
+            if self._quantized is not None:
+                self._quantized.round(parameter.spec.name, parameter.tensor.data)

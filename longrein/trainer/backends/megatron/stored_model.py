@@ -26,7 +26,7 @@ class StoredModel:
     def __init__(self, folder: Path, hf_model: Any) -> None:
         """Match the files with `hf_model`, which is whole and on the meta device. Its buffers get their values."""
         self._tensors = StoredTensors(folder)
-        self._pretrained = PretrainedTensors(folder, hf_model)
+        self.pretrained = PretrainedTensors(folder, hf_model)
 
     def read_initial_values(self, parameter: LocalParameter, values: Tensor) -> None:
         """Fill `values` with a rank's part of a tensor, and read no other. A new adapter or head is in no file."""
@@ -35,16 +35,16 @@ class StoredModel:
         values.zero_()
         if ".lora_A." in spec.name:
             values.copy_(part_of(_random_down_factor(spec), indices))
-        elif ".lora_B." not in spec.name and (spec.name != SCALAR_HEAD or self._pretrained.stored_names(spec.name)):
-            self._pretrained.read_into(spec.name, values, indices)
+        elif ".lora_B." not in spec.name and (spec.name != SCALAR_HEAD or self.pretrained.stored_names(spec.name)):
+            self.pretrained.read_into(spec.name, values, indices)
 
     def keeps_experts_apart(self, spec: ParameterSpec) -> bool:
         """Return whether this is a stack of experts of which the files have each one on its own."""
-        return spec.is_routed_experts and len(self._pretrained.stored_names(spec.name)[0]) > 1
+        return spec.is_routed_experts and len(self.pretrained.stored_names(spec.name)[0]) > 1
 
     def as_stored(self, spec: ParameterSpec, values: Tensor, first_row: int) -> Iterator[tuple[str, Tensor]]:
         """Yield a tensor under its names in the files. Experts that those keep apart may be a run from `first_row`."""
-        names_by_projection = self._pretrained.stored_names(spec.name) or [[spec.name]]
+        names_by_projection = self.pretrained.stored_names(spec.name) or [[spec.name]]
         if not self.keeps_experts_apart(spec):
             [[name]] = names_by_projection
             yield name, values
@@ -55,7 +55,7 @@ class StoredModel:
 
     def shards_as_stored(self, spec: ParameterSpec, shard: TensorShard) -> Iterable[TensorShard]:
         """Turn a box of a tensor into boxes of the tensors that the files have for it."""
-        names_by_projection = self._pretrained.stored_names(spec.name) or [[spec.name]]
+        names_by_projection = self.pretrained.stored_names(spec.name) or [[spec.name]]
         if self.keeps_experts_apart(spec):
             return experts_apart(shard, names_by_projection)
         [[name]] = names_by_projection
@@ -65,7 +65,7 @@ class StoredModel:
         """Yield the files' tensors that are no part of the model's tensors with these names."""
         outside = self._tensors.names.keys() - model_names
         for model_name in model_names:
-            for names in self._pretrained.stored_names(model_name):
+            for names in self.pretrained.stored_names(model_name):
                 outside.difference_update(names)
         for name in sorted(outside):
             yield name, self._tensors[name]

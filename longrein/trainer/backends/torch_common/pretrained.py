@@ -104,6 +104,15 @@ class PretrainedTensors:
         stacking = (conversions.MergeModulelist, 0)
         return self.stored_names(name) if steps in ([stacking], [stacking, (conversions.Concatenate, 1)]) else []
 
+    def shape(self, name: str) -> torch.Size:
+        """Return the whole shape of one of the model's tensors."""
+        shape: torch.Size = self._shapes[name]
+        return shape
+
+    def keeps_stored_matrices(self, name: str) -> bool:
+        """Return whether a tensor is a stored one, or stacks experts whose stored projections follow each other."""
+        return self._sources[name].converter is None or bool(self.expert_names(name))
+
     def _match_names(self) -> list[_TensorSource]:
         """Group the stored tensors by what transformers would make of them."""
         model = self._model

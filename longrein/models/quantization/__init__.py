@@ -1,0 +1,1 @@
+"""Weights in FP8 or INT4: their arithmetic, and the checkpoints that hold them."""
