@@ -27,6 +27,7 @@ from longrein.engines.sidecar_client import CORRUPT_WEIGHTS_STATUS, WRONG_WEIGHT
 from longrein.engines.sidecar_copy import SidecarCopy
 from longrein.engines.updater import EngineUpdater
 from longrein.models.files import ModelFiles
+from longrein.models.quantization.formats import format_of, format_of_tensors
 from longrein.runtime import storage
 from longrein.runtime.files import remove
 from longrein.runtime.http import bearer, could_be_web_page, listen, same_key, serving, url_of
@@ -74,8 +75,11 @@ class EngineSidecar:
         self._base_fingerprint = functools.cache(model.fingerprint)
         self._engine = engine
         self._config = config
+        self._quantization = format_of(model)
+        # SGLang and vLLM repack codes for their kernels, so a patch would land in the wrong places.
+        repacks = self._quantization is not None and config.patch_route != "builtin"
         patcher = None
-        if config.update == "patch" and config.patch_route is not None:
+        if config.update == "patch" and config.patch_route is not None and not repacks:
             patcher = PATCHERS[config.patch_route](engine, folder)
         copy = SidecarCopy(folder, for_patching=patcher is not None)
         self._updater = EngineUpdater(engine, copy, patcher, spans_nodes=config.shape.nodes > 1)
@@ -149,7 +153,7 @@ class EngineSidecar:
         async with self._lock:
             if slot:
                 raise LongreinError("Only adapters can share an engine. Whole weights need one of their own.")
-            self._staged_checkpoint(slot, version, checksum)
+            self._check_format(self._staged_checkpoint(slot, version, checksum))
             if self._config.update == "patch" and self._config.patch_route is None:
                 warn_once(
                     "Only the built-in engine, SGLang, and vLLM on one node can be patched in place, so this engine "
@@ -229,6 +233,16 @@ class EngineSidecar:
         (folder / ADAPTER_CONFIG).write_bytes(msgspec.json.encode(config))
         shutil.copyfile(checkpoint.path, folder / ADAPTER_FILE)
         return folder
+
+    def _check_format(self, checkpoint: LocalCheckpoint) -> None:
+        """Refuse weights in another format than the engine's, whose loader might skip their codes or their scales."""
+        sent = format_of_tensors({tensor.name: tensor.dtype for tensor in checkpoint.digests()})
+        if sent != self._quantization:
+            flag = f"with --quantization {sent}" if sent else "without --quantization"
+            raise LongreinError(
+                f"This engine holds its model in {self._quantization or 'bf16'}, and the run's weights are in "
+                f"{sent or 'bf16'}. Start `longrein engine` {flag}."
+            )
 
     def _staged_checkpoint(self, slot: str, version: int, checksum: str) -> LocalCheckpoint:
         checkpoint = self._slots[slot].copy.checkpoint if slot in self._slots else None

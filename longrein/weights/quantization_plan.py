@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from longrein.models.files import UNTRAINED_PARTS, ModelFiles
-from longrein.models.quantization.formats import QuantizationFormat, format_of, quantization_config
+from longrein.models.quantization.formats import PACKED_SUFFIX, QuantizationFormat, format_of, quantization_config
 from longrein.types.errors import LongreinError
 from longrein.weights.local_checkpoint import read_header
 
@@ -51,7 +51,7 @@ def check_quantization(files: ModelFiles, quantization: QuantizationFormat) -> N
 
 def has_int4_outside_experts(files: ModelFiles) -> bool:
     """Return whether the weights that are in the folder have a packed matrix that is no routed expert's."""
-    return any(name.endswith("_packed") and not _ROUTED_EXPERT.search(name) for name in _headers(files))
+    return any(name.endswith(PACKED_SUFFIX) and not _ROUTED_EXPERT.search(name) for name in _headers(files))
 
 
 def experts_to_take_apart(files: ModelFiles) -> dict[str, list[str]]:
@@ -142,7 +142,7 @@ def _check_release(files: ModelFiles) -> None:
         is_8_bit_float = header["dtype"].startswith("F8")
         if is_8_bit_float and (header["dtype"] != "F8_E4M3" or "scale" in name):
             raise LongreinError(f"{files.folder} has {name} as {header['dtype']}, which cannot be served. {_FIX}.")
-        if (is_8_bit_float or name.endswith("_packed")) and len(header["shape"]) != 2:
+        if (is_8_bit_float or name.endswith(PACKED_SUFFIX)) and len(header["shape"]) != 2:
             raise _stacked_experts(files, name)
 
 

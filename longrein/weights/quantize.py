@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from longrein.models import kimi
 from longrein.models.files import ModelFiles
-from longrein.models.quantization.formats import QuantizationFormat, format_of
+from longrein.models.quantization.formats import PACKED_SUFFIX, QuantizationFormat, format_of
 from longrein.runtime.extras import require_torch
 from longrein.weights.converted import converted_copy, write_shards, write_small_files
 from longrein.weights.dequantize import dequantized
@@ -53,7 +53,7 @@ def master_weights(served: ModelFiles) -> ModelFiles:
 def _write_quantized(files: ModelFiles, folder: Path, *, quantization: QuantizationFormat) -> None:
     import torch
 
-    from longrein.models.quantization.checkpoint import PACKED_SUFFIX, QuantizedCheckpoint
+    from longrein.models.quantization.checkpoint import QuantizedCheckpoint
     from longrein.models.quantization.quantizer import Quantizer, pack_int4
 
     plan = plan_quantization(files, quantization)

@@ -1,5 +1,6 @@
 """Writing patches straight into the built-in engine's parameters."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from transformers.core_model_loading import revert_weight_conversion
 
-from longrein.engines.sglang_path.longrein_patch import map_file, read_patches, scatter
+from longrein.engines.sglang_path.longrein_patch import SparseValues, map_file, read_patches, scatter
+from longrein.models.files import ModelFiles
+from longrein.models.quantization.checkpoint import QuantizedCheckpoint
+from longrein.models.quantization.formats import format_of
 from longrein.types.errors import LongreinError
 from longrein.weights.folders import WEIGHTS_FILE
 
@@ -20,12 +24,18 @@ class PatchTargets:
     """For each tensor of a model's file, the view of the model's parameters in which its values lie.
 
     The views hold only while the parameters stay where they are. A file's tensor that the model does not use, such as
-    a vision tower's, has none, and its changes are passed over.
+    a vision tower's, has none, and its changes are passed over. New FP8 or INT4 codes are written as their values.
     """
 
     def __init__(self, model: Any, folder: Path) -> None:
         """Find the views, and refuse a model that holds a parameter in another form than the folder's file."""
         stored, _ = map_file(folder / WEIGHTS_FILE)
+        self._files = ModelFiles(folder)
+        self._is_quantized = format_of(self._files) is not None
+        if self._is_quantized:
+            checkpoint = QuantizedCheckpoint(self._files)
+            for name in filter(checkpoint.is_quantized, checkpoint.file_names):
+                stored[name] = torch.empty(checkpoint.quantizer(name).shape, dtype=torch.bfloat16, device="meta")
         state = model.state_dict()
         storages = {tensor.untyped_storage().data_ptr() for tensor in state.values()}
         with _KeepViews():
@@ -44,10 +54,27 @@ class PatchTargets:
 
     def apply(self, patches: Iterable[Path]) -> None:
         """Write patches into the model, oldest first."""
-        for name, changes in read_patches(patches).items():
+        changes_by_name = read_patches(patches)
+        if self._is_quantized:
+            changes_by_name = _decoded(changes_by_name, QuantizedCheckpoint(self._files))
+        for name, changes in changes_by_name.items():
             if name in self._views:
                 for change in changes:
                     scatter(self._views[name], change)
+
+
+def _decoded(
+    changes_by_name: dict[str, list[SparseValues]], checkpoint: QuantizedCheckpoint
+) -> dict[str, list[SparseValues]]:
+    """Turn the changes of a quantized file's tensors into those of the weights that they stand for."""
+    if changes_by_name.keys() & set(checkpoint.constants):
+        raise LongreinError("The patch changes a scale, and with it weights that it does not list.")
+    decoded = defaultdict(list)
+    for stored_name, changes in changes_by_name.items():
+        for change in changes:
+            name, indices, values = checkpoint.decode_patch(stored_name, change.indices.long(), change.values)
+            decoded[name].append(SparseValues(indices=indices, values=values))
+    return decoded
 
 
 class _KeepViews(TorchFunctionMode):

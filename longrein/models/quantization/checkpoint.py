@@ -10,12 +10,10 @@ import torch
 from torch import Tensor
 
 from longrein.models.files import ModelFiles
-from longrein.models.quantization.formats import fp8_block_shape
+from longrein.models.quantization.formats import PACKED_SUFFIX, fp8_block_shape
 from longrein.models.quantization.quantizer import INT4_CODES_PER_WORD, Quantizer, unpack_int4
 from longrein.types.errors import LongreinError
 
-PACKED_SUFFIX = "_packed"
-"""What follows a matrix's name in that of its INT4 codes. FP8 codes have the matrix's own name."""
 _SCALE_SUFFIXES = ("_scale_inv", "_scale")
 _CONSTANT = re.compile(r"(_scale_inv|_proj_scales?|\.(weight|input|activation|k|v)_scale|\.weight_shape)$")
 

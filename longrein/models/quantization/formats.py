@@ -1,11 +1,14 @@
-"""Telling from a model's config how its weights are quantized. It needs no torch."""
+"""Telling how a model's weights are quantized. It needs no torch."""
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from longrein.models.files import ModelFiles
 
 QuantizationFormat = Literal["fp8", "int4"]
 
+PACKED_SUFFIX = "_packed"
+"""What follows a matrix's name in that of its INT4 codes. FP8 codes have the matrix's own name."""
 _PLAIN_INT4 = {"type": "int", "num_bits": 4, "symmetric": True, "strategy": "group"}
 
 
@@ -24,6 +27,13 @@ def format_of(files: ModelFiles) -> QuantizationFormat | None:
     if config.get("format") == "pack-quantized" and _is_plain_int4(config):
         return "int4"
     return None
+
+
+def format_of_tensors(dtypes: Mapping[str, str]) -> QuantizationFormat | None:
+    """Return the format of stored tensors, given each one's name and its dtype as safetensors spells it."""
+    if any(name.endswith(PACKED_SUFFIX) for name in dtypes):
+        return "int4"
+    return "fp8" if any(dtype.startswith("F8") for dtype in dtypes.values()) else None
 
 
 def fp8_block_shape(files: ModelFiles) -> list[int] | None:

@@ -59,6 +59,11 @@ class Quantizer:
         """Whether the codes are integers, and not FP8."""
         return self.code_dtype == torch.int8
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the weights."""
+        return (*self.scales.shape[:-2], len(self.row_blocks), len(self.column_blocks))
+
     def part(self, rows: Tensor | slice, columns: Tensor | slice) -> Self:
         """Return the quantizer of some rows and columns, which may cut through blocks. It keeps only their scales."""
         kept_rows, row_blocks = self.row_blocks[rows].unique(return_inverse=True)
