@@ -284,13 +284,20 @@ def test_a_model_is_refused_from_its_config_alone(backend, model_type, words):
         TrainerConfig(backend=backend).check_layout({"model_type": model_type, "num_hidden_layers": 4})
 
 
-@pytest.mark.parametrize("installed", [{"megatron.core"}, {"megatron.core", "transformer_engine"}])
+@pytest.mark.parametrize("installed", [{"triton"}, {"triton", "transformer_engine"}])
 def test_transformer_engine_is_needed_only_if_it_is_set(installed, monkeypatch):
     monkeypatch.setattr("longrein.trainer.backends.megatron.config.is_installed", installed.__contains__)
     MegatronBackend(kind="megatron").check_installed()
     is_missing = "transformer_engine" not in installed
     with pytest.raises(LongreinError, match="Transformer Engine is not installed") if is_missing else nullcontext():
         MegatronBackend(kind="megatron", transformer_engine=True).check_installed()
+
+
+def test_a_megatron_core_that_imports_triton_is_refused_without_it(monkeypatch):
+    monkeypatch.setattr("longrein.trainer.backends.megatron.config.is_installed", lambda _: False)
+    monkeypatch.setattr("longrein.trainer.backends.megatron.config.version", lambda _: "0.21.0")
+    with pytest.raises(LongreinError, match="pip install triton"):
+        MegatronBackend(kind="megatron").check_installed()
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ from longrein.types.errors import LongreinError
 P = ParamSpec("P")
 T = TypeVar("T")
 
-PATCHED_VERSIONS = {"torch": ">=2.11,<3", "megatron-core": ">=0.16,<0.17"}
+PATCHED_VERSIONS = {"torch": ">=2.11,<3", "megatron-core": ">=0.16,<0.22"}
 
 
 def _patches(library: str, versions: str | None = None) -> Callable[[Callable[P, T]], Callable[P, T]]:

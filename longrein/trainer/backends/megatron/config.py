@@ -2,9 +2,11 @@
 
 import itertools
 import math
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from packaging.version import Version
 from typing_extensions import override
 
 from longrein.runtime.extras import is_installed, require
@@ -60,6 +62,9 @@ class MegatronBackend(Backend):
     @override
     def check_installed(self) -> None:
         require("megatron.core", "megatron", "The Megatron backend")
+        megatron = Version(version("megatron-core"))
+        if megatron.release >= (0, 21) and not is_installed("triton"):  # torch's builds for GPUs bring it along.
+            raise LongreinError(f"megatron-core {megatron} imports Triton, even on a CPU. Run `pip install triton`.")
         if self.transformer_engine and not is_installed("transformer_engine"):
             raise LongreinError(
                 "trainer.backend.transformer_engine is set, but Transformer Engine is not installed. Run "
