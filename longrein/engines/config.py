@@ -94,7 +94,7 @@ class Engine(Plugin):
         if self.dedicated_replicas and not self.colocate:
             raise ValueError("dedicated_replicas needs colocate = true. Without it, every replica has its own GPUs")
         if self.dedicated_replicas >= self.replicas:
-            raise ValueError("dedicated_replicas must be fewer than replicas, which counts those that share GPUs too")
+            raise ValueError("dedicated_replicas must be fewer than replicas. Set that to the number of all engines")
         if self.port and self.replicas > 1:
             raise ValueError("several replicas cannot share one port")
         visible = listed_devices(self.env)

@@ -303,9 +303,10 @@ class RunConfig(LoopConfig):
         if not engines:
             return self
         if (self.rollout.max_staleness or self.online) and not all(engine.dedicated_replicas for engine in engines):
+            fix = "Use [tasks]" if self.online else "Set rollout.max_staleness = 0"
             raise ValueError(
-                "colocated engines wait while the trainer works. Use [tasks] and rollout.max_staleness = 0, or keep "
-                "some engines awake with engine.dedicated_replicas"
+                f"colocated engines wait while the trainer works. {fix}, or keep some engines awake with "
+                "engine.dedicated_replicas"
             )
         for policy in policies:
             if policy.trainer and not policy.trainer.backend.supports_colocation:

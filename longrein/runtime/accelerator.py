@@ -24,8 +24,6 @@ if TYPE_CHECKING:
     import torch
 
 _MEBIBYTE = 2**20
-_NO_DEVICES = (None, "", "-1", "NoDevFiles")
-"""The lists that ask for no device. The last is Slurm's."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,6 +177,11 @@ def listed_devices(env: Mapping[str, str]) -> str | None:
     return env.get(visibility_variable(env))
 
 
+def asks_for_devices(env: Mapping[str, str]) -> bool:
+    """Return whether `env` lists any device by name."""
+    return listed_devices(env) not in (None, "", "-1", "NoDevFiles")  # The last is how Slurm says that there are none.
+
+
 def with_devices(env: Mapping[str, str], devices: str) -> dict[str, str]:
     """Return `env` with these devices listed under every kind's variable, so that it suits any machine."""
     return {**env, **dict.fromkeys(VISIBILITY_VARIABLES, devices)}
@@ -215,7 +218,7 @@ def claimed_device() -> "torch.device":
     """Return the device of a trainer's rank or an engine. One that was given GPUs never falls back to the CPU."""
     device = default_device()
     devices = listed_devices(os.environ)
-    if device.type == "cpu" and devices not in _NO_DEVICES:
+    if device.type == "cpu" and asks_for_devices(os.environ):
         variable = visibility_variable(os.environ)
         raise LongreinError(
             f"{variable} is {devices}, but torch {version('torch')} sees no such device on {socket.gethostname()}. "

@@ -166,4 +166,5 @@ def _last_lines(log: Path, start: int) -> str:
     frames = [index for index, line in enumerate(lines) if line.startswith((" ", "Traceback"))]
     if frames:  # Keep what was raised, and leave the frames in the log.
         lines = lines[frames[-1] + 1 :] or lines
+    lines = [line.removeprefix(f"{LongreinError.__module__}.LongreinError: ") for line in lines]
     return "\n".join(f"  {line}" for line in lines[-5:] or ["It is empty, as it would be if its disk is full."])

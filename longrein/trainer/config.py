@@ -69,7 +69,7 @@ class BackendConfig(Config):
     """The adapter to train. Without one, all the model's weights are trained."""
     env: MayHoldKeys[dict[str, str]] = {}
     """Variables that are added to the environment of the trainer's processes, such as CUDA_VISIBLE_DEVICES."""
-    collective_timeout: Timeout[PositiveFloat] = 1800
+    collective_timeout: Timeout[PositiveFloat] = Field(default=1800, le=30 * 24 * 3600)
     """Seconds for which a rank waits for the others, as they join or in a collective, before the trainer fails."""
     learning_rate: PositiveFloat = 1e-6
     """AdamW's learning rate, after any warm-up and before any decay."""

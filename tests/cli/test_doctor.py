@@ -99,6 +99,9 @@ async def test_a_task_that_needs_a_sandbox_needs_a_harness(config, tmp_path):
         ("engine={kind='sglang', program='absent'}", "engine: .*engine.program"),
         ("trainer.tensor_parallel=3", "trainer: .*nearest layouts"),
         ("trainer.cpu_offload=true", "devices: .*needs a GPU"),
+        ("trainer.env.CUDA_VISIBLE_DEVICES=0", "devices: The trainer needs 1 GPUs, and would see 0"),
+        ("engine.env.CUDA_VISIBLE_DEVICES=0", "devices: The engine needs 1 GPUs, and would see 0"),
+        ("trainer.collective_timeout=1e18", "(?s)config: .*collective_timeout"),
         ("run_dir={folder}/train.jsonl/run", "run_dir: .*not a folder"),
     ],
 )
@@ -192,9 +195,10 @@ async def test_a_config_that_does_not_fit_passes_with_the_split(config, tmp_path
     machine = Machine.described(*machine)
     before = await run_checks(config, overrides, machine, None)
     assert not before.passed and set(expected) <= set(before.split), before.split
+    assert ("trains a LoRA" in said(before, "warning")) == ("trainer.lora.rank=32" in before.split)
     after = await run_checks(config, overrides + before.split, machine, None)
     assert after.passed and after.split == [] and after.memory == before.memory_with_split
-    assert all(row.bytes < machine.gpu_bytes for row in after.memory if row.name != "and on its host")
+    assert all(row.bytes < machine.gpu_bytes for row in after.memory if row.name != "and each, on its host")
     assert "caches hold" not in said(after, "warning")
 
 
@@ -366,7 +370,9 @@ async def test_fine_tuning_is_not_told_to_add_a_cluster_that_it_would_refuse(tin
 
 async def test_a_model_that_fits_in_no_way_gets_no_split(tmp_path):
     report = await run_checks(None, [without_weights(tmp_path, "32B")], Machine.described(1, 24, 1), None)
-    assert report.split is None and "No split of these GPUs fits" in said(report, "warning")
+    assert report.split is None and "No split of these GPUs fits" in said(report, "problem")
+    report = await run_checks(None, [without_weights(tmp_path, "235B-A22B")], Machine.described(8, 24, 1), None)
+    assert re.search(r"It fits on \d+ such machines", said(report, "problem"))
 
 
 def test_the_command_needs_no_torch_and_prints_overrides_to_paste(tmp_path):

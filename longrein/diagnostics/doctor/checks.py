@@ -19,7 +19,7 @@ from longrein.diagnostics.doctor.context import check_context, default_context
 from longrein.diagnostics.doctor.fit import MemoryEstimate, check_fit, estimate_memory
 from longrein.diagnostics.doctor.machine import Machine, check_disk, check_limits, check_programs, this_machine
 from longrein.diagnostics.doctor.memory import Workload
-from longrein.diagnostics.doctor.results import CheckResults
+from longrein.diagnostics.doctor.results import CheckResults, CheckStatus
 from longrein.diagnostics.doctor.shapes import TESTED_ARCHITECTURES, ModelShape
 from longrein.diagnostics.doctor.split import STORAGE, megatron_nodes, suggest_split
 from longrein.models.files import ModelFiles
@@ -29,7 +29,6 @@ from longrein.orchestrator.task_sets import for_evaluation
 from longrein.redaction.masking import masked
 from longrein.rollout.config import RolloutConfig
 from longrein.runtime.accelerator import listed_devices, visibility_variable
-from longrein.types.errors import LongreinError
 from longrein.weights.adapters import read_adapter
 
 
@@ -218,7 +217,12 @@ def _add_split(report: DoctorReport, inquiry: _Inquiry, config: AnyConfig, workl
     machine = inquiry.machine if can_use_cluster(config) else replace(inquiry.machine, nodes=1)
     suggestion = suggest_split(workload, config.trainer, run, machine, on_cluster=has_cluster(config))
     if suggestion is None:
-        raise LongreinError("No split of these GPUs fits, even with LoRA. It takes more of them, or less --context.")
+        nodes = None if run is None else megatron_nodes(workload, run, machine)
+        fix = f"It fits on {nodes} such machines: see --nodes {nodes}" if nodes else "Try more GPUs, or less --context"
+        # A config's own layout has been checked, and may fit with less to spare than a split must have.
+        status: CheckStatus = "warning" if inquiry.path else "problem"
+        report.checks.add("memory", f"No split of these GPUs fits, even with LoRA. {fix}.", status)
+        return
     if suggestion.weighing is not None:
         report.checks.add("sharing", suggestion.weighing)
     split = suggestion.overrides
@@ -237,6 +241,8 @@ def _add_split(report: DoctorReport, inquiry: _Inquiry, config: AnyConfig, workl
         text = f"In the split, replace {STORAGE} with a folder that every node mounts, or an fsspec URL."
         report.checks.add("cluster", text, "warning")
 
+    if split_config.trainer.lora and not config.trainer.lora:
+        report.checks.add("trainer", "The whole model's training does not fit, so the split trains a LoRA.", "warning")
     if run is not None and not run.online and split_config.trainer.cpu_offload:
         nodes = megatron_nodes(workload, run, machine)
         if nodes is not None:

@@ -16,7 +16,7 @@ from longrein.diagnostics.doctor.memory import (
 from longrein.diagnostics.doctor.results import CheckResults, CheckStatus, gb
 from longrein.engines.config import BuiltinEngine, SGLangEngine, VllmEngine
 from longrein.orchestrator.config import RunConfig
-from longrein.runtime.accelerator import listed_devices, visibility_variable
+from longrein.runtime.accelerator import asks_for_devices, listed_devices, visibility_variable
 from longrein.trainer.config import BackendConfig, Lora
 
 
@@ -44,7 +44,7 @@ class _Footprint:
 def estimate_memory(workload: Workload, config: AnyConfig, machine: Machine | None) -> list[MemoryEstimate]:
     """Return the table of memory. Unless the trainer uses its host, a row shows it with LoRA switched on or off."""
     footprint = _footprint(workload, config, machine)
-    rows = {"each trainer rank": footprint.rank, "and on its host": footprint.rank_host}
+    rows = {"each trainer rank": footprint.rank, "and each, on its host": footprint.rank_host}
     if footprint.rank and not footprint.rank_host:
         name, lora = ("or in full", None) if config.trainer.lora else ("or with LoRA", Lora())
         switched = config.trainer.model_copy(update={"lora": lora})
@@ -98,7 +98,11 @@ def _check_cpu_run(results: CheckResults, config: AnyConfig, footprint: _Footpri
         results.add("devices", "trainer.cpu_offload needs a GPU to offload from. Remove it.", "problem")
     together = {name: size * config.trainer.ranks for name, size in footprint.rank.items()}
     run = starting_engines(config)
+    if trains(config) and asks_for_devices(config.trainer.env):
+        _gpus_taken(results, "trainer", config.trainer.env, config.trainer.ranks, machine)
     if run is not None:
+        if asks_for_devices(run.engine.env):
+            _gpus_taken(results, "engine", run.engine.env, run.engine.replicas, machine)
         if isinstance(run.engine, SGLangEngine | VllmEngine) and not machine.gpus:
             text = f'As it comes, {run.engine.api} needs a GPU. Or use engine.kind = "builtin".'
             results.add("devices", text, "warning")

@@ -6,6 +6,7 @@ estimates of activations, caches and adapters need each layer's widths anyway.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 from longrein.models.files import ModelFiles
@@ -16,6 +17,7 @@ from longrein.types.errors import LongreinError
 TESTED_ARCHITECTURES = {
     *("llama", "mistral", "mixtral", "phi3", "smollm3", "olmo3", "gemma2", "gemma3_text", "gpt_oss", "deepseek_v3"),
     *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "glm4_moe"),
+    *("glm4_moe_lite", "glm_moe_dsa", "deepseek_v32"),
 }
 """The values of `model_type` whose counts are tested against transformers. Any other is taken to be built alike."""
 _MLP_LINEARS = {"gate_proj", "up_proj", "down_proj"}
@@ -33,6 +35,8 @@ class LayerShape:
     """The parameters in its routed experts."""
     shared_parameters: int = 0
     """The parameters in its router, and in the experts that take every token."""
+    indexer_parameters: int = 0
+    """The parameters that choose the keys for sparse attention."""
     activations: int
     """How many numbers attention and the MLP keep of each token for the backward pass."""
     kv_size: int
@@ -43,7 +47,7 @@ class LayerShape:
     def parameters(self) -> int:
         """The number of all its parameters."""
         in_linears = sum(inputs * outputs for inputs, outputs in self.linears.values())
-        return in_linears + self.routed_parameters + self.shared_parameters
+        return in_linears + self.routed_parameters + self.shared_parameters + self.indexer_parameters
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,25 +121,33 @@ def _layer_shape(config: dict[str, Any], index: int) -> LayerShape:
         linears, kv_size = _grouped_attention(config)
     attention_activations = sum(outputs for _, outputs in linears.values())
     window = config["sliding_window"] if attention_type == "sliding_attention" else None
+    indexer = _indexer_parameters(config, index)
+    layer_shape = partial(LayerShape, kv_size=kv_size, sliding_window=window, indexer_parameters=indexer)
 
     # A gated MLP has three matrices, and keeps four vectors of its inner width.
     if not _has_experts(config, index):
         inner = config["intermediate_size"]
         linears |= {"gate_proj": (hidden, inner), "up_proj": (hidden, inner), "down_proj": (inner, hidden)}
         activations = attention_activations + 4 * inner
-        return LayerShape(linears=linears, activations=activations, kv_size=kv_size, sliding_window=window)
+        return layer_shape(linears=linears, activations=activations)
     experts = experts_of(config)
     inner = config.get("moe_intermediate_size") or config["intermediate_size"]
     shared_inner = config.get("shared_expert_intermediate_size", config.get("n_shared_experts", 0) * inner)
     routed_activations = config["num_experts_per_tok"] * (4 * inner + 2 * hidden)
-    return LayerShape(
+    return layer_shape(
         linears=linears,
         routed_parameters=3 * hidden * inner * experts,
         shared_parameters=3 * hidden * shared_inner + hidden * experts,
         activations=attention_activations + 4 * shared_inner + routed_activations,
-        kv_size=kv_size,
-        sliding_window=window,
     )
+
+
+def _indexer_parameters(config: dict[str, Any], index: int) -> int:
+    if "index_n_heads" not in config or (config.get("indexer_types") and config["indexer_types"][index] == "shared"):
+        return 0
+    heads: int = config["index_n_heads"]
+    width: int = config["index_head_dim"]
+    return int(config["q_lora_rank"] * heads * width + config["hidden_size"] * (width + heads))
 
 
 def _attention_type(config: dict[str, Any], index: int) -> str:
@@ -145,6 +157,8 @@ def _attention_type(config: dict[str, Any], index: int) -> str:
 
 
 def _has_experts(config: dict[str, Any], index: int) -> bool:
+    if config.get("mlp_layer_types"):
+        return bool(config["mlp_layer_types"][index] == "sparse")
     if index < config.get("first_k_dense_replace", 0) or index in config.get("mlp_only_layers", ()):
         return False
     return bool(experts_of(config) and (index + 1) % config.get("decoder_sparse_step", 1) == 0)
@@ -186,7 +200,7 @@ def _latent_attention(config: dict[str, Any]) -> tuple[_LinearSizes, int]:
         linears |= {"q_a_proj": (hidden, query_rank), "q_b_proj": (query_rank, queries)}
     else:
         linears["q_proj"] = (hidden, queries)
-    return linears, latent + rotary
+    return linears, latent + rotary + config.get("index_head_dim", 0)  # Sparse attention's indexer has a key too.
 
 
 def _linear_attention(config: dict[str, Any]) -> tuple[_LinearSizes, int]:
