@@ -24,7 +24,7 @@ from tests.support.commands import REPOSITORY
 from tests.support.real import engine_env
 
 BASELINE = "4583d51"
-LEARNING_RATE = 8e-6
+LEARNING_RATE = 7e-6
 WARM_UP_STEPS = 2
 """The first steps are left out: few elements change in them, and an engine's first patch is checked by a reload."""
 
@@ -84,6 +84,8 @@ def compare_trainers(report, settings, baseline):
         return
     two_ranks = Timings(REPOSITORY, settings | {"trainer": settings["trainer"] | {"ranks": 2}})
     report.note(f"One rank stores a version in {one_rank['encoding']:.3f} s, and two in {two_ranks['encoding']:.3f} s.")
+    cpu = f"{one_rank['encoding_cpu']:.2f} s of one, and {two_ranks['encoding_cpu']:.2f} s of two"
+    report.note(f"The CPU time of the busiest rank is {cpu}.")
     report.at_most("encoding on two ranks over that on one", two_ranks["encoding"] / one_rank["encoding"], 0.65)
 
 

@@ -95,6 +95,11 @@ def bytes_written():
     return total
 
 
+def cpu_seconds():
+    """Return the CPU time of each process that this one has started."""
+    return np.array([sum(child.cpu_times()[:2]) for child in psutil.Process().children()])
+
+
 async def time_updates(run):
     """Train on the engine's samples, and time each update with nothing else running."""
     steps = []
@@ -147,11 +152,13 @@ async def time_trainer(run):
         groups = run.settings["groups"]
         await trainer.step(1, groups[0])
         for step, next_group in enumerate(groups[1:], 1):
+            cpu_before = cpu_seconds()
             started = time.perf_counter()
             publication = trainer.publish(step)
             if step % 2:
                 await publication
-                steps.append({"encoding": time.perf_counter() - started})
+                encoding = time.perf_counter() - started
+                steps.append({"encoding": encoding, "encoding_cpu": max(cpu_seconds() - cpu_before)})
                 await trainer.step(step + 1, next_group)
             else:
                 report = await trainer.step(step + 1, next_group)

@@ -65,8 +65,9 @@ def rewards_differ(group: Sequence[ScoredSample]) -> bool:
 class GroupSource(Protocol):
     """Where the training loop gets its groups: `RolloutScheduler`, or `OnlineGroupSource`.
 
-    For each step the loop calls `next_batch`, trains, and calls `batch_ended`. It calls `engines_reached` later, when
-    the step's weights are being served. From those two a source knows which samples are fresh enough to train.
+    For each step the loop calls `next_batch` and trains. It calls `batch_ended` once the step's versions are stored,
+    and `engines_reached` once they are being served. From those two a source knows which samples are fresh enough to
+    train. `RolloutScheduler` may be asked for the next batch before either call.
     """
 
     @property

@@ -19,7 +19,7 @@ from longrein.types.errors import LongreinError
 
 Bits = NDArray[Any]
 """A tensor's elements, flat, as unsigned integers of the same width."""
-Indices = NDArray[np.int64]
+FlatIndices = NDArray[np.int64]
 """Places among a tensor's flat elements."""
 
 _GAP = np.dtype("<u8")
@@ -40,7 +40,7 @@ class TensorChange:
 
     name: str
     """The tensor's name in the model's Hugging Face files."""
-    indices: Indices
+    indices: FlatIndices
     """The elements' places in the whole tensor, in rising order."""
     old: Bits
     new: Bits
@@ -84,11 +84,11 @@ def decode(name: str, old: Bits, parts: Sequence[bytes]) -> TensorChange:
     return TensorChange(name=name, indices=indices, old=before, new=before + differences)
 
 
-def _is_rising(indices: Indices) -> bool:
+def _is_rising(indices: FlatIndices) -> bool:
     return bool((indices[1:] > indices[:-1]).all())
 
 
-def _decode_part(old: Bits, part: bytes, most_changes: int) -> tuple[Indices, Bits]:
+def _decode_part(old: Bits, part: bytes, most_changes: int) -> tuple[FlatIndices, Bits]:
     """Return the indices that one part changes, and what it adds to the bit patterns there."""
     plane_count = _GAP.itemsize + old.itemsize
     try:

@@ -117,10 +117,12 @@ class LocalCheckpoint:
         self._hashes = {
             name: checksums.tensor_hash(self.bits(name), entry["shape"]) for name, entry in self._header.items()
         }
-        if checksum is not None and not self._leads_to([], checksum):
+        if checksum is not None and not self._leads_to([], self._hashes, checksum):
             raise CorruptWeights("it has the wrong checksum")
         self.checksum = checksum or checksums.checksum_of(self.digests())
         """The checksum of the weights that the file holds."""
+        self._checked_hashes: dict[str, dict[str, int]] = {}
+        """The tensors' hashes after the delta that was last checked, under the checksum that it leads to."""
 
     def digests(self) -> list[TensorDigest]:
         """Describe each tensor that the file holds."""
@@ -149,15 +151,17 @@ class LocalCheckpoint:
         if delta.parent != self.checksum:
             raise CorruptWeights("it was made for other weights than these")
         changes = [codec.decode(name, self.bits(name), parts) for name, parts in delta.parts.items()]
-        if not self._leads_to(changes, checksum):
+        hashes = self._hashes_after(changes)
+        if not self._leads_to(changes, hashes, checksum):
             raise CorruptWeights("the result has the wrong checksum")
+        self._checked_hashes = {checksum: hashes}
         return changes
 
     def write(self, changes: Sequence[TensorChange], checksum: str) -> None:
-        """Write the changes that `check` gave for this checksum."""
+        """Write the changes that the last `check` gave for this checksum."""
+        self._hashes = self._checked_hashes.pop(checksum)
         for change in changes:
             self.bits(change.name)[change.indices] = change.new
-        self._hashes = self._hashes_after(changes)
         self.checksum = checksum
 
     def _place_of(self, name: str) -> tuple[int, int, np.dtype[Any]]:
@@ -168,10 +172,10 @@ class LocalCheckpoint:
         width = _BYTES_PER_ELEMENT[self._header[name]["dtype"]]
         return self._data_start + start, self._data_start + end, np.dtype(f"<u{width}")
 
-    def _leads_to(self, changes: Sequence[TensorChange], checksum: str) -> bool:
+    def _leads_to(self, changes: Sequence[TensorChange], hashes: dict[str, int], checksum: str) -> bool:
         if checksums.is_format_1(checksum):
             return self._format_1_checksum_after(changes) == checksum
-        return checksums.checksum_of(self._digests_with(self._hashes_after(changes))) == checksum
+        return checksums.checksum_of(self._digests_with(hashes)) == checksum
 
     def _hashes_after(self, changes: Sequence[TensorChange]) -> dict[str, int]:
         hashes = dict(self._hashes)

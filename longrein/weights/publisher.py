@@ -112,7 +112,7 @@ class PublisherContext:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TensorLayout:
+class TensorForm:
     """The form of a published tensor, which is the same in every version."""
 
     dtype: str
@@ -138,7 +138,7 @@ class StorePublisher:
 
     version: Version
     """The newest version. There is none before `start`."""
-    layout: dict[str, TensorLayout]
+    layout: dict[str, TensorForm]
     """The published tensors, in the order of the export."""
     _published: PublishedShards
     _hashes: dict[str, int]
@@ -267,7 +267,7 @@ class StorePublisher:
         self.layout = {}
         exported = []
         for tensor in self._context.tensors():
-            self.layout[tensor.name] = TensorLayout(dtype=tensor.dtype, shape=tuple(tensor.shape))
+            self.layout[tensor.name] = TensorForm(dtype=tensor.dtype, shape=tuple(tensor.shape))
             exported.append(f"{tensor.name} ({tensor.dtype} {list(tensor.shape)})")
             yield tensor
 

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from longrein.weights.checksums import HASH_MODULUS, box_hash
-from longrein.weights.codec import Bits, CorruptWeights, Indices, TensorChange
+from longrein.weights.codec import Bits, CorruptWeights, FlatIndices, TensorChange
 from longrein.weights.local_checkpoint import NamedTensor
 
 
@@ -30,7 +30,7 @@ class Box(msgspec.Struct, frozen=True, kw_only=True):
         """The index that takes the box out of the whole tensor."""
         return tuple(slice(start, start + size) for start, size in zip(self.offset, self.size, strict=True))
 
-    def in_whole_tensor(self, indices: Indices) -> Indices:
+    def in_whole_tensor(self, indices: FlatIndices) -> FlatIndices:
         """Turn flat indices within the box into flat indices within the whole tensor. Their order is kept."""
         strides = [math.prod(self.shape[dim + 1 :]) for dim in range(len(self.shape))]
         moved = indices + sum(start * stride for start, stride in zip(self.offset, strides, strict=True))
@@ -51,7 +51,7 @@ class Shard(Protocol):
     def bits(self) -> Bits:
         """Return the box's elements on the host."""
 
-    def changes_from(self, old: Bits) -> tuple[Indices, Bits]:
+    def changes_from(self, old: Bits) -> tuple[FlatIndices, Bits]:
         """Return the flat indices within the box at which it differs from `old`, in order, and its elements there."""
 
 
@@ -71,12 +71,12 @@ class WholeTensor:
         """Return the tensor's elements."""
         return self.tensor.bits
 
-    def changes_from(self, old: Bits) -> tuple[Indices, Bits]:
+    def changes_from(self, old: Bits) -> tuple[FlatIndices, Bits]:
         """Compare the tensor with `old`, on the host."""
         return changes_on_host(old, self.tensor.bits)
 
 
-def changes_on_host(old: Bits, new: Bits) -> tuple[Indices, Bits]:
+def changes_on_host(old: Bits, new: Bits) -> tuple[FlatIndices, Bits]:
     """Return the indices at which two arrays differ, and the elements of `new` there."""
     changed = np.flatnonzero(old != new)
     return changed, new[changed]

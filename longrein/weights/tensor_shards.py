@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from longrein.weights.codec import Bits, Indices
+from longrein.weights.codec import Bits, FlatIndices
 from longrein.weights.shards import Box, changes_on_host
 
 _INTEGERS_BY_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -42,7 +42,7 @@ class TensorShard:
         """Return the box's elements on the host."""
         return _as_bits(self._integers())
 
-    def changes_from(self, old: Bits) -> tuple[Indices, Bits]:
+    def changes_from(self, old: Bits) -> tuple[FlatIndices, Bits]:
         """Return the flat indices within the box at which it differs from `old`, in order, and its elements there."""
         if self.values.device.type == "cpu":  # There NumPy is several times as fast as torch at finding them.
             return changes_on_host(old, self.bits())
@@ -52,7 +52,7 @@ class TensorShard:
         return self.values.contiguous().view(_INTEGERS_BY_WIDTH[self.values.element_size()]).view(-1)
 
 
-def changes_on_device(old: Bits, new: Tensor) -> tuple[Indices, Bits]:
+def changes_on_device(old: Bits, new: Tensor) -> tuple[FlatIndices, Bits]:
     """Compare bits with a flat tensor of integers on that tensor's device, from which only the changes come back."""
     old_on_device = torch.from_numpy(old.view(f"<i{old.itemsize}")).to(new.device)
     changed = (old_on_device != new).nonzero().view(-1)

@@ -50,7 +50,7 @@ class ShardSource(Protocol):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Move:
+class _TensorMove:
     """A tensor that is brought whole to one rank, because the ranks' borders cut through the transform's blocks."""
 
     senders: list[tuple[int, Box]]
@@ -78,7 +78,7 @@ class TorchShardedExport:
         """An event for each reading that may not have ended, which is set when it has."""
         self._pieces = defaultdict[Box, list[Box]](list)
         """The pieces that this rank reads of each of its boxes."""
-        self._moves: list[_Move] = []
+        self._moves: list[_TensorMove] = []
 
         boxes = [shard.box for shard in source.held_shards()]
         boxes += [TensorShard.whole(name, tensor).box for name, tensor in source.gathered_tensors()]
@@ -157,7 +157,7 @@ class TorchShardedExport:
             else:
                 whole = Box(name=name, shape=shape, offset=(0,) * len(shape), size=shape)
                 senders = sorted(((ranks[0], box) for box, ranks in holders.items()), key=lambda sender: sender[0])
-                move = _Move(senders=senders, receiver=give(whole, range(self.ranks.size)))
+                move = _TensorMove(senders=senders, receiver=give(whole, range(self.ranks.size)))
                 self._moves.append(move)
                 if move.receiver == self.ranks.rank:
                     self._pieces[whole] += self._cut(whole, block)
@@ -173,7 +173,7 @@ class TorchShardedExport:
             offset = (box.offset[0] + start, *box.offset[1:])
             yield msgspec.structs.replace(box, offset=offset, size=(min(rows, box.size[0] - start), *box.size[1:]))
 
-    def _moved(self, move: _Move, held: dict[Box, TensorShard]) -> list[TensorShard]:
+    def _moved(self, move: _TensorMove, held: dict[Box, TensorShard]) -> list[TensorShard]:
         """Send this rank's boxes of a tensor to its receiver. Returns its pieces there, and nothing elsewhere."""
         is_receiver = move.receiver == self.ranks.rank
         outgoing = [torch.empty(0, dtype=torch.bfloat16, device=self._device)]
