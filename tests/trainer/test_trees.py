@@ -82,6 +82,14 @@ def test_ranks_get_even_work():
     assert [len(tree) for tree in TreePacker(groups_of(4)).trees(20_000, 4)] == [5800] * 4
 
 
+def seen_by(runs):
+    """How often each node sees each other, as [nodes, nodes]."""
+    seen = torch.zeros(runs[-1].nodes.stop, runs[-1].nodes.stop)
+    for run in runs:
+        seen[run.nodes].index_add_(1, run.keys, run.make_mask().exp())
+    return seen
+
+
 @pytest.mark.parametrize(("seed", "window"), [(0, 2**30), (1, 2**30), (2, 200), (3, 5), (4, 300)])
 def test_both_masks_are_the_trees_and_skip_what_is_masked(seed, window):
     [tree] = TreePacker(samples_of(random_sequences(seed, 12, 500))).trees(10**6, 1)
@@ -90,11 +98,7 @@ def test_both_masks_are_the_trees_and_skip_what_is_masked(seed, window):
     position_ids = torch.tensor(tree.position_ids)
     ends = torch.tensor(tree.ends)
     expected = ancestors(tree) & (position_ids[:, None] - position_ids < window)
-    rows = []
-    for keys, make_mask in attention._blocks(position_ids, ends, window, ends.device):
-        mask = make_mask()
-        rows.append(torch.zeros(len(mask), len(tree), dtype=torch.bool).index_copy(1, keys, mask == 0))
-    assert torch.equal(torch.cat(rows), expected)
+    assert torch.equal(seen_by(attention._runs(position_ids, ends, window, ends.device)), expected.float())
 
     mask = attention.block_mask(position_ids, ends, window)
     nodes = torch.arange(len(tree))
@@ -116,10 +120,8 @@ def test_both_masks_keep_only_the_selected_ancestors():
     assert (selected.numpy() == np.packbits(is_selected.numpy(), axis=1, bitorder="little")).all()
     expected = ancestors(tree) & is_selected
 
-    blocks = attention._selected_blocks(attention._blocks(*nodes, attention.NO_WINDOW, selected.device), selected)
-    masks = [(keys, make_mask()) for keys, make_mask in blocks]
-    rows = [torch.zeros(len(mask), len(tree), dtype=torch.bool).index_copy(1, keys, mask == 0) for keys, mask in masks]
-    assert torch.equal(torch.cat(rows), expected)
+    runs = attention._selected_runs(attention._runs(*nodes, attention.NO_WINDOW, selected.device), selected)
+    assert torch.equal(seen_by(runs), expected.float())
 
     mask = attention.block_mask(*nodes, attention.NO_WINDOW, selected)
     computed = mask.to_dense()[0, 0].bool().kron(torch.ones(mask.BLOCK_SIZE, dtype=torch.bool))
@@ -142,8 +144,8 @@ def test_flex_attention_without_its_kernel_agrees_with_the_cpus_path(window, cap
     inputs += [torch.randn(4, requires_grad=True)] * sinks
     nodes = (torch.tensor(tree.position_ids).int(), torch.tensor(tree.ends).int())
     block_mask = attention.block_mask(*nodes, window)
-    blocks = attention._blocks(*nodes, window, torch.device("cpu"))
-    for attend, mask in ((attention._flex, block_mask), (attention._by_blocks, blocks)):
+    runs = attention._runs(*nodes, window, torch.device("cpu"))
+    for attend, mask in ((attention._flex, block_mask), (attention._plain, runs)):
         output = attend(*inputs[:3], mask, 0.25, inputs[3] if sinks else None, cap)
         results.append([output, *torch.autograd.grad(output.square().sum(), inputs)])
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
@@ -152,10 +154,10 @@ def test_flex_attention_without_its_kernel_agrees_with_the_cpus_path(window, cap
 def test_plain_attention_keeps_no_copies_for_long_runs_and_has_the_causal_gradient(monkeypatch):
     monkeypatch.setattr(attention, "_MOST_KEPT_KEYS", 256)
     nodes = 2048
-    blocks = attention._blocks(torch.arange(nodes), torch.full([nodes], nodes), nodes, torch.device("cpu"))
+    runs = attention._runs(torch.arange(nodes), torch.full([nodes], nodes), nodes, torch.device("cpu"))
     torch.manual_seed(0)
     inputs = [torch.randn(1, 2, nodes, 16, requires_grad=True) for _ in range(3)]
-    attend = functools.partial(attention._by_blocks, *inputs, blocks, 0.25, None, 0.0)
+    attend = functools.partial(attention._plain, *inputs, runs, 0.25, None, 0.0)
 
     kept_bytes = {}
 
@@ -175,7 +177,7 @@ def test_plain_attention_keeps_no_copies_for_long_runs_and_has_the_causal_gradie
 
 @pytest.mark.parametrize("cap", [0.0, 3.0])
 def test_chunked_logprobs_and_entropies_have_the_plain_gradient(cap, monkeypatch):
-    monkeypatch.setattr(logprobs, "_CPU_CHUNK_LOGITS", 200)
+    monkeypatch.setattr(logprobs, "_MOST_CHUNK_LOGITS", 200)
     torch.manual_seed(0)
     hidden = torch.randn(11, 8, requires_grad=True)
     head = torch.randn(50, 8, requires_grad=True)

@@ -1,7 +1,7 @@
 """Attention over a tree, in which a node sees its ancestors. Neither path builds or pays for the whole mask."""
 
 import functools
-from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,32 +9,29 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
-from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from longrein.models.tree_attention import window_of
 from longrein.runtime.accelerator import runs_triton
 from longrein.trainer.backends import compat
 from longrein.trainer.backends.torch_common.all_to_all import SeqAllToAll
+from longrein.trainer.backends.torch_common.plain_attention import QueryRun, attend_by_runs
 from longrein.trainer.packing import PackedTree
 
 NAME = "longrein_tree"
 """The name of this attention in transformers. The model's forward pass takes a `TreeAttention` as its `tree`."""
 FLEX_BLOCK = 128
-_PLAIN_BLOCK = 256
+_RUN_NODES = 64
+_RUN_KEYS_MULTIPLE = 32
+"""A run's keys are padded to such a multiple, because a CPU generates code for each new shape of a matrix product."""
 _MOST_KEPT_KEYS = 2048
-"""Plain attention keeps a run's mask and its copy of the keys for the backward pass, unless it sees more than these.
-
-It computes such a run again instead, so that its memory grows in step with the nodes and not with their square.
-"""
+"""The layers share a run's mask, unless it has more keys than these. Then each makes it anew, to save memory."""
 NO_WINDOW = 2**30
 _WIDE_HEAD = 256
 _WIDE_HEAD_OPTIONS = {"fwd_BLOCK_M": 32, "fwd_BLOCK_N": 32, "fwd_num_stages": 2}
 """Smaller tiles for wider heads. With torch's own, Gemma 4's heads of 512 need more shared memory than an H100 has."""
 _HEADS = 1
 _NODES = 2
-_MaskMaker = Callable[[], Tensor]
-"""Gives the additive mask of a run of queries, as [queries, keys]."""
 
 
 class TreeAttention:
@@ -71,7 +68,7 @@ class TreeAttention:
         """
         self.calls += 1
         mask = self._mask(window, selected)
-        attend = _flex if self._uses_flex else _by_blocks
+        attend = _flex if self._uses_flex else _plain
         context_size = self._context.size()
         if context_size == 1:
             return attend(query, key, value, mask, scale, sinks, cap)
@@ -111,12 +108,12 @@ class TreeAttention:
         if window not in self._masks_by_window:
             self._masks_by_window[window] = self._shared_mask(window)
         mask = self._masks_by_window[window]
-        return mask if selected is None else _selected_blocks(mask, selected)
+        return mask if selected is None else _selected_runs(mask, selected)
 
     def _shared_mask(self, window: int) -> Any:
         if self._uses_flex:
             return block_mask(self._position_ids.to(self._device), self._ends_on_device, window)
-        return _blocks(self._position_ids, self._ends, window, self._device)
+        return _runs(self._position_ids, self._ends, window, self._device)
 
 
 def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, _: Any, **kwargs: Any) -> tuple[Tensor, None]:
@@ -139,35 +136,39 @@ def _sees(position_ids: Tensor, ends: Tensor, window: int | Tensor, queries: Ten
     return (keys <= queries) & (queries < ends[keys]) & (position_ids[queries] - position_ids[keys] < window)
 
 
-def _blocks(position_ids: Tensor, ends: Tensor, window: int, device: torch.device) -> list[tuple[Tensor, _MaskMaker]]:
-    """Return, for each run of queries, the keys that any of them sees and a function that gives its mask.
+def _runs(position_ids: Tensor, ends: Tensor, window: int, device: torch.device) -> list[QueryRun]:
+    """Cut the nodes into runs, for plain attention.
 
     The keys are chosen on the host, which would otherwise wait for the device to count them.
     """
     device_position_ids = position_ids.to(device)
     device_ends = ends.to(device)
 
-    def additive_mask(queries: Tensor, keys: Tensor) -> Tensor:
-        return torch.where(_sees(device_position_ids, device_ends, window, queries[:, None], keys), 0.0, -torch.inf)
+    def additive_mask(nodes: slice, keys: Tensor, key_count: int) -> Tensor:
+        queries = torch.arange(nodes.start, nodes.stop, device=device)[:, None]
+        mask = torch.where(_sees(device_position_ids, device_ends, window, queries, keys), 0.0, -torch.inf)
+        mask[:, key_count:] = -torch.inf
+        return mask
 
-    blocks: list[tuple[Tensor, _MaskMaker]] = []
-    for queries in torch.arange(len(ends)).split(_PLAIN_BLOCK):
+    runs = []
+    for first in range(0, len(ends), _RUN_NODES):
+        nodes = slice(first, min(first + _RUN_NODES, len(ends)))
         # In depth-first order, an ancestor from before the run is an ancestor of its first node.
-        keys = torch.cat([(ends[: queries[0]] > queries[0]).nonzero()[:, 0], queries])
-        keys = keys[position_ids[keys] > position_ids[queries].min() - window]
-        keys = keys.to(device)
-        make_mask = functools.partial(additive_mask, queries.to(device), keys)
-        blocks.append((keys, functools.cache(make_mask) if len(keys) <= _MOST_KEPT_KEYS else make_mask))
-    return blocks
+        keys = (ends[: nodes.stop] > first).nonzero()[:, 0]
+        keys = keys[position_ids[keys] > position_ids[nodes].min() - window]
+        padded = torch.nn.functional.pad(keys, (0, -len(keys) % _RUN_KEYS_MULTIPLE)).to(device)
+        make_mask = functools.partial(additive_mask, nodes, padded, len(keys))
+        is_kept = len(keys) <= _MOST_KEPT_KEYS
+        runs.append(QueryRun(nodes=nodes, keys=padded, make_mask=functools.cache(make_mask) if is_kept else make_mask))
+    return runs
 
 
-def _selected_blocks(blocks: list[tuple[Tensor, _MaskMaker]], selected: Tensor) -> list[tuple[Tensor, _MaskMaker]]:
-    def narrowed(keys: Tensor, make_mask: _MaskMaker, rows: Tensor) -> Tensor:
-        queries = torch.arange(len(rows), device=rows.device)[:, None]
-        return make_mask().where(_is_set(rows, queries, keys), -torch.inf)
+def _selected_runs(runs: list[QueryRun], selected: Tensor) -> list[QueryRun]:
+    def narrowed(run: QueryRun) -> Tensor:
+        queries = torch.arange(run.nodes.start, run.nodes.stop, device=selected.device)[:, None]
+        return run.make_mask().where(_is_set(selected, queries, run.keys), -torch.inf)
 
-    runs = zip(blocks, selected.split(_PLAIN_BLOCK), strict=True)
-    return [(keys, functools.partial(narrowed, keys, make_mask, rows)) for (keys, make_mask), rows in runs]
+    return [replace(run, make_mask=functools.partial(narrowed, run)) for run in runs]
 
 
 def packed_bits(flags: Tensor) -> Tensor:
@@ -182,28 +183,11 @@ def _is_set(bits: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     return shifted & 1 == 1
 
 
-def _by_blocks(
-    query: Tensor, key: Tensor, value: Tensor, blocks: Any, scale: float, sinks: Tensor | None, cap: float
+def _plain(
+    query: Tensor, key: Tensor, value: Tensor, runs: Any, scale: float, sinks: Tensor | None, cap: float
 ) -> Tensor:
-    def attend(queries: Tensor, key: Tensor, value: Tensor, seen: Tensor, make_mask: _MaskMaker) -> Tensor:
-        keys = key.index_select(_NODES, seen)
-        values = value.index_select(_NODES, seen)
-        mask = make_mask()
-        if sinks is None and not cap:
-            fused = torch.nn.functional.scaled_dot_product_attention
-            return fused(queries, keys, values, mask.to(queries.dtype), scale=scale, enable_gqa=True)
-        keys, values = _for_every_query_head(queries, keys, values)
-        scores = (queries @ keys.mT * scale).float()
-        if cap:
-            scores = cap * (scores / cap).tanh()
-        scores = scores + mask
-        return _with_sinks(scores.softmax(-1).to(values.dtype) @ values, scores.logsumexp(-1), sinks)
-
-    outputs = []
-    for queries, (seen, make_mask) in zip(query.split(_PLAIN_BLOCK, _NODES), blocks, strict=True):
-        run = attend if len(seen) <= _MOST_KEPT_KEYS else functools.partial(checkpoint, attend, use_reentrant=False)
-        outputs.append(run(queries, key, value, seen, make_mask))
-    return torch.cat(outputs, _NODES)
+    output, lse = attend_by_runs(query, key, value, runs, scale=scale, cap=cap, with_lse=sinks is not None)
+    return _with_sinks(output, lse, sinks)
 
 
 def _for_every_query_head(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -258,8 +242,9 @@ def _flex(
     return _with_sinks(output, aux.lse, sinks)
 
 
-def _with_sinks(output: Tensor, logsumexp: Tensor, sinks: Tensor | None) -> Tensor:
+def _with_sinks(output: Tensor, logsumexp: Tensor | None, sinks: Tensor | None) -> Tensor:
     """Apply any sinks. A sink is one more score for each head. It takes its share of the softmax and has no value."""
     if sinks is None:
         return output
+    assert logsumexp is not None
     return (output * (logsumexp - sinks.float()[:, None]).sigmoid()[..., None]).to(output.dtype)

@@ -6,9 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-_CPU_CHUNK_LOGITS = 2**24
-_DEVICE_CHUNK_LOGITS = 2**28
-"""1 GiB in fp32. Each chunk adds into the whole gradient of the head, so small chunks would mostly move that."""
+_FEWEST_CHUNK_LOGITS = 2**24
+_MOST_CHUNK_LOGITS = 2**28
 
 
 def token_scores(
@@ -101,13 +100,13 @@ class _ChunkedScores(torch.autograd.Function):
             del logits
 
             # By a logit, the token's logprob changes by [it is the token] - p, and the entropy by -p (log p + H).
-            factors = d_logprobs[rows, None]
+            factors = d_logprobs[rows, None].clone()
             if d_log_normalizers is not None:
                 factors = factors - d_log_normalizers[rows, None]
             if d_entropies is not None:
                 factors = (all_logprobs + entropies[rows, None]).mul_(d_entropies[rows, None]).add_(factors)
-            d_logits = all_logprobs.exp_().mul_(-factors).scatter_add_(1, tokens[rows, None], d_logprobs[rows, None])
-            d_logits.div_(temperatures[rows, None])
+            d_logits = all_logprobs.exp_().mul_(factors.div_(-temperatures[rows, None]))
+            d_logits.scatter_add_(1, tokens[rows, None], d_logprobs[rows, None] / temperatures[rows, None])
             if cap_slopes is not None:
                 d_logits.mul_(cap_slopes)
             del all_logprobs, factors, cap_slopes
@@ -126,6 +125,10 @@ class _ChunkedScores(torch.autograd.Function):
 
 
 def _chunks(hidden: Tensor, head: Tensor) -> list[slice]:
-    logits = _CPU_CHUNK_LOGITS if hidden.device.type == "cpu" else _DEVICE_CHUNK_LOGITS
+    """Cut the targets into chunks whose two fp32 tensors of logits take about as much memory as the head's gradient.
+
+    Each chunk adds into the whole of that gradient, so smaller chunks would spend much of their time moving it.
+    """
+    logits = min(max(head.numel() // 2, _FEWEST_CHUNK_LOGITS), _MOST_CHUNK_LOGITS)
     rows = max(1, logits // len(head))
     return [slice(first, first + rows) for first in range(0, len(hidden), rows)]
