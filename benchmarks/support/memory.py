@@ -1,5 +1,6 @@
 """This process's memory, on the host or on its GPU."""
 
+import ctypes
 import gc
 import resource
 from pathlib import Path
@@ -13,6 +14,7 @@ def resident(*, on_gpu):
     if on_gpu:
         torch.accelerator.reset_peak_memory_stats()
         return torch.accelerator.memory_allocated()
+    ctypes.CDLL(None).malloc_trim(0)  # Or what follows could use freed memory again, and seem to take none.
     Path("/proc/self/clear_refs").write_text("5")
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 

@@ -17,12 +17,23 @@ from typing import Any
 from longrein.redaction.key_patterns import HIDDEN
 from longrein.redaction.masking import masked, masked_bytes
 from longrein.runtime import tethered
-from longrein.runtime.accelerator import listed_devices, with_devices
+from longrein.runtime.accelerator import installed_accelerator, listed_devices, with_devices
 from longrein.types.errors import LongreinError, ProcessLost, first_cause
 
 _LONGEST_LINE = 2**20
 _LAST_OUTPUT_SECONDS = 1
 """How long to wait for the rest of a process's output, which its children may hold open after it has gone."""
+_MALLOC_ON_A_CPU = {
+    # Tensors come from one heap of huge pages that never shrinks, so only the first pass has page faults.
+    "mmap_max": 0,
+    "arena_max": 1,
+    "trim_threshold": 2**50,
+    "hugetlb": 1,
+    # The scrap that aligning a tensor leaves beside it is not cached. It would keep the gap from fitting the next.
+    "tcache_count": 0,
+    "mxfast": 0,
+}
+"""Settings with which glibc's allocator reuses the memory of freed tensors, as torch's own does on a GPU."""
 
 
 @asynccontextmanager
@@ -154,8 +165,11 @@ def allow_many_files() -> None:
 def torch_environment(sharers: int) -> dict[str, str]:
     """Return variables for one of `sharers` torch processes that compute at once. What the user has set is kept."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    # Idle OpenMP threads spin, so the cores are split. Huge pages spare most page faults on large tensors.
-    wanted = {"OMP_NUM_THREADS": str(max(1, cores // sharers)), "THP_MEM_ALLOC_ENABLE": "1"}
+    wanted = {"OMP_NUM_THREADS": str(max(1, cores // sharers))}  # Idle OpenMP threads spin, so the cores are split.
+    if installed_accelerator() is None:
+        wanted["GLIBC_TUNABLES"] = ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC_ON_A_CPU.items())
+    else:
+        wanted["THP_MEM_ALLOC_ENABLE"] = "1"  # Huge pages spare most page faults on the host's large tensors.
     return {name: os.environ.get(name, value) for name, value in wanted.items()}
 
 
