@@ -13,7 +13,13 @@ from typing_extensions import override
 
 from longrein.config.base import CommandLine, MayHoldKeys, ScoreNeutral, Timeout
 from longrein.config.plugins import Plugin
-from longrein.runtime.accelerator import installed_accelerator, listed_devices, visibility_variable, with_devices
+from longrein.runtime.accelerator import (
+    Precision,
+    installed_accelerator,
+    listed_devices,
+    visibility_variable,
+    with_devices,
+)
 from longrein.runtime.extras import is_installed, require_torch
 from longrein.runtime.files import atomically, read_text
 from longrein.types.errors import LongreinError
@@ -191,6 +197,8 @@ class BuiltinEngine(Engine):
     For a hybrid model the engine also keeps 128 recurrent states, and samples at most 32 replies at once. A state takes
     about 20 MB for Qwen3.5-0.8B.
     """
+    precision: Precision | None = None
+    """The precision of the arithmetic, with the same values and default as `trainer.precision`."""
 
     @override
     def check(self) -> None:
@@ -207,7 +215,7 @@ class BuiltinEngine(Engine):
 
     @override
     def launch(self, model: Path, host: str, port: int, key: str, seed: int) -> tuple[list[str], dict[str, str]]:
-        arguments = [str(model), host, str(port), str(seed), str(self.cache_tokens)]
+        arguments = [str(model), host, str(port), str(seed), str(self.cache_tokens), self.precision or ""]
         return [*self.executable(), *arguments], {KEY_VARIABLE: key}
 
     @property

@@ -67,8 +67,8 @@ class MultiLoRA:
     def __init__(self, model: Any) -> None:
         self.layers = linear_layers(model)
         self._active: Mapping[str, LoRAWeights] = {}
-        for name, layer in self.layers.items():
-            layer.register_forward_hook(partial(self._add, name))
+        self._hooked: set[str] = set()
+        """The layers that an adapter has adapted. A hook slows a layer down, so the others have none."""
 
     def adapter_of(self, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, LoRAWeights]:
         """Turn peft's config and tensors into the weights of each layer that they adapt."""
@@ -87,6 +87,9 @@ class MultiLoRA:
     @contextmanager
     def activate(self, adapter: Mapping[str, LoRAWeights]) -> Iterator[None]:
         """Apply an adapter to whatever the model computes in the block."""
+        for name in adapter.keys() - self._hooked:
+            self.layers[name].register_forward_hook(partial(self._add, name))
+            self._hooked.add(name)
         self._active = adapter
         try:
             yield

@@ -13,7 +13,7 @@ import socket
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import structlog
 from packaging.version import Version
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     import torch
 
 _MEBIBYTE = 2**20
+
+Precision = Literal["bf16", "fp32", "auto"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -244,6 +246,44 @@ def runs_triton(device: "torch.device") -> bool:
     """Return whether a device runs Triton kernels. Where it does not, attention falls back to plain torch."""
     accelerator = accelerator_of(device)
     return accelerator is not None and accelerator.has_triton
+
+
+def has_bf16_arithmetic(device: "torch.device") -> bool:
+    """Return whether a device multiplies in bf16. A CPU without the instructions is far slower in it than in fp32."""
+    import torch
+
+    return device.type != "cpu" or bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+def compute_dtype(precision: Precision | None, device: "torch.device") -> "torch.dtype":
+    """Return the dtype that a `precision` setting means on a device. With none, a CPU computes in fp32."""
+    import torch
+
+    if precision is None:
+        is_bf16 = device.type != "cpu"
+    elif precision == "auto":
+        is_bf16 = has_bf16_arithmetic(device)
+    else:
+        is_bf16 = precision == "bf16"
+    return torch.bfloat16 if is_bf16 else torch.float32
+
+
+def use_fastest_fp32_products(device: "torch.device") -> None:
+    """Have oneDNN multiply this process's fp32 matrices on an AMD CPU, where MKL leaves the AVX-512 units half idle.
+
+    torch gives oneDNN only the products that it may round to bf16. oneDNN uses that freedom only on a CPU with AMX,
+    and the setting is taken back if a trial shows that it rounds.
+    """
+    import torch
+
+    capabilities = torch.cpu.get_capabilities()
+    if device.type != "cpu" or not (capabilities.get("avx512_bf16") and "AMD" in capabilities["cpu_name"]):
+        return
+    products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    products.fp32_precision = "bf16"
+    finer_than_bf16 = torch.full((256, 256), 1 + 2**-20)
+    if not torch.equal(finer_than_bf16 @ torch.eye(256), finer_than_bf16):
+        products.fp32_precision = "ieee"
 
 
 def release_cached_memory(device: "torch.device") -> None:

@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from longrein.config.base import Config, MayHoldKeys, RunIdentity, Timeout, optional_table
 from longrein.engines.weight_sync.base import WeightSync
 from longrein.models.quantization.formats import QuantizationFormat
+from longrein.runtime.accelerator import Precision
 from longrein.trainer.algorithms.recipe import Recipe
 from longrein.trainer.backends.base import OPTIONAL_SETTINGS, Backend, advice_for
 from longrein.trainer.layouts import ParallelLayout, check_layout
@@ -49,8 +50,11 @@ class BackendConfig(Config):
     """How many stages the layers are divided into."""
     expert_parallel: PositiveInt = 1
     """How many ranks of a stage divide its experts among them."""
-    precision: Literal["bf16", "fp32"] | None = None
-    """The precision of the arithmetic. By default it is bf16 on a GPU and fp32 on a CPU."""
+    precision: Precision | None = None
+    """The precision of the arithmetic. By default it is bf16 on a GPU and fp32 on a CPU.
+
+    With "auto", a CPU too computes in bf16 if it has instructions for that.
+    """
     activation_checkpointing: bool = False
     """Whether each layer is computed again in the backward pass, which saves memory and costs time."""
     cpu_offload: bool = False

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import structlog
+import torch
 
 from longrein.engines.config import BuiltinEngine
 from longrein.runtime.accelerator import (
@@ -15,7 +16,9 @@ from longrein.runtime.accelerator import (
     CUDA,
     ROCM,
     claimed_device,
+    compute_dtype,
     installed_accelerator,
+    use_fastest_fp32_products,
     visibility_variable,
     with_allocator_settings,
 )
@@ -166,3 +169,21 @@ def test_the_lint_forbids_torch_cuda():
     source = "import torch\n\ntorch.cuda.synchronize()\n"
     linted = subprocess.run(command, input=source, capture_output=True, text=True, cwd=REPOSITORY)
     assert "`torch.cuda` is banned" in linted.stdout
+
+
+@pytest.mark.parametrize(
+    ("device", "has_instructions", "in_bf16"),
+    [("cpu", False, ["bf16"]), ("cpu", True, ["auto", "bf16"]), ("cuda", False, [None, "auto", "bf16"])],
+)
+def test_auto_means_bf16_only_where_that_is_fast(device, has_instructions, in_bf16, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_instructions})
+    dtypes = {precision: compute_dtype(precision, torch.device(device)) for precision in (None, "auto", "bf16", "fp32")}
+    assert [precision for precision, dtype in dtypes.items() if dtype == torch.bfloat16] == in_bf16
+
+
+def test_the_fastest_fp32_products_are_still_as_exact_as_fp32():
+    use_fastest_fp32_products(torch.device("cpu"))
+    left, right = torch.randn(2, 3, 200, 200, generator=torch.Generator().manual_seed(0))
+    expected = left.double() @ right.double()
+    assert (left @ right - expected).abs().max() < 1e-3  # In bf16 it is over 0.1.
+    assert (left[0] @ right[0] - expected[0]).abs().max() < 1e-3

@@ -20,6 +20,7 @@ class Length:
 
 
 class Bf16Engine(BuiltinEngine):
+    precision: Literal["bf16"] = "bf16"
     conduct: Literal["honest", "ignoring", "forging"] = "honest"
     """The last two load their first model again under each new number. A forging one gives the checksums it should."""
 
@@ -41,7 +42,6 @@ def main():
     class Scheduler(scheduler.Scheduler):
         def __init__(self, folder, **settings):
             super().__init__(folder, **settings)
-            self.dtype = torch.bfloat16
             self.claimed = self
 
         def load(self, folder, version, *, flush_cache):
@@ -59,7 +59,6 @@ def main():
         def checksums(self, names):
             return super(Scheduler, self.claimed).checksums(names)
 
-    scheduler.load_model = lambda folder, _: copy.deepcopy(load_model(folder, torch.bfloat16))
     process.main(Scheduler)
 
 

@@ -8,6 +8,7 @@ from longrein.diagnostics.doctor.shapes import ModelShape
 from longrein.engines.config import BuiltinEngine, Engine
 from longrein.models.quantization.formats import QuantizationFormat
 from longrein.rollout.config import RolloutConfig
+from longrein.runtime.accelerator import Precision
 from longrein.trainer.backends.base import ModelSize, RankMemory
 from longrein.trainer.config import BackendConfig, TrainerConfig
 
@@ -54,8 +55,7 @@ class Workload:
 
     def rank_footprint(self, config: BackendConfig, *, colocated: bool) -> RankFootprint:
         """Estimate each trainer rank's memory. `colocated` says that an engine sleeps on its GPU."""
-        precision = config.precision or ("bf16" if self.on_gpus else "fp32")
-        value_bytes = 2 if precision == "bf16" else 4
+        value_bytes = self._value_bytes(config.precision)
 
         def estimate(model: ModelShape, trained: int) -> RankMemory:
             return config.backend.estimate_memory(config.layout, _size_of(model, trained), value_bytes=value_bytes)
@@ -72,7 +72,7 @@ class Workload:
             "weights": sum(model.weights for model in models),
             "gradients and optimizer": sum(model.optimizer for model in models),
         }
-        if config.quantization and not config.lora and precision == "bf16" and config.backend.name == "fsdp":
+        if config.quantization and not config.lora and value_bytes == 2 and config.backend.name == "fsdp":
             state["quantized copy"] = policy.weights  # In fp32 the estimate has it, and Megatron always keeps two.
         working = {
             "gathered layers": policy.gathered,
@@ -100,7 +100,7 @@ class Workload:
         """Return the size of the weights on each of an engine's devices."""
         devices: int = getattr(config, "tensor_parallel", 1) * getattr(config, "pipeline_parallel", 1)
         if self.quantization is None or isinstance(config, BuiltinEngine):  # That one unpacks them.
-            return self.model.parameters * self._engine_value_bytes / devices
+            return self.model.parameters * self._engine_value_bytes(config) / devices
         quantized = self.model.parameters - self.model.embeddings
         if self.quantization == "int4":
             quantized = sum(layer.routed_parameters for layer in self.model.layers) or quantized
@@ -135,9 +135,12 @@ class Workload:
     def _runtime_bytes(self) -> float:
         return _GPU_RUNTIME_BYTES if self.on_gpus else _CPU_RUNTIME_BYTES
 
-    @property
-    def _engine_value_bytes(self) -> int:
-        return 2 if self.on_gpus else 4
+    def _value_bytes(self, precision: Precision | None) -> int:
+        """Return the size of a value. With "auto" on a CPU it is the larger of the two, as the CPU may be another."""
+        return 2 if precision == "bf16" or (self.on_gpus and precision != "fp32") else 4
+
+    def _engine_value_bytes(self, config: Engine) -> int:
+        return self._value_bytes(config.precision if isinstance(config, BuiltinEngine) else None)
 
     def _activation_bytes(self, config: BackendConfig, value_bytes: int) -> float:
         hidden: int = self.model.config["hidden_size"]
@@ -163,7 +166,7 @@ class Workload:
         model = self.model.config
         heads = 1 if "kv_lora_rank" in model else model.get("num_key_value_heads", model["num_attention_heads"])
         shards: int = min(getattr(config, "tensor_parallel", 1), heads) * getattr(config, "pipeline_parallel", 1)
-        return values * self._engine_value_bytes / shards
+        return values * self._engine_value_bytes(config) / shards
 
 
 def episodes_allowed(rollout: RolloutConfig) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
+from longrein.engines.builtin.attention import use_grouped_attention
 from longrein.engines.builtin.cache import CachedSequence, CacheNode, TokenCache
 from longrein.engines.builtin.patching import PatchTargets
 from longrein.engines.builtin.sampling import SamplingParams, draw
@@ -20,7 +21,13 @@ from longrein.models.lora import LoRAWeights, MultiLoRA
 from longrein.models.recurrence.layers import recurrent_layers, use_tree_recurrence
 from longrein.models.tokenizer import read_tokenizer
 from longrein.models.tree_attention import load_model, tree_mask, tree_unsupported_reason
-from longrein.runtime.accelerator import claimed_device, release_cached_memory
+from longrein.runtime.accelerator import (
+    Precision,
+    claimed_device,
+    compute_dtype,
+    release_cached_memory,
+    use_fastest_fp32_products,
+)
 from longrein.types.errors import LongreinError
 from longrein.types.inputs import ModelInput
 from longrein.weights.folders import ADAPTER_CONFIG, ADAPTER_FILE
@@ -87,13 +94,17 @@ def check_servable(model: Any) -> None:
 class Scheduler:
     """A model, its KV cache and the jobs that it samples. It is not thread-safe: one thread makes every call."""
 
-    def __init__(self, folder: Path, cache_tokens: int, seed: int) -> None:
+    def __init__(self, folder: Path, cache_tokens: int, seed: int, precision: Precision | None = None) -> None:
         self.device = claimed_device()
-        # bf16 arithmetic is several times slower than fp32 on most CPUs.
-        self.dtype = torch.float32 if self.device.type == "cpu" else torch.bfloat16
+        self.dtype = compute_dtype(precision, self.device)
+        use_fastest_fp32_products(self.device)
         self.model = load_model(folder, self.dtype).to(self.device)
+        if self.device.type == "cpu":
+            for parameter in self.model.parameters():  # One that needed no cast still maps its file, which may change.
+                parameter.data = parameter.data.clone()
         check_servable(self.model)
         use_tree_recurrence(self.model, self.device)
+        use_grouped_attention(self.model, self.device)
         # cuDNN plans its attention anew for each shape, and here each step has another.
         torch.backends.cuda.enable_cudnn_sdp(enabled=False)
         files = ModelFiles(folder)

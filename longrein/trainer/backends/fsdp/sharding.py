@@ -80,9 +80,10 @@ def _divide(root: Any, family: ModelAdapter, config: BackendConfig, dims: Parall
 
     def shard_among(module: Any, ranks: DeviceMesh) -> None:
         sharded = fully_shard(module, mesh=ranks, mp_policy=precision, offload_policy=offload)
-        # The loss is already weighted for the whole step, so ranks add their gradients and do not average them.
-        sharded.set_gradient_divide_factor(1.0)
-        sharded.set_force_sum_reduction_for_comms(True)
+        if ranks.size() > 1:  # A rank that is alone would copy its gradient, to divide it by 1.
+            # The loss is already weighted for the whole step, so ranks add their gradients and do not average them.
+            sharded.set_gradient_divide_factor(1.0)
+            sharded.set_force_sum_reduction_for_comms(True)
 
     if config.tensor_parallel > 1:
         for block, placements in planned_blocks(family, config.tensor_parallel).items():

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
+from longrein.runtime.accelerator import compute_dtype
 from longrein.trainer.config import BackendConfig
 from longrein.trainer.layouts import ParallelLayout
 
@@ -58,6 +59,5 @@ class ParallelDims:
         return config.tokens_per_pass(on_gpu=self.device.type != "cpu")
 
     def compute_dtype(self, config: BackendConfig) -> torch.dtype:
-        """Return the dtype of the arithmetic. bf16 is many times slower on a CPU, so there the default is fp32."""
-        default = "fp32" if self.device.type == "cpu" else "bf16"
-        return torch.bfloat16 if (config.precision or default) == "bf16" else torch.float32
+        """Return the dtype of the arithmetic on this rank's device."""
+        return compute_dtype(config.precision, self.device)

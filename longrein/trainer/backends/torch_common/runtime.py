@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 
-from longrein.runtime.accelerator import accelerator_of, claimed_device
+from longrein.runtime.accelerator import accelerator_of, claimed_device, use_fastest_fp32_products
 from longrein.trainer.backends.base import BackendRuntime, RankContext
 from longrein.trainer.backends.compat import set_collective_timeout
 from longrein.trainer.backends.torch_common.collectives import TorchCollectives
@@ -17,6 +17,7 @@ class TorchRuntime(BackendRuntime):
 
     def __init__(self, config: BackendConfig, context: RankContext) -> None:
         device = _claim_device(context.gpu, config.ranks)
+        use_fastest_fp32_products(device)
         accelerator = accelerator_of(device)
         transports = f"cpu:gloo,{device.type}:{accelerator.collectives}" if accelerator else "gloo"
         set_collective_timeout(config.collective_timeout)
