@@ -11,7 +11,7 @@ import numpy as np
 from typing_extensions import override
 
 from longrein.runtime.files import remove
-from longrein.runtime.memory import HAS_MEMORY_FILES, available_memory, create_memory_file
+from longrein.runtime.memory import HAS_MEMORY_FILES, can_spare, create_memory_file
 from longrein.telemetry.logs import warn_once
 from longrein.weights.codec import Bits, CorruptWeights, TensorChange
 from longrein.weights.deltas import Delta
@@ -152,17 +152,16 @@ def _move_to_memory(path: Path) -> BinaryIO | None:
         memory_file = create_memory_file(link)
         with path.open("rb") as source:
             # The machine's other sidecars may be doing the same, so this is asked again for each block.
-            while available_memory() > 2 * size - memory_file.tell():
-                block = source.read(_BLOCK_BYTES)
-                if not block:
-                    memory_file.flush()
-                    link.replace(path)
-                    return memory_file
-                memory_file.write(block)
+            while memory_file.tell() < size and can_spare(size - memory_file.tell()):
+                memory_file.write(source.read(_BLOCK_BYTES))
+        if memory_file.tell() == size:
+            memory_file.flush()
+            link.replace(path)
+            return memory_file
         link.unlink()
         memory_file.close()
     warn_once(
         f"The sidecar keeps its copy of the weights on disk, where each update writes most of its {size / 1e9:.1f} GB "
-        "again. To keep it in memory, it needs Linux and twice that much memory free."
+        "again. To keep it in memory, it needs Linux, and that much memory with a quarter of the host's to spare."
     )
     return None

@@ -29,6 +29,14 @@ def available_memory() -> int:
     return min(available, limit - int(usage["anon"]) - int(usage["shmem"]))
 
 
+def can_spare(size: int) -> bool:
+    """Say whether so many bytes can be taken for something that is merely faster in memory.
+
+    A quarter of the memory must stay free for the rest of a run. For a small size, eight times as much is enough.
+    """
+    return available_memory() - size >= min(total_memory() // 4, 8 * size)
+
+
 def create_memory_file(path: Path) -> BinaryIO:
     """Create a file in memory that this user's other processes can open as `path`, until it is closed.
 

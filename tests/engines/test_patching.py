@@ -12,14 +12,15 @@ import safetensors.torch
 import torch
 from structlog.testing import capture_logs
 
-from longrein.engines import sidecar_copy
 from longrein.engines.builtin.scheduler import Scheduler
+from longrein.engines.clients.patchers import VllmPatcher
 from longrein.engines.clients.sglang import SGLangClient
 from longrein.engines.clients.vllm import VllmClient
 from longrein.engines.config import Engine, SGLangEngine, VllmEngine
 from longrein.engines.sglang_path import longrein_patch
 from longrein.models.files import ModelFiles
 from longrein.orchestrator.engines import local_engines
+from longrein.runtime import memory
 from longrein.runtime.run_folder import RunFolder
 from longrein.testing.in_process_engine import InProcessEngine
 from longrein.testing.single_rank import single_rank_publisher
@@ -177,6 +178,13 @@ async def test_a_stock_engine_takes_only_what_changed_unless_it_is_far_behind(
     ):
         assert len(await updates.engine.checksums(None)) == ranks
         await follow_a_run(updates)
+        if kind == "vllm":  # It refuses a patch once it has begun an update. SGLang's scheduler would end.
+            await updates.stage()
+            [patch] = tmp_path.rglob("*.patch")
+            patch.write_bytes(patch.read_bytes()[:-100])
+            await updates.sidecar.load(updates.version)
+            assert updates.reloads == [10, updates.version.number]
+            await updates.assert_exact()
 
 
 async def test_an_engine_reloads_after_a_dense_step_or_an_update_that_went_round_its_sidecar(updates_of, tiny_model):
@@ -263,7 +271,7 @@ async def test_the_copy_lies_in_memory_and_is_freed_with_its_sidecar(updates_of,
 async def test_a_host_short_of_memory_says_so_and_patches_from_its_disk(
     updates_of, tiny_model, tmp_path, monkeypatch, logs
 ):
-    monkeypatch.setattr(sidecar_copy, "available_memory", lambda: 1000)
+    monkeypatch.setattr(memory, "available_memory", lambda: 1000)
     async with updates_of(tiny_model) as updates:
         await updates.update_past_the_trial()
         await updates.update()
@@ -271,6 +279,12 @@ async def test_a_host_short_of_memory_says_so_and_patches_from_its_disk(
         assert not (tmp_path / "copy/model.safetensors").is_symlink()
         await updates.assert_exact()
     assert "keeps its copy of the weights on disk" in str(logs)
+
+
+async def test_vllm_is_not_asked_for_a_copy_that_its_host_has_no_memory_for(tiny_model, monkeypatch):
+    monkeypatch.setattr(memory, "available_memory", lambda: 1000)
+    with pytest.raises(LongreinError, match="cannot spare"):
+        await VllmPatcher(None, tiny_model).connect()
 
 
 @pytest.mark.parametrize(("kind", "flag"), [(SGLangEngine, "--custom-weight-loader"), (VllmEngine, "sparse_disk")])

@@ -11,6 +11,7 @@ from typing_extensions import override
 
 from longrein.engines.clients.base import EngineClient
 from longrein.engines.config import SGLANG_PATCH_LOADER, PatchRoute
+from longrein.runtime.memory import can_spare
 from longrein.types.errors import Fault
 from longrein.weights.folders import WEIGHTS_FILE
 from longrein.weights.patches import write_patch
@@ -95,6 +96,10 @@ class VllmPatcher(Patcher):
 
     @override
     async def connect(self) -> None:
+        size = (self._folder / WEIGHTS_FILE).stat().st_size
+        # After the first time, vLLM frees its old copy before it makes the new one.
+        if self._last_number == 0 and not can_spare(size):
+            raise Fault(f"The host cannot spare the {size / 1e9:.1f} GB of memory for vLLM's own copy of the weights.")
         links = self._folder / "sparse_disk"
         links.mkdir(exist_ok=True)
         empty = links / "empty.safetensors"
