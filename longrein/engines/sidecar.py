@@ -32,7 +32,6 @@ from longrein.runtime import storage
 from longrein.runtime.files import remove
 from longrein.runtime.http import bearer, could_be_web_page, listen, same_key, serving, url_of
 from longrein.runtime.processes import background_task, child_process
-from longrein.telemetry.logs import warn_once
 from longrein.types.errors import Fault, LongreinError, ProcessLost
 from longrein.types.versions import LoRAMetadata
 from longrein.weights.codec import CorruptWeights
@@ -74,13 +73,16 @@ class EngineSidecar:
         self._leads = leads
         self._base_fingerprint = functools.cache(model.fingerprint)
         self._engine = engine
-        self._config = config
         self._quantization = format_of(model)
-        # SGLang and vLLM repack codes for their kernels, so a patch would land in the wrong places.
-        repacks = self._quantization is not None and config.patch_route != "builtin"
+        self._unpatchable_reason = None
         patcher = None
-        if config.update == "patch" and config.patch_route is not None and not repacks:
-            patcher = PATCHERS[config.patch_route](engine, folder)
+        if config.update == "patch":
+            if config.patch_route is None:
+                self._unpatchable_reason = "Only the built-in engine, SGLang, and vLLM on one node take patches."
+            elif self._quantization is not None and config.patch_route != "builtin":
+                self._unpatchable_reason = f"It repacks {self._quantization} weights for its kernels."
+            else:
+                patcher = PATCHERS[config.patch_route](engine, folder)
         copy = SidecarCopy(folder, for_patching=patcher is not None)
         self._updater = EngineUpdater(engine, copy, patcher, spans_nodes=config.shape.nodes > 1)
         self._checked_adapters = set[frozenset[str]]()
@@ -154,11 +156,9 @@ class EngineSidecar:
             if slot:
                 raise LongreinError("Only adapters can share an engine. Whole weights need one of their own.")
             self._check_format(self._staged_checkpoint(slot, version, checksum))
-            if self._config.update == "patch" and self._config.patch_route is None:
-                warn_once(
-                    "Only the built-in engine, SGLang, and vLLM on one node can be patched in place, so this engine "
-                    'reloads all its weights at each update. Set engine.update = "reload" to say that this is meant.'
-                )
+            if self._unpatchable_reason is not None:  # Only now, as it does not matter to a run with adapters.
+                self._updater.stop_patching(self._unpatchable_reason)
+                self._unpatchable_reason = None
             self.status.loaded = checksum  # Even if loading fails, as the engine may then hold a part of them.
             return {"pause_seconds": await self._updater.update(version, keep_kv=keep_kv)}
 

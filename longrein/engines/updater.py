@@ -58,6 +58,15 @@ class EngineUpdater:
         self._copy.drop_patches()
         return pause_seconds
 
+    def stop_patching(self, reason: str) -> None:
+        """Have the engine reload from now on, and say why."""
+        log.warning(
+            f"The engine at {self._engine.url} cannot be patched in place, so it reloads all its weights at each "
+            f'update. {reason} To choose that, set engine.update = "reload".'
+        )
+        self._patcher = None
+        self._copy.for_patching = False
+
     async def _plan_patches(self, version: int) -> list[Path] | None:
         """Find the patches that the engine lacks, and get it ready for them. Returns None if it must reload."""
         if self._patcher is None or self._held_checksum is None:
@@ -75,7 +84,7 @@ class EngineUpdater:
             try:
                 await self._patcher.connect()
             except Fault as fault:
-                self._stop_patching(str(fault))
+                self.stop_patching(str(fault))
                 return None
             self._connected = True
         return patches
@@ -89,24 +98,16 @@ class EngineUpdater:
             patched = await self._engine.checksums(None, with_draft=True)
         except Fault as fault:
             await self._reload(version, keep_kv=keep_kv)  # If it is the engine that is lost, this raises.
-            self._stop_patching(str(fault))
+            self.stop_patching(str(fault))
             return
         await self._reload(version, keep_kv=keep_kv)
         reloaded = await self._engine.checksums(None, with_draft=True)
         for after_patch, after_reload in zip(patched, reloaded, strict=True):
             differing = {name for name, _ in after_patch.items() ^ after_reload.items()}
             if differing:
-                self._stop_patching(f"A patch and a reload leave different values in its {min(differing)}.")
+                self.stop_patching(f"A patch and a reload leave different values in its {min(differing)}.")
                 return
         self._passed_trial = True
 
     async def _reload(self, version: int, *, keep_kv: bool) -> None:
         await self._engine.load_weights(self._copy.folder, version, keep_kv=keep_kv)
-
-    def _stop_patching(self, reason: str) -> None:
-        log.warning(
-            f"The engine at {self._engine.url} cannot be patched in place, so it reloads all its weights at each "
-            f'update. {reason} To skip the attempt, set engine.update = "reload".'
-        )
-        self._patcher = None
-        self._copy.for_patching = False
