@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from longrein.engines.clients.base import EngineClient
+from longrein.engines.clients.base import EngineClient, EngineLost
 from longrein.engines.clients.patchers import Patcher
 from longrein.engines.proof import WeightProof
 from longrein.engines.sidecar_copy import SidecarCopy
@@ -83,6 +83,8 @@ class EngineUpdater:
         if not self._connected:
             try:
                 await self._patcher.connect()
+            except EngineLost:
+                raise
             except Fault as fault:
                 self.stop_patching(str(fault))
                 return None
@@ -96,6 +98,8 @@ class EngineUpdater:
             if self._passed_trial:
                 return
             patched = await self._engine.checksums(None, with_draft=True)
+        except EngineLost:
+            raise
         except Fault as fault:
             await self._reload(version, keep_kv=keep_kv)  # If it is the engine that is lost, this raises.
             self.stop_patching(str(fault))

@@ -162,10 +162,10 @@ async def test_the_built_in_engine_takes_only_what_changed_unless_it_is_far_behi
 @pytest.mark.real(area="loop")
 @pytest.mark.parametrize(
     ("kind", "family", "settings", "ranks"),
-    [("sglang", "qwen3_moe", EXPERTS, 2), ("vllm", "llama", {}, 2)],
+    [("sglang", "qwen3_moe", EXPERTS, 2), ("vllm", "llama", {}, 2), ("vllm", "llama", {}, 1)],
 )
 async def test_a_stock_engine_takes_only_what_changed_unless_it_is_far_behind(
-    updates_of, tmp_path, request, offline, kind, family, settings, ranks
+    updates_of, tmp_path, request, offline, monkeypatch, kind, family, settings, ranks
 ):
     env = request.getfixturevalue(f"{kind}_env") | {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
     program = f"{env['PATH'].partition(':')[0]}/{kind}"
@@ -178,13 +178,26 @@ async def test_a_stock_engine_takes_only_what_changed_unless_it_is_far_behind(
     ):
         assert len(await updates.engine.checksums(None)) == ranks
         await follow_a_run(updates)
-        if kind == "vllm":  # It refuses a patch once it has begun an update. SGLang's scheduler would end.
-            await updates.stage()
-            [patch] = tmp_path.rglob("*.patch")
-            patch.write_bytes(patch.read_bytes()[:-100])
-            await updates.sidecar.load(updates.version)
-            assert updates.reloads == [10, updates.version.number]
-            await updates.assert_exact()
+        if kind == "vllm":  # SGLang's scheduler would end.
+            await fail_in_mid_update(updates, tmp_path, ranks, monkeypatch)
+
+
+async def fail_in_mid_update(updates, scratch, ranks, monkeypatch):
+    with monkeypatch.context() as patched:
+        patched.setattr(memory, "available_memory", lambda: 1000)
+        with pytest.raises(LongreinError, match="cannot spare"):
+            await VllmPatcher(updates.engine, updates.model).connect()
+    await updates.stage()
+    [patch] = scratch.rglob("*.patch")
+    patch.write_bytes(patch.read_bytes()[:-100])
+    if ranks == 1:
+        await updates.sidecar.load(updates.version)
+        assert updates.reloads == [10, updates.version.number]
+        await updates.assert_exact()
+        return
+    with pytest.raises(LongreinError, match="must be started again"):
+        await updates.sidecar.load(updates.version)
+    assert await updates.engine.call("GET", "/is_paused") == {"is_paused": True}
 
 
 async def test_an_engine_reloads_after_a_dense_step_or_an_update_that_went_round_its_sidecar(updates_of, tiny_model):
@@ -279,12 +292,6 @@ async def test_a_host_short_of_memory_says_so_and_patches_from_its_disk(
         assert not (tmp_path / "copy/model.safetensors").is_symlink()
         await updates.assert_exact()
     assert "keeps its copy of the weights on disk" in str(logs)
-
-
-async def test_vllm_is_not_asked_for_a_copy_that_its_host_has_no_memory_for(tiny_model, monkeypatch):
-    monkeypatch.setattr(memory, "available_memory", lambda: 1000)
-    with pytest.raises(LongreinError, match="cannot spare"):
-        await VllmPatcher(None, tiny_model).connect()
 
 
 @pytest.mark.parametrize(("kind", "flag"), [(SGLangEngine, "--custom-weight-loader"), (VllmEngine, "sparse_disk")])

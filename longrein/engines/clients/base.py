@@ -104,8 +104,10 @@ class EngineClient(ABC):
 
     async def call(self, method: str, route: str, body: dict[str, Any] | None = None) -> Any:
         """Call any of the engine's routes, and return its answer: decoded if it is JSON, and else as text."""
+        # A server drops a connection unannounced after an error of its own, which would fail the next call on it.
+        headers = self._headers | {"connection": "close"}
         try:
-            async with self._session.request(method, self.url + route, json=body, headers=self._headers) as response:
+            async with self._session.request(method, self.url + route, json=body, headers=headers) as response:
                 text = await response.text()
         except (aiohttp.ClientError, TimeoutError) as error:
             raise Fault(f"No engine answers at {self.url} ({error}). Check the URL and that it runs.") from error
