@@ -89,6 +89,7 @@ nav:
           - how-to/lora.md
           - how-to/quantization.md
           - how-to/megatron.md
+          - how-to/speculative-decoding.md
           - how-to/offline.md
           - how-to/online.md
           - how-to/policies.md

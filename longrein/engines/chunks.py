@@ -23,6 +23,10 @@ class SampledToken:
     version: str
     finish_reason: dict[str, Any] | None
     """Why the reply ends here, in SGLang's form, or None if it goes on."""
+    proposed_drafts: int = 0
+    """How many tokens of the reply a draft head has guessed so far."""
+    accepted_drafts: int = 0
+    """How many of those guesses were right."""
 
 
 def chunk_of(prompt_tokens: int, cached_tokens: int, tokens: list[SampledToken], count: int) -> dict[str, Any]:
@@ -41,6 +45,9 @@ def chunk_of(prompt_tokens: int, cached_tokens: int, tokens: list[SampledToken],
         meta["output_top_logprobs"] = [[(*pair, None) for pair in sampled.alternatives] for sampled in carried]
     if last.finish_reason is not None:
         meta["weight_versions"] = _version_spans(tokens)
+        if last.proposed_drafts:
+            meta["spec_num_proposed_drafts"] = last.proposed_drafts
+            meta["spec_num_correct_drafts"] = last.accepted_drafts
     return {"output_ids": [sampled.token for sampled in carried], "meta_info": meta}
 
 

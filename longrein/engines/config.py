@@ -1,5 +1,6 @@
 """The `[engine]` table, and the engines that Longrein can start."""
 
+import json
 import os
 import shutil
 import sys
@@ -51,6 +52,8 @@ class Engine(Plugin):
 
     api: ClassVar[Literal["sglang", "vllm"]] = "sglang"
     """Whose HTTP API the server speaks."""
+    obeys_draft_tokens: ClassVar[bool] = False
+    """Whether `launch` turns on speculative decoding when `draft_tokens` is set. Otherwise that key is refused."""
     entry_points: ClassVar[str] = "longrein.engines"
     default_kind: ClassVar[str] = "builtin"
 
@@ -70,6 +73,11 @@ class Engine(Plugin):
     With "patch", only the elements that changed are written into it, and its sidecar keeps a copy of the weights in
     the host's memory. An engine that cannot be patched says why in the log, and reloads. With "reload", the copy is on
     disk, and the engine reads all of it at every update.
+    """
+    draft_tokens: ScoreNeutral[NonNegativeInt] = Field(0, le=16)
+    """How many tokens the model's draft head guesses ahead, for speculative decoding. With 0, it is not used.
+
+    Replies keep their distribution. A run that trains all the weights must also set `trainer.draft_head`.
     """
     colocate: bool = False
     """Whether the engines share the trainer's GPUs, and sleep while it takes a step.
@@ -97,6 +105,8 @@ class Engine(Plugin):
         start_settings = self.model_dump(exclude_defaults=True, exclude=_KEYS_THAT_GO_WITH_URL)
         if self.url and start_settings:
             raise ValueError(f"{min(start_settings)} has no effect with url: set it where `longrein engine` starts")
+        if self.draft_tokens and not self.obeys_draft_tokens:
+            raise ValueError('draft_tokens needs kind = "builtin", "sglang" or "vllm"')
         if self.dedicated_replicas and not self.colocate:
             raise ValueError("dedicated_replicas needs colocate = true. Without it, every replica has its own GPUs")
         if self.dedicated_replicas >= self.replicas:
@@ -191,6 +201,7 @@ class Engine(Plugin):
 class BuiltinEngine(Engine):
     """Longrein's own engine, on transformers and on a GPU if there is one. It is for small models and first tries."""
 
+    obeys_draft_tokens: ClassVar[bool] = True
     cache_tokens: PositiveInt = 16384
     """How many tokens the KV cache holds. No prompt with its reply can be longer.
 
@@ -215,7 +226,8 @@ class BuiltinEngine(Engine):
 
     @override
     def launch(self, model: Path, host: str, port: int, key: str, seed: int) -> tuple[list[str], dict[str, str]]:
-        arguments = [str(model), host, str(port), str(seed), str(self.cache_tokens), self.precision or ""]
+        arguments = [str(model), host, str(port), str(seed), str(self.cache_tokens)]
+        arguments += [self.precision or "", str(self.draft_tokens)]
         return [*self.executable(), *arguments], {KEY_VARIABLE: key}
 
     @property
@@ -231,6 +243,7 @@ class BuiltinEngine(Engine):
 class _StockEngine(Engine):
     """Someone else's engine, unmodified, which runs from an environment of its own."""
 
+    obeys_draft_tokens: ClassVar[bool] = True
     program: str
     """The engine's command: a name on PATH, or a path into the environment that it is installed in."""
     args: CommandLine[list[str]] = []
@@ -329,6 +342,10 @@ class SGLangEngine(_StockEngine):
         )
         if self.colocate:
             command += ["--enable-memory-saver", "--enable-weights-cpu-backup"]
+        if self.draft_tokens:
+            command += ["--speculative-algorithm", "EAGLE", "--speculative-eagle-topk", "1"]
+            command += ["--speculative-num-steps", str(self.draft_tokens)]
+            command += ["--speculative-num-draft-tokens", str(self.draft_tokens + 1)]  # It counts the last real token.
         if "--lora-backend torch_native" in " ".join(self.args).replace("=", " "):
             # That backend gives every prompt of a batch the first one's adapter in the output layer.
             command += ["--prefill-max-requests", "1"]
@@ -396,6 +413,10 @@ class VllmEngine(_StockEngine):
             command.append("--enable-expert-parallel")
         if self.colocate:
             command.append("--enable-sleep-mode")
+        if self.draft_tokens:
+            speculation = {"method": "mtp", "num_speculative_tokens": self.draft_tokens}
+            command += ["--speculative-config", json.dumps(speculation), "--per-request-spec-decode-metrics", "summary"]
+            command += ["--worker-extension-cls", "longrein_drafts.DraftExtension"]
         env = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "PATH": self.search_path}
         if "--enable-lora" in self.args:
             env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
@@ -404,6 +425,7 @@ class VllmEngine(_StockEngine):
         if key:
             command += ["--middleware", "longrein_key.RequireKey"]
             env["VLLM_API_KEY"] = key
+        if key or self.draft_tokens:
             env["PYTHONPATH"] = self._python_path("vllm_path")
         return [*command, *self.args], env
 

@@ -54,6 +54,10 @@ class Generation:
     """How many tokens of the prompt the engine had in its cache."""
     routed_experts: NDArray[np.int16] | None = None
     """The experts chosen at each position from `routed_experts_from` on, in one flat array."""
+    proposed_drafts: int = 0
+    """How many tokens the engine guessed, if it decodes speculatively."""
+    accepted_drafts: int = 0
+    """How many of those guesses were right."""
 
     def __add__(self, later: "Generation") -> "Generation":
         if not self.ids:
@@ -66,6 +70,8 @@ class Generation:
             finish_reason=later.finish_reason,
             cached_tokens=self.cached_tokens,
             routed_experts=later.routed_experts,  # The later request's prompt held the earlier tokens.
+            proposed_drafts=self.proposed_drafts + later.proposed_drafts,
+            accepted_drafts=self.accepted_drafts + later.accepted_drafts,
         )
 
 

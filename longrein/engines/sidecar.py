@@ -84,7 +84,9 @@ class EngineSidecar:
             else:
                 patcher = PATCHERS[config.patch_route](engine, folder)
         copy = SidecarCopy(folder, for_patching=patcher is not None)
-        self._updater = EngineUpdater(engine, copy, patcher, spans_nodes=config.shape.nodes > 1)
+        self._updater = EngineUpdater(
+            engine, copy, patcher, spans_nodes=config.shape.nodes > 1, has_draft=config.draft_tokens > 0
+        )
         self._checked_adapters = set[frozenset[str]]()
         """The tensors' names of each kind of adapter that the engine has proved that it applies."""
         self._folder = folder

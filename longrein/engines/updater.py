@@ -21,9 +21,18 @@ class EngineUpdater:
     raises, the engine stays paused, so no token is sampled from a mixture of versions.
     """
 
-    def __init__(self, engine: EngineClient, copy: SidecarCopy, patcher: Patcher | None, *, spans_nodes: bool) -> None:
+    def __init__(
+        self,
+        engine: EngineClient,
+        copy: SidecarCopy,
+        patcher: Patcher | None,
+        *,
+        spans_nodes: bool,
+        has_draft: bool = False,
+    ) -> None:
         self._engine = engine
         self._copy = copy
+        self._has_draft = has_draft
         self._patcher = patcher
         """None for an engine that always reloads."""
         self._proof = WeightProof(engine, spans_nodes=spans_nodes)
@@ -48,6 +57,8 @@ class EngineUpdater:
             await self._reload(version, keep_kv=keep_kv)
         else:
             await self._patch(patches, version, keep_kv=keep_kv)
+        if self._has_draft:
+            await self._engine.update_draft(self._copy.folder)
         if expected is not None:
             await self._proof.check(checkpoint, version, expected, keep_kv=keep_kv)
         await self._engine.resume()

@@ -24,6 +24,7 @@ _ENDING_FIELDS = {
     "model_seconds": "model_seconds",
     "misnamed": "unknown_model_error",
     "overtaken": "other_call_answered",
+    "draft_acceptance": "draft_acceptance",
 }
 """The fields of `/close` that only an open episode knows, each with its attribute of `LiveEpisode`."""
 

@@ -49,6 +49,7 @@ class EpisodeState(msgspec.Struct, frozen=True, kw_only=True):
     unknown_model_error: str | None = msgspec.field(default=None, name="misnamed")
     unanswered_seconds: float | None = None
     other_call_answered: bool | None = msgspec.field(default=None, name="overtaken")
+    draft_acceptance: float | None = None
 
 
 class GatewayClient:

@@ -159,6 +159,8 @@ class Gateway:
         call.episode.tree.add(turn)
         call.session.record(call.request, call.prompt, turn)
         call.turns.append(turn)
+        call.episode.proposed_drafts += reply.result.generation.proposed_drafts
+        call.episode.accepted_drafts += reply.result.generation.accepted_drafts
         self.metrics.count_turn(turn, reply)
         await self.episodes.writer.add_turn(with_routed_experts(turn, reply))
         if on_parts is not None:

@@ -20,6 +20,9 @@ class GatewayMetrics:
         self._prompt = tokens.labels("prompt")
         self._cached = tokens.labels("cached")
         self._sampled = tokens.labels("sampled")
+        drafts = Counter("longrein_draft_tokens", "Guesses of speculative decoding.", ["kind"], registry=registry)
+        self._proposed_drafts = drafts.labels("proposed")
+        self._accepted_drafts = drafts.labels("accepted")
         self._malformed = Counter(
             "longrein_malformed_tool_calls", "Calls that did not parse, and were given as text.", registry=registry
         )
@@ -36,4 +39,6 @@ class GatewayMetrics:
         self._prompt.inc(turn.prompt_length)
         self._cached.inc(reply.result.generation.cached_tokens)
         self._sampled.inc(len(turn.sampled))
+        self._proposed_drafts.inc(reply.result.generation.proposed_drafts)
+        self._accepted_drafts.inc(reply.result.generation.accepted_drafts)
         self._malformed.inc(reply.malformed_calls)

@@ -51,6 +51,9 @@ class LiveEpisode:
         """If its last call was given up, for how long that had been silent."""
         self.other_call_answered = False
         """Whether another call was answered while that one waited, so that the harness may have done without it."""
+        self.proposed_drafts = 0
+        """How many tokens of its replies the engines guessed, if they decode speculatively."""
+        self.accepted_drafts = 0
         self._mode: HistoryMode = mode
         self._sessions: dict[tuple[type, str], PolicySession] = {}
         self._calls: set[asyncio.Timeout] = set()
@@ -65,6 +68,11 @@ class LiveEpisode:
         if not self._calls:
             return self._waited_seconds
         return self._waited_seconds + time.monotonic() - self._waiting_since
+
+    @property
+    def draft_acceptance(self) -> float | None:
+        """The share of the engines' guesses that were right, or None if they made none."""
+        return self.accepted_drafts / self.proposed_drafts if self.proposed_drafts else None
 
     @property
     def calls_under_way(self) -> int:

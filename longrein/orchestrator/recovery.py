@@ -59,6 +59,7 @@ async def _snapshot_of(checkpoint: Checkpoint, policy: PolicyFolder, scratch: Pa
     config = BackendConfig(
         backend=backend_of_checkpoint(trainer_folder, trainer_table),
         lora=trainer_table.get("lora"),
+        draft_head=trainer_table.get("draft_head", False),
         precision=trainer_table.get("precision"),
         quantization=trainer_table.get("quantization"),
         env=with_devices({}, ""),

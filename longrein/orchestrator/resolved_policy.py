@@ -6,6 +6,7 @@ from typing import Self
 
 from longrein.engines.clients.hosted import require_litellm
 from longrein.engines.config import HostedEngine
+from longrein.models.draft_layouts import draft_layout
 from longrein.models.files import ModelFiles
 from longrein.orchestrator.policy_config import PolicyConfig
 from longrein.orchestrator.trainable import check_engine_takes_updates, fetch_teacher, fetch_trainable
@@ -50,6 +51,12 @@ class ResolvedPolicy:
         files = ModelFiles.find(config.model, weights=False)
         trainer = config.trainer if training else None
         lora = trainer.lora if trainer else None
+        if config.engine.draft_tokens:
+            draft_layout(files)
+            if trainer and not (trainer.draft_head or trainer.lora):
+                raise LongreinError(
+                    "engine.draft_tokens needs trainer.draft_head = true, or the head would fall behind the policy."
+                )
         if config.adapter:
             lora = _shape_of_adapter(config.adapter)
         model = ChatModel.load(files, config.chat_template, config.chat_template_kwargs).require_readable_replies()

@@ -1,6 +1,7 @@
 """Checking that a model, and any teacher, can be trained as the config says, and fetching their weights."""
 
 from longrein.engines.config import Engine, SGLangEngine
+from longrein.models.draft_layouts import draft_layout
 from longrein.models.files import ModelFiles
 from longrein.models.tokenizer import read_tokenizer
 from longrein.trainer.algorithms.recipe import Experts
@@ -18,6 +19,8 @@ def fetch_trainable(name: str, config: BackendConfig, *, teaches: bool = False, 
     config.backend.check_installed()
     if config.quantization and head == "scalar":
         raise LongreinError("No engine serves a reward model, so it is not quantized. Remove trainer.quantization.")
+    if config.draft_head and head == "scalar":
+        raise LongreinError("A reward model predicts no tokens, so it has no draft head. Remove trainer.draft_head.")
     files = ModelFiles.find(name, weights=False)
     _check_config(name, files, config, teaches=teaches)
     # Building the model takes seconds. With no download or conversion to wait for, the ranks refuse it as soon.
@@ -52,6 +55,8 @@ def _check_config(name: str, files: ModelFiles, config: BackendConfig, *, teache
     config.check_layout(model_config)
     if config.quantization and not teaches:
         check_quantization(files, config.quantization)
+    if config.draft_head and not teaches:
+        draft_layout(files)
     sets_experts = isinstance(config, TrainerConfig) and config.experts != Experts()
     if sets_experts and not teaches and not experts_of(model_config):
         raise LongreinError(f"{name} has no experts. Remove [trainer.experts].")

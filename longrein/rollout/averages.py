@@ -7,7 +7,7 @@ from statistics import fmean, mean
 from longrein.rollout.groups import ScoredSample
 from longrein.telemetry.metrics import Metrics, source_key
 
-_BUILT_IN_METRICS = ("turns", "hit_limit", "broke_verifier")
+_BUILT_IN_METRICS = ("turns", "hit_limit", "broke_verifier", "draft_acceptance")
 """The metrics that Longrein itself stores with an episode."""
 
 

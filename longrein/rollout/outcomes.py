@@ -72,6 +72,8 @@ def outcome_of(verdict: Grade, result: CommandResult, state: EpisodeState, logs:
         "hit_limit": float(result.limit is not None or state.refusal is not None),
         "broke_verifier": float(verdict.broke_verifier),
     }
+    if state.draft_acceptance is not None:
+        metrics["draft_acceptance"] = state.draft_acceptance
     for name, value in score.metrics.items():
         metrics[f"verifier/{name}"] = value
 

@@ -11,6 +11,7 @@ _EPISODE_METRICS = {
     "turns": "Mean model calls",
     "hit_limit": "The share that a limit on time, memory, disk, turns or context ended",
     "broke_verifier": "The share that got the lowest score because the agent kept the verifier from a verdict",
+    "draft_acceptance": "With `engine.draft_tokens`, the mean share of an episode's guessed tokens that were right",
 }
 
 SECTIONS: dict[str, dict[str, str]] = {
@@ -79,6 +80,8 @@ SECTIONS: dict[str, dict[str, str]] = {
         "experts/idle_share": "Of the experts, those that no trained token went to",
         "experts/rerouted_share": "Of the routers' choices, those that replay changed",
         "aux_loss/router_balance": "The load-balancing loss, which `train/loss` leaves out",
+        "aux_loss/draft": "The draft head's cross-entropy against the policy's distribution, for each token",
+        "train/draft_agreement": "The mean chance that the policy samples the draft head's likeliest token",
         "weights/version": "The version that the step published",
         "weights/delta_bytes": "The size of its delta",
         "weights/pause_seconds": "An engine's longest pause for an update, since the line before",

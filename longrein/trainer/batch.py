@@ -15,6 +15,8 @@ Int64s = NDArray[np.int64]
 
 ROUTER_BALANCE = "router_balance"
 """The key of the load-balancing loss in `BatchOutput.aux_losses`."""
+DRAFT_LOSS = "draft"
+"""The key of a draft head's loss there."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,3 +110,5 @@ class BatchOutput:
     """The share of that work which replay gave to another expert than the router's own choice."""
     aux_losses: dict[str, float] = field(default_factory=dict)
     """The value of each loss that the backend added to the main one, by its name."""
+    draft_agreement: float | None = None
+    """If a draft head was trained in the pass: the mean chance that the model samples the head's likeliest token."""

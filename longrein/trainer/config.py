@@ -34,8 +34,8 @@ class Lora(Config):
 class BackendConfig(Config):
     """The keys of `[trainer]` that every kind of training has: the backend, its layout, the optimizer and checkpoints.
 
-    The keys from `ranks` to `lora` mean the same on every backend, but not every backend has them all. One that the
-    chosen backend lacks must stay at its default.
+    The keys from `ranks` to `draft_head` mean the same on every backend, but not every backend has them all. One
+    that the chosen backend lacks must stay at its default.
     """
 
     backend: Backend = optional_table()
@@ -71,6 +71,13 @@ class BackendConfig(Config):
     """
     lora: RunIdentity[Lora | None] = None
     """The adapter to train. Without one, all the model's weights are trained."""
+    draft_head: RunIdentity[bool] = False
+    """Whether the model's draft head (its MTP layer) learns to predict the policy, and is published with it.
+
+    It has an optimizer and a clipping of its own, and changes nothing in the policy's updates.
+    """
+    draft_learning_rate: PositiveFloat | None = None
+    """The draft head's learning rate, which follows the same schedule. By default it is `learning_rate`."""
     env: MayHoldKeys[dict[str, str]] = {}
     """Variables that are added to the environment of the trainer's processes, such as CUDA_VISIBLE_DEVICES."""
     collective_timeout: Timeout[PositiveFloat] = Field(default=1800, le=30 * 24 * 3600)
@@ -106,6 +113,10 @@ class BackendConfig(Config):
             is_default = getattr(self, key) == BackendConfig.model_fields[key].default
             if not is_default and key not in self.backend.supported_settings:
                 raise ValueError(f"{key} needs {advice_for(key)}")
+        if self.draft_head and self.lora is not None:
+            raise ValueError("draft_head cannot go with lora, since only the adapter is published. Remove one of them")
+        if self.draft_learning_rate is not None and not self.draft_head:
+            raise ValueError("draft_learning_rate has no effect without draft_head = true")
         if not all(0 <= beta < 1 for beta in self.betas):
             raise ValueError("betas must be at least 0 and below 1")
         return self

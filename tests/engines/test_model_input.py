@@ -124,7 +124,7 @@ def test_the_kv_cache_shares_slots_only_as_far_as_the_media_agree(first, second,
     sequences = [CachedSequence(first), CachedSequence(second)]
     for sequence in sequences:
         while sequence.uncached:
-            sequence.path.append(cache.find_next(sequence) or cache.add_next(sequence))
+            cache.extend(sequence)
     assert len(set(sequences[0].path) & set(sequences[1].path)) == shared
     assert [node.token for node in sequences[1].path] == second.ids.tolist()
 

@@ -44,6 +44,16 @@ class CachedSequence:
         self.tokens.append(token)
         self.prefix_keys.append(token)
 
+    def truncate(self, length: int) -> None:
+        """Keep only so many of the first tokens, and their nodes."""
+        del self.tokens[length:]
+        del self.prefix_keys[length:]
+        del self.path[length:]
+
+    def parent_of(self, node: CacheNode) -> CacheNode | None:
+        """Return the node before one that is on the path, or None for the first."""
+        return self.path[node.position - 1] if node.position else None
+
 
 class TokenCache:
     """The keys and values of up to `capacity` tokens. It is also the cache object that transformers' layers call."""
@@ -69,11 +79,14 @@ class TokenCache:
         key = sequence.prefix_keys[len(sequence.path)]
         return self._end_of_path(sequence).children.get(key)
 
-    def add_next(self, sequence: CachedSequence) -> CacheNode:
-        """Make a node for the first token after the sequence's path. The next forward pass must fill its slot."""
+    def extend(self, sequence: CachedSequence) -> CacheNode:
+        """Lengthen the sequence's path by one node, and return it. It may be new, so the next pass must compute it."""
         position = len(sequence.path)
-        node = CacheNode(token=sequence.tokens[position], slot=self._free_slots.pop(), position=position)
-        self._end_of_path(sequence).children[sequence.prefix_keys[position]] = node
+        node = self.find_next(sequence)
+        if node is None:
+            node = CacheNode(token=sequence.tokens[position], slot=self._free_slots.pop(), position=position)
+            self._end_of_path(sequence).children[sequence.prefix_keys[position]] = node
+        sequence.path.append(node)
         return node
 
     def keep_only(self, sequences: Iterable[CachedSequence]) -> None:

@@ -1,7 +1,7 @@
 """Writing patches straight into the built-in engine's parameters."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +27,11 @@ class PatchTargets:
     a vision tower's, has none, and its changes are passed over. New FP8 or INT4 codes are written as their values.
     """
 
-    def __init__(self, model: Any, folder: Path) -> None:
-        """Find the views, and refuse a model that holds a parameter in another form than the folder's file."""
+    def __init__(self, model: Any, folder: Path, draft_views: Mapping[str, Tensor]) -> None:
+        """Find the views, and refuse a model that holds a parameter in another form than the folder's file.
+
+        `draft_views` are those of a draft head, which is no part of the model.
+        """
         stored, _ = map_file(folder / WEIGHTS_FILE)
         self._files = ModelFiles(folder)
         self._is_quantized = format_of(self._files) is not None
@@ -47,6 +50,7 @@ class PatchTargets:
                 raise LongreinError(f"transformers rearranges {name} as it loads it.")
             if view.data_ptr() not in covered:
                 raise LongreinError(f"The model's file has no tensor {name}.")
+        self._views.update(draft_views)
         for name, view in self._views.items():
             is_packed = view.is_floating_point() and stored[name].dtype not in _PLAIN_DTYPES
             if is_packed or stored[name].shape != view.shape:

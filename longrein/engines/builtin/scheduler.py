@@ -2,19 +2,20 @@
 
 import hashlib
 from collections.abc import Callable, Container
-from itertools import takewhile
+from itertools import takewhile, zip_longest
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import safetensors.torch
 import torch
 
 from longrein.engines.builtin.attention import use_grouped_attention
 from longrein.engines.builtin.cache import CachedSequence, CacheNode, TokenCache
+from longrein.engines.builtin.drafter import Drafter
 from longrein.engines.builtin.patching import PatchTargets
 from longrein.engines.builtin.sampling import SamplingParams, draw
 from longrein.engines.builtin.state_cache import StateCache
+from longrein.engines.builtin.tree_pass import TreePass
 from longrein.engines.chunks import SampledToken
 from longrein.models.files import ModelFiles
 from longrein.models.lora import LoRAWeights, MultiLoRA
@@ -37,7 +38,7 @@ PREFILL_TOKENS = 512
 CACHED_STATES = 128
 """How many recurrent states of a hybrid model are kept."""
 _STATES_PER_JOB = 4
-"""The most states that a job uses in one step: the one that it goes on from, and its `nodes_worth_a_state`."""
+"""The most states that a job with no drafts uses in a step: the one that it goes on from, and `nodes_worth_a_state`."""
 
 
 class GenerationJob:
@@ -68,18 +69,31 @@ class GenerationJob:
             self.generator = torch.Generator().manual_seed(params.sampling_seed)
         self.done = False
         """Whether the reply has ended, or its client has gone."""
+        self.proposed_drafts = 0
+        self.accepted_drafts = 0
+
+    @property
+    def pending_drafts(self) -> int:
+        """The number of tokens at the end of the sequence that are only guesses. Between steps there are none."""
+        return len(self.sequence) - self.prompt_length - len(self.output)
+
+    @property
+    def nodes_to_sample_at(self) -> list[CacheNode]:
+        """The nodes of the last real token and of the drafts after it, once the path is whole."""
+        return self.sequence.path[-1 - self.pending_drafts :]
 
     def nodes_worth_a_state(self, computed: Container[CacheNode]) -> list[CacheNode]:
         """Return the nodes on its path after which a hybrid model's state is kept, given those of this pass.
 
         Another prompt is likely to go on from the last fork. The same prompt goes on from its last token but one, since
-        the last is computed again for its logits. This job, or the next turn, goes on from the end of the path.
+        the last is computed again for its logits. This job, or the next turn, goes on from the end of the path,
+        or from wherever its drafts turn out to be wrong.
         """
         path = self.sequence.path
         fresh = list(takewhile(computed.__contains__, reversed(path)))
         last_fork = [node for node in fresh if len(node.children) > 1][:1]
         end_of_prompt = [node for node in fresh if node.position == self.prompt_length - 2]
-        return [*last_fork, *end_of_prompt, *path[-1:]]
+        return [*last_fork, *end_of_prompt, *self.nodes_to_sample_at]
 
 
 def check_servable(model: Any) -> None:
@@ -92,9 +106,16 @@ def check_servable(model: Any) -> None:
 
 
 class Scheduler:
-    """A model, its KV cache and the jobs that it samples. It is not thread-safe: one thread makes every call."""
+    """A model, its KV cache and the jobs that it samples. It is not thread-safe: one thread makes every call.
 
-    def __init__(self, folder: Path, cache_tokens: int, seed: int, precision: Precision | None = None) -> None:
+    With `draft_tokens`, it decodes speculatively. The draft head guesses so many tokens of each reply, and the model
+    computes them all in one pass. Each token is still drawn from the model's own logits, and a right guess only means
+    that the next token's logits are at hand already. So the drafts change how fast a reply comes, and nothing in it.
+    """
+
+    def __init__(
+        self, folder: Path, cache_tokens: int, seed: int, precision: Precision | None = None, *, draft_tokens: int = 0
+    ) -> None:
         self.device = claimed_device()
         self.dtype = compute_dtype(precision, self.device)
         use_fastest_fp32_products(self.device)
@@ -120,6 +141,8 @@ class Scheduler:
         self._cache = TokenCache(cache_tokens)
         self._states = StateCache(CACHED_STATES, self.device) if recurrent_layers(self.model) else None
         self._generator = torch.Generator().manual_seed(seed)
+        self._draft_tokens = draft_tokens
+        self.drafter = Drafter(self.model, folder, self._cache) if draft_tokens else None
 
     @torch.inference_mode()
     def step(self) -> None:
@@ -137,13 +160,16 @@ class Scheduler:
         if self.adapters:
             raise LongreinError("This engine holds another run's adapters. Restart it.")
         published = load_model(folder, torch.bfloat16)
+        if self.drafter is not None:
+            self.drafter.load(folder)
         self.model.load_state_dict(published.state_dict())
         self._begin_version(version, flush_cache=flush_cache)
 
     def patch(self, folder: Path, patches: list[Path], version: str, *, flush_cache: bool) -> None:
         """Write only the elements that have changed since the weights that it holds. `folder` has the result."""
         if self._patch_targets is None:
-            self._patch_targets = PatchTargets(self.model, folder)
+            draft_views = {} if self.drafter is None else self.drafter.head.stored_tensors()
+            self._patch_targets = PatchTargets(self.model, folder, draft_views)
         self._patch_targets.apply(patches)
         self._begin_version(version, flush_cache=flush_cache)
 
@@ -153,12 +179,16 @@ class Scheduler:
         self._cache.release()
         self._patch_targets = None
         self.model.to("cpu")
+        if self.drafter is not None:
+            self.drafter.offload()
         release_cached_memory(self.device)
 
     def onload(self) -> None:
         """Move the model back to the GPU."""
         self._patch_targets = None
         self.model.to(self.device)
+        if self.drafter is not None:
+            self.drafter.head.to(self.device)
 
     def load_adapter(self, name: str, folder: Path) -> None:
         """Read a peft folder, and keep it as the adapter of this name."""
@@ -172,11 +202,13 @@ class Scheduler:
 
     def checksums(self, names: list[str] | None) -> dict[str, str]:
         """Compute the SHA-256 of the named parameters, or of all."""
-        checksums = {}
-        for name, tensor in self.model.named_parameters():
-            if names is None or name in names:
-                checksums[name] = hashlib.sha256(tensor.detach().cpu().view(torch.uint8).numpy()).hexdigest()
-        return checksums
+        parameters = self.model.named_parameters()
+        return {name: _sha256(tensor) for name, tensor in parameters if names is None or name in names}
+
+    def draft_checksums(self) -> dict[str, str]:
+        """Compute the SHA-256 of each of the draft head's tensors, if it is in use, under its name in the files."""
+        tensors = {} if self.drafter is None else self.drafter.head.stored_tensors()
+        return {name: _sha256(tensor) for name, tensor in tensors.items()}
 
     def _begin_version(self, version: str, *, flush_cache: bool) -> None:
         self.version = version
@@ -194,32 +226,45 @@ class Scheduler:
         """Choose the oldest jobs that fit in the cache together. The others wait, and are computed again later."""
         self.jobs = [job for job in self.jobs if not job.done]
         room = self._cache.capacity
-        most_jobs = len(self.jobs) if self._states is None else self._states.capacity // _STATES_PER_JOB
+        most_jobs = len(self.jobs)
+        if self._states is not None:
+            most_jobs = self._states.capacity // (_STATES_PER_JOB + self._draft_tokens)
         admitted: list[GenerationJob] = []
         for job in self.jobs:
-            room -= len(job.sequence)
+            room -= len(job.sequence) + self._draft_count(job)
             if room >= 0 and len(admitted) < most_jobs:
                 admitted.append(job)
             else:
                 job.sequence.path = []
-        if self._cache.free < sum(job.sequence.uncached for job in admitted):
+        if self._cache.free < sum(job.sequence.uncached + self._draft_count(job) for job in admitted):
             self._cache.keep_only(job.sequence for job in admitted)
         return admitted
 
+    def _draft_count(self, job: GenerationJob) -> int:
+        """Return how many tokens to guess for a job. The last token that its reply may have needs no guess."""
+        return min(self._draft_tokens, job.params.max_new_tokens - len(job.output) - 1)
+
     def _advance(self, jobs: list[GenerationJob]) -> None:
-        """Run one forward pass, and sample a token for each job whose whole sequence is then cached."""
-        to_compute: dict[CacheNode, int] = {}  # Each node has the index of a job whose path it is on.
-        for index, job in enumerate(jobs):
+        """Run one forward pass, and sample for each job whose whole sequence is then cached."""
+        to_compute: dict[CacheNode, CachedSequence] = {}  # Each node has a sequence whose path it is on.
+        for job in jobs:
             self._skip_cached(job, to_compute)
             for node in self._extend_path(job, budget=PREFILL_TOKENS - len(to_compute)):
-                to_compute.setdefault(node, index)
+                to_compute.setdefault(node, job.sequence)
         if not to_compute:
             return
         ready = [job for job in jobs if not job.sequence.uncached]
-        last_nodes = list(dict.fromkeys(job.sequence.path[-1] for job in ready))
-        logits = dict(zip(last_nodes, self._forward(jobs, to_compute, last_nodes), strict=True))
+        if self.drafter is not None:
+            decoding = [job for job in ready if job.output and job.sequence.path[-2] not in to_compute]
+            to_compute |= self.drafter.propose({job.sequence: self._draft_count(job) for job in decoding})
+
+        sampled_nodes = list(dict.fromkeys(node for job in ready for node in job.nodes_to_sample_at))
+        tree = TreePass(to_compute, self.device)
+        logits = dict(zip(sampled_nodes, self._forward(jobs, tree, sampled_nodes), strict=True))
         for job in ready:
-            self._sample(job, logits[job.sequence.path[-1]])
+            self._sample_along_drafts(job, logits)
+        if self._states is not None:
+            self._states.drop(set(sampled_nodes) - {node for job in jobs for node in job.sequence.path[-1:]})
 
     def _skip_cached(self, job: GenerationJob, to_compute: Container[CacheNode]) -> None:
         """Move the end of the job's path to the last node from which the next pass can go on.
@@ -245,54 +290,48 @@ class Scheduler:
         sequence = job.sequence
         to_compute: list[CacheNode] = []
         while sequence.uncached == 1 or (sequence.uncached and len(to_compute) < budget):
-            node = self._cache.find_next(sequence) or self._cache.add_next(sequence)
-            to_compute.append(node)
-            sequence.path.append(node)
+            to_compute.append(self._cache.extend(sequence))
         return to_compute
 
-    def _forward(
-        self, jobs: list[GenerationJob], to_compute: dict[CacheNode, int], last_nodes: list[CacheNode]
-    ) -> torch.Tensor:
-        """Compute the nodes, each attending to its ancestors. Returns the logits at `last_nodes`."""
-
-        def tensor(values: Any) -> torch.Tensor:
-            return torch.as_tensor(values, dtype=torch.long, device=self.device)
-
-        path_slots = {}
-        for index in set(to_compute.values()):
-            path_slots[index] = np.array([node.slot for node in jobs[index].sequence.path])
-        read_slots = np.unique(np.concatenate(list(path_slots.values())))
-        on_path = np.zeros((len(jobs), len(read_slots)), bool)
-        slot_positions = np.zeros(len(read_slots), np.int64)
-        for index, slots in path_slots.items():
-            columns = np.searchsorted(read_slots, slots)
-            on_path[index, columns] = True
-            slot_positions[columns] = np.arange(len(slots))
-
-        query_positions = tensor([node.position for node in to_compute])
-        key_positions = tensor(slot_positions)
-        same_path = torch.from_numpy(on_path[list(to_compute.values())]).to(self.device)
-        ancestors = same_path & (key_positions <= query_positions[:, None])  # [nodes, read slots]
-
-        self._cache.select(write_slots=tensor([node.slot for node in to_compute]), read_slots=tensor(read_slots))
+    def _forward(self, jobs: list[GenerationJob], tree: TreePass, sampled_nodes: list[CacheNode]) -> torch.Tensor:
+        """Compute the nodes, each attending to its ancestors. Returns the logits at `sampled_nodes`."""
+        self._cache.select(write_slots=tree.write_slots, read_slots=tree.read_slots)
         hybrid_inputs = {}
         if self._states is not None:
-            _select_states(self._states, jobs, to_compute)
+            _select_states(self._states, jobs, tree)
             hybrid_inputs["recurrence"] = self._states
-        row_of = {node: row for row, node in enumerate(to_compute)}
-        logits: torch.Tensor = self.model(
-            input_ids=tensor([[node.token for node in to_compute]]),
-            position_ids=query_positions[None],
-            attention_mask=tree_mask(self.model, ancestors, query_positions, key_positions, self.dtype),
-            cache=self._cache,
-            logits_to_keep=tensor([row_of[node] for node in last_nodes]),
-            **hybrid_inputs,
-        ).logits
+        rows = torch.tensor([tree.rows[node] for node in sampled_nodes], dtype=torch.long, device=self.device)
+        outputs = []
+        with self.model.base_model.register_forward_hook(lambda _, __, output: outputs.append(output)):
+            logits: torch.Tensor = self.model(
+                input_ids=tree.tokens[None],
+                position_ids=tree.positions[None],
+                attention_mask=tree_mask(self.model, tree.ancestors, tree.positions, tree.key_positions, self.dtype),
+                cache=self._cache,
+                logits_to_keep=rows,
+                **hybrid_inputs,
+            ).logits
+        if self.drafter is not None:
+            self.drafter.follow(tree, outputs[0].last_hidden_state[0])
         return logits[0].float().cpu()
 
-    def _sample(self, job: GenerationJob, logits: torch.Tensor) -> None:
+    def _sample_along_drafts(self, job: GenerationJob, logits: dict[CacheNode, torch.Tensor]) -> None:
+        """Sample one token, and one more for as long as each is the token that was guessed."""
+        nodes = job.nodes_to_sample_at
+        job.proposed_drafts += job.pending_drafts
+        job.sequence.truncate(len(job.sequence) - job.pending_drafts)
         generator = self._generator if job.generator is None else job.generator
-        token, logprobs = draw(logits, job.params, job.output, generator)
+        for node, draft in zip_longest(nodes, nodes[1:]):
+            token, logprobs = draw(logits[node], job.params, job.output, generator)
+            was_guessed = draft is not None and token == draft.token
+            if was_guessed:
+                job.accepted_drafts += 1
+            self._emit(job, token, logprobs)
+            if job.done or not was_guessed:
+                return
+            job.sequence.path.append(draft)
+
+    def _emit(self, job: GenerationJob, token: int, logprobs: torch.Tensor) -> None:
         job.output.append(token)
         job.sequence.append(token)
         likeliest = logprobs.topk(job.alternatives)
@@ -306,6 +345,8 @@ class Scheduler:
                 alternatives=list(zip(likeliest.values.tolist(), likeliest.indices.tolist(), strict=True)),
                 version=self.version,
                 finish_reason=finish_reason,
+                proposed_drafts=job.proposed_drafts,
+                accepted_drafts=job.accepted_drafts,
             )
         )
 
@@ -324,12 +365,13 @@ class Scheduler:
         return None
 
 
-def _select_states(states: StateCache, jobs: list[GenerationJob], to_compute: dict[CacheNode, int]) -> None:
+def _sha256(tensor: torch.Tensor) -> str:
+    return hashlib.sha256(tensor.detach().cpu().view(torch.uint8).numpy().data).hexdigest()
+
+
+def _select_states(states: StateCache, jobs: list[GenerationJob], tree: TreePass) -> None:
     """Tell a hybrid model's cache which states the next pass goes on from, and which to keep after it."""
-    parents = {}
-    for node, index in to_compute.items():
-        parents[node] = jobs[index].sequence.path[node.position - 1] if node.position else None
-    keep = [node for job in jobs for node in job.nodes_worth_a_state(to_compute)]
+    keep = [node for job in jobs for node in job.nodes_worth_a_state(tree.rows)]
     # A state for each sampled token would soon push out all the others.
-    passed = [job.sequence.path[-2] for job in jobs if job.output and not job.sequence.uncached]
-    states.select(parents, keep=keep, drop=passed)
+    passed = [job.sequence.path[-2 - job.pending_drafts] for job in jobs if job.output and not job.sequence.uncached]
+    states.select(tree.parents, keep=keep, drop=passed)

@@ -170,8 +170,10 @@ class EngineServer:
         return {"success": True}
 
     async def weights_checker(self, body: dict[str, Any]) -> dict[str, Any]:
-        """Report the SHA-256 of the parameters in `names`, or of all."""
+        """Report the SHA-256 of the parameters in `names`, or of all. The `selector` "all" adds the draft head's."""
         checksums = await self._on_scheduler_thread(self._scheduler.checksums, body.get("names"))
+        if body.get("selector") == "all":
+            checksums |= await self._on_scheduler_thread(self._scheduler.draft_checksums)
         return {"success": True, "ranks": [{"checksums": checksums}]}
 
     def _step(self, new_jobs: list[GenerationJob]) -> None:

@@ -69,9 +69,7 @@ class StateCache:
 
         # A layer reads all its slots before it writes any, so this pass may fill a slot that it has just read.
         kept = dict.fromkeys(keep)
-        for node in drop:
-            if node in self._slots and node not in kept:
-                self._free_slots.append(self._slots.pop(node))
+        self.drop(node for node in drop if node not in kept)
         for node in kept:
             if node in self._slots:
                 self._slots.move_to_end(node)
@@ -82,6 +80,12 @@ class StateCache:
         self._segments = Segments(np.array(parent_rows), self._device, saved=saved_rows)
         self._read_slots = torch.tensor(read_slots, dtype=torch.long, device=self._device)
         self._write_slots = torch.tensor(write_slots, dtype=torch.long, device=self._device)
+
+    def drop(self, nodes: Iterable[CacheNode]) -> None:
+        """Forget the states of any of these nodes that have one."""
+        for node in nodes:
+            if node in self._slots:
+                self._free_slots.append(self._slots.pop(node))
 
     def convolve(self, inputs: Tensor, weight: Tensor, bias: Tensor | None, *, layer: int) -> Tensor:
         """Apply a layer's convolution to the pass's nodes, with the cached inputs before them."""

@@ -140,6 +140,9 @@ class EngineClient(ABC):
     async def load_weights(self, folder: Path, version: int, *, keep_kv: bool) -> None:
         """Have a paused engine read a model folder on its own machine, and call it `version`."""
 
+    async def update_draft(self, folder: Path) -> None:  # noqa: B027
+        """Have the paused engine take its draft head from a model folder, unless that came with the weights."""
+
     @abstractmethod
     async def resume(self) -> None:
         """Let generation go on after a pause."""

@@ -16,6 +16,8 @@ from longrein.types.turns import Ids
 
 _NAN_STOP_STRING = "NaN happened"
 """On NaN, SGLang reports this as the stop string that matched, and writes in an end token that was not sampled."""
+_GREEDY_VERIFIERS = ("cpu", "xpu")
+"""The devices on which SGLang has no kernel that samples as it verifies drafts."""
 
 
 class _SGLangMeta(msgspec.Struct, kw_only=True):
@@ -30,6 +32,8 @@ class _SGLangMeta(msgspec.Struct, kw_only=True):
     weight_versions: list[VersionSpan] = []
     """The versions of the whole reply. They come with the last chunk."""
     routed_experts: bytes | None = None
+    spec_num_proposed_drafts: int = 0
+    spec_num_correct_drafts: int = 0
 
 
 class _SGLangChunk(msgspec.Struct, kw_only=True):
@@ -49,6 +53,7 @@ class SGLangClient(EngineClient):
     @override
     async def info(self) -> EngineInfo:
         server = await self.call("GET", "/server_info")
+        self._check_speculation(server)
         return EngineInfo(
             context_length=server["max_req_input_len"],
             dtype=server["dtype"],
@@ -99,6 +104,22 @@ class SGLangClient(EngineClient):
         await self.call("POST", "/resume_memory_occupation", {})
         await self.resume()
 
+    def _check_speculation(self, server: dict[str, Any]) -> None:
+        """Refuse a server whose speculative decoding draws tokens from another distribution than its logprobs'."""
+        if not server.get("speculative_algorithm"):
+            return
+        if server["device"] in _GREEDY_VERIFIERS:
+            raise Fault(
+                f"The SGLang at {self.url} decodes speculatively on the device {server['device']!r}, where it takes "
+                "the likeliest token whatever the temperature. Remove engine.draft_tokens, or --speculative-algorithm."
+            )
+        for key in ("speculative_accept_threshold_single", "speculative_accept_threshold_acc"):
+            if server[key] < 1:
+                raise Fault(
+                    f"The SGLang at {self.url} accepts drafts that the model would not have sampled. Start it without "
+                    f"--{key.replace('_', '-')}."
+                )
+
     def _request_body(self, request: GenerateRequest, prompt_ids: Ids, *, stream: bool) -> dict[str, Any]:
         body = {
             "rid": secrets.token_hex(16),
@@ -147,6 +168,8 @@ class SGLangClient(EngineClient):
             raise Fault(f"The engine at {self.url} got NaN from the model.")
         self._set_versions(generation, meta.weight_versions)
         generation.cached_tokens = meta.cached_tokens
+        generation.proposed_drafts = meta.spec_num_proposed_drafts
+        generation.accepted_drafts = meta.spec_num_correct_drafts
         if meta.routed_experts:
             generation.routed_experts = np.frombuffer(meta.routed_experts, "<i4").astype("<i2")
         if reason["type"] == "length":

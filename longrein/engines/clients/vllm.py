@@ -1,5 +1,7 @@
 """vLLM's HTTP API, with token ids in and out. Updates go through its development routes."""
 
+import asyncio
+import json
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +10,12 @@ from typing_extensions import override
 
 from longrein.engines.clients.base import Checksums, EngineClient, EngineInfo, VersionSpan
 from longrein.engines.generation import GenerateRequest, Generation
+from longrein.models.draft_layouts import draft_layout
+from longrein.models.files import ModelFiles
 from longrein.types.errors import Fault
 from longrein.types.inputs import ModelInput
 from longrein.types.turns import Ids, Sampling, as_ids
+from longrein.weights.folders import WEIGHTS_FILE
 
 
 class _VllmLogprobs(msgspec.Struct, kw_only=True):
@@ -35,9 +40,19 @@ class _VllmUsage(msgspec.Struct, kw_only=True):
     prompt_tokens_details: _VllmPromptDetails | None = None
 
 
+class _VllmSpeculation(msgspec.Struct, kw_only=True):
+    num_draft_tokens: int
+    num_accepted_draft_tokens: int
+
+
+class _VllmMetrics(msgspec.Struct, kw_only=True):
+    speculative_decoding: _VllmSpeculation | None = None
+
+
 class _VllmChunk(msgspec.Struct, kw_only=True):
     choices: list[_VllmChoice] = []
     usage: _VllmUsage | None = None
+    metrics: _VllmMetrics | None = None
     error: Any = None
 
 
@@ -77,6 +92,12 @@ class VllmClient(EngineClient):
         update = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
         await self.call("POST", "/collective_rpc", update)
         await self.call("POST", "/update_weight_version", {"new_version": str(version)})
+
+    @override
+    async def update_draft(self, folder: Path) -> None:
+        layout = await asyncio.to_thread(draft_layout, ModelFiles(folder))
+        arguments = {"path": str(folder / WEIGHTS_FILE), "prefix": layout.prefix, "copies": json.dumps(layout.copies)}
+        await self.call("POST", "/collective_rpc", {"method": "longrein_reload_draft", "kwargs": arguments})
 
     @override
     async def resume(self) -> None:
@@ -152,6 +173,9 @@ class VllmClient(EngineClient):
         self._raise_chunk_error(chunk.error, data)
         if chunk.usage and chunk.usage.prompt_tokens_details:
             generation.cached_tokens = chunk.usage.prompt_tokens_details.cached_tokens or 0
+        if chunk.metrics and chunk.metrics.speculative_decoding:
+            generation.proposed_drafts = chunk.metrics.speculative_decoding.num_draft_tokens
+            generation.accepted_drafts = chunk.metrics.speculative_decoding.num_accepted_draft_tokens
         for choice in chunk.choices:
             if choice.logprobs is not None:
                 _add_tokens(generation, choice.logprobs, request.alternatives)

@@ -47,6 +47,7 @@ OPTIONAL_SETTINGS = (
     "micro_batch_tokens",
     "quantization",
     "lora",
+    "draft_head",
 )
 """The keys of `[trainer]` that a backend may lack. It must obey `betas`, `weight_decay` and `max_grad_norm`."""
 

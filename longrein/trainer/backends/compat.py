@@ -106,10 +106,14 @@ def enable_cpu_emulation() -> None:
 
     exchange = dist.all_to_all_single
 
-    def all_to_all_single(output: Any, input: Any, *, group: Any, async_op: bool = False, **sizes: Any) -> Any:
+    def all_to_all_single(
+        output: Any, input: Any, output_split_sizes: Any = None, input_split_sizes: Any = None, **options: Any
+    ) -> Any:
         # Megatron gives the sizes as arrays, and gloo takes only lists.
-        lists: Any = {name: None if array is None else list(map(int, array)) for name, array in sizes.items()}
-        return exchange(output, input, group=group, async_op=async_op, **lists)
+        sizes: Any = [
+            None if array is None else list(map(int, array)) for array in (output_split_sizes, input_split_sizes)
+        ]
+        return exchange(output, input, *sizes, **options)
 
     vars(dist)["all_to_all_single"] = all_to_all_single
 

@@ -46,6 +46,8 @@ class StepTally:
             self.average("experts/idle_share", float((loads == 0).mean()))
         for name, value in output.aux_losses.items():
             self.average(f"aux_loss/{name}", value)
+        if output.draft_agreement is not None:
+            self.average("train/draft_agreement", output.draft_agreement)
 
     def update_policy(self, policy: TrainModel, learning_rate: float) -> None:
         """Apply the policy's accumulated gradient, and record whether it was finite."""

@@ -45,10 +45,11 @@ def save(state: dict[str, Tensor], folder: Path, dims: ParallelDims) -> None:
         raise LongreinError(f"Cannot write the checkpoint {folder}: {cause}")
 
 
-def load(state: dict[str, Tensor], folder: Path) -> None:
+def load(state: dict[str, Tensor], folder: Path, dims: ParallelDims) -> None:
     """Fill this rank's slices in place, from the files of any layout. Every rank calls this."""
     reader = HuggingFaceStorageReader(str(folder))
-    cause = _first_failure(lambda: load_state(state, storage_reader=reader, no_dist=True), TorchCollectives())
+    collectives = TorchCollectives(dims.stage_group)
+    cause = _first_failure(lambda: load_state(state, storage_reader=reader, no_dist=True), collectives)
     if cause:
         raise _unreadable(folder, cause)
 
@@ -78,7 +79,7 @@ class _RankWriter(HuggingFaceStorageWriter):
 def _is_duplicate(tensor: Tensor, dims: ParallelDims) -> bool:
     """Return whether an earlier rank holds the same slice."""
     if not isinstance(tensor, DTensor):
-        return dist.get_rank() > 0
+        return dist.get_rank(dims.stage_group) > 0
     placements = dict(zip(tensor.device_mesh.mesh_dim_names or (), tensor.placements, strict=True))
     if "expert" in placements:
         return False

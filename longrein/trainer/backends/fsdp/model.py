@@ -15,6 +15,7 @@ from longrein.models.lora import AttachedLoRA
 from longrein.models.recurrence.layers import recurrent_layers, use_tree_recurrence
 from longrein.models.tree_attention import empty_model, tree_unsupported_reason
 from longrein.trainer.backends.base import Head
+from longrein.trainer.backends.fsdp.draft import SharedMatrices
 from longrein.trainer.backends.fsdp.export import FsdpExport
 from longrein.trainer.backends.fsdp.optimizer import FsdpOptimizer
 from longrein.trainer.backends.fsdp.scorer import Scorer
@@ -82,29 +83,29 @@ class FsdpModel(TorchModel):
         self._export = FsdpExport(
             self.family, self.trained, pretrained, folder=masters, device=dims.device, is_adapter=self._lora is not None
         )
+        if config.draft_head and head == "tokens" and not frozen:
+            self._add_draft_head(folder, config)
         if frozen and rounded:  # As version 0 is, so that a policy starts with no KL from its reference.
             for parameter in self._model.parameters():
                 parameter.to_local().copy_(parameter.to_local().bfloat16())
 
     @override
-    def optim_step(self, learning_rate: float) -> float:
+    def _apply_gradient(self, learning_rate: float) -> float:
         assert self._optimizer is not None
-        self._wait_to_change_weights()
         return self._optimizer.step(learning_rate)
 
     @override
-    def save(self, folder: Path) -> Future[None]:
+    def _save_state(self, folder: Path) -> Future[None]:
         assert self._optimizer is not None
         return self._optimizer.save(folder, self._host_copy.readable)
 
     @override
-    def load(self, folder: Path) -> None:
+    def _load_state(self, folder: Path) -> None:
         assert self._optimizer is not None
-        self._wait_to_change_weights()
         self._optimizer.load(folder)
 
     @override
-    def files_to_load(self, folder: Path) -> list[Path]:
+    def _files_of_state(self, folder: Path) -> list[Path]:
         assert self._optimizer is not None
         return self._optimizer.files_to_load(folder)
 
@@ -136,10 +137,16 @@ class FsdpModel(TorchModel):
         for micro_batch in micro_batches:
             for replay in self._replays:
                 replay.routing = micro_batch.routing
-            scores, entropies = self.scorer(
+            scores, entropies, states = self.scorer(
                 micro_batch.positions, micro_batch.target_tokens, micro_batch.temperatures, **self._inputs(micro_batch)
             )
             if loss_gradient is not None:
+                if self._draft is not None:  # Until the backward pass, FSDP has the two matrices whole.
+                    matrices = SharedMatrices(
+                        embedding=self._model.get_input_embeddings().weight,
+                        output=self._model.get_output_embeddings().weight,
+                    )
+                    self._draft.accumulate(micro_batch, states, matrices, len(batch.tokens))
                 micro_batch.surrogate_loss(scores, entropies, loss_gradient).backward()
             micro_batches.record(micro_batch, scores, entropies)
         self.scorer.reshard()

@@ -108,7 +108,7 @@ class FsdpOptimizer:
     def load(self, folder: Path) -> None:
         """Read the state that any layout saved."""
         state = self._checkpoint_state(lambda tensor: tensor)
-        checkpoint.load(state, folder)
+        checkpoint.load(state, folder, self._dims)
         for master in self.masters.values():
             self._adam.state[master]["step"].fill_(float(state["updates"]))
         self._round_into_parameters()

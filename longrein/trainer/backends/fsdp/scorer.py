@@ -30,13 +30,18 @@ class Scorer(torch.nn.Module):
         self._token_mixing_layers = token_mixing_layers(config)
         self._logits_checked = False
 
-    def forward(self, positions: Tensor, tokens: Tensor, temperatures: Tensor, **inputs: Any) -> tuple[Tensor, Tensor]:
-        """Return the scores and entropies of `tokens`, which the nodes at `positions` predict from the `inputs`."""
+    def forward(
+        self, positions: Tensor, tokens: Tensor, temperatures: Tensor, **inputs: Any
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the scores and entropies of `tokens`, which the nodes at `positions` predict from the `inputs`.
+
+        The third result is the last hidden state of every node, detached.
+        """
         if self._head == "scalar":
             states = self.model.base_model(**inputs, use_cache=False).last_hidden_state[0]
             self._check_attention(inputs)
             values = states[positions].float() @ self.model.score.weight[0].float()
-            return values, torch.zeros_like(values)
+            return values, torch.zeros_like(values), states.detach()
 
         # Asked for the last logits by a number, Gemma 4 would skip the other nodes in the layers that share keys.
         last_node = positions.new_full([1], -1)
@@ -48,7 +53,8 @@ class Scorer(torch.nn.Module):
         if not self._logits_checked:
             self._check_logits(states[-1:], last_logits)
         hidden, weight, adapter_weight = self._head_factors(states[positions])
-        return token_scores(hidden, weight, tokens, temperatures, self._cap, adapter_weight)
+        scores, entropies = token_scores(hidden, weight, tokens, temperatures, self._cap, adapter_weight)
+        return scores, entropies, states.detach()
 
     def _head_factors(self, states: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """Return the matrices that `logits_of` takes, with the head's bias and adapter as further columns."""

@@ -26,23 +26,28 @@ def shard(
     A parameter that has values and is in no file, such as a new adapter's, keeps them, and they must be the same on
     every rank. All others are read from `pretrained`.
     """
-    if config.cpu_offload and dims.device.type == "cpu":
-        raise LongreinError("trainer.cpu_offload needs a GPU to offload from, and the trainer sees none.")
     model = family.model
     initial_values = {
         name: parameter.detach()
         for name, parameter in model.named_parameters()
         if not parameter.is_meta and not pretrained.stored_names(name)
     }
-    _drop_values(model, dims.compute_dtype(config))
-    _divide(root, family, config, dims)
-    _allocate(root, torch.device("cpu") if config.cpu_offload else dims.device, dims.device)
+    shard_without_values(root, family, config, dims)
     for name, parameter in model.named_parameters():
         local = parameter.detach().to_local()
         if name in initial_values:
             local.copy_(part_of(initial_values[name], local_indices(parameter)))
         else:
             pretrained.read_into(name, local, local_indices(parameter))
+
+
+def shard_without_values(root: Any, family: ModelAdapter, config: BackendConfig, dims: ParallelDims) -> None:
+    """Shard `root` as `shard` does, and leave this rank's slices of the parameters for the caller to fill."""
+    if config.cpu_offload and dims.device.type == "cpu":
+        raise LongreinError("trainer.cpu_offload needs a GPU to offload from, and the trainer sees none.")
+    _drop_values(family.model, dims.compute_dtype(config))
+    _divide(root, family, config, dims)
+    _allocate(root, torch.device("cpu") if config.cpu_offload else dims.device, dims.device)
 
 
 def local_indices(tensor: Any) -> PartIndices:

@@ -90,30 +90,30 @@ class MegatronModel(TorchModel):
             settings = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
             self._model = DistributedDataParallel(megatron_config, settings, self._stage)
             self._optimizer = MegatronOptimizer(self._model, parameters, config, self._stored, quantized)
+            if config.draft_head and head == "tokens":
+                self._add_draft_head(folder, config)
 
     @override
-    def optim_step(self, learning_rate: float) -> float:
+    def _apply_gradient(self, learning_rate: float) -> float:
         assert self._optimizer is not None
         if self._pending_save is not None:  # It writes the optimizer's own tensors, and no copy of them.
             wait([self._pending_save])
-        self._wait_to_change_weights()
         return self._optimizer.step(learning_rate)
 
     @override
-    def save(self, folder: Path) -> Future[None]:
+    def _save_state(self, folder: Path) -> Future[None]:
         assert self._optimizer is not None
         tensors = checkpoint.tensors_to_save(self._optimizer, self._host_copy.readable)
         self._pending_save = self._dims.checkpoint_thread.submit(checkpoint.save, tensors, folder)
         return self._pending_save
 
     @override
-    def load(self, folder: Path) -> None:
+    def _load_state(self, folder: Path) -> None:
         assert self._optimizer is not None
-        self._wait_to_change_weights()
         checkpoint.load(self._optimizer, folder, self._text_config)
 
     @override
-    def files_to_load(self, folder: Path) -> list[Path]:
+    def _files_of_state(self, folder: Path) -> list[Path]:
         assert self._optimizer is not None
         return checkpoint.files_with(self._optimizer, folder, self._text_config)
 
@@ -142,9 +142,14 @@ class MegatronModel(TorchModel):
         micro_batches = MicroBatches(
             batch, self._dims, budget=budget, mixture=self._mixture, sequence_parallel=self._config.tensor_parallel
         )
+        draft = None if loss_gradient is None else self._draft
+        matrices = None if draft is None else self._stage.shared_matrices()
 
         def last_stage_loss(micro_batch: MicroBatch, hidden: Tensor) -> tuple[Tensor, Tensor, None]:
-            scores, entropies = self._stage.scores(hidden, micro_batch)
+            states = self._stage.last_states(hidden)
+            if draft is not None and matrices is not None:
+                draft.accumulate(micro_batch, states, matrices, len(batch.tokens))
+            scores, entropies = self._stage.scores(states, micro_batch)
             micro_batches.record(micro_batch, scores, entropies)
             unused_token_count = torch.zeros((), dtype=torch.int)
             if loss_gradient is None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.enums import ModelType
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
@@ -14,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from longrein.models.adapters.base import ModelAdapter
 from longrein.trainer.backends.base import Head
+from longrein.trainer.backends.fsdp.draft import SharedMatrices
 from longrein.trainer.backends.megatron.config import stage_layers
 from longrein.trainer.backends.megatron.experts import split_experts
 from longrein.trainer.backends.megatron.tensor_parallel import embed, split_layer, split_vocabulary
@@ -122,13 +124,17 @@ class PipelineStage(torch.nn.Module):
                 hidden = output
         return hidden[0, :, None]
 
-    def scores(self, hidden: Tensor, micro_batch: MicroBatch) -> tuple[Tensor, Tensor]:
-        """Turn the last stage's hidden states into the scores and entropies of the targets."""
+    def last_states(self, hidden: Tensor) -> Tensor:
+        """Turn the last stage's result into the [nodes, width] states that the head takes, whole on each rank."""
         hidden = self.norm(hidden)
         if self._tensor_group.size() > 1:
             # A rank's part of the vocabulary gives only part of the gradient.
             hidden = gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=self._head == "tokens")
-        hidden = hidden[micro_batch.positions, 0]
+        return hidden[:, 0]
+
+    def scores(self, states: Tensor, micro_batch: MicroBatch) -> tuple[Tensor, Tensor]:
+        """Turn the `last_states` into the scores and entropies of the targets."""
+        hidden = states[micro_batch.positions]
         if self._head == "scalar":
             values = hidden.float() @ self.head.weight[0].float()
             return values, torch.zeros_like(values)
@@ -137,6 +143,34 @@ class PipelineStage(torch.nn.Module):
         unpadded = weight[: self._vocabulary - first_token]
         tokens = micro_batch.target_tokens - first_token
         return token_scores_across(self._tensor_group, hidden, unpadded, tokens, micro_batch.temperatures)
+
+    def shared_matrices(self) -> SharedMatrices | None:
+        """Give each rank of the last stage the whole embedding and head, for a draft head. Every rank calls this."""
+        if self.share_embeddings_and_output_weights:
+            if not self.post_process:
+                return None
+            whole = self._whole_vocabulary(self.embedding.weight)
+            return SharedMatrices(embedding=whole, output=whole)
+        pipeline = parallel_state.get_pipeline_model_parallel_group()
+        if not self.post_process:
+            if self.pre_process:
+                dist.send(self.embedding.weight.detach(), group=pipeline, group_dst=pipeline.size() - 1)
+            return None
+        if self.pre_process:
+            embedding = self.embedding.weight
+        else:
+            embedding = torch.empty_like(self.head.weight)
+            dist.recv(embedding, group=pipeline, group_src=0)
+        return SharedMatrices(
+            embedding=self._whole_vocabulary(embedding), output=self._whole_vocabulary(self.head.weight)
+        )
+
+    def _whole_vocabulary(self, rows: Tensor) -> Tensor:
+        if self._tensor_group.size() == 1:
+            return rows
+        whole = rows.new_empty(self._tensor_group.size() * len(rows), rows.shape[1])
+        dist.all_gather(list(whole.chunk(self._tensor_group.size())), rows.detach(), self._tensor_group)
+        return whole[: self._vocabulary]
 
     def _run_layer(
         self, layer: Any, number: int, micro_batch: MicroBatch, inputs: dict[str, Any], hidden: Tensor

@@ -69,7 +69,7 @@ class _ChunkedScores(torch.autograd.Function):
         logprobs = temperatures.new_empty(len(tokens), dtype=torch.float32)
         entropies = torch.empty_like(logprobs)
         log_normalizers = torch.empty_like(logprobs)
-        for rows in _chunks(hidden, head):
+        for rows in row_chunks(hidden, head):
             # One name holds each [rows, vocabulary] tensor in turn, so that the one before is freed.
             values = capped(logits_of(hidden[rows], head, adapter), cap).div_(temperatures[rows, None])
             token_logits = values.gather(1, tokens[rows, None])[:, 0]
@@ -93,7 +93,7 @@ class _ChunkedScores(torch.autograd.Function):
         d_hidden = torch.empty_like(hidden)
         d_head = torch.zeros_like(head, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         d_adapter = None if adapter is None else torch.zeros_like(adapter, dtype=torch.float32)
-        for rows in _chunks(hidden, head):
+        for rows in row_chunks(hidden, head):
             logits = capped(logits_of(hidden[rows], head, adapter), ctx.cap)
             cap_slopes = 1 - (logits / ctx.cap).square() if ctx.cap else None
             all_logprobs = logits.div_(temperatures[rows, None]).log_softmax(-1)
@@ -124,7 +124,7 @@ class _ChunkedScores(torch.autograd.Function):
         return d_hidden, None if d_head is None else d_head.to(head.dtype), None, None, None, d_adapter
 
 
-def _chunks(hidden: Tensor, head: Tensor) -> list[slice]:
+def row_chunks(hidden: Tensor, head: Tensor) -> list[slice]:
     """Cut the targets into chunks whose two fp32 tensors of logits take about as much memory as the head's gradient.
 
     Each chunk adds into the whole of that gradient, so smaller chunks would spend much of their time moving it.

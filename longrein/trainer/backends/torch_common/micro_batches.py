@@ -35,6 +35,10 @@ _IDLE_TREE = PackedTree(
 class MicroBatch:
     """This rank's run of one tree's nodes, and the targets that those predict. The tensors are on its device."""
 
+    tree: PackedTree
+    """The whole tree, of which the other context-parallel ranks have the other runs."""
+    nodes: slice
+    """This rank's run."""
     tokens: Tensor  # [1, nodes]
     position_ids: Tensor  # [1, nodes]
     attention: TreeAttention
@@ -128,6 +132,8 @@ class MicroBatches:
         positions = self._on_device(tree.positions[is_here] - first_node)
         target_index = tree.target_index[is_here]
         return MicroBatch(
+            tree=tree,
+            nodes=nodes,
             tokens=self._on_device(tree.tokens[None, nodes]),
             position_ids=self._on_device(tree.position_ids[None, nodes]),
             attention=TreeAttention(tree, self._dims.device, context),

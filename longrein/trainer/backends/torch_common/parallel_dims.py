@@ -22,11 +22,14 @@ class ParallelDims:
             (layout.pipeline_parallel, data_parallel, layout.context_parallel, layout.tensor_parallel),
             mesh_dim_names=("pipeline", "data", "context", "tensor"),
         )
+        stage_ranks = layout.ranks // layout.pipeline_parallel
         weights = init_device_mesh(
             device.type,
-            (layout.ranks // layout.tensor_parallel, layout.tensor_parallel),
-            mesh_dim_names=("shards", "tensor"),
+            (layout.pipeline_parallel, stage_ranks // layout.tensor_parallel, layout.tensor_parallel),
+            mesh_dim_names=("pipeline", "shards", "tensor"),
         )
+        self.pipeline = work["pipeline"]
+        """The ranks that take the same nodes through different layers, in the order of their stages."""
         self.data = work["data"]
         """The ranks that take different trees."""
         self.context = work["context"]
@@ -34,20 +37,24 @@ class ParallelDims:
         self.tensor = weights["tensor"]
         """The ranks that take parts of each layer."""
         self.shards = weights["shards"]
-        """The ranks that FSDP divides each weight among, and whose gradients it adds."""
+        """The ranks of a stage that FSDP divides each weight among, and whose gradients it adds."""
 
         self.expert = self.tensor
         """The ranks that divide a layer's experts. Without expert parallelism, those that split the layer do."""
         self.expert_shards = self.shards
         """The ranks that have the same experts, and that FSDP divides those among."""
         if layout.expert_parallel > 1:
-            sizes = (layout.ranks // layout.expert_parallel, layout.expert_parallel)
-            expert_weights = init_device_mesh(device.type, sizes, mesh_dim_names=("expert_shards", "expert"))
+            sizes = (layout.pipeline_parallel, stage_ranks // layout.expert_parallel, layout.expert_parallel)
+            expert_weights = init_device_mesh(
+                device.type, sizes, mesh_dim_names=("pipeline", "expert_shards", "expert")
+            )
             self.expert = expert_weights["expert"]
             self.expert_shards = expert_weights["expert_shards"]
 
-        self.checkpoint_group = dist.new_group(backend="gloo")
-        """All ranks, for `checkpoint_thread` alone: its collectives must not interleave with those of training."""
+        self.stage_group, _ = dist.new_subgroups(stage_ranks, backend="gloo")
+        """The ranks of this pipeline stage, for values on the host. With no pipeline, they are all the ranks."""
+        self.checkpoint_group, _ = dist.new_subgroups(stage_ranks, backend="gloo")
+        """The same ranks, for `checkpoint_thread` alone: its collectives must not interleave with those of training."""
         self.publishing_group = dist.new_group(backend="gloo")
         """All ranks, for the thread that publishes weights."""
         set_device = torch.get_device_module(device).set_device
