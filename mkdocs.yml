@@ -97,6 +97,7 @@ nav:
       - Scale up:
           - how-to/accelerators.md
           - how-to/engines.md
+          - how-to/transports.md
           - how-to/cluster.md
           - how-to/tuning.md
       - Watch and mend:

@@ -8,8 +8,10 @@ from .config.base import Timeout as Timeout
 from .engines.config import Engine as Engine
 from .engines.weight_sync.base import EngineReplica as EngineReplica
 from .engines.weight_sync.base import ReceiverContext as ReceiverContext
-from .engines.weight_sync.base import WeightPublisher as WeightPublisher
+from .engines.weight_sync.base import SenderContext as SenderContext
+from .engines.weight_sync.base import TrainerLink as TrainerLink
 from .engines.weight_sync.base import WeightReceiver as WeightReceiver
+from .engines.weight_sync.base import WeightSender as WeightSender
 from .engines.weight_sync.base import WeightSync as WeightSync
 from .engines.weight_sync.base import WeightUpdate as WeightUpdate
 from .gateway.episode_handle import Episode as Episode
@@ -61,5 +63,3 @@ from .types.errors import Fault as Fault
 from .types.errors import LongreinError as LongreinError
 from .types.versions import Version as Version
 from .weights.local_checkpoint import NamedTensor as NamedTensor
-from .weights.publisher import PublisherContext as PublisherContext
-from .weights.publisher import StorePublisher as StorePublisher

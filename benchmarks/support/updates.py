@@ -10,7 +10,7 @@ import os
 import statistics
 import sys
 import time
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +18,7 @@ import numpy as np
 import psutil
 import safetensors.numpy
 import zstandard
+from msgspec.structs import replace
 from pydantic import TypeAdapter
 
 from longrein.engines.config import Engine
@@ -34,6 +35,11 @@ from longrein.types.inputs import ModelInput
 from longrein.types.turns import Sampling
 from longrein.weights.store import WeightStore
 
+try:
+    from longrein.orchestrator.trainer_link import RunningTrainerLink
+except ImportError:  # In the baseline, engines get every version from the store.
+    RunningTrainerLink = None
+
 PROMPTS = ["The weather today is", "My favourite book is", "To make a pot of tea,", "The old bridge was"]
 GROUP_SIZE = 4
 REPLY_TOKENS = 12
@@ -48,6 +54,8 @@ class Run:
         self.config = TrainerConfig.model_validate(settings["trainer"])
         objective = f"{Path(__file__).with_name('reinforce.py')}:Reinforce"
         self.job = TrainJob(run_dir=settings["folder"], model=settings["model"], objective=objective)
+        if RunningTrainerLink:
+            self.job = replace(self.job, sender_host="127.0.0.1")
         self.job.folder.logs.mkdir(parents=True)
         self.store = WeightStore.of(self.job.folder)
         self.tokenizer = read_tokenizer(self.files)
@@ -59,6 +67,8 @@ class Run:
     async def engine(self):
         """Yield the pool of one engine, and its receiver."""
         config = TypeAdapter(Engine).validate_python(self.settings["engine"])
+        if RunningTrainerLink:
+            config = self.config.weight_sync.for_engine(config)
         receiver = self.config.weight_sync.receiver(ReceiverContext(store=self.store, engine=config))
         place = partial(local_engines, config, self.files, self.job.folder, seed=0, env=torch_environment(2))
         try:
@@ -104,7 +114,8 @@ async def time_updates(run):
     """Train on the engine's samples, and time each update with nothing else running."""
     steps = []
     async with run.engine() as (pool, receiver), run.trainer() as trainer:
-        await pool.update_to(trainer.version, trainer.snapshot)
+        link = [RunningTrainerLink(trainer, nullcontext)] if RunningTrainerLink else []
+        await pool.update_to(trainer.version, trainer.snapshot, *link)
         await pool.wait_for(trainer.version)
         client = pool._joined[0].client
         for step in range(1, run.settings["steps"] + 1):
@@ -115,7 +126,7 @@ async def time_updates(run):
             started = time.perf_counter()
             version = await trainer.publish(step)
             published = time.perf_counter() - started
-            await pool.update_to(version, trainer.snapshot)
+            await pool.update_to(version, trainer.snapshot, *link)
             await pool.wait_for(version)
             token = await sample(client, [1, 2, 3, 4], 1)
             whole_way = time.perf_counter() - started

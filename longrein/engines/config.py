@@ -193,6 +193,10 @@ class Engine(Plugin):
             )
         return self
 
+    def for_collective(self) -> Self:
+        """Internal: return a copy that takes a trainer's broadcasts, and so needs nothing for patches."""
+        return self.model_copy(update={"update": "reload"})
+
     def with_key(self, host: str, key: str, folder: Path) -> Self:
         """Internal: return a copy that reads its key from a file in `folder`, if the server has no other way."""
         return self
@@ -425,8 +429,7 @@ class VllmEngine(_StockEngine):
         if key:
             command += ["--middleware", "longrein_key.RequireKey"]
             env["VLLM_API_KEY"] = key
-        if key or self.draft_tokens:
-            env["PYTHONPATH"] = self._python_path("vllm_path")
+        env["PYTHONPATH"] = self._python_path("vllm_path")
         return [*command, *self.args], env
 
     @override
@@ -434,6 +437,10 @@ class VllmEngine(_StockEngine):
         max_rank = min((allowed for allowed in _VLLM_LORA_RANKS if allowed >= rank), default=rank)
         # A reply may outlast its adapter's files, so vLLM must not have to read them again.
         return self._with_flags("--enable-lora", "--max-lora-rank", max_rank, "--max-loras", 3, "--max-cpu-loras", 16)
+
+    @override
+    def for_collective(self) -> Self:
+        return super().for_collective()._with_flags("--worker-extension-cls", "longrein_collective.WorkerExtension")
 
     @override
     def on_node(self, number: int, meeting: str) -> Self:

@@ -15,7 +15,14 @@ from longrein.engines.config import Engine
 from longrein.engines.failed_proof import WrongWeights
 from longrein.engines.router import EngineState, describe
 from longrein.engines.sidecar_client import SidecarClient
-from longrein.engines.weight_sync.base import EngineReplica, TakeSnapshot, WeightReceiver, WeightUpdate
+from longrein.engines.weight_sync.base import (
+    EngineReplica,
+    TakeSnapshot,
+    TrainerLink,
+    TrainerLost,
+    WeightReceiver,
+    WeightUpdate,
+)
 from longrein.runtime.processes import background_task
 from longrein.runtime.supervise import MarkHealthy, RestartPolicy, supervise
 from longrein.telemetry.logs import log
@@ -93,13 +100,16 @@ class EnginePool:
                     tasks.create_task(self._supervise(number, launch))
                 await self._fail_if_all_stay_lost()
 
-    async def update_to(self, version: Version, take_snapshot: TakeSnapshot) -> None:
+    async def update_to(
+        self, version: Version, take_snapshot: TakeSnapshot, trainer: TrainerLink | None = None
+    ) -> None:
         """Start to bring every engine to a version. This does not wait for them.
 
         `take_snapshot` asks the version's source for a whole copy, in case what it published is lost or damaged.
+        `trainer` leads to the ranks that published it. Without that, the version comes from the store.
         """
         async with self._changed:
-            self._newest = WeightUpdate(version=version, take_snapshot=take_snapshot)
+            self._newest = WeightUpdate(version=version, take_snapshot=take_snapshot, trainer=trainer)
             self._changed.notify_all()
 
     async def wait_for(self, version: Version | None, *, everyone: bool = False) -> None:
@@ -237,8 +247,21 @@ class EnginePool:
             serving=engine.number in self._serving,
             announce_pause=partial(self._change_state, engine, pausing=True),
         )
-        version, adapter = await self._receiver.update(replica, self._newest, self.turns.stay_awake(engine.number))
-        await self._change_state(engine, version=version.number, adapter=adapter, pausing=False)
+        update = self._newest
+        async with background_task(self._fail_if_host_is_silent(engine)):
+            try:
+                version, adapter = await self._receiver.update(replica, update, self.turns.stay_awake(engine.number))
+            except TrainerLost:
+                async with self._changed:
+                    await self._changed.wait_for(lambda: self._newest is not update)
+                return
+            await self._change_state(engine, version=version.number, adapter=adapter, pausing=False)
+
+    async def _fail_if_host_is_silent(self, engine: _RunningEngine) -> None:
+        """Go on asking the sidecars during an update. A large transfer has no time-out, but these calls do."""
+        while True:
+            await asyncio.sleep(self._poll_seconds)
+            await asyncio.gather(*(sidecar.status() for sidecar in engine.sidecars))
 
     async def _change_state(self, engine: _RunningEngine, **changes: object) -> None:
         engine.state = replace(engine.state, **changes)

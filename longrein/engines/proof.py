@@ -158,7 +158,7 @@ class WeightProof:
                 self._exact_widths[pairing] = matching[0]
             elif pairing in self._exact_widths:
                 evidence = f"its checksum of {pairing.engine_names[0]} is not that of this version"
-                raise _wrong_weights(self._engine, version, evidence)
+                raise wrong_weights(self._engine, version, evidence)
 
     def _unmoved(self, checksums: dict[TensorPairing, _PairingChecksums]) -> list[TensorPairing]:
         """Find the tensors that changed in the file but not in the engine, among those with no exact comparison."""
@@ -182,7 +182,7 @@ class WeightProof:
         await self._engine.load_weights(checkpoint.path.parent, version, keep_kv=keep_kv)
         if spoiled[pairing.rank] == before[pairing.rank]:
             evidence = f"its checksums stay the same whatever {pairing.file_names[0]} holds"
-            raise _wrong_weights(self._engine, version, evidence)
+            raise wrong_weights(self._engine, version, evidence)
 
     async def _challenge_by_logprobs(self, checkpoint: LocalCheckpoint, version: int) -> None:
         """Compare the logprobs under spoiled weights and the right ones. It is safe only before the engine serves."""
@@ -194,7 +194,7 @@ class WeightProof:
         await self._engine.reload(checkpoint.path.parent, version, keep_kv=False)
         if _same_logprobs(await _probe_logprobs(self._engine), spoiled):
             evidence = "it gives the same logprobs whatever weights it is told to load"
-            raise _wrong_weights(self._engine, version, evidence)
+            raise wrong_weights(self._engine, version, evidence)
 
     async def _load_spoiled(
         self, checkpoint: LocalCheckpoint, version: int, names: Collection[str], *, keep_kv: bool
@@ -233,7 +233,7 @@ async def check_adapter(engine: EngineClient, version: int, loaded: str, decoy: 
     finally:
         await engine.unload_adapter(decoy.name)
     if _same_logprobs(with_decoy, with_adapter):
-        raise _wrong_weights(engine, version, "it gives the same logprobs whatever the adapter holds")
+        raise wrong_weights(engine, version, "it gives the same logprobs whatever the adapter holds")
 
 
 async def _probe_logprobs(engine: EngineClient, adapter: str | None = None) -> list[float]:
@@ -248,7 +248,8 @@ def _same_logprobs(first: list[float], second: list[float]) -> bool:
     return bool(np.allclose(first, second, rtol=0, atol=_SAME_LOGPROBS))
 
 
-def _wrong_weights(engine: EngineClient, version: int, evidence: str) -> WrongWeights:
+def wrong_weights(engine: EngineClient, version: int, evidence: str) -> WrongWeights:
+    """Make the error that stops a run whose engine did not take a version."""
     return WrongWeights(
         f"The engine at {engine.url} did not take version {version} of the weights: {evidence}. Its tokens would be "
         "trained on as that version's, so the run has stopped. Check in the engine's log that it can update this "

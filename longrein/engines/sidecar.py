@@ -26,11 +26,20 @@ from longrein.engines.proof import check_adapter, write_decoy
 from longrein.engines.sidecar_client import CORRUPT_WEIGHTS_STATUS, WRONG_WEIGHTS_STATUS, SidecarStatus
 from longrein.engines.sidecar_copy import SidecarCopy
 from longrein.engines.updater import EngineUpdater
+from longrein.engines.weight_sync.parts import (
+    PART_GONE_STATUS,
+    TRANSFER_FAILED_STATUS,
+    PartGone,
+    PullRequest,
+    TransferFailed,
+)
+from longrein.engines.weight_sync.pull import pull_delta
 from longrein.models.files import ModelFiles
 from longrein.models.quantization.formats import format_of, format_of_tensors
 from longrein.runtime import storage
 from longrein.runtime.files import remove
 from longrein.runtime.http import bearer, could_be_web_page, listen, same_key, serving, url_of
+from longrein.runtime.interfaces import gloo_environment
 from longrein.runtime.processes import background_task, child_process
 from longrein.types.errors import Fault, LongreinError, ProcessLost
 from longrein.types.versions import LoRAMetadata
@@ -108,6 +117,9 @@ class EngineSidecar:
         app.add_exception_handler(OSError, _answer_with(507))
         app.add_exception_handler(CorruptWeights, _answer_with(CORRUPT_WEIGHTS_STATUS))
         app.add_exception_handler(WrongWeights, _answer_with(WRONG_WEIGHTS_STATUS))
+        app.add_exception_handler(TransferFailed, _answer_with(TRANSFER_FAILED_STATUS))
+        app.add_exception_handler(PartGone, _answer_with(PART_GONE_STATUS))
+        app.post("/weights/pull")(self.pull)
         app.put("/weights/{kind}")(self.stage)
         app.post("/weights/load")(self.load)
         app.post("/weights/adapter")(self.load_adapter)
@@ -146,6 +158,12 @@ class EngineSidecar:
                     await asyncio.to_thread(self._copy_in(slot).take_snapshot, incoming, checksum)
         finally:
             remove(incoming)
+
+    async def pull(self, request: Request, slot: SlotName = "") -> None:
+        """Fetch a delta from the trainer's ranks into the copy. The body is a `PullRequest`."""
+        pull = msgspec.json.decode(await request.body(), type=PullRequest)
+        host, _ = request.scope["server"]
+        await self.stage_delta(await pull_delta(pull, host), pull.checksum, slot)
 
     async def stage_delta(self, delta: Delta, checksum: str, slot: str = "") -> None:
         """Take a delta into the copy, however it came. It raises `CorruptWeights` unless it leads to `checksum`."""
@@ -288,7 +306,7 @@ async def hosting(
     await asyncio.to_thread(remove, scratch)  # An engine that is started again has a sidecar that holds nothing.
     model.copy_without_weights(scratch)
     command, launch_env = config.with_key(address, key, scratch).launch(model.folder, address, port, key, seed)
-    process_env = {**(env or {}), **config.env, **launch_env}
+    process_env = {**gloo_environment(address), **(env or {}), **config.env, **launch_env}
     async with AsyncExitStack() as stack:
         session = await stack.enter_async_context(engine_session())
         engine = CLIENTS[config.api](session, url, key)

@@ -12,6 +12,13 @@ from longrein.engines.apis import CLIENTS
 from longrein.engines.clients.base import EngineApi, EngineClient
 from longrein.engines.config import KEY_VARIABLE
 from longrein.engines.failed_proof import WrongWeights
+from longrein.engines.weight_sync.parts import (
+    PART_GONE_STATUS,
+    TRANSFER_FAILED_STATUS,
+    PartGone,
+    PullRequest,
+    TransferFailed,
+)
 from longrein.types.errors import LongreinError
 from longrein.types.versions import LoRAMetadata, Version
 from longrein.weights.codec import CorruptWeights
@@ -77,6 +84,10 @@ class SidecarClient:
         with path.open("rb") as file:
             await self._call("PUT", route, query, file)
 
+    async def pull(self, request: PullRequest) -> None:
+        """Have the sidecar fetch a delta from the trainer's ranks, as `stage` would send it."""
+        await self._call("POST", "/weights/pull", data=msgspec.json.encode(request))
+
     async def load(self, version: Version, *, keep_kv: bool = False) -> float:
         """Have the engine load the staged weights, and prove that it did. Returns the seconds for which it paused."""
         query = {"version": str(version.number), "checksum": version.checksum, "keep_kv": str(keep_kv)}
@@ -121,6 +132,10 @@ class SidecarClient:
             return LongreinError(f"{self.url} is not a `longrein engine`, which is what engine.url must name.")
         if status == WRONG_WEIGHTS_STATUS:
             return WrongWeights(msgspec.json.decode(text)["detail"])
+        if status == PART_GONE_STATUS:
+            return PartGone(text)
+        if status == TRANSFER_FAILED_STATUS:
+            return TransferFailed(msgspec.json.decode(text)["detail"])
         message = f"The engine host at {self.url} answered {route} with {status}: {text[:500]}"
         if status == CORRUPT_WEIGHTS_STATUS:
             return CorruptWeights(message)

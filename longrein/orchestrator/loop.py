@@ -152,6 +152,7 @@ class TrainLoop:
         """Wait for the step's versions, and add their figures and the engines' to its metrics."""
         if publication is not None:
             versions = await asyncio.shield(publication)
+            await self._policies.wait_until_stored()
             self._training.metrics |= self._policies.take_engine_metrics(versions)
 
     async def _write_line_when_published(self, publication: _Publication) -> None:

@@ -72,6 +72,10 @@ class PolicyConfig(Config):
         trainer = self.trainer
         if engine.dedicated_replicas and trainer:
             _check_dedicated_gpus(engine, trainer)
+        if trainer:
+            trainer.weight_sync.check_engine(
+                engine, lora=trainer.lora is not None, quantized=trainer.quantization is not None
+            )
         if not self.adapter and not (trainer and trainer.lora):
             return
         if engine.kv == "keep":

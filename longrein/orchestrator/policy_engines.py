@@ -110,4 +110,7 @@ def _engine_for(policies: Sequence[ResolvedPolicy]) -> Engine:
         engine = engine.for_adapters(max(lora.rank for lora in loras), modules)
     if any(policy.trainer and policy.trainer.experts.replay for policy in policies):
         engine = engine.for_replay()
+    for policy in policies:
+        if policy.trainer is not None:
+            engine = policy.trainer.weight_sync.for_engine(engine)
     return engine

@@ -5,11 +5,11 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 from longrein.engines.pool import EnginePool
 from longrein.engines.weight_sync.base import WeightReceiver
+from longrein.orchestrator.trainer_link import RunningTrainerLink
 from longrein.runtime.run_folder import PolicyFolder
 from longrein.telemetry.metrics import Metrics, combined
 from longrein.telemetry.spans import span
@@ -78,6 +78,9 @@ class PolicyRuntimes:
         self._publications: asyncio.TaskGroup | None = None
         self._publication: asyncio.Task[Versions] | None = None
         """The last step's publication. Each ends before the next begins."""
+        self._links = {
+            policy_id: RunningTrainerLink(trainer, self._between_steps) for policy_id, trainer in self.trainers.items()
+        }
 
     def __iter__(self) -> Iterator[PolicyRuntime]:
         return iter(self._policies.values())
@@ -93,6 +96,11 @@ class PolicyRuntimes:
     def versions(self) -> Versions:
         """The version that each trainer last published or loaded."""
         return {policy_id: trainer.version for policy_id, trainer in self.trainers.items()}
+
+    def end_links(self) -> None:
+        """Make the engines stop waiting for these trainers, which are about to end."""
+        for link in self._links.values():
+            link.end()
 
     async def sleep_engines(self) -> None:
         """Wait until the colocated engines have started, and have given up their GPUs' memory."""
@@ -122,11 +130,14 @@ class PolicyRuntimes:
         As soon as the versions are stored, `on_published` gets them, and then the engines do.
         """
         assert self._publications is not None, "Steps are taken inside `publishing`."
-        async with self._trainers_turn() as turn_metrics:
+        held_seconds = await self._wait_for_broadcasts()
+        async with self._trainers_turn() as turn_metrics, self._ending_links_on_failure():
             with span("train"):
                 reports = await asyncio.gather(*(trainer.step(step, batch) for trainer in self.trainers.values()))
             by_policy = dict(zip(self.trainers, reports, strict=True))
             metrics = combined({self[policy_id].folder: report.metrics for policy_id, report in by_policy.items()})
+            if held_seconds:
+                metrics["time/publish"] = metrics.get("time/publish", 0) + held_seconds
             result = StepResult(reports=by_policy)
             if result.updated and self._has_engines:
                 await self.published()
@@ -153,7 +164,12 @@ class PolicyRuntimes:
         for policy_id, version in versions.items():
             pool = self[policy_id].pool
             if pool is not None:
-                await pool.update_to(version, partial(self._snapshot, self.trainers[policy_id]))
+                link = self._links[policy_id]
+                await pool.update_to(version, link.take_snapshot, link)
+
+    async def wait_until_stored(self) -> None:
+        """Wait until the store has the files of the versions published so far. On a cluster, engines get them first."""
+        await asyncio.gather(*(trainer.wait_until_stored() for trainer in self.trainers.values()))
 
     async def wait_for_engines(self, versions: Versions, *, everyone: bool = False) -> None:
         """Wait until no engine serves weights older than these. With `everyone`, every engine must also be up."""
@@ -200,7 +216,28 @@ class PolicyRuntimes:
             await self.wake_engines()
             metrics["time/handover"] = onload_seconds + time.monotonic() - ended
 
-    async def _snapshot(self, trainer: Trainer) -> Version:
+    @asynccontextmanager
+    async def _between_steps(self) -> AsyncIterator[None]:
+        """Hold the trainers at their newest versions for the length of the block."""
         async with self._trainers_turn():
             await self.published()
-            return await trainer.snapshot()
+            yield
+
+    @asynccontextmanager
+    async def _ending_links_on_failure(self) -> AsyncIterator[None]:
+        """Let no engine be sent the weights of a step that was given up, as they are no version's."""
+        try:
+            yield
+        except BaseException:
+            self.end_links()
+            raise
+
+    async def _wait_for_broadcasts(self) -> float:
+        """Let the engines that get their weights between steps get the last step's. Returns the seconds waited."""
+        held = [policy.id for policy in self if policy.receiver is not None and policy.receiver.holds_trainer]
+        if not held:
+            return 0.0
+        started = time.monotonic()
+        versions = await self.published()
+        await self.wait_for_engines({policy_id: versions[policy_id] for policy_id in held})
+        return time.monotonic() - started

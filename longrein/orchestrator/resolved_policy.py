@@ -50,6 +50,8 @@ class ResolvedPolicy:
             return cls(id=policy_id, config=config, files=None, model=None, trainer=None, lora=None)
         files = ModelFiles.find(config.model, weights=False)
         trainer = config.trainer if training else None
+        if trainer and local:
+            trainer.weight_sync.check_installed()
         lora = trainer.lora if trainer else None
         if config.engine.draft_tokens:
             draft_layout(files)

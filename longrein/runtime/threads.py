@@ -15,6 +15,11 @@ def in_own_thread(work: Callable[[], T]) -> asyncio.Future[T]:
 
     It does not use the shared pool, which a few calls that never return would take from the gateway.
     """
+    return asyncio.wrap_future(start_in_own_thread(work))
+
+
+def start_in_own_thread(work: Callable[[], T]) -> Future[T]:
+    """Do as `in_own_thread` does, for a caller with no event loop. The process may exit while the work goes on."""
     result = Future[T]()
 
     def run() -> None:
@@ -25,4 +30,4 @@ def in_own_thread(work: Callable[[], T]) -> asyncio.Future[T]:
 
     result.set_running_or_notify_cancel()
     threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True).start()
-    return asyncio.wrap_future(result)
+    return result

@@ -84,6 +84,7 @@ SECTIONS: dict[str, dict[str, str]] = {
         "train/draft_agreement": "The mean chance that the policy samples the draft head's likeliest token",
         "weights/version": "The version that the step published",
         "weights/delta_bytes": "The size of its delta",
+        "weights/resyncs": "Deltas that did not reach a host and were sent another way, since the line before",
         "weights/pause_seconds": "An engine's longest pause for an update, since the line before",
     },
     "Seconds of a step": {

@@ -22,6 +22,7 @@ _SUMMED = (
     "train/computed_tokens",
     "train/tree_tokens",
     "weights/delta_bytes",
+    "weights/resyncs",
     "engine/restarts",
     "engine/serving",
 )

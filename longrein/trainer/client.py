@@ -18,6 +18,8 @@ from longrein.trainer.protocol import (
     OnloadRequest,
     PublishRequest,
     SaveRequest,
+    SenderAddressesRequest,
+    SenderRequest,
     SnapshotRequest,
     StepReport,
     StepRequest,
@@ -31,8 +33,10 @@ from longrein.types.versions import Version
 class Trainer:
     """A handle on the ranks that train one policy."""
 
-    def __init__(self, workers: WorkerGroup, version: Version) -> None:
+    def __init__(self, workers: WorkerGroup, version: Version, sender_addresses: Sequence[bytes] = ()) -> None:
         self._workers = workers
+        self.sender_addresses = sender_addresses
+        """How each rank's half of the weight transport is reached."""
         self.version = version
         """The version that the ranks last published, or else the one that they loaded."""
 
@@ -53,6 +57,13 @@ class Trainer:
     async def snapshot(self) -> Version:
         """Store the last version whole. No step may have been taken since it was published."""
         return await self._note_version(self._workers.call(SnapshotRequest(), Version))
+
+    async def wait_until_stored(self) -> None:
+        """Wait until the run's weight store has the files of `version`. On one machine, it has them already."""
+
+    async def call_senders(self, message: bytes) -> bytes:
+        """Pass a message to each rank's half of the weight transport, and return the first rank's answer."""
+        return await self._workers.call(SenderRequest(message=message), bytes)
 
     def save(self, folder: Path) -> Awaitable[object]:
         """Write a checkpoint of the state as it is at this call. Training can go on before the result is awaited."""
@@ -81,4 +92,4 @@ async def start_trainer(config: BackendConfig, job: TrainJob, env: dict[str, str
     """Run a trainer on this machine for the length of the block, which is entered once the model has loaded."""
     async with local_workers(TRAIN_WORKER_MODULE, config, job, job.folder, env) as workers:
         version = await workers.call(VersionRequest(), Version)
-        yield Trainer(workers, version)
+        yield Trainer(workers, version, await workers.call(SenderAddressesRequest(), list[bytes]))

@@ -99,7 +99,7 @@ class BackendConfig(Config):
     keep_checkpoints: PositiveInt = 2
     """How many of the newest checkpoints are kept. That of the best evaluation is kept besides."""
     weight_sync: WeightSync = optional_table()
-    """How each new version of the weights gets to the engines. By default, as a file of the elements that changed."""
+    """How each new version of the weights gets to the engines. A table with only `kind` can be given as that name."""
     snapshot_every: PositiveInt = 50
     """The steps between full copies of the weights, from which a new engine catches up."""
     keep_snapshots: PositiveInt = 2

@@ -41,6 +41,8 @@ class TrainJob(msgspec.Struct, frozen=True, kw_only=True):
     """True if the policy is an entry of `[policies]`, and so has its own folders and only its own turns."""
     replayed_policy: PolicyId | None = None
     """In a replay of a run with `[policies]`, the one whose turns are trained."""
+    sender_host: str | None = None
+    """The address at which engine hosts reach the rank. With None there are no engines, and it opens no port."""
 
     @property
     def folder(self) -> PolicyFolder:
@@ -121,6 +123,16 @@ class SharesRequest(msgspec.Struct, frozen=True, tag=True):
     """A request for the `StepShare` that each of the trainer's processes reads, as a list."""
 
 
+class SenderAddressesRequest(msgspec.Struct, frozen=True, tag=True):
+    """A request for the address of each rank's `WeightSender`. The result is a list of bytes."""
+
+
+class SenderRequest(msgspec.Struct, frozen=True, kw_only=True, tag=True):
+    """A message for each rank's `WeightSender`. The result is its answer, as bytes."""
+
+    message: bytes
+
+
 class PublishRequest(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     """A request to store the present weights as a new version.
 
@@ -153,6 +165,8 @@ TrainRequest = (
     | EvaluateRequest
     | VersionRequest
     | SharesRequest
+    | SenderAddressesRequest
+    | SenderRequest
     | PublishRequest
     | SnapshotRequest
     | SaveRequest

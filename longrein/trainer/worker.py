@@ -12,7 +12,7 @@ import msgspec
 import torch
 from msgspec.structs import replace
 
-from longrein.engines.weight_sync.base import WeightPublisher
+from longrein.engines.weight_sync.base import SenderContext, WeightSender
 from longrein.models.files import ModelFiles
 from longrein.runtime.files import read_record, write_record
 from longrein.telemetry.metrics import Metrics
@@ -27,6 +27,8 @@ from longrein.trainer.protocol import (
     OnloadRequest,
     PublishRequest,
     SaveRequest,
+    SenderAddressesRequest,
+    SenderRequest,
     SharesRequest,
     SnapshotRequest,
     StepReport,
@@ -40,6 +42,7 @@ from longrein.trainer.shares import StepShare
 from longrein.types.errors import LongreinError, known_cause
 from longrein.types.versions import LoRAMetadata, Version
 from longrein.weights.background import BackgroundPublisher
+from longrein.weights.deltas import Delta
 from longrein.weights.export import EXPORT, ExportTransform
 from longrein.weights.publisher import PublisherContext
 from longrein.weights.quantized_export import QuantizedExport
@@ -92,6 +95,7 @@ class TrainWorker:
             self.warnings.append(f"{reason}, so it trains one sequence at a time and shares no prefix.")
         if job.checkpoint is not None:
             self._restore(Path(job.checkpoint))
+        self._sender = WeightSender()
         self._publisher = self._start_publisher()
         self._published_step = self._publisher.version.step
         """The step of the newest version, which may still be on its way into the store."""
@@ -110,6 +114,10 @@ class TrainWorker:
                     return self._publisher.version
                 case SharesRequest():
                     return self._backend.collectives.gather(StepShare.of(self._backend.data_parallel), StepShare)
+                case SenderAddressesRequest():
+                    return self._backend.collectives.gather(self._sender.address(), bytes)
+                case SenderRequest():
+                    return self._sender.handle(request.message)
                 case PublishRequest():
                     return self._publish(request.step)
                 case SnapshotRequest():
@@ -137,7 +145,7 @@ class TrainWorker:
         profiling: AbstractContextManager[None] = nullcontext()
         if request.step in self._config.profile_steps:
             profiling = profiled(self._job.folder.profiles, step=request.step, rank=self._rank)
-        held_before = self._seconds_held()
+        held_before = self._publisher.seconds_held
         with profiling:
             started = time.monotonic()
             self._seed(request.step)
@@ -153,26 +161,21 @@ class TrainWorker:
             )
         metrics = {key: value for key, value in report.metrics.items() if math.isfinite(value)}
         metrics |= self._staleness_metrics(report.targets_by_version)
-        held = self._seconds_held() - held_before
+        held = self._publisher.seconds_held - held_before
         metrics["time/train"] = seconds - held
         metrics["time/publish"] = self._seconds_publishing + held
         self._seconds_publishing = 0.0
         return replace(report, metrics=metrics)
 
-    def _publish(self, step: int) -> Version | Future[Version]:
+    def _publish(self, step: int) -> Future[Version]:
         started = time.monotonic()
         self._published_step = step
-        version: Version | Future[Version]
-        if isinstance(self._publisher, BackgroundPublisher):
-            version = self._publisher.begin(step)
-        else:
-            self._publisher.publish(step)
-            version = self._publisher.version
+        version = self._publisher.begin(step)
         self._seconds_publishing = time.monotonic() - started
         return version
 
-    def _seconds_held(self) -> float:
-        return self._publisher.seconds_held if isinstance(self._publisher, BackgroundPublisher) else 0.0
+    def _offer(self, number: int, part: Delta) -> None:
+        self._sender.offer(number, msgspec.msgpack.encode(part))
 
     def _decode(self, data: msgspec.Raw) -> Any:
         return rpc.decode(data, self._objective.data_type)
@@ -190,7 +193,8 @@ class TrainWorker:
             total += staleness * count
         return {"train/staleness_max": largest, "train/staleness_mean": total / sum(targets_by_version.values())}
 
-    def _start_publisher(self) -> WeightPublisher:
+    def _start_publisher(self) -> BackgroundPublisher:
+        """Make the publisher and, if there are engines to feed, the sender that it hands each delta to."""
         policy = self._objective.policy
         context = PublisherContext(
             store=self._store,
@@ -201,11 +205,16 @@ class TrainWorker:
             collectives=self._backend.collectives,
             transform=self._export_transform(),
         )
-        publisher = self._config.weight_sync.publisher(context)
+        publisher = BackgroundPublisher(context, on_delta=self._offer)
         adapter = None
         if policy.adapter_config is not None and self._rank == 0:
             adapter = LoRAMetadata(policy.adapter_config, ModelFiles(Path(self._job.model)).fingerprint())
         publisher.start(self._job.version, adapter)
+        if self._job.sender_host is not None:
+            ranks = self._backend.collectives.size
+            self._sender = self._config.weight_sync.sender(
+                SenderContext(rank=self._rank, ranks=ranks, host=self._job.sender_host, tensors=context.tensors)
+            )
         return publisher
 
     def _export_transform(self) -> ExportTransform:
@@ -223,8 +232,7 @@ class TrainWorker:
                 f"The `save` of the backend {self._config.backend.name!r} must return a `concurrent.futures.Future`. "
                 "If it writes its files before it returns, give one whose result is already set."
             )
-        if isinstance(self._publisher, BackgroundPublisher):
-            writes.append(self._publisher.idle())  # A run ends with a checkpoint, and so not before its last snapshot.
+        writes.append(self._publisher.idle())  # A run ends with a checkpoint, and so not before its last snapshot.
 
         def wait_for_writes() -> None:
             for write in writes:

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
@@ -14,7 +13,6 @@ from typing_extensions import override
 from longrein.types.errors import LongreinError
 from longrein.types.versions import Version
 from longrein.weights.checksums import HASH_MODULUS, tensor_hash
-from longrein.weights.codec import TensorChange
 from longrein.weights.deltas import Delta
 from longrein.weights.local_checkpoint import NamedTensor, bits_dtype
 from longrein.weights.publisher import PublisherContext, StorePublisher
@@ -24,17 +22,6 @@ T = TypeVar("T")
 
 BUCKET_ELEMENTS = 2**24
 """How much of the model rank 0 joins at once for a snapshot, unless one tensor is larger."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class RankDelta:
-    """One rank's part of a new version."""
-
-    version: Version
-    delta: Delta
-    """The encoded changes of this rank's shards."""
-    changes: list[TensorChange]
-    """The same changes as they were found, one for each shard."""
 
 
 class BackgroundPublisher(StorePublisher):
@@ -48,8 +35,8 @@ class BackgroundPublisher(StorePublisher):
     A backend with no `export_shards` gathers its tensors on the thread that trains, and so the trainer waits for it.
     """
 
-    def __init__(self, context: PublisherContext, on_delta: Callable[[RankDelta], None] | None = None) -> None:
-        """`on_delta` is called on every rank once a step's version is stored, and before the run hears of it."""
+    def __init__(self, context: PublisherContext, on_delta: Callable[[int, Delta], None] | None = None) -> None:
+        """`on_delta` gets each new version's number and this rank's part of its delta, before the run hears of it."""
         super().__init__(context)
         self._on_delta = on_delta
         self._export = context.export_shards(context.transform)
@@ -125,15 +112,14 @@ class BackgroundPublisher(StorePublisher):
 
     def _publish_from(self, reading: AbstractContextManager[Iterable[Shard]], step: int) -> Version:
         parent = self.version
-        changes: list[TensorChange] = []
         with reading as shards:  # It is entered whatever has failed, or the optimizer would wait for ever.
             self._raise_earlier_failure()
-            encoded = self._encode(shards, None if self._on_delta is None else changes)
+            encoded = self._encode(shards)
         self._is_snapshot_owed = self._is_snapshot_due(step)
         self._add_version(encoded, parent.number + 1, step)
         if self._on_delta is not None:
             delta = Delta(parent=parent.checksum, checksum=self.version.checksum, parts=encoded.parts)
-            self._on_delta(RankDelta(version=self.version, delta=delta, changes=changes))
+            self._on_delta(self.version.number, delta)
         return self.version
 
     def _write_owed_snapshot(self) -> None:

@@ -17,7 +17,6 @@ from longrein.types.turns import hash_arrays
 from longrein.types.versions import LoRAMetadata, Version
 from longrein.weights import checksums, codec
 from longrein.weights.checksums import HASH_MODULUS, TensorDigest
-from longrein.weights.codec import TensorChange
 from longrein.weights.deltas import Delta
 from longrein.weights.export import EXPORT, ExportTransform
 from longrein.weights.local_checkpoint import NamedTensor, write_snapshot
@@ -208,16 +207,14 @@ class StorePublisher:
             # So the same weights get a new number.
             self._add_version(EncodedChanges(), last_number + 1, self.version.step)
 
-    def _encode(self, shards: Iterable[Shard], kept: list[TensorChange] | None = None) -> EncodedChanges:
-        """Find and encode the changes of this rank's shards. With `kept`, each is also added to that list."""
+    def _encode(self, shards: Iterable[Shard]) -> EncodedChanges:
+        """Find and encode the changes of this rank's shards."""
         parts = defaultdict[str, list[bytes]](list)
         increases = Counter[str]()
         for change in self._published.advance(shards):
             parts[change.name].append(codec.encode(change))
             increases[change.name] += checksums.hash_increase(change, self.layout[change.name].shape)
             increases[change.name] %= HASH_MODULUS
-            if kept is not None:
-                kept.append(change)
         return EncodedChanges(parts=dict(parts), hash_increases=dict(increases))
 
     def _add_version(self, changes: EncodedChanges, number: int, step: int) -> None:

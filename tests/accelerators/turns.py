@@ -53,13 +53,19 @@ class _Rank:
 class _ReadingPublisher:
     """Reads the whole export, as a publisher does. The real one needs the other ranks' checksums."""
 
+    seconds_held = 0.0
+
     def __init__(self, export_weights):
         self._export_weights = export_weights
         self.version = Version(policy="policy", number=0, parent=None, checksum="", step=0)
 
-    def publish(self, step):
+    def begin(self, step):
         assert sum(tensor.bits.size for tensor in self._export_weights())
         self.version = Version(policy="policy", number=step, parent=step - 1, checksum="", step=step)
+        return self.version
+
+    def idle(self):
+        return _SameThread().submit(lambda: None)
 
 
 class _SameThread:

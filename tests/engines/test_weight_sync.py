@@ -1,19 +1,28 @@
-"""What a run relies on from any weight transport, and what the delta transport adds to that."""
+"""What a run relies on from any weight transport, and how each of ours gets over a transfer that fails."""
 
 import asyncio
 import itertools
 from contextlib import asynccontextmanager
 
+import msgspec
 import pytest
 
 import longrein
+from longrein.engines.builtin.receiving import BroadcastSession
 from longrein.engines.config import BuiltinEngine
+from longrein.engines.failed_proof import WrongWeights
+from longrein.engines.vllm_path.longrein_collective import receive_bucket
+from longrein.engines.weight_sync.base import TrainerLost
+from longrein.engines.weight_sync.collective.config import CollectiveWeightSync
 from longrein.engines.weight_sync.delta import DeltaWeightSync
+from longrein.engines.weight_sync.parts import RankAddress
 from longrein.models.files import ModelFiles
+from longrein.orchestrator.policy_config import PolicyConfig
+from longrein.runtime.http import listen, url_of
 from longrein.trainer.config import TrainerConfig
 from longrein.weights.export import Bf16Export
 from longrein.weights.local_checkpoint import LocalCheckpoint
-from longrein.weights.publisher import SingleRank
+from longrein.weights.publisher import PublisherContext, SingleRank, StorePublisher
 from longrein.weights.store import WeightStore
 from tests.support.engine_pool import NudgingTrainer, assert_all_hold, in_process_engines, running_pool
 from tests.support.engines import named_tensors, read_weights
@@ -21,12 +30,9 @@ from tests.support.gateway import until
 
 
 class SharedDisk(longrein.WeightSync):
-    """The example of docs/explanation/weight-sync.md."""
+    """The example of docs/how-to/transports.md."""
 
     folder: longrein.ConfigPath
-
-    def publisher(self, context):
-        return longrein.StorePublisher(context)
 
     def receiver(self, context):
         return SharedDiskReceiver(context, self.folder)
@@ -38,6 +44,8 @@ class SharedDiskReceiver(longrein.WeightReceiver):
         self.folder = folder
 
     async def prepare(self, engine, update):
+        if update.trainer is not None:
+            await update.trainer.wait_until_stored()
         file = self.folder / str(engine.number) / "model.safetensors"
         await asyncio.to_thread(self.context.store.materialize, update.version.number, file)
         return update.version
@@ -52,6 +60,7 @@ class Cluster:
 
     def __init__(self, trainer, engines, receiver, pool):
         self.trainer = trainer
+        self.link = trainer
         self.engines = engines
         self.receiver = receiver
         self.pool = pool
@@ -61,7 +70,7 @@ class Cluster:
         self.announced.append(states)
 
     async def update(self):
-        await self.pool.update_to(self.trainer.version, self.trainer.take_snapshot)
+        await self.pool.update_to(self.trainer.version, self.trainer.take_snapshot, self.link)
 
     async def assert_both_catch_up(self):
         await self.update()
@@ -70,13 +79,17 @@ class Cluster:
 
 
 @pytest.fixture
-def cluster_with(tiny_model, tmp_path):
+def cluster_with(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+
     @asynccontextmanager
-    async def start(transport):
+    async def start(transport, timeout=60):
         config = BuiltinEngine(replicas=2)
-        sync = DeltaWeightSync()
+        sync = DeltaWeightSync(timeout=timeout)
         if transport == "delta by fsspec":
             config = BuiltinEngine(replicas=2, weights_url=f"file://{tmp_path}/transit")
+        elif transport == "collective":
+            sync = CollectiveWeightSync(timeout=timeout, bucket_megabytes=0.05)
         elif transport == "plugin":
             table = {"kind": f"{__name__}:SharedDisk", "folder": str(tmp_path / "shared")}
             sync = TrainerConfig.model_validate({"weight_sync": table}).weight_sync
@@ -94,7 +107,7 @@ def cluster_with(tiny_model, tmp_path):
     return start
 
 
-@pytest.mark.parametrize("transport", ["delta", "delta by fsspec", "plugin"])
+@pytest.mark.parametrize("transport", ["delta", "delta by fsspec", "collective", "plugin"])
 async def test_a_transport_keeps_the_contract(cluster_with, transport, tmp_path, subtests):
     async with cluster_with(transport) as cluster:
         trainer = cluster.trainer
@@ -141,6 +154,7 @@ async def test_deltas_pause_one_engine_at_a_time_and_a_spoiled_one_is_healed(clu
 
     async with cluster_with(transport) as cluster:
         trainer = cluster.trainer
+        cluster.link = None  # So the store is the only source.
         for _ in range(2):
             trainer.step()
             await cluster.assert_both_catch_up()
@@ -159,6 +173,102 @@ async def test_deltas_pause_one_engine_at_a_time_and_a_spoiled_one_is_healed(clu
     assert not any(tmp_path.glob("transit/*"))
 
 
+async def test_deltas_come_from_the_ranks_and_from_the_store_if_those_fail(cluster_with, subtests):
+    async with cluster_with("delta", timeout=0.5) as cluster:
+        trainer = cluster.trainer
+        [address] = trainer.addresses
+
+        async def count_resyncs():
+            await cluster.assert_both_catch_up()
+            assert trainer.snapshots_taken == 0
+            return cluster.receiver.take_metrics(trainer.version)["weights/resyncs"]
+
+        with subtests.test("the store is not read, even by an engine that has missed a version"):
+            deltas = [trainer.store.delta(trainer.step().number) for _ in range(2)]
+            for path in deltas:
+                path.write_bytes(b"")
+            assert await count_resyncs() == 0
+
+        with subtests.test("a damaged part"):
+            trainer.sender.offer(trainer.step().number, b"damaged")
+            assert await count_resyncs() == 2
+
+        with subtests.test("a rank gives nothing for a wrong key"):
+            rank = msgspec.json.decode(address, type=RankAddress)
+            trainer.addresses = [msgspec.json.encode(RankAddress(url=rank.url, key="wrong"))]
+            trainer.step()
+            assert await count_resyncs() == 2
+
+        with subtests.test("one of two ranks never answers"), listen("127.0.0.1", 0) as silent:
+            trainer.addresses = [address, msgspec.json.encode(RankAddress(url=url_of(silent), key=""))]
+            trainer.step()
+            assert await count_resyncs() == 2
+
+        with subtests.test("engines wait for the next trainer if theirs is lost"):
+            asked = []
+
+            async def wait_for_lost_trainer():
+                asked.append(trainer.version)
+                raise TrainerLost("The trainer has ended.")
+
+            trainer.addresses = [address]
+            trainer.wait_until_stored = wait_for_lost_trainer
+            for _ in range(5):  # More than the ranks keep.
+                trainer.step()
+            await cluster.update()
+            await until(lambda: len(asked) == 2)
+            del trainer.wait_until_stored
+            await cluster.assert_both_catch_up()
+        assert cluster.pool.take_metrics()["engine/restarts"] == 0
+
+
+async def test_a_broadcast_that_one_engine_never_takes_times_out_and_spares_the_other(cluster_with, monkeypatch):
+    receive = BroadcastSession.receive
+    calls = itertools.count()
+
+    def fail_once_half_way(session, group, bucket):
+        if "model.layers.1.mlp.up_proj.weight" in bucket["names"] and next(calls) == 0:
+            cluster.kept_open = group  # So that the rank sees no closed connection.
+            raise RuntimeError("out of memory")
+        receive(session, group, bucket)
+
+    async with cluster_with("collective", timeout=2) as cluster:
+        monkeypatch.setattr(BroadcastSession, "receive", fail_once_half_way)
+        cluster.trainer.step()
+        await cluster.assert_both_catch_up()
+        assert cluster.pool.take_metrics()["engine/restarts"] == 1
+
+
+async def test_an_engine_that_ignores_a_broadcast_stops_the_run(cluster_with, monkeypatch):
+    def ignore(session, group, bucket):
+        receive_bucket(group, bucket, "cpu")
+
+    with pytest.raises(ExceptionGroup) as failure:
+        async with cluster_with("collective") as cluster:
+            monkeypatch.setattr(BroadcastSession, "receive", ignore)
+            monkeypatch.setattr(BroadcastSession, "check_whole", lambda _: None)
+            cluster.trainer.step()
+            await cluster.assert_both_catch_up()
+    assert failure.group_contains(WrongWeights, match="did not take version 1")
+
+
+@pytest.mark.parametrize(
+    ("engine", "trainer", "cause"),
+    [
+        ({"colocate": True}, {"weight_sync": "collective"}, "engine.colocate"),
+        ({"url": "http://127.0.0.1:1"}, {"weight_sync": "collective"}, "engine.url"),
+        ({"kind": "sglang", "args": ["--quantization=fp8"]}, {"weight_sync": "collective"}, "--quantization"),
+        ({}, {"weight_sync": "collective", "lora": {"rank": 4}}, "trainer.lora"),
+        ({}, {"weight_sync": "collective", "quantization": "fp8"}, "trainer.quantization"),
+        ({"draft_tokens": 2}, {"weight_sync": "collective"}, "engine.draft_tokens"),
+        ({"weights_url": "file:///transit"}, {"weight_sync": "mooncake"}, "engine.weights_url"),
+    ],
+)
+def test_a_transport_refuses_engines_that_it_cannot_serve(engine, trainer, cause):
+    with pytest.raises(ValueError, match=f'{cause}.*"delta"'):
+        PolicyConfig.model_validate({"model": "any", "engine": engine, "trainer": trainer})
+
+
 def test_a_version_is_what_the_export_transform_gives(tiny_model, tmp_path):
     class OnlyNorms(Bf16Export):
         def apply(self, tensors):
@@ -166,7 +276,7 @@ def test_a_version_is_what_the_export_transform_gives(tiny_model, tmp_path):
 
     weights = read_weights(tiny_model)
     store = WeightStore(tmp_path / "weights")
-    context = longrein.PublisherContext(
+    context = PublisherContext(
         store=store,
         scratch=tmp_path,
         snapshot_every=50,
@@ -174,7 +284,7 @@ def test_a_version_is_what_the_export_transform_gives(tiny_model, tmp_path):
         collectives=SingleRank(),
         transform=OnlyNorms(),
     )
-    publisher = longrein.StorePublisher(context)
+    publisher = StorePublisher(context)
     first = publisher.start(0)
     snapshot = LocalCheckpoint(store.snapshot(0))
     assert {tensor.name for tensor in snapshot.digests()} == {name for name in weights if "norm" in name}

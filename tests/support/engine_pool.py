@@ -3,11 +3,15 @@
 import asyncio
 from contextlib import asynccontextmanager
 
+import msgspec
+
 from longrein.engines.clients.base import engine_session
 from longrein.engines.clients.sglang import SGLangClient
 from longrein.engines.pool import EnginePool
+from longrein.engines.weight_sync.base import SenderContext
 from longrein.runtime.processes import background_task
 from longrein.testing.in_process_engine import InProcessEngine
+from longrein.weights.background import BackgroundPublisher
 from longrein.weights.publisher import PublisherContext, SingleRank
 from longrein.weights.store import WeightStore
 from tests.support.engines import assert_engine_holds, named_tensors, nudged
@@ -16,7 +20,7 @@ KEY = "key"
 
 
 class NudgingTrainer:
-    """Publishes `weights` through a transport's trainer half. Each step changes a twentieth of them."""
+    """Publishes `weights` as one rank does, and is its own `TrainerLink`. Each step changes a twentieth of them."""
 
     def __init__(self, sync, weights, folder, policy="policy", adapter=None):
         self.weights = weights
@@ -29,8 +33,23 @@ class NudgingTrainer:
             export_weights=lambda: named_tensors(self.weights),
             collectives=SingleRank(),
         )
-        self.publisher = sync.publisher(context)
+        self.sender = sync.sender(SenderContext(rank=0, ranks=1, host="127.0.0.1", tensors=context.tensors))
+        self.addresses = [self.sender.address()]
+        self.publisher = BackgroundPublisher(context, on_delta=self._offer)
         self.publisher.start(0, adapter)
+
+    def _offer(self, number, part):
+        self.sender.offer(number, msgspec.msgpack.encode(part))
+
+    async def wait_until_stored(self):
+        pass
+
+    @asynccontextmanager
+    async def between_steps(self):
+        yield self.version
+
+    async def call_senders(self, message):
+        return await asyncio.to_thread(self.sender.handle, message)
 
     @property
     def version(self):

@@ -120,6 +120,9 @@ class FakeTrainer:
         self.version = version
         return version
 
+    async def wait_until_stored(self):
+        pass
+
     async def offload(self):
         self._parts.events.append("trainer offloads")
         await self._parts.may_offload()

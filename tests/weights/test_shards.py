@@ -127,8 +127,8 @@ def publisher_of(export, folder, **hooks):
 def test_a_version_is_made_after_begin_has_returned_and_its_snapshot_needs_no_model(tmp_path):
     export = TwoHalves()
     store = WeightStore(tmp_path)
-    deltas = []
-    publisher = publisher_of(export, tmp_path, on_delta=deltas.append)
+    deltas = {}
+    publisher = publisher_of(export, tmp_path, on_delta=deltas.__setitem__)
     publisher.start(0)
     export.matrix[1:3, 2:4] = -1
     expected = export.whole()[0].bits.copy()
@@ -136,8 +136,9 @@ def test_a_version_is_made_after_begin_has_returned_and_its_snapshot_needs_no_mo
     version = publisher.begin(1)
     assert not version.done() and store.numbers() == [0]
     export.may_read.set()
-    assert version.result() == store.version(1) == deltas[0].version
-    assert [change.indices.tolist() for change in deltas[0].changes] == [[9, 15], [8, 14]]
+    assert version.result() == store.version(1)
+    changes = [codec.decode("a", expected, [part]) for part in deltas[1].parts["a"]]
+    assert [change.indices.tolist() for change in changes] == [[9, 15], [8, 14]]
     assert np.array_equal(store.materialize(1, tmp_path / "by-delta").bits("a"), expected)
 
     export.matrix.zero_()

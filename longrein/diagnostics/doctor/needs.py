@@ -80,6 +80,9 @@ def check_model(results: CheckResults, config: AnyConfig, *, local: bool) -> lis
             config.trainer.backend.check_installed()
             if has_cluster(config):
                 require("ray", "ray", "A [cluster]")
+        if isinstance(config, RunConfig):
+            with results.trying("weight sync"):
+                config.trainer.weight_sync.check_installed()
     if models:
         with results.trying("trainer"):
             check_trainable(name, config.trainer)

@@ -39,15 +39,10 @@ class PatchTargets:
             checkpoint = QuantizedCheckpoint(self._files)
             for name in filter(checkpoint.is_quantized, checkpoint.file_names):
                 stored[name] = torch.empty(checkpoint.quantizer(name).shape, dtype=torch.bfloat16, device="meta")
-        state = model.state_dict()
-        storages = {tensor.untyped_storage().data_ptr() for tensor in state.values()}
-        with _KeepViews():
-            views: dict[str, Tensor] = revert_weight_conversion(model, state)
+        views = file_views(model)
         self._views = {name: view for name, view in views.items() if name in stored}
         covered = {view.data_ptr() for view in self._views.values()}  # A tied head needs no name of its own.
         for name, view in views.items():
-            if view.untyped_storage().data_ptr() not in storages:
-                raise LongreinError(f"transformers rearranges {name} as it loads it.")
             if view.data_ptr() not in covered:
                 raise LongreinError(f"The model's file has no tensor {name}.")
         self._views.update(draft_views)
@@ -79,6 +74,18 @@ def _decoded(
             name, indices, values = checkpoint.decode_patch(stored_name, change.indices.long(), change.values)
             decoded[name].append(SparseValues(indices=indices, values=values))
     return decoded
+
+
+def file_views(model: Any) -> dict[str, Tensor]:
+    """Return views of all the model's parameters, under the names and in the shapes that its file has."""
+    state = model.state_dict()
+    storages = {tensor.untyped_storage().data_ptr() for tensor in state.values()}
+    with _KeepViews():
+        views: dict[str, Tensor] = revert_weight_conversion(model, state)
+    for name, view in views.items():
+        if view.untyped_storage().data_ptr() not in storages:
+            raise LongreinError(f"transformers rearranges {name} as it loads it.")
+    return views
 
 
 class _KeepViews(TorchFunctionMode):

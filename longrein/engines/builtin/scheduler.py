@@ -163,7 +163,7 @@ class Scheduler:
         if self.drafter is not None:
             self.drafter.load(folder)
         self.model.load_state_dict(published.state_dict())
-        self._begin_version(version, flush_cache=flush_cache)
+        self.begin_version(version, flush_cache=flush_cache)
 
     def patch(self, folder: Path, patches: list[Path], version: str, *, flush_cache: bool) -> None:
         """Write only the elements that have changed since the weights that it holds. `folder` has the result."""
@@ -171,7 +171,7 @@ class Scheduler:
             draft_views = {} if self.drafter is None else self.drafter.head.stored_tensors()
             self._patch_targets = PatchTargets(self.model, folder, draft_views)
         self._patch_targets.apply(patches)
-        self._begin_version(version, flush_cache=flush_cache)
+        self.begin_version(version, flush_cache=flush_cache)
 
     def offload(self) -> None:
         """Give up the GPU's memory."""
@@ -210,7 +210,8 @@ class Scheduler:
         tensors = {} if self.drafter is None else self.drafter.head.stored_tensors()
         return {name: _sha256(tensor) for name, tensor in tensors.items()}
 
-    def _begin_version(self, version: str, *, flush_cache: bool) -> None:
+    def begin_version(self, version: str, *, flush_cache: bool) -> None:
+        """Call the weights that the model now holds `version`."""
         self.version = version
         if flush_cache:
             self._forget_paths()

@@ -12,10 +12,14 @@ import msgspec
 from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse
 
+from longrein.engines.builtin.patching import file_views
+from longrein.engines.builtin.receiving import BroadcastSession
 from longrein.engines.builtin.sampling import SamplingParams
 from longrein.engines.builtin.scheduler import GenerationJob, Scheduler
 from longrein.engines.chunks import SampledToken, chunk_of, chunks_response
+from longrein.engines.vllm_path.longrein_collective import join_sender
 from longrein.runtime.http import bearer, could_be_web_page, same_key
+from longrein.runtime.threads import in_own_thread
 from longrein.types.errors import LongreinError, RequestError
 from longrein.types.inputs import ModelInput
 from longrein.types.turns import as_ids
@@ -54,6 +58,8 @@ class EngineServer:
         self._usable_adapters = set[str]()
         """The adapters that new replies may use."""
         self._paused = False
+        self._group: Any = None
+        self._broadcast: BroadcastSession | None = None
         self._wake = asyncio.Event()
 
     def create_app(self) -> FastAPI:
@@ -68,6 +74,11 @@ class EngineServer:
             self.continue_generation,
             self.update_weights_from_disk,
             self.patch_weights,
+            self.init_weights_update_group,
+            self.destroy_weights_update_group,
+            self.begin_weight_update,
+            self.update_weights_from_distributed,
+            self.end_weight_update,
             self.weights_checker,
             self.release_memory_occupation,
             self.resume_memory_occupation,
@@ -149,6 +160,39 @@ class EngineServer:
         except (OSError, RuntimeError) as error:
             raise RequestError(f"Cannot apply the patches: {error}") from error
         return {"success": True}
+
+    async def init_weights_update_group(self, body: dict[str, Any]) -> None:
+        """Join the process group in which a rank of the trainer broadcasts."""
+        try:
+            self._group = await in_own_thread(partial(join_sender, body, worker=0))
+        except RuntimeError as error:
+            raise RequestError(f"Cannot join the trainer: {error}") from error
+
+    async def destroy_weights_update_group(self) -> None:
+        """Leave that group."""
+        self._group = None
+
+    async def begin_weight_update(self) -> None:
+        """Get ready for the broadcasts of one version."""
+        model = self._scheduler.model
+        self._broadcast = BroadcastSession(await self._on_scheduler_thread(file_views, model), model.device)
+
+    async def update_weights_from_distributed(self, body: dict[str, Any]) -> None:
+        """Receive one bucket of tensors. With the last comes `weight_version`."""
+        if self._broadcast is None or self._group is None:
+            raise RequestError("Call /init_weights_update_group and /begin_weight_update first.")
+        try:
+            await self._on_scheduler_thread(self._broadcast.receive, self._group, body)
+        except RuntimeError as error:
+            raise RequestError(f"Cannot receive the weights: {error}") from error
+        if "weight_version" in body:
+            self._broadcast.check_whole()
+            begin = partial(self._scheduler.begin_version, flush_cache=body["flush_cache"])
+            await self._on_scheduler_thread(begin, body["weight_version"])
+
+    async def end_weight_update(self) -> None:
+        """Take no more broadcasts of this version."""
+        self._broadcast = None
 
     async def load_lora_adapter(self, body: dict[str, str]) -> dict[str, Any]:
         """Load the peft folder at `lora_path` as `lora_name`."""

@@ -1,17 +1,20 @@
 """The interface of a weight transport. See docs/explanation/weight-sync.md."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+
+from pydantic import ValidatorFunctionWrapHandler, model_validator
 
 from longrein.config.plugins import Plugin
 from longrein.engines.config import Engine
 from longrein.engines.failed_proof import ProofRecorder
 from longrein.telemetry.metrics import Metrics
-from longrein.types.versions import LoRAMetadata, Version
-from longrein.weights.publisher import PublisherContext
+from longrein.types.errors import LongreinError
+from longrein.types.versions import Version
+from longrein.weights.local_checkpoint import NamedTensor
 from longrein.weights.store import WeightStore
 
 if TYPE_CHECKING:  # Every trainer rank imports this module, and has no use for an HTTP client.
@@ -22,25 +25,67 @@ TakeSnapshot = Callable[[], Awaitable[Version]]
 """A request to the trainer to store its newest version whole. It returns that version."""
 
 
-class WeightPublisher(Protocol):
-    """The trainer's half of a transport: it turns the policy's present weights into a numbered version.
+@dataclass(frozen=True, kw_only=True)
+class SenderContext:
+    """What the trainer's half of a transport is made from, on one rank."""
 
-    Each rank has one, and every rank makes each call. Whatever else it sends, it must put each version in the run's
-    weight store, from which a run resumes, an audit re-scores and a new engine catches up. `StorePublisher` does that.
+    rank: int
+    """This rank's number, from 0."""
+    ranks: int
+    """How many ranks the trainer has."""
+    host: str
+    """The address on which the rank may listen: loopback on one machine, and its node's address on a cluster."""
+    tensors: Callable[[], Iterable[NamedTensor]]
+    """The policy's present weights, whole and as they are published. Every rank must go through all of them."""
+
+
+class WeightSender:
+    """The trainer's half of a transport. Each rank has one, for as long as its process runs.
+
+    The trainer puts every version in the run's weight store, whatever the transport. So this class, which sends
+    nothing, serves a transport that reads the store. A subclass overrides what it needs in order to go round it.
+    """
+
+    def address(self) -> bytes:
+        """Say how this rank is reached, in any form that the receiver understands. It is asked once, at the start."""
+        return b""
+
+    def offer(self, number: int, part: bytes) -> None:
+        """Take this rank's part of the delta of version `number`, before the receiver hears of that version.
+
+        It is called on another thread while the next step trains, and must not wait for an engine.
+        """
+
+    def handle(self, message: bytes) -> bytes:
+        """Act on a message from the receiver, between two steps. Every rank gets it, and rank 0's answer goes back.
+
+        An error ends the trainer, so the loss of an engine must not raise one.
+        """
+        raise NotImplementedError(f"{type(self).__name__} takes no messages.")
+
+
+class TrainerLost(LongreinError):
+    """The trainer that published a version has ended. The engine is left as it is, until the next trainer's version."""
+
+
+class TrainerLink(Protocol):
+    """The trainer that published a version, as the engines' half of a transport reaches it.
+
+    A trainer that is started again has another link, and the calls of the old one raise `TrainerLost`.
     """
 
     @property
-    def version(self) -> Version:
-        """The newest version."""
+    def addresses(self) -> Sequence[bytes]:
+        """What each rank's `WeightSender.address` gave, in the order of the ranks."""
 
-    def start(self, number: int, adapter: LoRAMetadata | None = None) -> Version:
-        """Take the weights that training starts from. In a resumed run they must be those of version `number`."""
+    async def wait_until_stored(self) -> None:
+        """Wait until the files of the versions published so far are in the store. Their records always are."""
 
-    def publish(self, step: int) -> Version:
-        """Make the next version from the weights after `step`. The trainer waits for this, but not for the engines."""
+    def between_steps(self) -> AbstractAsyncContextManager[Version]:
+        """Keep the trainer from taking a step for the length of the block, and yield the version that it holds."""
 
-    def snapshot(self) -> None:
-        """Store the newest version whole, because an engine could not be brought to it otherwise."""
+    async def call_senders(self, message: bytes) -> bytes:
+        """Pass a message to every rank's `WeightSender.handle`, and return rank 0's answer."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +107,7 @@ class EngineReplica:
     number: int
     """Its place among the policy's engines, from 0. It keeps the number when it is restarted."""
     client: "EngineClient"
-    """A client of the engine's own HTTP routes."""
+    """A client of the engine's own HTTP routes. It is another object after each restart."""
     sidecars: "list[SidecarClient]"
     """A client of the sidecar on each of its nodes. Only the first sidecar talks to the engine."""
     serving: bool
@@ -78,6 +123,8 @@ class WeightUpdate:
     version: Version
     take_snapshot: TakeSnapshot
     """Asks the trainer that published it for a whole copy, if what it published is lost or damaged."""
+    trainer: TrainerLink | None = None
+    """The ranks that published it. It is None for a version that comes from the store alone, such as an adapter's."""
 
 
 class WeightReceiver(ABC):
@@ -88,15 +135,18 @@ class WeightReceiver(ABC):
     call raises a `LongreinError`, the engine is started again and the update is repeated.
     """
 
+    holds_trainer: ClassVar[bool] = False
+    """Whether the next step waits until the engines have a version. Set it if they get that between steps."""
+
     def __init__(self, context: ReceiverContext) -> None:
         self.context = context
         self._proofs = ProofRecorder(context.store)
 
     @abstractmethod
     async def prepare(self, engine: EngineReplica, update: WeightUpdate) -> Version:
-        """Bring the weights to the engine's machines, while it goes on serving its old ones.
+        """Bring the weights to the engine's machines, if possible while it goes on serving its old ones.
 
-        A colocated engine may be asleep meanwhile, so this must not use the engine's GPUs.
+        A colocated engine may be asleep meanwhile. So a transport that uses the engine itself here must refuse those.
 
         Returns the version that is ready there, which may be a later one than was asked for.
         """
@@ -132,17 +182,35 @@ class WeightReceiver(ABC):
 class WeightSync(Plugin):
     """A way to move each new version of the weights from the trainer to the engines.
 
-    It has two halves, which run in different processes: a `WeightPublisher` in each trainer rank, and a
-    `WeightReceiver` in the orchestrator. This class holds their settings and makes both.
+    It has two halves, which run in different processes: a `WeightSender` in each trainer rank, and a `WeightReceiver`
+    in the orchestrator. This class holds their settings and makes both.
     """
 
     entry_points: ClassVar[str] = "longrein.weight_syncs"
     default_kind: ClassVar[str] = "delta"
 
-    @abstractmethod
-    def publisher(self, context: PublisherContext) -> WeightPublisher:
-        """Make the trainer's half, for one rank."""
+    @model_validator(mode="wrap")
+    @classmethod
+    def _from_kind_alone(cls, table: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        return handler({"kind": table} if isinstance(table, str) else table)
+
+    def sender(self, context: SenderContext) -> WeightSender:
+        """Make the trainer's half, for one rank. By default it sends nothing, and the receiver reads the store."""
+        return WeightSender()
 
     @abstractmethod
     def receiver(self, context: ReceiverContext) -> WeightReceiver:
         """Make the engines' half, for one policy."""
+
+    def check_engine(self, engine: Engine, *, lora: bool, quantized: bool) -> None:
+        """Raise `ValueError` if the transport cannot serve these engines.
+
+        With `lora`, the versions are adapters. With `quantized`, the engines hold the model in FP8 or INT4.
+        """
+
+    def check_installed(self) -> None:
+        """Raise `LongreinError` if the transport could not start on this machine."""
+
+    def for_engine(self, engine: Engine) -> Engine:
+        """Return the engines' settings with whatever the transport needs them to be started with."""
+        return engine

@@ -1,28 +1,33 @@
-"""The default transport: the weight store's own files are sent to each engine's sidecar, which patches its copy."""
+"""The default transport: each sidecar fetches a version's delta from the ranks, or else is sent the store's."""
 
 import asyncio
 import secrets
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import msgspec
+from pydantic import PositiveFloat
 from typing_extensions import override
 
+from longrein.config.base import Timeout
 from longrein.engines.weight_sync.base import (
     EngineReplica,
     ReceiverContext,
+    SenderContext,
     TakeSnapshot,
-    WeightPublisher,
+    TrainerLink,
     WeightReceiver,
+    WeightSender,
     WeightSync,
     WeightUpdate,
 )
+from longrein.engines.weight_sync.parts import PARTS_KEPT, PartGone, PullRequest, RankAddress, TransferFailed
 from longrein.runtime import storage
 from longrein.telemetry.logs import log
 from longrein.telemetry.metrics import Metrics
 from longrein.types.versions import LoRAMetadata, Version
-from longrein.weights.background import BackgroundPublisher
 from longrein.weights.codec import CorruptWeights
-from longrein.weights.publisher import PublisherContext
 
 if TYPE_CHECKING:
     from longrein.engines.sidecar_client import SidecarClient
@@ -31,22 +36,37 @@ _UPLOADS_KEPT = 8
 
 
 class DeltaWeightSync(WeightSync):
-    """Each version goes to the engines as a file of the elements that changed, by HTTP or `engine.weights_url`."""
+    """Engine hosts fetch each version's changes from the trainer's ranks, by HTTP.
+
+    With `engine.url` or `engine.weights_url`, they get the weight store's files, as an engine that catches up does.
+    """
+
+    timeout: Timeout[PositiveFloat] = 60
+    """Seconds that a host may take to fetch a version's changes from the ranks, before it gets them from the store."""
 
     @override
-    def publisher(self, context: PublisherContext) -> WeightPublisher:
-        return BackgroundPublisher(context)
+    def sender(self, context: SenderContext) -> WeightSender:
+        from longrein.engines.weight_sync.part_server import PartServer
+
+        return PartServer(context.host)
 
     @override
     def receiver(self, context: ReceiverContext) -> WeightReceiver:
-        return DeltaReceiver(context)
+        return DeltaReceiver(context, self.timeout)
 
 
 class DeltaReceiver(WeightReceiver):
-    """The engines' half of `DeltaWeightSync`. It also serves adapters that no trainer publishes, from their store."""
+    """The engines' half of `DeltaWeightSync`. It also serves adapters that no trainer publishes, from their store.
 
-    def __init__(self, context: ReceiverContext) -> None:
+    A sidecar gets each delta that it lacks from the first of three sources that works: the ranks, the store, and a
+    fresh snapshot that the trainer is asked for. It takes a delta whole or not at all, so a failure changes nothing.
+    """
+
+    def __init__(self, context: ReceiverContext, timeout: float = 60) -> None:
         super().__init__(context)
+        self._timeout = timeout
+        # An engine that someone else runs may be on a network from which the ranks cannot be reached.
+        self._pulls = not context.engine.url and not context.engine.weights_url
         self._store = context.store
         self._uploads = _Uploads(context.engine.weights_url) if context.engine.weights_url else None
         pausing_at_once = context.engine.engine_count
@@ -56,12 +76,13 @@ class DeltaReceiver(WeightReceiver):
         self._repairs: dict[TakeSnapshot, asyncio.Future[Version]] = {}
         """The snapshot that each trainer is taking. One that has been lost may never answer."""
         self._longest_pause = 0.0
+        self._resyncs = 0
 
     @override
     async def prepare(self, engine: EngineReplica, update: WeightUpdate) -> Version:
         version = update.version
         while True:
-            staging = [self._stage(sidecar, version, update.take_snapshot) for sidecar in engine.sidecars]
+            staging = [self._stage(sidecar, replace(update, version=version)) for sidecar in engine.sidecars]
             staged = set(await asyncio.gather(*staging))
             version = max(staged, key=lambda candidate: candidate.number)
             if len(staged) == 1:  # Otherwise a repair took one node further, and the others must follow.
@@ -84,7 +105,9 @@ class DeltaReceiver(WeightReceiver):
         metrics = super().take_metrics(version)
         metrics["weights/delta_bytes"] = self._store.delta(version.number).stat().st_size
         metrics["weights/pause_seconds"] = self._longest_pause
+        metrics["weights/resyncs"] = self._resyncs
         self._longest_pause = 0.0
+        self._resyncs = 0
         return metrics
 
     @override
@@ -94,16 +117,54 @@ class DeltaReceiver(WeightReceiver):
         if self._uploads is not None:
             await self._uploads.delete_all()
 
-    async def _stage(self, sidecar: "SidecarClient", version: Version, take_snapshot: TakeSnapshot) -> Version:
-        """Send what one sidecar lacks. Returns what it then holds, which after a repair may be a later version."""
+    async def _stage(self, sidecar: "SidecarClient", update: WeightUpdate) -> Version:
+        """Bring one sidecar what it lacks. Returns what it then holds, which after a repair may be a later version."""
+        version = update.version
         try:
             status = await sidecar.status()
-            await self._send(sidecar, version, held=status.staged)
+            held = status.staged
+            if self._pulls and update.trainer is not None:
+                held = await self._pull(sidecar, version, held, update.trainer)
+            if held != version.checksum:
+                if update.trainer is not None:
+                    await update.trainer.wait_until_stored()
+                await self._send(sidecar, version, held)
         except (CorruptWeights, FileNotFoundError) as error:
             log.warning(f"Version {version.number} did not reach {sidecar.url}, which gets a fresh snapshot: {error}")
-            version = await self._repair(take_snapshot)
+            self._resyncs += 1
+            version = await self._repair(update.take_snapshot)
             await self._send(sidecar, version, held=None)
         return version
+
+    async def _pull(
+        self, sidecar: "SidecarClient", version: Version, held: str | None, trainer: TrainerLink
+    ) -> str | None:
+        """Have a sidecar fetch from the ranks as much as it can. Returns the checksum of what it then holds."""
+        ranks = [msgspec.json.decode(address, type=RankAddress) for address in trainer.addresses]
+        for intermediate in self._recent_versions_after(held, version):
+            request = PullRequest(
+                number=intermediate.number, checksum=intermediate.checksum, ranks=ranks, timeout=self._timeout
+            )
+            try:
+                await sidecar.pull(request)
+            except PartGone:
+                break
+            except (TransferFailed, CorruptWeights) as error:
+                log.warning(f"{sidecar.url} gets version {intermediate.number} from the store, not the ranks. {error}")
+                self._resyncs += 1
+                break
+            held = intermediate.checksum
+        return held
+
+    def _recent_versions_after(self, held: str | None, version: Version) -> list[Version]:
+        """List the versions that lead from the checksum `held` to this one, or none if the ranks keep too few."""
+        versions: list[Version] = []
+        while version.checksum != held:
+            if version.parent is None or len(versions) == PARTS_KEPT:
+                return []
+            versions.insert(0, version)
+            version = self._store.version(version.parent)
+        return versions
 
     async def _repair(self, take_snapshot: TakeSnapshot) -> Version:
         """Have the trainer store a snapshot. Sidecars that fail together share one."""

@@ -151,9 +151,11 @@ class _RolloutTraining:
                     seed=config.seed,
                     checkpoint=resume_point.trainer_state(folder),
                     version=resume_point.checkpoint.version_of(policy.id),
+                    sender_host="127.0.0.1",
                 )
                 trainers[policy.id] = await stack.enter_async_context(self.launcher.trainer(policy.trainer, job))
             policies = engines.with_trainers(trainers)
+            stack.callback(policies.end_links)
             await policies.wake_engines()
             yield policies
 

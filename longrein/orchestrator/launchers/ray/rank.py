@@ -9,13 +9,13 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 from msgspec.structs import replace
 
 from longrein.orchestrator.launchers.ray.downloads import ModelActor
 from longrein.runtime import storage
 from longrein.runtime.checksums import seal
 from longrein.runtime.files import remove
+from longrein.runtime.interfaces import gloo_environment
 from longrein.runtime.run_folder import PolicyFolder
 from longrein.trainer.protocol import TRAIN_WORKER_MODULE, TrainJob
 from longrein.trainer.rpc import WorkerReply
@@ -82,7 +82,7 @@ class RankActor(ModelActor):
         self._shares = folder.scratch / "shares"
         log = folder.logs / f"trainer-{spec.rank}.log"
         try:
-            async with rank_process(TRAIN_WORKER_MODULE, log, self._gloo_environment() | spec.env) as transport:
+            async with rank_process(TRAIN_WORKER_MODULE, log, gloo_environment(self.address) | spec.env) as transport:
                 self._sender = OrderedSender(transport)
                 yield
         finally:
@@ -100,6 +100,8 @@ class RankActor(ModelActor):
         `start_id` is new for each start of the trainer, so that nothing is taken from what a killed one has left.
         """
         job = replace(job, run_dir=str(self._run_dir))
+        if job.sender_host is not None:
+            job = replace(job, sender_host=self.address)
         self._policy_folder = job.folder
         self._policy_folder.scratch.mkdir(parents=True)
         self._store = WeightStore.of(self._policy_folder)
@@ -164,10 +166,3 @@ class RankActor(ModelActor):
             else:
                 path.unlink()
         return sorted((path.name for path in new_files), key=lambda name: (name[0].isdigit(), name.endswith(".json")))
-
-    def _gloo_environment(self) -> dict[str, str]:
-        """Point Gloo at the network interface that has the address which Ray uses."""
-        for interface, addresses in psutil.net_if_addrs().items():
-            if any(address.address == self.address for address in addresses):
-                return {"GLOO_SOCKET_IFNAME": interface}
-        return {}

@@ -24,10 +24,18 @@ from longrein.orchestrator.launchers.ray.steps import StepSender
 from longrein.orchestrator.launchers.ray.waiting import waiting_for
 from longrein.runtime import storage
 from longrein.runtime.files import atomically
+from longrein.runtime.processes import background_task
 from longrein.runtime.remote_folder import RemoteFolder
 from longrein.trainer.client import Trainer
 from longrein.trainer.config import TrainerConfig
-from longrein.trainer.protocol import SaveRequest, SharesRequest, StepReport, TrainJob, VersionRequest
+from longrein.trainer.protocol import (
+    SaveRequest,
+    SenderAddressesRequest,
+    SharesRequest,
+    StepReport,
+    TrainJob,
+    VersionRequest,
+)
 from longrein.trainer.rpc import StartRequest, WorkerReply
 from longrein.trainer.shares import StepShare
 from longrein.trainer.worker_group import WorkerGroup, start_requests
@@ -62,6 +70,7 @@ class RayTrainer(Trainer):
         self,
         workers: WorkerGroup,
         version: Version,
+        sender_addresses: Sequence[bytes],
         *,
         rank_actors: list[ActorClient],
         rank_jobs: list[TrainJob],
@@ -71,7 +80,7 @@ class RayTrainer(Trainer):
         storage_url: str,
     ) -> None:
         """`job` has the controller's paths, and each of `rank_jobs` those of one rank's node."""
-        super().__init__(workers, version)
+        super().__init__(workers, version, sender_addresses)
         self._rank_actors = rank_actors
         self._rank_jobs = rank_jobs
         self._policy_folder = job.folder
@@ -79,6 +88,8 @@ class RayTrainer(Trainer):
         self._steps = steps
         self._storage_url = storage_url
         self._collecting = asyncio.Lock()
+        self._awaited_collections = asyncio.Queue[None]()
+        """It has an item for each version whose files are still to be collected."""
 
     @override
     async def step(self, step: int, data: Sequence[Group]) -> StepReport:
@@ -91,9 +102,28 @@ class RayTrainer(Trainer):
     @override
     async def _note_version(self, stored: Awaitable[Version]) -> Version:
         version = await stored
-        await self.collect_weights()
+        # Engines get the version from the ranks before its files are here. The record keeps its number from reuse.
+        await asyncio.to_thread(WeightStore.of(self._policy_folder).add, version)
+        self._awaited_collections.put_nowait(None)
         self.version = version
         return version
+
+    @override
+    async def snapshot(self) -> Version:
+        version = await super().snapshot()
+        await self.wait_until_stored()
+        return version
+
+    @override
+    async def wait_until_stored(self) -> None:
+        await self._awaited_collections.join()
+
+    async def keep_collecting_weights(self) -> None:
+        """Collect each version's files once it has been published, until this is cancelled."""
+        while True:
+            await self._awaited_collections.get()
+            await self.collect_weights()
+            self._awaited_collections.task_done()
 
     def save(self, folder: Path) -> Awaitable[object]:
         """Write the checkpoint to run storage. `folder` gets only a pointer to it."""
@@ -166,6 +196,7 @@ async def ray_trainer(
         trainer = RayTrainer(
             workers,
             await workers.call(VersionRequest(), Version),
+            await workers.call(SenderAddressesRequest(), list[bytes]),
             rank_actors=rank_actors,
             rank_jobs=rank_jobs,
             job=job,
@@ -174,7 +205,8 @@ async def ray_trainer(
             storage_url=storage_url,
         )
         await trainer.collect_weights()
-        yield trainer
+        async with background_task(trainer.keep_collecting_weights()):
+            yield trainer
 
 
 async def _stage(

@@ -1,0 +1,1 @@
+"""What is put on the PYTHONPATH of vLLM. It imports nothing of Longrein's, which vLLM's environment lacks."""
