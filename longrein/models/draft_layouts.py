@@ -68,7 +68,11 @@ def draft_layout(files: ModelFiles) -> DraftLayout:
 
     shapes = _stored_shapes(files, prefix)
     if files.has_weights and not shapes:
-        raise no_draft_head(files, f"its files have no tensors named {prefix}*, which a fine-tune often leaves out")
+        raise LongreinError(
+            f"{files.folder} has no draft head: its files have no tensors named {prefix}*. If a run has published "
+            "these weights, it needs trainer.draft_head = true. Otherwise use a model that has kept its head, or "
+            "remove trainer.draft_head and engine.draft_tokens."
+        )
     stored_copies = {original: copy for original, copy in copies.items() if copy in shapes}
     return DraftLayout(prefix=prefix, modules=modules, copies=stored_copies, shapes=shapes)
 
