@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 
 import msgspec
 import pytest
+import torch
 
 import longrein
 from longrein.engines.builtin.receiving import BroadcastSession
@@ -14,6 +15,7 @@ from longrein.engines.failed_proof import WrongWeights
 from longrein.engines.vllm_path.longrein_collective import receive_bucket
 from longrein.engines.weight_sync.base import TrainerLost
 from longrein.engines.weight_sync.collective.config import CollectiveWeightSync
+from longrein.engines.weight_sync.collective.messages import plan_buckets
 from longrein.engines.weight_sync.delta import DeltaWeightSync
 from longrein.engines.weight_sync.parts import RankAddress
 from longrein.models.files import ModelFiles
@@ -193,6 +195,10 @@ async def test_deltas_come_from_the_ranks_and_from_the_store_if_those_fail(clust
             trainer.sender.offer(trainer.step().number, b"damaged")
             assert await count_resyncs() == 2
 
+        with subtests.test("one failure is forgiven"):
+            trainer.step()
+            assert await count_resyncs() == 0
+
         with subtests.test("a rank gives nothing for a wrong key"):
             rank = msgspec.json.decode(address, type=RankAddress)
             trainer.addresses = [msgspec.json.encode(RankAddress(url=rank.url, key="wrong"))]
@@ -204,6 +210,11 @@ async def test_deltas_come_from_the_ranks_and_from_the_store_if_those_fail(clust
             trainer.step()
             assert await count_resyncs() == 2
 
+        with subtests.test("after two failures in a row, the ranks are not tried again"):
+            trainer.addresses = [address]
+            trainer.step()
+            assert await count_resyncs() == 2
+
         with subtests.test("engines wait for the next trainer if theirs is lost"):
             asked = []
 
@@ -211,10 +222,8 @@ async def test_deltas_come_from_the_ranks_and_from_the_store_if_those_fail(clust
                 asked.append(trainer.version)
                 raise TrainerLost("The trainer has ended.")
 
-            trainer.addresses = [address]
             trainer.wait_until_stored = wait_for_lost_trainer
-            for _ in range(5):  # More than the ranks keep.
-                trainer.step()
+            trainer.step()
             await cluster.update()
             await until(lambda: len(asked) == 2)
             del trainer.wait_until_stored
@@ -237,6 +246,13 @@ async def test_a_broadcast_that_one_engine_never_takes_times_out_and_spares_the_
         cluster.trainer.step()
         await cluster.assert_both_catch_up()
         assert cluster.pool.take_metrics()["engine/restarts"] == 1
+
+
+def test_tensors_that_sglang_fuses_only_within_one_call_share_a_broadcast():
+    modules = ["0.self_attn.q_a_proj", "0.input_layernorm", "0.self_attn.kv_a_proj_with_mqa", "0.mlp.up_proj"]
+    names = [f"model.layers.{module}.weight" for module in [*modules, "1.self_attn.q_a_proj"]]
+    tensors = named_tensors({name: torch.zeros(4, dtype=torch.bfloat16) for name in names})
+    assert [bucket.names for bucket in plan_buckets(tensors, 8)] == [names[:3], names[3:4], names[4:]]
 
 
 async def test_an_engine_that_ignores_a_broadcast_stops_the_run(cluster_with, monkeypatch):

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
     from longrein.engines.sidecar_client import SidecarClient
 
 _UPLOADS_KEPT = 8
+_FAILED_PULLS = 2
+"""After so many failures in a row, a sidecar stops trying the ranks. Behind a firewall, each costs a time-out."""
 
 
 class DeltaWeightSync(WeightSync):
@@ -77,6 +80,8 @@ class DeltaReceiver(WeightReceiver):
         """The snapshot that each trainer is taking. One that has been lost may never answer."""
         self._longest_pause = 0.0
         self._resyncs = 0
+        self._failed_pulls = Counter[tuple[str, TrainerLink]]()
+        """How often in a row each sidecar, by its URL, has failed to fetch from a trainer."""
 
     @override
     async def prepare(self, engine: EngineReplica, update: WeightUpdate) -> Version:
@@ -140,6 +145,10 @@ class DeltaReceiver(WeightReceiver):
         self, sidecar: "SidecarClient", version: Version, held: str | None, trainer: TrainerLink
     ) -> str | None:
         """Have a sidecar fetch from the ranks as much as it can. Returns the checksum of what it then holds."""
+        route = (sidecar.url, trainer)
+        if self._failed_pulls[route] >= _FAILED_PULLS:
+            self._resyncs += 1
+            return held
         ranks = [msgspec.json.decode(address, type=RankAddress) for address in trainer.addresses]
         for intermediate in self._recent_versions_after(held, version):
             request = PullRequest(
@@ -152,7 +161,11 @@ class DeltaReceiver(WeightReceiver):
             except (TransferFailed, CorruptWeights) as error:
                 log.warning(f"{sidecar.url} gets version {intermediate.number} from the store, not the ranks. {error}")
                 self._resyncs += 1
+                self._failed_pulls[route] += 1
+                if self._failed_pulls[route] == _FAILED_PULLS:
+                    log.warning(f"{sidecar.url} uses the store from now on. Check that it can reach the ranks' ports.")
                 break
+            del self._failed_pulls[route]
             held = intermediate.checksum
         return held
 

@@ -1,6 +1,7 @@
 """What the two halves of the collective transport tell each other, and how a model is cut into broadcasts."""
 
 import math
+import re
 from collections.abc import Iterable
 from typing import Literal
 
@@ -73,18 +74,33 @@ class TensorHashes(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def plan_buckets(tensors: Iterable[NamedTensor], limit_bytes: int) -> list[Bucket]:
-    """Cut the tensors, in order, into buckets. A tensor over the limit has a bucket to itself."""
+    """Cut the tensors, in order, into buckets. Only a large tensor or attention module takes one over the limit.
+
+    An attention module is never cut. Some of SGLang's loaders fuse two of its tensors only if they come in one call,
+    and otherwise drop both without an error.
+    """
+    forms = [(tensor.name, tensor.dtype, tensor.shape) for tensor in tensors]
+    last_of_module = {_attention_module(name): index for index, (name, _, _) in enumerate(forms)}
     buckets: list[Bucket] = []
     used_bytes = 0
-    for tensor in tensors:
-        dtype, width = _TORCH_DTYPES[tensor.dtype]
-        size = math.prod(tensor.shape) * width
+    uncut_until = -1
+    for index, (name, stored_dtype, shape) in enumerate(forms):
+        dtype, width = _TORCH_DTYPES[stored_dtype]
+        size = math.prod(shape) * width
+        is_full = used_bytes + size > limit_bytes and index > uncut_until
         is_aligned = used_bytes % width == 0
-        if not buckets or used_bytes + size > limit_bytes or not is_aligned:
+        if not buckets or is_full or not is_aligned:
             buckets.append(Bucket())
             used_bytes = 0
-        buckets[-1].names.append(tensor.name)
+        buckets[-1].names.append(name)
         buckets[-1].dtypes.append(dtype)
-        buckets[-1].shapes.append(tensor.shape)
+        buckets[-1].shapes.append(shape)
         used_bytes += size
+        uncut_until = max(uncut_until, last_of_module[_attention_module(name)])
     return buckets
+
+
+def _attention_module(name: str) -> str:
+    """Return the name of the attention module that a tensor is in, or else the tensor's own name."""
+    match = re.match(r".*(attn|attention)\.", name)
+    return match[0] if match else name
