@@ -7,7 +7,6 @@ too.
 """
 
 import asyncio
-import hashlib
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from longrein.engines.clients.base import Checksums, EngineClient
+from longrein.engines.clients.base import HASHES, Checksums, EngineClient
 from longrein.engines.failed_proof import WrongWeights
 from longrein.engines.generation import GenerateRequest
 from longrein.engines.pairing import TensorPairing, first_layer, pair_tensors
@@ -38,7 +37,7 @@ _VALUE_WIDTHS = (2, 4)
 """The bytes in which an engine may hold a bf16 value: as it is, or as fp32."""
 
 ExpectedChecksums = dict[TensorPairing, dict[int, str]]
-"""For a tensor that the engine may hold just as the file has it, the file's SHA-256 at each width of a value."""
+"""For a tensor that the engine may hold just as the file has it, the file's hash at each width of a value."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,11 +140,11 @@ class WeightProof:
             one_to_one = len(pairing.file_names) == len(pairing.engine_names) == 1
             if pairing in self._exact_widths:
                 width = self._exact_widths[pairing]
-                expected[pairing] = {width: _sha256(checkpoint.bits(name), width)}
+                expected[pairing] = {width: _hash_as(self._engine, checkpoint.bits(name), width)}
             elif self._checks == 0 and one_to_one and dtypes[name] == "BF16":
                 bits = checkpoint.bits(name)
                 if bits.min() < bits.max():  # A constant is the same in every layout.
-                    expected[pairing] = {width: _sha256(bits, width) for width in _VALUE_WIDTHS}
+                    expected[pairing] = {width: _hash_as(self._engine, bits, width) for width in _VALUE_WIDTHS}
         return expected
 
     def _compare_exactly(
@@ -261,11 +260,11 @@ def _engine_checksums(pairing: TensorPairing, ranks: list[Checksums]) -> list[st
     return [ranks[pairing.rank].get(name, "") for name in pairing.engine_names]
 
 
-def _sha256(bf16: Bits, width: int) -> str:
-    """Hash bf16 values as an engine does that holds each in `width` bytes."""
+def _hash_as(engine: EngineClient, bf16: Bits, width: int) -> str:
+    """Hash bf16 values as the engine does if it holds each in `width` bytes."""
     if width == 4:
-        bf16 = bf16.astype("<u4") << 16
-    return hashlib.sha256(bf16.data).hexdigest()
+        bf16 = np.left_shift(bf16, 16, dtype="<u4")
+    return str(HASHES[engine.checksum_hash](bf16.data).hexdigest())
 
 
 def _flip_signs(checkpoint: LocalCheckpoint, names: Collection[str]) -> None:

@@ -20,7 +20,8 @@ from fastapi.responses import JSONResponse
 from longrein.engines.apis import CLIENTS
 from longrein.engines.clients.base import EngineClient, engine_session
 from longrein.engines.clients.patchers import PATCHERS
-from longrein.engines.config import Engine
+from longrein.engines.clients.sglang import BuiltinClient
+from longrein.engines.config import BuiltinEngine, Engine
 from longrein.engines.failed_proof import WrongWeights
 from longrein.engines.proof import check_adapter, write_decoy
 from longrein.engines.sidecar_client import CORRUPT_WEIGHTS_STATUS, WRONG_WEIGHTS_STATUS, SidecarStatus
@@ -309,7 +310,8 @@ async def hosting(
     process_env = {**gloo_environment(address), **(env or {}), **config.env, **launch_env}
     async with AsyncExitStack() as stack:
         session = await stack.enter_async_context(engine_session())
-        engine = CLIENTS[config.api](session, url, key)
+        client = BuiltinClient if isinstance(config, BuiltinEngine) else CLIENTS[config.api]
+        engine = client(session, url, key)
         sidecar = EngineSidecar(engine, port, model, scratch, config=config, leads=leads)
         stack.callback(sidecar.close)
         await stack.enter_async_context(serving(sidecar.create_app(key), listener))

@@ -9,7 +9,7 @@ from pathlib import Path
 from longrein.engines.builtin.scheduler import Scheduler
 from longrein.engines.builtin.server import EngineServer
 from longrein.engines.clients.base import engine_session
-from longrein.engines.clients.sglang import SGLangClient
+from longrein.engines.clients.sglang import BuiltinClient
 from longrein.engines.config import BuiltinEngine
 from longrein.engines.sidecar import EngineSidecar
 from longrein.engines.sidecar_client import SidecarClient
@@ -66,7 +66,7 @@ class InProcessEngine:
             session = await stack.enter_async_context(engine_session())
             engine_listener = stack.enter_context(listen("127.0.0.1", 0))
             sidecar_listener = stack.enter_context(listen("127.0.0.1", 0))
-            client = SGLangClient(session, url_of(engine_listener), self._key)
+            client = BuiltinClient(session, url_of(engine_listener), self._key)
             port = engine_listener.getsockname()[1]
             sidecar = EngineSidecar(client, port, self._files, self._scratch, config=BuiltinEngine(), leads=True)
             stack.callback(sidecar.close)

@@ -53,14 +53,14 @@ class Engine(Scheduler):
             kept = {name: self.keeps(int(version), name, new, held[name], self.first[name]) for name, new in given}
             self.model.load_state_dict(kept)
 
-    def checksums(self, names):
+    def checksums(self, names, algorithm):
         self.asked.append(names)
         view = copy.copy(self)
         if self.layout:
             view.model = copy.deepcopy(self.model)
             for parameter in view.model.parameters():
                 parameter.data = self.layout(parameter.data).contiguous()
-        return Scheduler.checksums(view, names)
+        return Scheduler.checksums(view, names, algorithm)
 
 
 def reordered(tensor):

@@ -56,8 +56,8 @@ def main():
             else:
                 self.load(folder, version, flush_cache=flush_cache)
 
-        def checksums(self, names):
-            return super(Scheduler, self.claimed).checksums(names)
+        def checksums(self, names, algorithm):
+            return super(Scheduler, self.claimed).checksums(names, algorithm)
 
     process.main(Scheduler)
 

@@ -1,6 +1,5 @@
 """Continuous batching: each step runs the next tokens of every request as one tree."""
 
-import hashlib
 from collections.abc import Callable, Container
 from itertools import takewhile, zip_longest
 from pathlib import Path
@@ -17,6 +16,7 @@ from longrein.engines.builtin.sampling import SamplingParams, draw
 from longrein.engines.builtin.state_cache import StateCache
 from longrein.engines.builtin.tree_pass import TreePass
 from longrein.engines.chunks import SampledToken
+from longrein.engines.clients.base import HASHES
 from longrein.models.files import ModelFiles
 from longrein.models.lora import LoRAWeights, MultiLoRA
 from longrein.models.recurrence.layers import recurrent_layers, use_tree_recurrence
@@ -200,15 +200,15 @@ class Scheduler:
         """Forget an adapter, which no job may be using."""
         self.adapters.pop(name, None)
 
-    def checksums(self, names: list[str] | None) -> dict[str, str]:
-        """Compute the SHA-256 of the named parameters, or of all."""
+    def checksums(self, names: list[str] | None, algorithm: str = "sha256") -> dict[str, str]:
+        """Hash each of the named parameters, or of all."""
         parameters = self.model.named_parameters()
-        return {name: _sha256(tensor) for name, tensor in parameters if names is None or name in names}
+        return {name: _hash(tensor, algorithm) for name, tensor in parameters if names is None or name in names}
 
-    def draft_checksums(self) -> dict[str, str]:
-        """Compute the SHA-256 of each of the draft head's tensors, if it is in use, under its name in the files."""
+    def draft_checksums(self, algorithm: str = "sha256") -> dict[str, str]:
+        """Hash each of the draft head's tensors, if it is in use, under its name in the files."""
         tensors = {} if self.drafter is None else self.drafter.head.stored_tensors()
-        return {name: _sha256(tensor) for name, tensor in tensors.items()}
+        return {name: _hash(tensor, algorithm) for name, tensor in tensors.items()}
 
     def begin_version(self, version: str, *, flush_cache: bool) -> None:
         """Call the weights that the model now holds `version`."""
@@ -366,8 +366,8 @@ class Scheduler:
         return None
 
 
-def _sha256(tensor: torch.Tensor) -> str:
-    return hashlib.sha256(tensor.detach().cpu().view(torch.uint8).numpy().data).hexdigest()
+def _hash(tensor: torch.Tensor, algorithm: str) -> str:
+    return str(HASHES[algorithm](tensor.detach().cpu().view(torch.uint8).numpy().data).hexdigest())
 
 
 def _select_states(states: StateCache, jobs: list[GenerationJob], tree: TreePass) -> None:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 from fastapi import Depends, FastAPI, HTTPException, Request, Response
@@ -213,11 +213,13 @@ class EngineServer:
         await self._on_scheduler_thread(self._scheduler.unload_adapter, name)
         return {"success": True}
 
-    async def weights_checker(self, body: dict[str, Any]) -> dict[str, Any]:
-        """Report the SHA-256 of the parameters in `names`, or of all. The `selector` "all" adds the draft head's."""
-        checksums = await self._on_scheduler_thread(self._scheduler.checksums, body.get("names"))
+    async def weights_checker(
+        self, body: dict[str, Any], algorithm: Literal["sha256", "xxh3"] = "sha256"
+    ) -> dict[str, Any]:
+        """Report the hashes of the parameters in `names`, or of all. The `selector` "all" adds the draft head's."""
+        checksums = await self._on_scheduler_thread(self._scheduler.checksums, body.get("names"), algorithm)
         if body.get("selector") == "all":
-            checksums |= await self._on_scheduler_thread(self._scheduler.draft_checksums)
+            checksums |= await self._on_scheduler_thread(self._scheduler.draft_checksums, algorithm)
         return {"success": True, "ranks": [{"checksums": checksums}]}
 
     def _step(self, new_jobs: list[GenerationJob]) -> None:

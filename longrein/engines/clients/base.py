@@ -1,6 +1,7 @@
 """What we ask of an engine over HTTP, whichever API it speaks."""
 
 import asyncio
+import hashlib
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
@@ -11,6 +12,7 @@ from typing import Any, ClassVar, Literal
 import aiohttp
 import msgspec
 import orjson
+import xxhash
 
 from longrein.engines.generation import GenerateRequest, Generation, OnTokens
 from longrein.types.errors import Fault, RequestError
@@ -18,7 +20,8 @@ from longrein.types.turns import Ids
 
 EngineApi = Literal["sglang", "vllm"]
 Checksums = dict[str, str]
-"""The SHA-256 of each tensor that a rank holds, under the engine's own name for it."""
+"""The hash of each tensor that a rank holds, under the engine's own name for it."""
+HASHES: dict[str, Callable[[Any], Any]] = {"sha256": hashlib.sha256, "xxh3": xxhash.xxh3_128}
 FLUSH_SECONDS = 0.02
 """Streamed tokens are passed on in batches, at most this long after they arrive."""
 SILENCE_SECONDS = 1800
@@ -72,6 +75,8 @@ class EngineClient(ABC):
 
     api: ClassVar[EngineApi]
     generate_route: ClassVar[str]
+    checksum_hash: ClassVar[str] = "sha256"
+    """Which of `HASHES` the engine's `checksums` are."""
 
     def __init__(self, session: aiohttp.ClientSession, url: str, key: str = "") -> None:
         self.url = url.rstrip("/")

@@ -49,6 +49,7 @@ class SGLangClient(EngineClient):
 
     api = "sglang"
     generate_route = "/generate"
+    _checker_route = "/weights_checker"
 
     @override
     async def info(self) -> EngineInfo:
@@ -82,7 +83,7 @@ class SGLangClient(EngineClient):
     @override
     async def checksums(self, names: list[str] | None, *, with_draft: bool = False) -> list[Checksums]:
         request = {"action": "raw_checksum", "names": names, "selector": "all" if with_draft else "target"}
-        answer = await self.call("POST", "/weights_checker", request)
+        answer = await self.call("POST", self._checker_route, request)
         ranks = sorted(answer["ranks"], key=_placement)  # Data-parallel ranks answer in any order.
         return [rank["checksums"] for rank in ranks]
 
@@ -178,6 +179,13 @@ class SGLangClient(EngineClient):
             generation.finish_reason = "stop_string"
         else:
             generation.finish_reason = "end"
+
+
+class BuiltinClient(SGLangClient):
+    """A client for the built-in engine's sidecar. It asks for a faster hash, as SHA-256 would lengthen pauses."""
+
+    checksum_hash = "xxh3"
+    _checker_route = f"/weights_checker?algorithm={checksum_hash}"
 
 
 def _placement(rank: dict[str, Any]) -> list[tuple[int, int, int]]:
