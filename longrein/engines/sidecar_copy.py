@@ -13,7 +13,7 @@ from typing_extensions import override
 from longrein.runtime.files import remove
 from longrein.runtime.memory import HAS_MEMORY_FILES, can_spare, create_memory_file
 from longrein.telemetry.logs import warn_once
-from longrein.weights.codec import Bits, CorruptWeights, TensorChange
+from longrein.weights.codec import Bits, CorruptWeights, TensorChange, count_changes
 from longrein.weights.deltas import Delta
 from longrein.weights.folders import WEIGHTS_FILE
 from longrein.weights.local_checkpoint import LocalCheckpoint
@@ -23,6 +23,8 @@ _MOST_PATCHES = 4
 """An engine that is more versions behind than this reloads."""
 _MOST_PATCHED_SHARE = 0.25
 """So does one that lacks more than this share of the elements, as their patches would near the model's own size."""
+_BYTES_PER_CHANGE = 22
+"""The most memory that a changed bf16 element takes while its patch is being written."""
 _BLOCK_BYTES = 2**26
 
 
@@ -89,13 +91,17 @@ class SidecarCopy:
         """Change the copy by a delta, which must lead to `checksum`."""
         if self.checkpoint is None:
             raise CorruptWeights("This host needs a snapshot before it can take deltas.")
+        checkpoint = self.checkpoint
         try:
-            changes = self.checkpoint.check(delta, checksum)
+            changes = list(checkpoint.decode(delta)) if self._is_worth_a_patch(checkpoint, delta) else None
+            checkpoint.check(changes or checkpoint.decode(delta), checksum)
         except CorruptWeights as error:
             raise CorruptWeights(f"The delta is damaged: {error}.") from error
-        if self.for_patching and checksum != self.checksum:
-            self._add_patch(self.checkpoint, changes)
-        self.checkpoint.write(changes, checksum)
+        if changes is None:
+            self.drop_patches()
+        elif checksum != self.checksum:
+            self._add_patch(checkpoint, changes)
+        checkpoint.write(changes or checkpoint.decode(delta), checksum)
 
     def patches_since(self, checksum: str | None) -> list[Path] | None:
         """List the patches that take the weights with this checksum to the copy. Returns None if they are not kept."""
@@ -120,28 +126,39 @@ class SidecarCopy:
         if self._memory_file is not None:
             self._memory_file.close()
 
+    def _is_worth_a_patch(self, checkpoint: LocalCheckpoint, delta: Delta) -> bool:
+        """Say whether to hold all of a delta's changes in memory. If not, it is decoded twice, a tensor at a time."""
+        if not self.for_patching:
+            return False
+        elements = sum(count_changes(parts, checkpoint.bits(name).itemsize) for name, parts in delta.parts.items())
+        if elements > _most_patched_elements(checkpoint):
+            return False
+        size = elements * _BYTES_PER_CHANGE
+        return size < _BLOCK_BYTES or can_spare(size)
+
     def _add_patch(self, checkpoint: LocalCheckpoint, changes: Sequence[TensorChange]) -> None:
         parent = checkpoint.checksum
-        tensors = checkpoint.digests()
         elements = sum(len(change.indices) for change in changes)
-        room = _MOST_PATCHED_SHARE * sum(math.prod(tensor.shape) for tensor in tensors) - elements
+        room = _most_patched_elements(checkpoint) - elements
         while self._patches and (
             len(self._patches) >= _MOST_PATCHES
             or sum(patch.elements for patch in self._patches) > room
             or any(patch.parent == parent for patch in self._patches)  # A rollback has come back to these weights.
         ):
             self.drop_patches(keep=len(self._patches) - 1)
-        if room < 0:
-            return
         # Every node of an engine must give it the same name, and no engine must take it for a part of the model.
         path = self.folder / f"{parent}.patch"
         file = path.open("wb") if self._memory_file is None else create_memory_file(path)
         self._patches.append(_Patch(parent=parent, elements=elements, path=path, file=file))
         try:
-            write_patch(file, changes, tensors)
+            write_patch(file, changes, checkpoint.digests())
         except BaseException:
             self.drop_patches()
             raise
+
+
+def _most_patched_elements(checkpoint: LocalCheckpoint) -> float:
+    return _MOST_PATCHED_SHARE * sum(math.prod(tensor.shape) for tensor in checkpoint.digests())
 
 
 def _move_to_memory(path: Path) -> BinaryIO | None:

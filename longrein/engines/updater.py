@@ -40,6 +40,7 @@ class EngineUpdater:
         """That of the weights which the last update left in the engine, or None unless it succeeded."""
         self._held_version: int | None = None
         self._connected = False
+        self._patches_since_connecting = 0
         self._passed_trial = False
 
     async def update(self, version: int, *, keep_kv: bool) -> float:
@@ -100,10 +101,12 @@ class EngineUpdater:
                 self.stop_patching(str(fault))
                 return None
             self._connected = True
+            self._patches_since_connecting = 0
         return patches
 
     async def _patch(self, patches: Sequence[Path], version: int, *, keep_kv: bool) -> None:
         assert self._patcher is not None
+        self._patches_since_connecting += 1
         try:
             await self._patcher.apply(patches, version, keep_kv=keep_kv)
             if self._passed_trial:
@@ -122,7 +125,7 @@ class EngineUpdater:
             if differing:
                 self.stop_patching(f"A patch and a reload leave different values in its {min(differing)}.")
                 return
-        self._passed_trial = True
+        self._passed_trial = self._patches_since_connecting > 1 or not self._patcher.reads_folder_first
 
     async def _reload(self, version: int, *, keep_kv: bool) -> None:
         await self._engine.load_weights(self._copy.folder, version, keep_kv=keep_kv)

@@ -84,6 +84,14 @@ def decode(name: str, old: Bits, parts: Sequence[bytes]) -> TensorChange:
     return TensorChange(name=name, indices=indices, old=before, new=before + differences)
 
 
+def count_changes(parts: Sequence[bytes], width: int) -> int:
+    """Count the elements that the parts say they change, in a tensor of `width` bytes each, without unpacking them."""
+    try:
+        return sum(map(zstandard.frame_content_size, parts)) // (_GAP.itemsize + width)
+    except zstandard.ZstdError as error:
+        raise CorruptWeights(f"it cannot be unpacked ({error})") from error
+
+
 def _is_rising(indices: FlatIndices) -> bool:
     return bool((indices[1:] > indices[:-1]).all())
 

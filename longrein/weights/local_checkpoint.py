@@ -5,7 +5,7 @@ import json
 import math
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -137,28 +137,33 @@ class LocalCheckpoint:
         """Rename the file, which saves hashing it again."""
         self.path = self.path.replace(path)
 
-    def apply(self, delta_path: Path, checksum: str) -> list[TensorChange]:
-        """Apply a delta file whole and return its changes, or raise and change nothing. It must lead to `checksum`."""
+    def apply(self, delta_path: Path, checksum: str) -> None:
+        """Apply a delta file whole, or raise and change nothing. It must lead to `checksum`."""
         try:
-            changes = self.check(Delta.read(delta_path), checksum)
+            delta = Delta.read(delta_path)
+            self.check(self.decode(delta), checksum)
         except CorruptWeights as error:
             raise CorruptWeights(f"The delta {delta_path} is damaged: {error}.", delta_path) from error
-        self.write(changes, checksum)
-        return changes
+        self.write(self.decode(delta), checksum)
 
-    def check(self, delta: Delta, checksum: str) -> list[TensorChange]:
-        """Decode a delta, and raise unless it leads from these weights to `checksum`. Nothing is written."""
+    def decode(self, delta: Delta) -> Iterator[TensorChange]:
+        """Yield a delta's changes, one tensor at a time. Together they take about ten times the delta's memory."""
         if delta.parent != self.checksum:
             raise CorruptWeights("it was made for other weights than these")
-        changes = [codec.decode(name, self.bits(name), parts) for name, parts in delta.parts.items()]
+        for name, parts in delta.parts.items():
+            yield codec.decode(name, self.bits(name), parts)
+
+    def check(self, changes: Iterable[TensorChange], checksum: str) -> None:
+        """Raise unless the changes lead from these weights to `checksum`. Nothing is written."""
+        if checksums.is_format_1(checksum):
+            changes = list(changes)  # They are gone through twice.
         hashes = self._hashes_after(changes)
         if not self._leads_to(changes, hashes, checksum):
             raise CorruptWeights("the result has the wrong checksum")
         self._checked_hashes = {checksum: hashes}
-        return changes
 
-    def write(self, changes: Sequence[TensorChange], checksum: str) -> None:
-        """Write the changes that the last `check` gave for this checksum."""
+    def write(self, changes: Iterable[TensorChange], checksum: str) -> None:
+        """Write the changes that the last `check` passed for this checksum."""
         self._hashes = self._checked_hashes.pop(checksum)
         for change in changes:
             self.bits(change.name)[change.indices] = change.new
@@ -172,19 +177,19 @@ class LocalCheckpoint:
         width = _BYTES_PER_ELEMENT[self._header[name]["dtype"]]
         return self._data_start + start, self._data_start + end, np.dtype(f"<u{width}")
 
-    def _leads_to(self, changes: Sequence[TensorChange], hashes: dict[str, int], checksum: str) -> bool:
+    def _leads_to(self, changes: Iterable[TensorChange], hashes: dict[str, int], checksum: str) -> bool:
         if checksums.is_format_1(checksum):
             return self._format_1_checksum_after(changes) == checksum
         return checksums.checksum_of(self._digests_with(hashes)) == checksum
 
-    def _hashes_after(self, changes: Sequence[TensorChange]) -> dict[str, int]:
+    def _hashes_after(self, changes: Iterable[TensorChange]) -> dict[str, int]:
         hashes = dict(self._hashes)
         for change in changes:
             increase = checksums.hash_increase(change, self._header[change.name]["shape"])
             hashes[change.name] = (hashes[change.name] + increase) % checksums.HASH_MODULUS
         return hashes
 
-    def _format_1_checksum_after(self, changes: Sequence[TensorChange]) -> str:
+    def _format_1_checksum_after(self, changes: Iterable[TensorChange]) -> str:
         """Compute the checksum that format 1 has for the changed weights, which takes reading all of them."""
         changes_by_name = {change.name: change for change in changes}
         digests = []

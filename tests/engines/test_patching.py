@@ -65,7 +65,9 @@ class Updates:
     async def update_past_the_trial(self):
         await self.update(0)
         await self.update()
-        assert self.reloads == [0, 1]
+        if self.engine.api == "vllm":
+            await self.update()
+        assert self.reloads == ([0, 1, 2] if self.engine.api == "vllm" else [0, 1])
         self.reloads.clear()
 
     @contextmanager
@@ -144,9 +146,10 @@ async def follow_a_run(updates):
     assert updates.reloads == []
 
     await updates.update(5, slightly_nudged)
+    caught_up = updates.version.number
     await updates.update()
     await updates.update(2)
-    assert updates.reloads == [10]
+    assert updates.reloads == [caught_up]
     await updates.assert_exact()
 
 
@@ -192,7 +195,7 @@ async def fail_in_mid_update(updates, scratch, ranks, monkeypatch):
     patch.write_bytes(patch.read_bytes()[:-100])
     if ranks == 1:
         await updates.sidecar.load(updates.version)
-        assert updates.reloads == [10, updates.version.number]
+        assert updates.reloads[1:] == [updates.version.number]
         await updates.assert_exact()
         return
     with pytest.raises(LongreinError, match="must be started again"):

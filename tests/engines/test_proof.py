@@ -179,7 +179,10 @@ def unchanged(weights, _):
         (unavailable, nudged, 7),  # It is challenged once, and never trusted with patches.
     ],
 )
-async def test_an_honest_engine_passes_and_holds_the_right_weights(trial_of, tiny_model, layout, change, loads):
+async def test_an_honest_engine_passes_and_holds_the_right_weights(
+    trial_of, tiny_model, monkeypatch, layout, change, loads
+):
+    monkeypatch.setattr(proof, "_CHEAP_SECONDS", 1000)  # A slow check would have the next one left out.
     async with trial_of(engine := Engine(tiny_model, layout=layout)) as trial:
         for steps in range(1, 6):
             await trial.update()

@@ -6,7 +6,7 @@ import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from typing_extensions import override
 
@@ -25,6 +25,9 @@ class Patcher(ABC):
 
     `folder` is the sidecar's model folder on the engine's own machine. It holds the version that the patches lead to.
     """
+
+    reads_folder_first: ClassVar[bool] = False
+    """Whether the first update after `connect` also reads the folder, and so would be right even with no patch."""
 
     def __init__(self, engine: EngineClient, folder: Path) -> None:
         self._engine = engine
@@ -95,6 +98,7 @@ class VllmPatcher(Patcher):
     copy at the first update after `connect`, from the folder that it last loaded, and then replays every number.
     """
 
+    reads_folder_first = True
     _last_number = 0
     _has_several_workers = False
 
