@@ -1,11 +1,18 @@
 """Engines that hold a model in FP8 or INT4."""
 
+import json
+import os
+import subprocess
+
 import numpy as np
 import pytest
 import torch
 
 from longrein.engines.clients.sglang import SGLangClient
+from longrein.engines.config import Engine
 from longrein.models.files import ModelFiles
+from longrein.orchestrator.engines import local_engines
+from longrein.runtime.run_folder import RunFolder
 from longrein.testing.in_process_engine import InProcessEngine
 from longrein.testing.single_rank import single_rank_publisher
 from longrein.types.errors import LongreinError
@@ -78,3 +85,63 @@ async def test_an_engine_that_was_started_in_another_format_refuses_the_weights(
     async with InProcessEngine(tiny_model, tmp_path / "copy").launch() as [sidecar]:
         with pytest.raises(LongreinError, match="with --quantization fp8"):
             await trainer.send_to(sidecar)
+
+
+@pytest.mark.real(area="loop")
+async def test_vllm_loads_int4_codes_and_then_new_ones(vllm_env, offline, tmp_path):
+    """On a CPU the tests run it in fp32, in which it takes no FP8."""
+    original = write_model(tmp_path / "model", hidden_size=128, head_dim=64, tie_word_embeddings=False)
+    trainer = QuantizedTrainer(original, "int4", tmp_path)
+    program = f"{vllm_env['PATH'].partition(':')[0]}/vllm"
+    config = Engine.model_validate({"kind": "vllm", "program": program, "env": vllm_env})
+    offline()
+    async with (
+        local_engines(config, trainer.served, RunFolder(tmp_path).policy(), "key", 0, {}) as [launch],
+        launch() as [sidecar],
+    ):
+        engine = await sidecar.engine()
+        for _ in range(3):
+            await trainer.send_to(sidecar)
+            await trainer.assert_sampled_by(engine, atol=1e-3)
+            trainer.step()
+
+
+SGLANG_READS_THE_CONFIG = """
+import json, sys
+import cpu_launch
+import torch
+from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
+from sglang.srt.layers.quantization.fp8 import Fp8Config
+from sglang.srt.layers.quantization.utils import is_layer_skipped
+
+int4, fp8 = (json.load(open(f"{folder}/config.json"))["quantization_config"] for folder in sys.argv[1:3])
+int4, fp8 = CompressedTensorsConfig.from_config(int4), Fp8Config.from_config(fp8)
+assert fp8.is_checkpoint_fp8_serialized
+formats = {}
+for name in sys.argv[3:]:
+    scheme = int4.get_scheme_dict(torch.nn.Linear(1, 1), name)
+    is_int4 = bool(scheme) and int4._is_wNa16_group_channel(scheme["weights"], scheme["input_activations"])
+    formats[name] = ["int4"] * is_int4 + ["fp8"] * (not is_layer_skipped(name, fp8.ignored_layers))
+print(json.dumps(formats))
+"""
+
+
+@pytest.mark.real(area="loop")
+def test_sglang_expects_codes_in_the_layers_that_have_them(sglang_env, offline, tmp_path):
+    """Its quantized layers need a GPU, so this asks only its configs, about its own fused modules."""
+    original = ModelFiles(write_model(tmp_path / "model", "qwen3_moe", **EXPERTS))
+    expected = {
+        "model.layers.0.self_attn.qkv_proj": ["fp8"],
+        "model.layers.0.self_attn.o_proj": ["fp8"],
+        "model.layers.0.mlp.gate_up_proj": ["fp8"],
+        "model.layers.1.mlp.gate": [],
+        "model.layers.1.mlp.experts.0.gate_proj": ["int4", "fp8"],
+        "model.layers.1.mlp.experts.0.down_proj": ["int4", "fp8"],
+        "lm_head": [],
+    }
+    folders = [as_served(original, quantization).folder for quantization in ("int4", "fp8")]
+    command = [f"{sglang_env['SGLANG_VENV']}/bin/python", "-c", SGLANG_READS_THE_CONFIG, *folders, *expected]
+    env = os.environ | {"PYTHONPATH": sglang_env["PATH"].partition(":")[0], "SGLANG_USE_CPU_ENGINE": "1"}
+    offline()
+    answer = subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE, text=True).stdout
+    assert json.loads(answer.splitlines()[-1]) == expected

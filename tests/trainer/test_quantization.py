@@ -37,6 +37,7 @@ CASES = {
     "mixture int4": ("int4", {}),
     "mixture fp8": ("fp8", {}),
     "mixture fp8 lora": ("fp8", {"lora": {"rank": 4}}),
+    "mixture fp8 bf16": ("fp8", {"precision": "bf16"}),
     "mixture int4 release": ("int4", {}),
     "mixture fp8 release": ("fp8", {}),
 }
@@ -96,6 +97,8 @@ def scores_of(model):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_trainer_computes_with_what_it_publishes(layout, served, results_in):
     for case, result in results_in(layout).items():
+        if "bf16" in case:  # Its arithmetic is too coarse for this, so the next test compares its weights.
+            continue
         first = dequantized_by_transformers(served[case])
         start = scores_of(first)
         np.testing.assert_allclose(result["first"].scores, start[0].detach(), atol=2e-5, err_msg=case)
@@ -118,9 +121,24 @@ def test_the_trainer_computes_with_what_it_publishes(layout, served, results_in)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+def test_in_bf16_the_parameters_are_the_published_values(layout, served, results_in):
+    case = "mixture fp8 bf16"
+    result = results_in(layout)[case]
+    published = dequantized_by_transformers(version_folder(result, served[case], 2)).state_dict()
+    experts = published["model.layers.1.mlp.experts.gate_up_proj"]
+    published["model.layers.1.mlp.experts.3.up_proj.weight"] = experts[3].chunk(2)[1]
+    names = published.keys() & result["held"].keys()
+    assert len(names) > 15
+    for name in names:
+        held = torch.tensor(result["held"][name]).view(torch.bfloat16)
+        assert torch.equal(held, published[name].bfloat16().flatten()), name
+    assert result["resumed"] == result["checksum"]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_small_steps_change_a_few_codes_and_the_same_ones_in_every_layout(layout, served, results_in):
     for case, result in results_in(layout).items():
-        if "lora" in case:
+        if "lora" in case or "bf16" in case:
             continue
         before = read_weights(served[case])
         after = read_weights(version_folder(result, served[case], 2))

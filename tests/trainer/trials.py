@@ -231,4 +231,9 @@ def quantized_steps(runtime, layout, served, table, folder):
     result["resumed"] = (
         publisher_in(runtime, folder, resumed.export_weights, resumed.export_shards, transform).start(2).checksum
     )
-    return result | {"last": policy.forward(BATCH), "adapter": policy.adapter_config, "folder": folder}
+    return result | {
+        "last": policy.forward(BATCH),
+        "held": bits_of(policy),
+        "adapter": policy.adapter_config,
+        "folder": folder,
+    }

@@ -6,6 +6,8 @@ import pytest
 import safetensors.torch
 import torch
 
+from longrein.diagnostics.doctor.memory import Workload
+from longrein.diagnostics.doctor.shapes import ModelShape
 from longrein.engines.config import Engine
 from longrein.models.files import ModelFiles
 from longrein.models.quantization.checkpoint import QuantizedCheckpoint
@@ -204,3 +206,12 @@ def test_sglang_is_refused_the_int4_layers_that_it_cannot_load_twice(tiny_model,
     for dense in (tiny_model, as_release(mixture, "int4", [1, 32])):
         with pytest.raises(LongreinError, match="SGLang repacks"):
             check_engine_takes_updates(sglang, int4, ModelFiles(dense))
+
+
+@pytest.mark.parametrize("quantization", BLOCKS)
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_the_doctors_size_of_an_engines_weights_is_that_of_the_files(kind, quantization, tmp_path):
+    original = ModelFiles(write_model(tmp_path / "model", kind, **FAMILIES[kind]))
+    stored = sum(tensor.nbytes for tensor in read_weights(as_served(original, quantization).folder).values())
+    workload = Workload(model=ModelShape.of(original), context=1, on_gpus=True, quantization=quantization)
+    assert workload.engine_weight_bytes(Engine.model_validate({"kind": "vllm"})) == pytest.approx(stored, rel=0.03)

@@ -6,6 +6,7 @@ They serve causal attention without speculation. A request has a row in the batc
 from contextlib import nullcontext
 from itertools import pairwise
 
+import plain_quantized  # noqa: F401
 import torch
 from vllm import _cpu_ops
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
