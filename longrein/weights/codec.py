@@ -56,9 +56,10 @@ def encode(change: TensorChange) -> bytes:
     compressor = zstandard.ZstdCompressor(level=1).compressobj(count * (_GAP.itemsize + width))
     blocks = []
     for values in (gaps, zigzag):
-        for plane in values.view(np.uint8).reshape(count, -1).T:
-            # Each plane has its own statistics, so it gets its own block and entropy table.
-            blocks.append(compressor.compress(plane.tobytes()))
+        planes = values.view(np.uint8).reshape(count, -1).T.copy()
+        # The lowest bytes have their own statistics, so they get their own block. The others are mostly zeros.
+        for block in (planes[:1], planes[1:]):
+            blocks.append(compressor.compress(block.ravel().data))
             blocks.append(compressor.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK))
     return b"".join(blocks) + compressor.flush()
 
