@@ -50,7 +50,7 @@ def _checkpoint_past(damage: CorruptWeights, policy: PolicyFolder, number: int) 
     raise LongreinError(f"{damage} Restore it from a copy{alternative}.") from damage
 
 
-async def _snapshot_of(checkpoint: Checkpoint, policy: PolicyFolder, scratch: Path) -> Path:
+async def _snapshot_of(checkpoint: Checkpoint, policy: PolicyFolder, scratch: Path) -> LocalCheckpoint:
     """Have one rank on the CPU load the checkpoint, and publish its weights into a store of its own."""
     require_torch("Reading a checkpoint")
     trainer_folder = policy.subfolder(await Checkpoints(policy.run).verify(checkpoint))
@@ -78,13 +78,12 @@ async def _snapshot_of(checkpoint: Checkpoint, policy: PolicyFolder, scratch: Pa
         snapshot = WeightStore.of(RunFolder(scratch).policy()).snapshot(number)
     checksum = WeightStore.of(policy).version(number).checksum
     try:
-        await asyncio.to_thread(LocalCheckpoint, snapshot, checksum)
+        return await asyncio.to_thread(LocalCheckpoint, snapshot, checksum)
     except CorruptWeights as error:
         raise LongreinError(
             f"The checkpoint of step {checkpoint.step} does not give version {number}: it is damaged, or the model "
             f"{record.model} has changed. Put back what has changed."
         ) from error
-    return snapshot
 
 
 def backend_of_checkpoint(trainer_folder: Path, trainer_table: dict[str, Any]) -> Any:

@@ -21,7 +21,7 @@ ADAPTER_FILE = "adapter_model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
 
 
-def write_version(policy: PolicyFolder, number: int, folder: Path, snapshot: Path | None = None) -> None:
+def write_version(policy: PolicyFolder, number: int, folder: Path, snapshot: LocalCheckpoint | None = None) -> None:
     """Write a version to a folder, unless that holds it already.
 
     `snapshot` is a file of this version or an earlier one, to start from in place of the store's own. It is used up.
@@ -31,7 +31,8 @@ def write_version(policy: PolicyFolder, number: int, folder: Path, snapshot: Pat
     adapter = store.adapter()
     weights = folder / (ADAPTER_FILE if adapter else WEIGHTS_FILE)
     with suppress(CorruptWeights):  # A damaged one is written again.
-        if weights.exists() and LocalCheckpoint(weights).checksum == store.version(number).checksum:
+        if weights.exists():
+            LocalCheckpoint(weights, store.version(number).checksum)
             return
     with atomically(folder) as draft:
         files.copy_without_weights(draft)
@@ -40,10 +41,9 @@ def write_version(policy: PolicyFolder, number: int, folder: Path, snapshot: Pat
             _write_json(draft / ADAPTER_CONFIG, adapter.config | {"base_model_name_or_path": policy.record().model})
         else:
             _write_json(draft / "config.json", _model_config(files, scalar=policy.record().command == "reward"))
-        start = None
         if snapshot is not None:
-            start = LocalCheckpoint(snapshot.replace(draft / weights.name))
-        store.materialize(number, draft / weights.name, start)
+            snapshot.move_to(draft / weights.name)
+        store.materialize(number, draft / weights.name, snapshot)
 
 
 def base_of(policy: PolicyFolder, adapter: LoRAMetadata) -> Path:

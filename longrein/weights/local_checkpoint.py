@@ -3,10 +3,9 @@
 import functools
 import json
 import math
-import shutil
-import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +39,14 @@ _HEADER_SIZE_BYTES = 8
 def bits_dtype(dtype: str) -> np.dtype[Any]:
     """Return the unsigned integers that hold the bits of a dtype, which is spelled as safetensors does."""
     return np.dtype(f"<u{_BYTES_PER_ELEMENT[dtype]}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorForm:
+    """The form of a published tensor, which is the same in every version."""
+
+    dtype: str
+    shape: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -91,17 +98,23 @@ def header_bytes(header: dict[str, object]) -> bytes:
     return len(encoded).to_bytes(_HEADER_SIZE_BYTES, "little") + encoded
 
 
-def write_snapshot(path: Path, tensors: Iterable[NamedTensor]) -> None:
-    """Write a safetensors file, holding one tensor in memory at a time. The library would need them all at once."""
+def write_snapshot(path: Path, tensors: Iterable[NamedTensor], layout: Mapping[str, TensorForm] | None = None) -> None:
+    """Write a safetensors file. Given the tensors' `layout`, in their order, it holds one in memory at a time."""
+    if layout is None:
+        tensors = list(tensors)
+        layout = {tensor.name: TensorForm(dtype=tensor.dtype, shape=tuple(tensor.shape)) for tensor in tensors}
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    with tempfile.TemporaryFile(dir=path.parent) as data, path.open("wb") as file:
-        for tensor in tensors:
-            offsets = [data.tell(), data.tell() + tensor.bits.nbytes]
-            header[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": offsets}
-            data.write(tensor.bits.data)
+    start = 0
+    for name, form in layout.items():
+        end = start + math.prod(form.shape) * bits_dtype(form.dtype).itemsize
+        header[name] = {"dtype": form.dtype, "shape": form.shape, "data_offsets": [start, end]}
+        start = end
+    with path.open("wb") as file:
         file.write(header_bytes(header))
-        data.seek(0)
-        shutil.copyfileobj(data, file)
+        for name, tensor in zip_longest(layout, tensors):
+            if tensor is None or tensor.name != name:
+                raise LongreinError(f"The export must always have the same order, and {name} is not in its place.")
+            file.write(tensor.bits.data)
 
 
 class LocalCheckpoint:

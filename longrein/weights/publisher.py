@@ -19,7 +19,7 @@ from longrein.weights import checksums, codec
 from longrein.weights.checksums import HASH_MODULUS, TensorDigest
 from longrein.weights.deltas import Delta
 from longrein.weights.export import EXPORT, ExportTransform
-from longrein.weights.local_checkpoint import NamedTensor, write_snapshot
+from longrein.weights.local_checkpoint import NamedTensor, TensorForm, write_snapshot
 from longrein.weights.shards import PublishedShards, Shard, WholeTensor
 from longrein.weights.store import WeightStore
 
@@ -108,14 +108,6 @@ class PublisherContext:
     def tensors(self) -> Iterable[NamedTensor]:
         """Export the policy's present weights as they are published. Every rank must go through all of them."""
         return self.transform.apply(self.export_weights())
-
-
-@dataclass(frozen=True, kw_only=True)
-class TensorForm:
-    """The form of a published tensor, which is the same in every version."""
-
-    dtype: str
-    shape: tuple[int, ...]
 
 
 class EncodedChanges(msgspec.Struct, frozen=True, kw_only=True):
@@ -245,7 +237,7 @@ class StorePublisher:
             return
         self._store.folder.mkdir(parents=True, exist_ok=True)
         with atomically(self._store.snapshot(self.version.number)) as draft:
-            write_snapshot(draft, map(self._checked, self.whole_tensors()))
+            write_snapshot(draft, map(self._checked, self.whole_tensors()), self.layout)
 
     def _checked(self, tensor: NamedTensor) -> NamedTensor:
         """Hash a whole tensor, which must give what the changes so far have added up to."""

@@ -120,6 +120,14 @@ def test_the_deltas_still_give_the_trained_weights(stored, name, options, writte
     assert same(safetensors.torch.load_file(exported), safetensors.torch.load_file(run / written_by_the_run))
 
 
+@pytest.mark.slow
+def test_weights_with_a_damaged_delta_are_exported_from_their_checkpoint(stored):
+    run = stored / "format-2/run"
+    (run / "weights/policy/000001.delta").write_bytes(b"damaged")
+    exported = Path(report("export", run, "--format=model")["path"]) / "model.safetensors"
+    assert same(safetensors.torch.load_file(exported), safetensors.torch.load_file(run / "model/model.safetensors"))
+
+
 @pytest.mark.parametrize("name", TRAINED)
 def test_status_and_explain_read_a_trained_run(stored, name):
     status = report("status", stored / name)

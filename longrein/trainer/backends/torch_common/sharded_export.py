@@ -125,6 +125,7 @@ class TorchShardedExport:
                 yield from self._transform.apply_to_shard(replace(view, values=view.values.bfloat16()))
 
         try:
+            self._streams.set_device(self._device)  # A new thread is on the first GPU, and would open a context there.
             with self._streams.stream(self._stream):
                 yield transformed()
         finally:
