@@ -9,11 +9,12 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
+import zstandard
 
 from longrein.trainer.backends.torch_common.tensors import named
 from longrein.weights.background import BackgroundPublisher
 from longrein.weights.export import Bf16Export
-from longrein.weights.local_checkpoint import LocalCheckpoint
+from longrein.weights.local_checkpoint import LocalCheckpoint, bits_dtype
 from longrein.weights.publisher import PublisherContext
 from longrein.weights.store import WeightStore
 from tests.support.models import write_model
@@ -78,8 +79,15 @@ def publishes_while_training(runtime, layout, model, table, block_side, folder):
         export_shards=policy.export_shards,
     )
     changed = []
+
+    def count_changes(number, delta):
+        """Unpacked, a change takes 8 bytes for its place, and those of its element."""
+        for name, parts in delta.parts.items():
+            width = bits_dtype(publisher.layout[name].dtype).itemsize
+            changed.extend(zstandard.frame_content_size(part) // (8 + width) for part in parts)
+
     with patch("longrein.trainer.backends.torch_common.sharded_export.PIECE_ELEMENTS_ON_CPU", 500):
-        publisher = BackgroundPublisher(context, lambda part: changed.extend(len(c.indices) for c in part.changes))
+        publisher = BackgroundPublisher(context, count_changes)
     publisher.start(0)
 
     exports = []
