@@ -14,6 +14,8 @@ from typing_extensions import override
 
 from longrein.config.base import CommandLine, MayHoldKeys, ScoreNeutral, Timeout
 from longrein.config.plugins import Plugin
+from longrein.models.files import ModelFiles
+from longrein.models.quantization.formats import format_of
 from longrein.runtime.accelerator import (
     Precision,
     installed_accelerator,
@@ -315,6 +317,12 @@ class _StockEngine(Engine):
             return folder
         return folder + os.pathsep + inherited
 
+    def _keeping_fp8_scales(self, model: Path, variable: str) -> dict[str, str]:
+        """Turn off the switch under which an engine may quantize FP8 weights again, with powers of two as scales."""
+        if variable in self.env or format_of(ModelFiles(model)) != "fp8":
+            return {}
+        return {variable: "0"}
+
     def _with_flags(self, *flags: object) -> Self:
         """Return a copy with more flags. They come before the user's own, which therefore win."""
         return self.model_copy(update={"args": [*map(str, flags), *self.args]})
@@ -354,6 +362,7 @@ class SGLangEngine(_StockEngine):
             # That backend gives every prompt of a batch the first one's adapter in the output layer.
             command += ["--prefill-max-requests", "1"]
         env = {"SGLANG_ADMIN_API_KEY": key, "PATH": self.search_path}
+        env |= self._keeping_fp8_scales(model, "SGLANG_ENABLE_JIT_DEEPGEMM")
         if self.update == "patch":
             command.append(f"--custom-weight-loader={SGLANG_PATCH_LOADER}")
             env["PYTHONPATH"] = self._python_path("sglang_path")
@@ -422,6 +431,7 @@ class VllmEngine(_StockEngine):
             command += ["--speculative-config", json.dumps(speculation), "--per-request-spec-decode-metrics", "summary"]
             command += ["--worker-extension-cls", "longrein_drafts.DraftExtension"]
         env = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "PATH": self.search_path}
+        env |= self._keeping_fp8_scales(model, "VLLM_USE_DEEP_GEMM_E8M0")
         if "--enable-lora" in self.args:
             env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
         elif self.update == "patch" and self.nodes == 1:

@@ -8,6 +8,7 @@ from longrein.engines.clients.hosted import require_litellm
 from longrein.engines.config import HostedEngine
 from longrein.models.draft_layouts import draft_layout
 from longrein.models.files import ModelFiles
+from longrein.models.quantization.formats import QuantizationFormat
 from longrein.orchestrator.policy_config import PolicyConfig
 from longrein.orchestrator.trainable import check_engine_takes_updates, fetch_teacher, fetch_trainable
 from longrein.tokenizer_alignment.chat_model import ChatModel
@@ -15,7 +16,8 @@ from longrein.trainer.config import Lora, TrainerConfig
 from longrein.types.errors import LongreinError
 from longrein.types.turns import PolicyId
 from longrein.weights.adapters import read_adapter
-from longrein.weights.dequantize import dequantized
+from longrein.weights.folders import base_quantization
+from longrein.weights.quantize import as_served
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +66,13 @@ class ResolvedPolicy:
         model = ChatModel.load(files, config.chat_template, config.chat_template_kwargs).require_readable_replies()
         return cls(id=policy_id, config=config, files=files, model=model, trainer=trainer, lora=lora)
 
+    @property
+    def quantization(self) -> QuantizationFormat | None:
+        """The format that the model is trained in, or that its given adapter was."""
+        if self.trainer:
+            return self.trainer.quantization
+        return base_quantization(self.config.adapter) if self.config.adapter else None
+
     def with_weights(self) -> Self:
         """Fetch the weights that this command needs, which may take long."""
         if self.files is not None and not self.files.has_weights:
@@ -76,7 +85,7 @@ class ResolvedPolicy:
         if self.files is None or (self.config.engine.url and not self.lora):
             return self
         files = ModelFiles.find(self.config.model, weights=True)
-        return replace(self, files=dequantized(files) if self.lora else files)
+        return replace(self, files=as_served(files, self.quantization) if self.lora else files)
 
     def can_share_engines_with(self, other: "ResolvedPolicy") -> bool:
         """Return whether the same engines can serve both. Under an adapter, a quantized model has other files."""

@@ -1,8 +1,9 @@
 """Checking that a model, and any teacher, can be trained as the config says, and fetching their weights."""
 
-from longrein.engines.config import Engine, SGLangEngine
+from longrein.engines.config import Engine, SGLangEngine, VllmEngine
 from longrein.models.draft_layouts import draft_layout
 from longrein.models.files import ModelFiles
+from longrein.models.quantization.formats import format_of, fp8_block_shape
 from longrein.models.tokenizer import read_tokenizer
 from longrein.trainer.algorithms.recipe import Experts
 from longrein.trainer.backends.base import Head
@@ -40,7 +41,13 @@ def check_trainable(name: str, config: BackendConfig, *, teaches: bool = False) 
 
 
 def check_engine_takes_updates(engine: Engine, config: BackendConfig, files: ModelFiles) -> None:
-    """Refuse INT4 layers that the engine could load only once. Without the model's weights, its config is checked."""
+    """Refuse quantized layers that the engine would change, or could load only once. The weights need not be here."""
+    has_coarse_scales = config.quantization == format_of(files) == "fp8" and not fp8_block_shape(files)
+    if has_coarse_scales and isinstance(engine, SGLangEngine | VllmEngine):
+        raise LongreinError(
+            "This FP8 model has a scale for each matrix or row, and SGLang and vLLM rework such weights as they load "
+            "them. Use a release with a scale for each block, or remove trainer.quantization to train it in bf16."
+        )
     if not isinstance(engine, SGLangEngine) or config.quantization != "int4" or config.lora is not None:
         return
     if not experts_of(files.text_config) or has_int4_outside_experts(files):

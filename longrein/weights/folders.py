@@ -5,10 +5,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from longrein.models.files import ModelFiles
-from longrein.models.quantization.formats import format_of
-from longrein.runtime.files import atomically
+from longrein.models.quantization.formats import QuantizationFormat, format_of
+from longrein.runtime.files import atomically, read_record, write_record
 from longrein.runtime.run_folder import PolicyFolder
+from longrein.types.errors import LongreinError
 from longrein.types.versions import LoRAMetadata
 from longrein.weights.codec import CorruptWeights
 from longrein.weights.export import with_bf16_dtype
@@ -19,6 +22,15 @@ from longrein.weights.store import WeightStore
 WEIGHTS_FILE = "model.safetensors"
 ADAPTER_FILE = "adapter_model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
+_BASE_RECORD = "longrein_base.json"
+_BASE_FORMAT = 1
+
+
+class _AdapterBase(msgspec.Struct, kw_only=True):
+    """The form of the model that an adapter was trained on, for which peft's config has no key."""
+
+    format: int = _BASE_FORMAT
+    quantization: QuantizationFormat
 
 
 def write_version(policy: PolicyFolder, number: int, folder: Path, snapshot: LocalCheckpoint | None = None) -> None:
@@ -39,11 +51,24 @@ def write_version(policy: PolicyFolder, number: int, folder: Path, snapshot: Loc
         if adapter:
             (draft / "config.json").unlink()
             _write_json(draft / ADAPTER_CONFIG, adapter.config | {"base_model_name_or_path": policy.record().model})
+            if quantization := format_of(files):
+                write_record(draft / _BASE_RECORD, _AdapterBase(quantization=quantization))
         else:
             _write_json(draft / "config.json", _model_config(files, scalar=policy.record().command == "reward"))
         if snapshot is not None:
             snapshot.move_to(draft / weights.name)
         store.materialize(number, draft / weights.name, snapshot)
+
+
+def base_quantization(adapter_folder: Path) -> QuantizationFormat | None:
+    """Return the format of the model that an adapter was trained on, or None if that was not quantized."""
+    path = adapter_folder / _BASE_RECORD
+    if not path.exists():
+        return None
+    try:
+        return read_record(path, _AdapterBase, _BASE_FORMAT).quantization
+    except (OSError, msgspec.DecodeError) as error:
+        raise LongreinError(f"Cannot read {path}: {error}. Export the adapter again.") from error
 
 
 def base_of(policy: PolicyFolder, adapter: LoRAMetadata) -> Path:

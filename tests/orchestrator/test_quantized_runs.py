@@ -7,7 +7,10 @@ import sys
 import pytest
 import torch
 
+from longrein.models.quantization.formats import format_of
 from longrein.models.tree_attention import load_model
+from longrein.orchestrator.policy_config import PolicyConfig
+from longrein.orchestrator.resolved_policy import ResolvedPolicy
 from tests.support import toy
 from tests.support.commands import longrein, longrein_here, read_lines
 from tests.support.engines import read_weights
@@ -79,3 +82,7 @@ def test_an_adapter_trains_on_the_quantized_model_and_is_merged_into_its_values(
     weights = read_weights(tmp_path / "export")
     assert len(weights["model.layers.0.self_attn.q_proj.weight"][0, :32].unique()) <= 16
     assert len(weights["model.layers.0.self_attn.v_proj.weight"][0, :32].unique()) > 16
+
+    given = PolicyConfig(model=str(model), adapter=tmp_path / "run/adapter", frozen=True, engine={})
+    served = ResolvedPolicy.check("given", given, training=False, local=True).with_weights()
+    assert format_of(served.files) == "int4"

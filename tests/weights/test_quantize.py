@@ -197,6 +197,20 @@ def test_a_reward_model_is_refused(tiny_model):
         fetch_trainable(str(tiny_model), BackendConfig(quantization="int4"), head="scalar")
 
 
+@pytest.mark.parametrize(
+    ("kind", "variable"), [("sglang", "SGLANG_ENABLE_JIT_DEEPGEMM"), ("vllm", "VLLM_USE_DEEP_GEMM_E8M0")]
+)
+def test_an_engine_is_kept_from_quantizing_fp8_weights_again(tiny_model, tmp_path, kind, variable):
+    engine = Engine.model_validate({"kind": kind})
+    fp8 = as_served(ModelFiles(tiny_model), "fp8")
+    assert engine.launch(fp8.folder, "127.0.0.1", 1, "", 0)[1][variable] == "0"
+    assert variable not in engine.launch(tiny_model, "127.0.0.1", 1, "", 0)[1]
+    check_engine_takes_updates(engine, BackendConfig(quantization="fp8"), fp8)
+    (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "fp8"}}')
+    with pytest.raises(LongreinError, match="a scale for each matrix or row"):
+        check_engine_takes_updates(engine, BackendConfig(quantization="fp8"), ModelFiles(tmp_path))
+
+
 def test_sglang_is_refused_the_int4_layers_that_it_cannot_load_twice(tiny_model, tmp_path):
     sglang = Engine.model_validate({"kind": "sglang"})
     int4 = BackendConfig(quantization="int4")

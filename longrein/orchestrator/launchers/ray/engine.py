@@ -81,7 +81,7 @@ async def ray_engines(
 ) -> AsyncIterator[list[EngineLaunch]]:
     """Yield, for each replica, a function that starts it on its nodes. Each start gets the next seed."""
     seeds = itertools.count(seed)
-    quantization = policy.trainer.quantization if policy.trainer else None
+    quantization = policy.quantization
     gets_weights = policy.trainer is not None or policy.lora is not None
     model = ModelRequest(
         name=policy.config.model, dequantize=gets_weights and not quantization, quantization=quantization
