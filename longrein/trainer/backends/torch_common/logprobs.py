@@ -125,10 +125,10 @@ class _ChunkedScores(torch.autograd.Function):
 
 
 def row_chunks(hidden: Tensor, head: Tensor) -> list[slice]:
-    """Cut the targets into chunks whose two fp32 tensors of logits take about as much memory as the head's gradient.
+    """Cut the targets into chunks whose two fp32 tensors of logits take half as much memory as the head's gradient.
 
     Each chunk adds into the whole of that gradient, so smaller chunks would spend much of their time moving it.
     """
-    logits = min(max(head.numel() // 2, _FEWEST_CHUNK_LOGITS), _MOST_CHUNK_LOGITS)
+    logits = min(max(head.numel() // 4, _FEWEST_CHUNK_LOGITS), _MOST_CHUNK_LOGITS)
     rows = max(1, logits // len(head))
     return [slice(first, first + rows) for first in range(0, len(hidden), rows)]
