@@ -34,13 +34,13 @@ QUICKSTART = REPOSITORY / "examples/quickstart.toml"
 
 @dataclass(frozen=True, kw_only=True)
 class TrlSettings:
-    """The choices that decide TRL's speed. The defaults are the fastest that were found."""
+    """The choices that decide TRL's speed. The defaults are the fastest of those that benchmarks.md lists."""
 
     bf16: bool = field(default_factory=lambda: has_bf16_arithmetic(torch.device("cpu")))
     micro_batch: int = 5
     continuous_batching: bool = False
-    page_tokens: int = 16
-    prefill_tokens: int = 256
+    page_tokens: int = 32
+    prefill_tokens: int = 96
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,6 @@ program, so `Episode` has the agent's loop again.
 """
 
 import asyncio
-import copy
 import json
 import re
 import runpy
@@ -93,8 +92,9 @@ class Rollouts:
     continuous batching cast the trained weights for good, which would round small updates away.
     """
 
-    def __init__(self, *, model, tokenizer, tasks, sandbox_config, settings):
-        self._sampler = copy.deepcopy(model).to(torch.bfloat16 if settings.bf16 else torch.float32).eval()
+    def __init__(self, *, folder, tokenizer, tasks, sandbox_config, settings):
+        dtype = torch.bfloat16 if settings.bf16 else torch.float32
+        self._sampler = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)  # A cast would round RoPE's angles.
         self._tokenizer = tokenizer
         self._tasks = {task.id: task for task in tasks}
         self._settings = settings
@@ -213,7 +213,9 @@ def main():
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     tasks = config.tasks.chosen()
-    rollouts = Rollouts(model=model, tokenizer=tokenizer, tasks=tasks, sandbox_config=config.sandbox, settings=settings)
+    rollouts = Rollouts(
+        folder=folder, tokenizer=tokenizer, tasks=tasks, sandbox_config=config.sandbox, settings=settings
+    )
     trainer = GRPOTrainer(
         model=model,
         processing_class=tokenizer,
