@@ -227,8 +227,9 @@ async def test_sharing_none_some_or_all_of_the_gpus_is_weighed(config, tmp_path,
 @pytest.mark.parametrize(
     ("flags", "status", "words"),
     [
-        # Each of 8.19B parameters has 12 bytes of state, and 2 in each of 8 engines. Each of 16 processes has 4 GB.
-        ({"host_gb": 280}, "problem", "trainer 130 GB, engines 163 GB"),
+        # Each of 8.19B parameters has 12 bytes of state, 2 as last published, and 2 in each of 8 engines.
+        # Each of 16 processes has 4 GB.
+        ({"host_gb": 280}, "problem", "trainer 147 GB, engines 163 GB"),
         ({"host_gb": 320}, "warning", "sandboxes 64.0 GB. Lower rollout.concurrency"),
         ({"cores": 32}, "warning", "needs about 40 cores, of 32"),
         ({"host_gb": 400, "cores": 40}, None, ""),
