@@ -11,6 +11,7 @@ from longrein.runtime.temporary import temporary_folder
 from longrein.telemetry.metrics import Metrics, MetricsFile, best_step, metric_key
 from longrein.types.errors import LongreinError
 from longrein.types.versions import LoRAMetadata
+from longrein.weights.draft_export import add_draft_head
 from longrein.weights.folders import base_of
 from longrein.weights.store import WeightStore
 
@@ -69,10 +70,13 @@ def export_weights(policy: PolicyFolder, write: Callable[[Path], None], folder: 
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise LongreinError(f"{folder} exists already. Delete it, or name another --output.")
     folder.parent.mkdir(parents=True, exist_ok=True)
-    if adapter or lora is None:
-        write(folder)
-    else:
-        _write_merged(policy, lora, write, folder)
+    with atomically(folder) as draft:
+        if adapter or lora is None:
+            write(draft)
+        else:
+            _write_merged(policy, lora, write, draft)
+        if not adapter and policy.record().command != "reward":
+            add_draft_head(ModelFiles(draft), policy.record().model)
 
 
 def _write_merged(policy: PolicyFolder, lora: LoRAMetadata, write: Callable[[Path], None], folder: Path) -> None:
@@ -84,10 +88,10 @@ def _write_merged(policy: PolicyFolder, lora: LoRAMetadata, write: Callable[[Pat
     from longrein.models.tree_attention import load_model
 
     base = base_of(policy, lora)
-    with temporary_folder(folder.parent) as scratch, atomically(folder) as draft:
+    with temporary_folder(folder.parent) as scratch:
         write(scratch / "adapter")
         model = load_model(base, torch.bfloat16, scalar=policy.record().command == "reward")
         merged = peft.PeftModel.from_pretrained(model, f"{scratch}/adapter").merge_and_unload()
-        ModelFiles(policy.tokenizer).copy_without_weights(draft)
+        ModelFiles(policy.tokenizer).copy_without_weights(folder)
         forget_prefix(merged)
-        merged.save_pretrained(draft)
+        merged.save_pretrained(folder)

@@ -34,11 +34,14 @@ class DraftLayout:
 
 def draft_layout(files: ModelFiles) -> DraftLayout:
     """Find a model's draft head, or refuse a model that has none. Its weights need not have been fetched."""
-    config = files.text_config
-    model_type = config.get("model_type")
+    model_type = files.text_config.get("model_type")
+    prefix = _prefix_of(files)
+    if prefix is None:
+        raise no_draft_head(files, f"it is a {model_type}, and only those of {_FAMILIES} are supported")
+    if _layer_count(files) != 1:
+        raise no_draft_head(files, f"its config.json gives it {_layer_count(files)} MTP layers, and there must be one")
+
     if model_type in _UNDER_MTP:
-        layer_count = config.get("mtp_num_hidden_layers", 1)
-        prefix = "mtp."
         modules = {
             "embedding_norm.": "pre_fc_norm_embedding.",
             "hidden_norm.": "pre_fc_norm_hidden.",
@@ -47,9 +50,7 @@ def draft_layout(files: ModelFiles) -> DraftLayout:
             "norm.": "norm.",
         }
         copies = {}
-    elif model_type in _AFTER_THE_LAST_LAYER:
-        layer_count = config.get("num_nextn_predict_layers", 1)
-        prefix = f"model.layers.{config['num_hidden_layers']}."
+    else:
         modules = {
             "embedding_norm.": "enorm.",
             "hidden_norm.": "hnorm.",
@@ -61,10 +62,6 @@ def draft_layout(files: ModelFiles) -> DraftLayout:
             "model.embed_tokens.weight": f"{prefix}embed_tokens.weight",
             "lm_head.weight": f"{prefix}shared_head.head.weight",
         }
-    else:
-        raise no_draft_head(files, f"it is a {model_type}, and only those of {_FAMILIES} are supported")
-    if layer_count != 1:
-        raise no_draft_head(files, f"its config.json gives it {layer_count} MTP layers, and there must be one")
 
     shapes = _stored_shapes(files, prefix)
     if files.has_weights and not shapes:
@@ -77,12 +74,39 @@ def draft_layout(files: ModelFiles) -> DraftLayout:
     return DraftLayout(prefix=prefix, modules=modules, copies=stored_copies, shapes=shapes)
 
 
+def may_have_draft_head(files: ModelFiles) -> bool:
+    """Say whether a model's config gives it a draft head of a known family, whatever its weights hold."""
+    return _prefix_of(files) is not None and _layer_count(files) == 1
+
+
+def has_draft_tensors(files: ModelFiles) -> bool:
+    """Say whether a model's weights hold any tensor of a draft head."""
+    prefix = _prefix_of(files)
+    return prefix is not None and bool(_stored_shapes(files, prefix))
+
+
 def no_draft_head(files: ModelFiles, reason: str) -> LongreinError:
     """Make the error for a model whose draft head is missing or cannot be used."""
     return LongreinError(
         f"{files.folder} has no draft head that can be used: {reason}. Use another model, or remove "
         "trainer.draft_head and engine.draft_tokens."
     )
+
+
+def _prefix_of(files: ModelFiles) -> str | None:
+    config = files.text_config
+    if config.get("model_type") in _UNDER_MTP:
+        return "mtp."
+    if config.get("model_type") in _AFTER_THE_LAST_LAYER:
+        return f"model.layers.{config['num_hidden_layers']}."
+    return None
+
+
+def _layer_count(files: ModelFiles) -> int:
+    config = files.text_config
+    key = "mtp_num_hidden_layers" if config["model_type"] in _UNDER_MTP else "num_nextn_predict_layers"
+    count: int = config.get(key, 1)
+    return count
 
 
 def _stored_shapes(files: ModelFiles, prefix: str) -> dict[str, list[int]]:

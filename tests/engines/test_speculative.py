@@ -9,9 +9,10 @@ import safetensors.torch
 import torch
 
 from longrein.engines.builtin.scheduler import Scheduler
+from longrein.models.files import ModelFiles
 from longrein.types.errors import LongreinError
 from tests.engines.test_scheduler import assert_exact, finish, submit
-from tests.support.commands import longrein, read_lines
+from tests.support.commands import longrein, longrein_here, read_lines
 from tests.support.drafts import WITH_HEAD, ReferenceHead, two_versions, with_three_tokens
 from tests.support.engines import read_weights
 from tests.support.models import reference_model
@@ -182,3 +183,23 @@ def test_a_whole_run_passes_the_audit_and_its_drafts_get_better(tmp_path, family
     longrein("export", tmp_path / "run", "--format", "model", "--output", tmp_path / "export")
     [name] = [name for name in read_weights(model) if name.endswith(("eh_proj.weight", "mtp.fc.weight"))]
     assert not torch.equal(read_weights(model)[name], read_weights(tmp_path / "export")[name])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("setting", ["trainer.ranks=1", "trainer.lora.rank=2"])
+def test_an_export_keeps_a_head_that_was_not_trained(tmp_path, setting):
+    model = TRAINED["GLM-4.5"].write(tmp_path / "model")
+    longrein_here("train", write_config(tmp_path, model), "steps=1", "trainer.learning_rate=1e-2", setting)
+    longrein_here("export", tmp_path / "run", "--format", "model", "--output", tmp_path / "export")
+    base = read_weights(model)
+    exported = {}
+    for path in ModelFiles(tmp_path / "export").weight_files():
+        exported |= safetensors.torch.load_file(path)
+    assert exported.keys() == base.keys()
+    assert torch.equal(exported["model.layers.3.eh_proj.weight"], base["model.layers.3.eh_proj.weight"])
+    assert torch.equal(exported["model.layers.3.shared_head.head.weight"], exported["lm_head.weight"])
+    trained = "model.layers.0.self_attn.o_proj.weight"
+    assert not torch.equal(exported[trained], base[trained])
+    loaded = ReferenceHead(tmp_path / "export")
+    assert torch.equal(loaded.model.state_dict()[trained], exported[trained].float())
+    Scheduler(tmp_path / "export", 200, 0, draft_tokens=1)
