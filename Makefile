@@ -35,7 +35,8 @@ test-slow: install
 	$(PYTEST_PARALLEL) -m slow
 
 test-real: install
-	@scripts/system-packages dockerd:docker.io mmdebstrap:mmdebstrap ip:iproute2 chromium:chromium prometheus:prometheus g++:g++
+	@scripts/system-packages dockerd:docker.io mmdebstrap:mmdebstrap ip:iproute2 chromium:chromium prometheus:prometheus g++:g++ \
+		ibv_devices:ibverbs-utils
 	$(BIN)/pytest --timeout 3600 -m '$(if $(AREA),real(area="$(AREA)"),real)'
 
 # Fills .whl/ for a GPU host that has no network, and only torch and transformers. HOST_PYTHON is that host's version.

@@ -23,8 +23,5 @@ jobs:
           python-version: "3.11"
       - name: Let bubblewrap make user namespaces
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
-      - name: Install the RDMA library that Mooncake loads
-        if: matrix.area == 'transports'
-        run: sudo apt-get update && sudo apt-get install -y libibverbs1
       - name: Run as root, since the tests start a Docker daemon and make network namespaces
         run: sudo env "PATH=$PATH" make test-real AREA=${{ matrix.area }}
