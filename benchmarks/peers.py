@@ -1,7 +1,7 @@
 """The quickstart's task on Longrein and on TRL's GRPOTrainer: time and CPU for ten steps, and to 70% held-out.
 
-It needs a machine that does nothing else. PEERS_STEPS and PEERS_SEEDS shorten it, and PEERS_TRL takes other
-`TrlSettings` as JSON.
+While it trains, it needs a machine that does nothing else. The runs take 30 GB of temporary files until they are
+scored. PEERS_STEPS and PEERS_SEEDS shorten it, and PEERS_TRL takes other `TrlSettings` as JSON.
 """
 
 import json
@@ -108,13 +108,17 @@ def held_out_score(model):
     return json.loads(done.stdout)["eval/reward"]
 
 
-def measure(trainer, folder, seed):
+def train(trainer, folder, seed):
+    """Train in a new folder. Returns the laps, counted from the launch."""
+    folder.mkdir()
     config = write_config(folder, seed)
     launched = Elapsed.since_boot()
     trainer.train(config)
-    run_dir = folder / "run"
-    laps = [Elapsed(**line) for line in read_lines(run_dir / LAPS_FILE)]
+    return [Elapsed(**line) - launched for line in read_lines(folder / "run" / LAPS_FILE)]
 
+
+def score(trainer, folder, laps):
+    run_dir = folder / "run"
     scores = {}
     to_good_score = None
     for step in range(1, STEPS + 1):
@@ -122,9 +126,7 @@ def measure(trainer, folder, seed):
             scores[step] = held_out_score(trainer.model_at(run_dir, step))
         if to_good_score is None and scores[step] >= GOOD_SCORE:
             to_good_score = laps[step] - laps[0]
-    return RunFigures(
-        start_up=laps[0] - launched, all_steps=laps[STEPS] - laps[0], to_good_score=to_good_score, scores=scores
-    )
+    return RunFigures(start_up=laps[0], all_steps=laps[STEPS] - laps[0], to_good_score=to_good_score, scores=scores)
 
 
 def median_of(times):
@@ -137,23 +139,27 @@ def median_of(times):
 def summarize(report, name, runs):
     """Note a trainer's figures over the seeds. Returns its median time for all the steps, and its mean last score."""
     all_steps = median_of([run.all_steps for run in runs])
-    score = statistics.mean(run.scores[STEPS] for run in runs)
-    report.note(f"{name}: {STEPS} steps take {all_steps}, and end at {score:.1%}.")
+    last_score = statistics.mean(run.scores[STEPS] for run in runs)
+    report.note(f"{name}: {STEPS} steps take {all_steps}, and end at {last_score:.1%}.")
     reached = [run.to_good_score for run in runs if run.to_good_score]
     if reached:
         report.note(f"  {len(reached)} of {len(runs)} runs reach {GOOD_SCORE:.0%}, in {median_of(reached)}.")
-    return all_steps, score
+    return all_steps, last_score
 
 
 def main():
     report = Report(__doc__)
     os.environ.update(with_devices({}, ""))  # TRL's settings were chosen for a CPU.
     runs = {LongreinRun(): [], TrlRun(): []}
-    for seed in range(SEEDS):
-        for trainer, figures in runs.items():
-            with tempfile.TemporaryDirectory() as scratch:
-                figures.append(measure(trainer, Path(scratch), seed))
-            report.note(f"{trainer.name}, seed {seed}:\n{figures[-1]}")
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = {
+            (seed, trainer): Path(scratch, f"{trainer.name}-{seed}") for seed in range(SEEDS) for trainer in runs
+        }
+        laps = {(seed, trainer): train(trainer, folder, seed) for (seed, trainer), folder in folders.items()}
+        report.note("All runs are timed. Scoring them needs no quiet machine.")
+        for (seed, trainer), folder in folders.items():
+            runs[trainer].append(score(trainer, folder, laps[seed, trainer]))
+            report.note(f"{trainer.name}, seed {seed}:\n{runs[trainer][-1]}")
     (ours, our_score), (theirs, their_score) = (summarize(report, key.name, value) for key, value in runs.items())
     report.note(f"TRL takes {theirs.cpu_seconds / ours.cpu_seconds:.3g} times the CPU.")
     report.at_least(f"speed of {STEPS} steps over TRL's", theirs.seconds / ours.seconds, 6)
