@@ -50,13 +50,14 @@ def encode(change: TensorChange) -> bytes:
     """Encode a change of at least one element, as one part of a delta."""
     count = len(change.indices)
     width = change.old.itemsize
-    gaps = np.diff(change.indices, prepend=0).view(_GAP)
+    gaps = change.indices.astype(_GAP)
+    gaps[1:] -= change.indices[:-1].view(_GAP)
     differences = (change.new - change.old).view(f"<i{width}")
     zigzag = (differences << 1) ^ (differences >> (8 * width - 1))
     compressor = zstandard.ZstdCompressor(level=1).compressobj(count * (_GAP.itemsize + width))
     blocks = []
-    for values in (gaps, zigzag):
-        planes = values.view(np.uint8).reshape(count, -1).T.copy()
+    for values in (gaps, zigzag.view(change.old.dtype)):
+        planes = _split_planes(values)
         # The lowest bytes have their own statistics, so they get their own block. The others are mostly zeros.
         for block in (planes[:1], planes[1:]):
             blocks.append(compressor.compress(block.ravel().data))
@@ -113,5 +114,17 @@ def _decode_part(old: Bits, part: bytes, most_changes: int) -> tuple[FlatIndices
     return changed.view(np.int64), (zigzag >> 1) ^ -(zigzag & 1)
 
 
+def _split_planes(values: NDArray[Any]) -> NDArray[np.uint8]:
+    """Return the byte planes of unsigned numbers, as rows. Only those that the largest number reaches are copied."""
+    planes = np.zeros((values.itemsize, len(values)), np.uint8)
+    used = (int(values.max()).bit_length() + 7) // 8
+    planes[:used] = values.view(np.uint8).reshape(len(values), -1).T[:used]
+    return planes
+
+
 def _join_planes(planes: NDArray[np.uint8], dtype: np.dtype[Any]) -> NDArray[Any]:
-    return planes.T.copy().view(dtype).ravel()
+    """Put numbers together from their byte planes. Most of the high planes are all zeros, and are passed over."""
+    values = planes[0].astype(dtype)
+    for place in np.flatnonzero(planes[1:].max(axis=1)).tolist():
+        values |= np.left_shift(planes[1 + place], 8 * (1 + place), dtype=dtype)
+    return values
