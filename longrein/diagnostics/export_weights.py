@@ -3,11 +3,13 @@
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from longrein.models.draft_layouts import has_draft_tensors, may_have_draft_head
 from longrein.models.files import ModelFiles
 from longrein.runtime.extras import require_torch
 from longrein.runtime.files import atomically
 from longrein.runtime.run_folder import PolicyFolder
 from longrein.runtime.temporary import temporary_folder
+from longrein.telemetry.logs import log
 from longrein.telemetry.metrics import Metrics, MetricsFile, best_step, metric_key
 from longrein.types.errors import LongreinError
 from longrein.types.versions import LoRAMetadata
@@ -76,7 +78,19 @@ def export_weights(policy: PolicyFolder, write: Callable[[Path], None], folder: 
         else:
             _write_merged(policy, lora, write, draft)
         if not adapter and policy.record().command != "reward":
-            add_draft_head(ModelFiles(draft), policy.record().model)
+            _keep_draft_head(ModelFiles(draft), policy.record().model)
+
+
+def _keep_draft_head(exported: ModelFiles, base_name: str) -> None:
+    if not may_have_draft_head(exported) or has_draft_tensors(exported):
+        return
+    try:
+        base = ModelFiles.find(base_name, weights=True)
+    except LongreinError as error:
+        log.warning(f"The export has no draft head, as the model that it would come from is not at hand. {error}")
+        return
+    if has_draft_tensors(base):
+        add_draft_head(exported, base)
 
 
 def _write_merged(policy: PolicyFolder, lora: LoRAMetadata, write: Callable[[Path], None], folder: Path) -> None:

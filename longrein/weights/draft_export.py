@@ -6,11 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from longrein.models.draft_layouts import draft_layout, has_draft_tensors, may_have_draft_head
+from longrein.models.draft_layouts import draft_layout
 from longrein.models.files import ModelFiles
 from longrein.models.quantization.formats import format_of
-from longrein.telemetry.logs import log
-from longrein.types.errors import LongreinError
 from longrein.weights.codec import Bits
 from longrein.weights.folders import WEIGHTS_FILE
 from longrein.weights.local_checkpoint import NamedTensor, bits_dtype, read_header, write_snapshot
@@ -19,17 +17,8 @@ from longrein.weights.quantize import as_served
 _INDEX_FILE = "model.safetensors.index.json"
 
 
-def add_draft_head(exported: ModelFiles, base_name: str) -> None:
+def add_draft_head(exported: ModelFiles, base: ModelFiles) -> None:
     """Copy the base model's draft head into an export that lacks it, as one more file of a sharded checkpoint."""
-    if not may_have_draft_head(exported) or has_draft_tensors(exported):
-        return
-    try:
-        base = ModelFiles.find(base_name, weights=True)
-    except LongreinError as error:
-        log.warning(f"The export has no draft head, as the model that it would come from is not at hand. {error}")
-        return
-    if not has_draft_tensors(base):
-        return
     base = as_served(base, format_of(exported))
     layout = draft_layout(base)
     head = {name: tensor for name, tensor in _tensors_of(base).items() if name in layout.shapes}
