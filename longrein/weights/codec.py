@@ -124,7 +124,7 @@ def _split_planes(values: NDArray[Any]) -> NDArray[np.uint8]:
 
 def _join_planes(planes: NDArray[np.uint8], dtype: np.dtype[Any]) -> NDArray[Any]:
     """Put numbers together from their byte planes. Most of the high planes are all zeros, and are passed over."""
-    values = planes[0].astype(dtype)
+    values: NDArray[Any] = planes[0].astype(dtype)
     for place in np.flatnonzero(planes[1:].max(axis=1)).tolist():
         values |= np.left_shift(planes[1 + place], 8 * (1 + place), dtype=dtype)
     return values
